@@ -1,0 +1,1 @@
+"""The commands: arguments in, library calls, a table out."""

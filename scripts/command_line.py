@@ -1,0 +1,97 @@
+"""What every command shares: flags in both spellings, and errors without a traceback."""
+
+import argparse
+import logging
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
+
+from mlc_lab.base.errors import UserError
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes each flag in both --dash-case and --snake_case, and lists it once."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        flags = {flag.replace("_", "-"): flag for flag in self._option_string_actions}
+
+        def respell(match: re.Match[str]) -> str:
+            return flags.get(match[0].replace("_", "-"), match[0])
+
+        given = sys.argv[1:] if args is None else args
+        return super().parse_known_args([re.sub(r"^--[\w-]+", respell, a) for a in given], namespace)
+
+
+def whole_number(least: int, most: int = sys.maxsize) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= most):
+            limit = f"from {least} to {most}" if most < sys.maxsize else f"of {least} or more"
+            raise argparse.ArgumentTypeError(f"expected a whole number {limit}, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def positive_number(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
+    return float(text)
+
+
+def add_seed(parser: Parser) -> None:
+    parser.add_argument(
+        "--seed", type=whole_number(0, 2**32 - 1), default=0, help="random seed (default: 0)"
+    )
+
+
+def add_device(parser: Parser) -> None:
+    parser.add_argument(
+        "--device",
+        default="auto",
+        help="auto, cpu, cuda, cuda:N or mps (default: auto, which takes CUDA when present)",
+    )
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in (header, *rows):
+        cells = (
+            cell.ljust(width) if index < text_columns else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        print("  ".join(cells).rstrip())
+
+
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(record.getMessage(), file=sys.stderr)
+
+
+@contextmanager
+def reporting(program: str) -> Iterator[None]:
+    """Show the library's messages, and end on a user's mistake with one line and status 2."""
+    logger, handler = logging.getLogger("mlc_lab"), _AboveProgressBars()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    except (UserError, OSError) as error:
+        if os.environ.get("MLC_LAB_TRACEBACK"):
+            raise
+        remedy = ". Check the path, its permissions and the free space."
+        print(f"{program}: error: {error}{remedy * isinstance(error, OSError)}", file=sys.stderr)
+        raise SystemExit(2) from None
+    except KeyboardInterrupt:
+        print(f"{program}: interrupted.", file=sys.stderr)
+        raise SystemExit(130) from None
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,1 @@
+def save_training_curve(*a,**k): pass

@@ -1,0 +1,82 @@
+"""Sample a dataset of episodes, and write it as train/ and val/ folders of text files."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlc_lab.base.settings import validate
+from mlc_lab.data.datasets_grammar import TRAINING_EPISODES, VALIDATION_EPISODES, Parameters
+from mlc_lab.data.generation import DatasetPlan, generate_dataset
+
+from .command_line import Parser, add_seed, reporting, whole_number
+
+_MOST_EPISODES = 999_999  # File names have six digits, and their order is the episodes' order.
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="mlc-generate", description=__doc__)
+    parser.usage = "%(prog)s --data_dir DIR [options]"
+    add = parser.add_argument
+    add("--data_dir", type=Path, required=True, metavar="DIR", help="the folder to write")
+    for split, default in (("train", TRAINING_EPISODES), ("val", VALIDATION_EPISODES)):
+        add(
+            f"--nsamp_{split}",
+            type=whole_number(0, _MOST_EPISODES),
+            default=default,
+            metavar="N",
+            help=f"episodes in {split}/ (default: {default})",
+        )
+    add(
+        "--sampler",
+        choices=("fast", "original"),
+        default="fast",
+        help="both draw from one distribution; original with seed 0 gives Lake & Baroni's "
+        "dataset (default: fast)",
+    )
+    add_seed(parser)
+    add(
+        "--workers",
+        type=whole_number(1, 60),
+        default=min(8, os.cpu_count() or 1),
+        metavar="N",
+        help="processes for the fast sampler; the files do not depend on it (default: %(default)s)",
+    )
+    add("--overwrite", action="store_true", help="replace train/ and val/ if they exist")
+    for split in ("train", "val"):
+        group = parser.add_argument_group(f"episodes in {split}/")
+        for name, field in Parameters.model_fields.items():
+            default_note = "" if field.default is None else f" (default: {field.default})"
+            group.add_argument(
+                f"--{name}_grammar_{split}",
+                type=int,
+                metavar="N",
+                help=f"{field.description}{default_note}",
+            )
+    return parser
+
+
+def _parameters(args: argparse.Namespace, split: str) -> Parameters:
+    flags = {name: getattr(args, f"{name}_grammar_{split}") for name in Parameters.model_fields}
+    given = {name: value for name, value in flags.items() if value is not None}
+    return validate(Parameters, given, f"The flags for {split}/")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = build_parser().parse_args(argv)
+    with reporting("mlc-generate"):
+        plan = DatasetPlan(
+            sampler=args.sampler,
+            seed=args.seed,
+            training_episodes=args.nsamp_train,
+            validation_episodes=args.nsamp_val,
+            training=_parameters(args, "train"),
+            validation=_parameters(args, "val"),
+        )
+        folder = args.data_dir.expanduser()
+        generate_dataset(folder, plan, workers=args.workers, overwrite=args.overwrite)
+    print(f"Wrote {args.nsamp_train} training and {args.nsamp_val} validation episodes to {folder}")
+
+
+if __name__ == "__main__":
+    main()

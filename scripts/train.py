@@ -1,0 +1,159 @@
+"""Meta-train a network on episodes. A config flag takes a path or a name in configs/."""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from mlc_lab.base.errors import UserError
+
+from .command_line import Parser, add_device, add_seed, positive_number, reporting, whole_number
+
+_WORKERS_FOR_A_GPU = 4
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="mlc-train", description=__doc__)
+    add = parser.add_argument
+    add(
+        "--model_name",
+        metavar="NAME",
+        help="mlc_transformer (default), mlc_lstm, mlc_relational, or your own as file.py:Class",
+    )
+    add(
+        "--additional-context",
+        action=argparse.BooleanOptionalAction,
+        help="put the support in the encoder's input (default: yes, unless the model config or "
+        "--init-from says no)",
+    )
+    add("--model_config_file", metavar="F", help="layers, width, dropout (default: the model's)")
+    add("--train_config_file", metavar="F", help="the recipe (default: the model's fast one)")
+    add(
+        "--dataset_config_file",
+        metavar="F",
+        default="dataset_config.json",
+        help="data_dir and the training condition (default: %(default)s)",
+    )
+    add(
+        "--dir_model",
+        type=Path,
+        metavar="DIR",
+        default=Path("out_models"),
+        help="the folder for the checkpoint and its log (default: %(default)s)",
+    )
+    add(
+        "--fn_out_model",
+        metavar="FILE",
+        default="net.pt",
+        help="the checkpoint's file name (default: %(default)s)",
+    )
+    add("--resume", action="store_true", help="go on with this run, or start it if it is new")
+    add(
+        "--init-from",
+        metavar="CHECKPOINT",
+        help="start a new run from the weights of this file or registered model",
+    )
+    add(
+        "--max-steps",
+        type=whole_number(1),
+        metavar="N",
+        help="stop, ready for --resume, once the run has taken N steps in all",
+    )
+    add(
+        "--max-minutes",
+        type=positive_number,
+        metavar="M",
+        help="stop, ready for --resume, after M more minutes of training",
+    )
+    add(
+        "--workers",
+        type=whole_number(0),
+        metavar="N",
+        help=f"processes that prepare batches (default: {_WORKERS_FOR_A_GPU} for CUDA on Linux, "
+        "else 0); the weights do not depend on it",
+    )
+    add("--tensorboard", action="store_true", help="also log for TensorBoard")
+    add_seed(parser)
+    add_device(parser)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = build_parser().parse_args(argv)
+    with reporting("mlc-train"):
+        _train(args)
+
+
+def _train(args: argparse.Namespace) -> None:
+    from mlc_lab.models.devices import choose_device
+    from mlc_lab.training.hardware import tune_process
+    from mlc_lab.training.loop import train
+    from mlc_lab.training.plan import make_plan
+    from mlc_lab.training.run_files import RunFiles
+
+    from .figures import save_training_curve
+
+    device = choose_device(args.device)
+    plan = make_plan(
+        model_name=args.model_name,
+        model_config_file=args.model_config_file,
+        train_config_file=args.train_config_file,
+        dataset_config_file=args.dataset_config_file,
+        additional_context=args.additional_context,
+        seed=args.seed,
+        init_from=args.init_from,
+    )
+    if not Path(args.fn_out_model).stem.strip("."):
+        raise UserError("--fn_out_model needs a file name, such as net.pt.")
+    files = RunFiles(args.dir_model.expanduser() / args.fn_out_model)
+    usual_workers = _WORKERS_FOR_A_GPU if device.type == "cuda" and sys.platform == "linux" else 0
+    tune_process()
+    with _tensorboard(files.tensorboard if args.tensorboard else None) as on_record:
+        outcome = train(
+            *(plan, files, device),
+            resume=args.resume,
+            max_steps=args.max_steps,
+            max_minutes=args.max_minutes,
+            workers=usual_workers if args.workers is None else args.workers,
+            on_record=on_record,
+        )
+    if outcome.is_leader:
+        save_training_curve(outcome.records, files.curve, title=files.checkpoint.name)
+        print(f"Saved {files.checkpoint} after step {outcome.steps} of {plan.train.total_steps}.")
+        if not outcome.is_finished:
+            print("To go on, repeat the command with --resume, and no --max-steps or a higher one.")
+    if outcome.signal_number and not outcome.is_finished:
+        raise SystemExit(128 + outcome.signal_number)
+
+
+@contextmanager
+def _tensorboard(folder: Path | None) -> Iterator[Callable[[Mapping[str, float]], None]]:
+    if folder is None:
+        yield lambda record: None
+        return
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise UserError(
+            "--tensorboard needs an extra. Install it with: uv sync --extra tensorboard"
+        ) from None
+    writers = []
+
+    def write(record: Mapping[str, float]) -> None:
+        # Opened at the first record, so that a refused run or another rank leaves no file.
+        if not writers:
+            writers.append(SummaryWriter(folder, purge_step=int(record["step"])))
+        for name, value in record.items():
+            if name != "step":
+                writers[0].add_scalar(name, value, record["step"])
+
+    try:
+        yield write
+    finally:
+        for writer in writers:
+            writer.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,20 @@
+"""The error for mistakes that a user can mend."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Its message names the cause and the remedy; commands print it and exit with status 2."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that points from a wrong name to the right ones.
+
+    >>> suggest("lsmt", ["lstm", "transformer"])
+    "Did you mean 'lstm'? The choices are: lstm, transformer."
+    """
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(name, choices, n=1)
+    guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{guess}The choices are: {', '.join(choices)}."

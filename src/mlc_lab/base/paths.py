@@ -1,0 +1,34 @@
+"""Where names lead: the working directory first, then the files that ship with the package."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+
+def shipped_root() -> Path:
+    """The folder that holds `configs`, `datasets` and `out_models`."""
+    # importlib.resources fails in an editable install; the parent of `scripts` works in both.
+    spec = find_spec("mlc_lab.scripts")
+    assert spec is not None and spec.origin is not None
+    return Path(spec.origin).parents[1]
+
+
+def find(name: str | Path, folder: str = "") -> Path | None:
+    """The first that exists of `name`, `folder/name`, and the same two in the package."""
+    path = Path(name).expanduser()
+    for root in (Path(), shipped_root()):
+        for candidate in (root / path, root / folder / path):
+            if candidate.exists():
+                return candidate
+    return None
+
+
+def portable(path: str | Path) -> str:
+    """A path as files that get shared should record it: without the user's home or checkout."""
+    if not Path(path).is_absolute():
+        return Path(path).as_posix()
+    for root in (Path.cwd(), shipped_root()):
+        if Path(path).is_relative_to(root):
+            return Path(path).relative_to(root).as_posix()
+    if Path(path).is_relative_to(Path.home()):
+        return f"~/{Path(path).relative_to(Path.home()).as_posix()}"
+    return Path(path).as_posix()

@@ -1,0 +1,83 @@
+"""Config files: JSON with comments, checked against a type."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import json5
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from mlc_lab.base import paths
+from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.text import read_text
+
+
+class Settings(BaseModel):
+    """Immutable, and strict about unknown keys, since a misspelt one would change nothing."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+def find_config(name: str | Path) -> Path:
+    """A config file, given as a path or as a name in `configs/`."""
+    path = paths.find(name, "configs") or paths.find(f"{name}.json", "configs")
+    if path is None:
+        shipped = (file.name for file in (paths.shipped_root() / "configs").glob("*.json"))
+        raise UserError(f"There is no config file {name}. {suggest(str(name), shipped)}")
+    return path
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    try:
+        values = json5.loads(read_text(path), allow_duplicate_keys=False)
+    except (ValueError, RecursionError) as error:
+        reason = str(error).replace("<string>:", "line ")
+        raise UserError(f"{path} is not valid JSON: {reason}. Mend the file there.") from None
+    if not isinstance(values, dict):
+        raise UserError(f'{path} must hold one JSON object, as in {{"key": "value"}}.')
+    return values
+
+
+def validate(kind: type[SettingsT], values: object, source: object) -> SettingsT:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise UserError(f"{source}: {' '.join(_problems(kind, error))}") from None
+
+
+def read_settings(kind: type[SettingsT], name: str | Path) -> SettingsT:
+    path = find_config(name)
+    return validate(kind, read_object(path), paths.portable(path))
+
+
+def _problems(kind: type[Settings], error: ValidationError) -> Iterator[str]:
+    for problem in error.errors():
+        key = ".".join(map(str, problem["loc"]))
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            yield f"Unknown key {key!r}. {suggest(key, kind.model_fields)}"
+        elif problem["type"] == "missing":
+            yield f"The key {key!r} is missing; add it."
+        elif key:
+            yield f"{key!r} is {problem['input']!r}. {message}."
+        else:
+            yield f"{message}."
+
+
+def differences(was: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """What changed between two nested records.
+
+    >>> differences({"train": {"epochs": 2}, "seed": 0}, {"train": {"epochs": 3}, "seed": 0})
+    ['train.epochs was 2 and is now 3']
+    """
+    found = []
+    for key in {**was, **now}:
+        old, new = was.get(key), now.get(key)
+        if isinstance(old, Mapping) and isinstance(new, Mapping):
+            found += differences(old, new, f"{prefix}{key}.")
+        elif old != new:
+            found.append(f"{prefix}{key} was {old!r} and is now {new!r}")
+    return found

@@ -1,0 +1,1 @@
+"""Episodes: their type, their files and their samplers."""

@@ -1,0 +1,58 @@
+"""Finding a dataset by name, and building the benchmark's training split on first use."""
+
+import hashlib
+import logging
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+from mlc_lab.base import atomic, paths
+from mlc_lab.base.errors import UserError
+from mlc_lab.data.episode_text import format_episode
+from mlc_lab.data.episodes import Episode
+from mlc_lab.data.generation import DatasetPlan, write_splits
+from mlc_lab.data.splits import open_split
+
+BENCHMARK = "data_algebraic"
+BENCHMARK_PLAN = DatasetPlan(sampler="original", seed=0)
+
+_log = logging.getLogger(__name__)
+
+
+def load_split(dataset: str | Path, split: str) -> Sequence[Episode]:
+    """The `train` or `val` episodes of a dataset, given as a path or a name in `datasets/`."""
+    name = Path(dataset)
+    if name in (Path(BENCHMARK), Path("datasets", BENCHMARK)):
+        # The two splits may lie apart: `val/` in the package, `train/` where it was built.
+        found = paths.find(name / split, "datasets")
+        if found is None and split == "train":
+            found = _build_benchmark_training_split()
+    else:
+        found = paths.find(name, "datasets")
+    if found is None:
+        raise UserError(
+            f"There is no dataset or folder {dataset}, here or under datasets/. "
+            "Check the path, or write a dataset with mlc-generate."
+        )
+    return open_split(found, split)
+
+
+def _build_benchmark_training_split() -> Path:
+    # In the working directory, since an installed package may be read-only.
+    train = Path("datasets", BENCHMARK, "train")
+    train.parent.mkdir(parents=True, exist_ok=True)
+    _log.info("Building %s, which takes a few minutes and happens once.", train)
+    with FileLock(train.with_name(".train.lock")):
+        if not train.exists():
+            with atomic.new_folder(train) as draft:
+                write_splits(BENCHMARK_PLAN, draft, val=None)
+    return train
+
+
+def content_hash(episodes: Iterable[Episode]) -> str:
+    """Of what the episodes say, so that file names, spacing and line ends do not matter."""
+    digest = hashlib.sha256()
+    for episode in episodes:
+        digest.update(format_episode(episode).encode())
+    return digest.hexdigest()

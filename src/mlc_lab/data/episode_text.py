@@ -1,0 +1,111 @@
+"""One episode as a text file, in the format of the published MLC code."""
+
+import re
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.text import read_text
+from mlc_lab.data.episodes import Episode
+from mlc_lab.data.vocabulary import case_matches
+from mlc_lab.grammar.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Example
+from mlc_lab.grammar.grammars import Grammar
+from mlc_lab.grammar.rules import ARROW, Rule
+
+_HEADING = re.compile(r"\*+\s*(support|query|grammar|hypothesis)\s*\*+", re.IGNORECASE)
+_IN = re.compile(r"IN\s*:", re.IGNORECASE)
+_OUT = re.compile(r"OUT\s*:", re.IGNORECASE)
+
+
+def format_episode(episode: Episode) -> str:
+    rules = episode.grammar.rules if episode.grammar else episode.notes
+    lines = ["*SUPPORT*", *episode.support, "", "*QUERY*", *episode.queries, "", "*GRAMMAR*"]
+    return "\n".join(map(str, [*lines, *rules])) + "\n"
+
+
+def read_episode(path: Path) -> Episode:
+    return parse_episode(read_text(path), id=path.stem, source=str(path))
+
+
+def parse_episode(text: str, *, id: str, source: str) -> Episode:
+    sections = _sections(text, source)
+    if not sections.get("query"):
+        raise UserError(
+            f"{source} has no queries. An episode needs a *QUERY* heading, followed by lines "
+            "such as 'IN: dax OUT: RED'. If the file is no episode, move it out of the folder."
+        )
+    pairs: dict[str, list[Example]] = {"support": [], "query": []}
+    rules: list[Rule] = []
+    grammar_lines = [line for _, line in sections.get("grammar", [])]
+    has_rules = any(map(ARROW.search, grammar_lines))
+    for name, lines in sections.items():
+        for number, line in lines:
+            try:
+                if name in pairs:
+                    pairs[name].append(_parse_pair(line))
+                elif _IN.match(line):
+                    raise UserError("A pair stands among the rules. Move it under *QUERY*.")
+                elif has_rules:
+                    rules.append(Rule.parse(line))
+            except UserError as error:
+                raise UserError(f"{source}, line {number}: {error}") from None
+    episode = Episode(tuple(pairs["support"]), tuple(pairs["query"]), id=id, source=source)
+    if not has_rules:
+        return replace(episode, notes=tuple(grammar_lines))
+    return with_grammar(episode, Grammar(tuple(rules)))
+
+
+def with_grammar(episode: Episode, grammar: Grammar) -> Episode:
+    """Attach a grammar, and take its spelling where the pairs differ in letter case alone."""
+    words = case_matches(episode.words(), {w for rule in grammar.rules for w in rule.words})
+    colours = case_matches(episode.colours(), {t for rule in grammar.rules for t in rule.template})
+    return replace(episode.rename(words, colours) if words or colours else episode, grammar=grammar)
+
+
+def make_example(input_text: str, output_text: str) -> Example:
+    words, colours = tuple(input_text.split()), tuple(output_text.split())
+    if not words or not colours:
+        raise UserError(f"The {'output' if words else 'input'} is empty. Give it a token or more.")
+    if len(words) > MAX_INPUT_TOKENS or len(colours) > MAX_OUTPUT_TOKENS:
+        raise UserError(
+            f"The pair passes the limit of {MAX_INPUT_TOKENS} input or {MAX_OUTPUT_TOKENS} "
+            "output tokens. Shorten it."
+        )
+    return Example(words, colours)
+
+
+@lru_cache(maxsize=2**16)  # Short pairs recur throughout a dataset.
+def _parse_pair(line: str) -> Example:
+    start = _IN.match(line)
+    sides = _OUT.split(line[start.end() :]) if start else []
+    if len(sides) != 2:
+        raise UserError(f"Expected one pair such as 'IN: dax OUT: RED', but found {line[:80]!r}.")
+    pair = make_example(*sides)
+    if "#" in pair.output:
+        raise UserError("This '#' may be a token or start a comment. Give a comment its own line.")
+    return pair
+
+
+def _sections(text: str, source: str) -> dict[str, list[tuple[int, str]]]:
+    """The numbered lines under each heading, less blanks, comments and a title."""
+    sections: dict[str, list[tuple[int, str]]] = {}
+    current = None
+    for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
+        if not line or line[0] == "#":
+            continue
+        if line[0] == "*" and (heading := _HEADING.fullmatch(line)):
+            name = heading[1].lower().replace("hypothesis", "grammar")
+            if name in sections:
+                raise UserError(
+                    f"{source}, line {number}: a second {line} heading. Keep one episode a file."
+                )
+            current = sections[name] = []
+        elif current is not None:
+            current.append((number, line))
+        elif _IN.match(line):
+            raise UserError(
+                f"{source}, line {number}: a pair stands above the first heading. "
+                "Put *SUPPORT* or *QUERY* on a line before it."
+            )
+    return sections

@@ -1,0 +1,24 @@
+"""A split's grammars in one small file, so that they are at hand without its episodes.
+
+The file is xz-compressed text: a grammar a line, with tabs between its rules.
+"""
+
+import lzma
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from mlc_lab.base import atomic
+from mlc_lab.grammar.grammars import Grammar
+
+INDEX_FILE = "train_grammars.txt.xz"
+
+
+def write_index(path: Path, grammars: Iterable[Grammar]) -> None:
+    lines = ("\t".join(map(str, grammar.rules)) + "\n" for grammar in grammars)
+    atomic.write_bytes(path, lzma.compress("".join(lines).encode()))
+
+
+def read_index(path: Path) -> Iterator[Grammar]:
+    with lzma.open(path, "rt", encoding="utf-8") as lines:
+        for line in lines:
+            yield Grammar.from_rules(line.rstrip("\n").split("\t"))

@@ -1,0 +1,81 @@
+"""The sampler that regenerates Lake & Baroni's dataset from seed 0.
+
+The order of the random draws below decides every later episode, so none may be added, dropped
+or moved, not even one whose result is unused.
+"""
+
+from collections.abc import Sequence
+from random import Random
+from typing import TypeVar
+
+import numpy as np
+
+from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY, Parameters
+from mlc_lab.data.episodes import Episode
+from mlc_lab.data.rejection import Excluded, check_vocabulary, distinct_pairs, first_admissible
+from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.grammar import prior
+from mlc_lab.grammar.examples import Example, Words
+from mlc_lab.grammar.grammars import Grammar
+from mlc_lab.grammar.rules import Rule
+
+T = TypeVar("T")
+
+
+class OriginalSampler:
+    """One sequence of episodes: each depends on all that were drawn before it."""
+
+    def __init__(self, seed: int, vocabulary: Vocabulary = DEFAULT_VOCABULARY) -> None:
+        self._python = Random(seed)
+        self._numpy = np.random.RandomState(seed)
+        self._vocabulary = vocabulary
+
+    def episode(self, parameters: Parameters, excluded: Excluded = frozenset()) -> Episode:
+        check_vocabulary(parameters, self._vocabulary)
+        return first_admissible(lambda: self._attempt(parameters), parameters, excluded)
+
+    def _attempt(self, parameters: Parameters) -> tuple[Grammar, list[Example]]:
+        grammar = self._grammar(parameters)
+        options = {
+            prior.ANY_INPUT: prior.input_expansions(grammar),
+            prior.ANY_PRIMITIVE: [rule.pattern for rule in grammar.primitives],
+        }
+        longest = parameters.input_lengths[-1]
+        pairs = distinct_pairs(grammar, lambda: self._input(options, longest), parameters)
+        return grammar, self._shuffled(pairs)
+
+    def _grammar(self, parameters: Parameters) -> Grammar:
+        words = self._shuffled(self._vocabulary.words)
+        colours = self._shuffled(self._vocabulary.colours)
+        n = parameters.nprims
+        operators = [self._operator(word, parameters) for word in words[n : n + parameters.nrules]]
+        return prior.assemble(words[:n], colours[:n], operators)
+
+    def _operator(self, word: str, parameters: Parameters) -> Rule:
+        singles, spans = ["u1", "u2"], ["x1", "x2"]
+        merged = []
+        while singles and spans:
+            queue = singles if self._python.random() < prior.SINGLE_TOKEN_PROBABILITY else spans
+            merged.append(queue.pop(0))
+        variables = merged[: 1 if self._python.random() < prior.UNARY_PROBABILITY else 2]
+        slots = prior.grow_slots(
+            self._python, variables, parameters.minlen_rules, parameters.maxlen_rules
+        )
+        return prior.operator_rule(word, variables, self._shuffled(slots))
+
+    def _input(self, options: dict[str, list[Words]], longest: int) -> Words:
+        """An input, or the unfinished symbols of one that has grown too long."""
+        choice = self._python.choice
+        symbols = [prior.ANY_INPUT]
+        while True:
+            grown: list[str] = []
+            for symbol in symbols:
+                grown += choice(options[symbol]) if symbol in options else (symbol,)
+            if len(symbols) > longest or options.keys().isdisjoint(grown):
+                return tuple(grown)
+            symbols = grown
+
+    def _shuffled(self, items: Sequence[T]) -> list[T]:
+        shuffled = list(items)
+        self._numpy.shuffle(shuffled)
+        return shuffled

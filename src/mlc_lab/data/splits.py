@@ -1,0 +1,86 @@
+"""Opening a split of a dataset: a folder of episode files, one such file, or `episodes.jsonl`."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import overload
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.provenance import check_format_version
+from mlc_lab.base.settings import read_object
+from mlc_lab.data.episode_lines import read_lines
+from mlc_lab.data.episode_text import read_episode
+from mlc_lab.data.episodes import Episode
+
+FORMAT_VERSION = 1
+DESCRIPTION_FILE = "dataset.json"
+
+_log = logging.getLogger(__name__)
+_CLUTTER = (".", "~$", "__macosx", "readme", "thumbs.db", "desktop.ini")
+
+
+class EpisodeFolder(Sequence[Episode]):
+    """Reads an episode when it is asked for, so that a large split need not fit in memory."""
+
+    def __init__(self, folder: Path, names: Sequence[str]) -> None:
+        self._folder = folder
+        self._names = names
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __iter__(self) -> Iterator[Episode]:
+        return (read_episode(self._folder / name) for name in self._names)
+
+    @overload
+    def __getitem__(self, index: int) -> Episode: ...
+    @overload
+    def __getitem__(self, index: slice) -> "EpisodeFolder": ...
+    def __getitem__(self, index: int | slice) -> "Episode | EpisodeFolder":
+        if isinstance(index, slice):
+            return EpisodeFolder(self._folder, self._names[index])
+        return read_episode(self._folder / self._names[index])
+
+
+def open_split(path: Path, split: str) -> Sequence[Episode]:
+    """The episodes at `path`, or in its folder `split` if `path` is a whole dataset."""
+    if (path / split).is_dir():
+        path = path / split
+    elif (path / "episodes.jsonl").is_file():
+        path = path / "episodes.jsonl"
+    if (description := path.parent / DESCRIPTION_FILE).is_file():
+        version = read_object(description).get("format_version", FORMAT_VERSION)
+        check_format_version(version, FORMAT_VERSION, description)
+    episodes: Sequence[Episode]
+    if path.is_dir():
+        episodes = EpisodeFolder(path, _episode_file_names(path))
+    elif path.suffix.lower() == ".jsonl":
+        episodes = [episode for _, episode in read_lines(path)]
+        _check_unique([episode.id for episode in episodes], path)
+    else:
+        episodes = [read_episode(path)]
+    if not episodes:
+        raise UserError(
+            f"{path} holds no episodes. Name a folder of .txt episode files, a dataset with a "
+            f"{split}/ folder, or an episodes.jsonl; mlc-generate writes a dataset."
+        )
+    return episodes
+
+
+def _episode_file_names(folder: Path) -> list[str]:
+    names = sorted(n for n in os.listdir(folder) if not n.lower().startswith(_CLUTTER))
+    episodes = [name for name in names if name.lower().endswith(".txt")]
+    others = sorted(set(names).difference(episodes))
+    if others and episodes:
+        shown = ", ".join(others[:5]) + (f" and {len(others) - 5} more" if others[5:] else "")
+        _log.warning("Only .txt files in %s are episodes. Passing over %s.", folder, shown)
+    _check_unique([name[: -len(".txt")] for name in episodes], folder)
+    return episodes
+
+
+def _check_unique(ids: Sequence[str], path: Path) -> None:
+    for name, count in Counter(ids).most_common(1):
+        if count > 1:
+            raise UserError(f"{path} has {count} episodes named {name!r}. Give each its own name.")

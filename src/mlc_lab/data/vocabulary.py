@@ -1,0 +1,55 @@
+"""The words and colours that a dataset uses or a network knows."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.data.episodes import Episode
+from mlc_lab.grammar.examples import Words
+
+
+@dataclass(frozen=True, slots=True)
+class Vocabulary:
+    words: Words
+    colours: Words
+
+    def respell(self, episode: Episode, owner: str, *, any_words: bool = False) -> Episode:
+        """The episode in this vocabulary's letter case. A token that it lacks is an error."""
+        words = {} if any_words else self._spellings(episode, "word", owner)
+        colours = self._spellings(episode, "colour", owner)
+        return episode.rename(words, colours) if words or colours else episode
+
+    def _spellings(self, episode: Episode, kind: str, owner: str) -> dict[str, str]:
+        used = episode.words() if kind == "word" else episode.colours()
+        known = self.words if kind == "word" else self.colours
+        if used.issubset(known):
+            return {}
+        rules = episode.grammar.rules if episode.grammar else ()
+        in_rules = {t for rule in rules for t in (rule.words if kind == "word" else rule.colours)}
+        spellings = case_matches(used | in_rules, known)
+        if unknown := sorted(used.difference(known, spellings)):
+            raise UserError(
+                f"{episode.where}: {owner} does not know the {kind} {unknown[0]!r}. "
+                f"Use its {kind}s ({' '.join(known)}), or train on data that has this one."
+            )
+        if len({spellings.get(token, token) for token in in_rules}) < len(in_rules):
+            raise UserError(
+                f"{episode.where}: its grammar has {kind}s that differ only in letter case, "
+                f"which {owner} cannot tell apart. Rename one of them."
+            )
+        return spellings
+
+
+def case_matches(tokens: Iterable[str], known: Collection[str]) -> dict[str, str]:
+    """The unknown tokens that differ from exactly one known token in letter case alone.
+
+    >>> case_matches(["red", "BLUE", "Dax"], ["RED", "BLUE", "dax", "DAX"])
+    {'red': 'RED'}
+    """
+    matches = {}
+    for token in tokens:
+        if token not in known:
+            alike = [other for other in known if other.casefold() == token.casefold()]
+            if len(alike) == 1:
+                matches[token] = alike[0]
+    return matches

@@ -1,0 +1,1 @@
+"""From a learner's answers to numbers and result files."""

@@ -1,0 +1,1 @@
+"""Rules, grammars and parse trees."""

@@ -1,0 +1,67 @@
+"""The distribution of grammars that networks are meta-trained on."""
+
+from collections.abc import Sequence
+from random import Random
+
+from mlc_lab.grammar.examples import Words
+from mlc_lab.grammar.grammars import Grammar, shape
+from mlc_lab.grammar.rules import Rule
+
+UNARY_PROBABILITY = 0.5
+SINGLE_TOKEN_PROBABILITY = 0.5
+STOP_PROBABILITY = 0.6
+
+_CONCATENATION = "u1 x1 -> [u1] [x1]"
+_HUMAN_STUDY_SHAPES = frozenset(
+    {"u1 f1 -> [u1] [u1] [u1]", "u1 f1 u2 -> [u1] [u2] [u1]", "x1 f1 x2 -> [x2] [x1]"}
+)
+
+
+def sample_operator(rng: Random, word: str, fewest_slots: int, most_slots: int) -> Rule:
+    arity = 1 if rng.random() < UNARY_PROBABILITY else 2
+    kinds = ["u" if rng.random() < SINGLE_TOKEN_PROBABILITY else "x" for _ in range(arity)]
+    variables = [f"{kind}{kinds[: i + 1].count(kind)}" for i, kind in enumerate(kinds)]
+    slots = grow_slots(rng, variables, fewest_slots, most_slots)
+    rng.shuffle(slots)
+    return operator_rule(word, variables, slots)
+
+
+def grow_slots(rng: Random, variables: Sequence[str], fewest: int, most: int) -> list[str]:
+    """A right side before it is shuffled. The `original` sampler relies on this order of draws."""
+    slots = list(variables)
+    while len(slots) < most and not (len(slots) >= fewest and rng.random() < STOP_PROBABILITY):
+        slots.append(rng.choice(variables))
+    return slots
+
+
+def operator_rule(word: str, variables: Sequence[str], slots: Sequence[str]) -> Rule:
+    """
+    >>> print(operator_rule("fep", ["u1", "x1"], ["x1", "u1"]))
+    u1 fep x1 -> [x1] [u1]
+    """
+    left = " ".join([variables[0], word, *variables[1:]])
+    return Rule.parse(f"{left} -> [{'] ['.join(slots)}]")
+
+
+def assemble(words: Sequence[str], colours: Sequence[str], operators: Sequence[Rule]) -> Grammar:
+    primitives = (Rule.parse(f"{w} -> {c}") for w, c in zip(words, colours, strict=True))
+    return Grammar((*primitives, *operators, Rule.parse(_CONCATENATION)))
+
+
+def has_human_study_rules(grammar: Grammar) -> bool:
+    return _HUMAN_STUDY_SHAPES.issubset(map(shape, grammar.operators))
+
+
+ANY_INPUT = " X"
+ANY_PRIMITIVE = " U"
+"""The two symbols that inputs grow from. The space keeps them apart from every word."""
+
+
+def input_expansions(grammar: Grammar) -> list[Words]:
+    """What `ANY_INPUT` may become, each as likely as the others."""
+    symbols = {"u": ANY_PRIMITIVE, "x": ANY_INPUT}
+    return [(ANY_PRIMITIVE,)] + [
+        tuple(symbols[token[0]] if token in rule.variables else token for token in rule.pattern)
+        for rule in grammar.rules
+        if len(rule.pattern) > 1
+    ]

@@ -1,0 +1,55 @@
+"""Parse trees, and what they measure."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mlc_lab.grammar.rules import Rule, Span
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """One application of a rule, with a child for each of its variables."""
+
+    rule: Rule
+    children: tuple["Node", ...]
+    input_span: Span
+    output_spans: tuple[Span, ...]
+    """Where its output stands in the whole: several times if copied, nowhere if dropped."""
+
+    def walk(self) -> Iterator["Node"]:
+        """This node and all below it, parents first, from left to right."""
+        waiting = [self]
+        while waiting:
+            node = waiting.pop()
+            yield node
+            waiting += reversed(node.children)
+
+
+class Measures(NamedTuple):
+    """A copied argument counts once, and so does a dropped one."""
+
+    func_count: int
+    concat_count: int
+    distinct_func_count: int
+    distinct_unary_count: int
+    distinct_binary_count: int
+    nesting: int
+
+
+def measure(tree: Node) -> Measures:
+    rules = [node.rule for node in tree.walk()]
+    operators = [rule for rule in rules if rule.is_operator]
+    arities = [len(rule.variables) for rule in set(operators)]
+    return Measures(
+        func_count=len(operators),
+        concat_count=sum(rule.is_concatenation for rule in rules),
+        distinct_func_count=len(arities),
+        distinct_unary_count=arities.count(1),
+        distinct_binary_count=arities.count(2),
+        nesting=_nesting(tree),
+    )
+
+
+def _nesting(node: Node) -> int:
+    return node.rule.is_operator + max(map(_nesting, node.children), default=0)

@@ -1,0 +1,47 @@
+"""What evaluation asks of a learner. It never shows targets or the grammar."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from mlc_lab.data.episodes import Episode, Task
+from mlc_lab.grammar.examples import Example, Words
+
+OK = "ok"
+CAPPED = "capped"
+
+
+@dataclass(frozen=True, slots=True)
+class NoAnswer:
+    """Given in place of words. It counts as wrong, and its reason is reported as the status."""
+
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    words: Words
+    status: str = OK
+
+    def is_right(self, target: Words) -> bool:
+        return self.status == OK and self.words == target
+
+
+class Learner(Protocol):
+    def answer(
+        self, support: Sequence[Example], queries: Sequence[Words]
+    ) -> Sequence[Words | NoAnswer]: ...
+
+
+@runtime_checkable
+class BatchedLearner(Protocol):
+    """An optional ability: many episodes at once, with at most `cap` tokens an answer."""
+
+    def answer_tasks(self, tasks: Sequence[Task], cap: int) -> list[list[Answer]]: ...
+
+
+@runtime_checkable
+class HasVocabulary(Protocol):
+    """A learner that knows only certain tokens, so that episodes are checked before it runs."""
+
+    def respell(self, episode: Episode, owner: str) -> Episode: ...

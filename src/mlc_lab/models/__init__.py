@@ -1,0 +1,1 @@
+"""Networks, their decoding and their checkpoints."""

@@ -1,0 +1,97 @@
+"""A checkpoint: weights, with all that is needed to use them and to say where they came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.provenance import check_format_version
+from mlc_lab.base.settings import validate
+from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.models import published, registry, torch_files
+from mlc_lab.models.architecture import Architecture
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    architecture: str
+    model_config: Mapping[str, Any]
+    vocabulary: Vocabulary
+    weights: Mapping[str, Tensor]
+    training: Mapping[str, Any]
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    vocabulary = checkpoint.vocabulary
+    content = {
+        "format_version": FORMAT_VERSION,
+        "architecture": checkpoint.architecture,
+        "model_config": dict(checkpoint.model_config),
+        "vocabulary": {"words": list(vocabulary.words), "colours": list(vocabulary.colours)},
+        "weights": {name: weight.detach().cpu() for name, weight in checkpoint.weights.items()},
+        "training": dict(checkpoint.training),
+    }
+    torch_files.write(path, content)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """In our format or the published one."""
+    content = torch_files.read(path)
+    try:
+        if published.is_published(content):
+            content = published.translate(content)
+        check_format_version(content["format_version"], FORMAT_VERSION, path)
+        vocabulary = content["vocabulary"]
+        return Checkpoint(
+            architecture=content["architecture"],
+            model_config=content["model_config"],
+            vocabulary=Vocabulary(tuple(vocabulary["words"]), tuple(vocabulary["colours"])),
+            weights=content["weights"],
+            training=content["training"],
+        )
+    except (KeyError, AttributeError, TypeError, IndexError) as error:
+        raise UserError(
+            f"{path} is no checkpoint of mlc-lab or of the published MLC code (it lacks {error}). "
+            "Name the file that --fn_out_model gave."
+        ) from None
+
+
+def build_network(checkpoint: Checkpoint, path: Path, architecture: str | None) -> Architecture:
+    """`architecture` says where a user's class is: a checkpoint alone never imports code."""
+    if checkpoint.architecture in registry.BUILT_IN:
+        architecture = checkpoint.architecture
+    elif architecture is None:
+        raise UserError(
+            f"{path} holds the architecture {checkpoint.architecture}, which is not built in. "
+            'Say where it is with --architecture file.py:Class, or with "architecture" in its '
+            "entry in configs/models.json."
+        )
+    kind = registry.look_up(architecture).architecture
+    # Initial weights are about to be replaced, and must not move the caller's random stream.
+    with torch.random.fork_rng(devices=[]):
+        network = kind(validate(kind.Config, checkpoint.model_config, path), checkpoint.vocabulary)
+    load_weights(network, checkpoint.weights, path)
+    return network
+
+
+def load_weights(network: Architecture, weights: Mapping[str, Tensor], path: Path) -> None:
+    if not all_finite(weights):
+        raise UserError(f"{path} holds weights that are not finite. Copy or train it again.")
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        detail = str(error).splitlines()[1].strip()[:200]
+        raise UserError(
+            f"The weights in {path} do not fit this {type(network).__name__} ({detail}). "
+            "Use the architecture and the model config that they were trained with."
+        ) from None
+
+
+def all_finite(weights: Mapping[str, Tensor]) -> bool:
+    return all(weight.isfinite().all() for weight in weights.values())

@@ -1,0 +1,81 @@
+"""Trying an architecture on two episodes, so that a broken one fails before it trains."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.data.episodes import Episode
+from mlc_lab.models.architecture import Architecture
+
+
+@contextmanager
+def blaming(part: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"{part} raised {type(error).__name__}: {error}. See docs/own-architecture.md for "
+            "what it is given; MLC_LAB_TRACEBACK=1 shows where this happened."
+        ) from error
+
+
+def check_contract(network: Architecture, episodes: Sequence[Episode]) -> None:
+    name = type(network).__name__
+    if not hasattr(network, "target"):
+        raise UserError(f"{name}.__init__ must call super().__init__(config, vocabulary).")
+    # Short and long side by side, so that there is padding to get wrong.
+    first, second = episodes[0], episodes[-1]
+    half = len(first.support) // 2
+    first = replace(first, support=first.support[:half], queries=first.queries[:3], tags=())
+    second = replace(second, queries=second.queries[:4], tags=())
+    outputs = [query.output for query in first.queries + second.queries]
+    prefixes, _ = network.target.teacher_forcing(outputs)
+    present = prefixes != network.target.pad
+
+    network.eval()
+    logits = _logits(network, [first, second], prefixes)
+    if not logits.requires_grad:
+        raise UserError(f"{name}.next_token_logits has no gradient. It must use trainable weights.")
+    if not logits[present].isfinite().all():
+        raise UserError(f"{name}.next_token_logits gave scores that are not finite. Check masks.")
+    for steps in (1, 2):
+        early = _logits(network, [first, second], prefixes[:, :steps])
+        if not _agree(early, logits[:, :steps], present[:, :steps]):
+            raise UserError(
+                f"{name}.next_token_logits changes with later steps of the prefix, so training "
+                "would show it the answer. Mask them, and use no randomness in evaluation mode."
+            )
+    alone = _logits(network, [first], prefixes[: len(first.queries)])
+    if not _agree(alone, logits[: len(alone)], present[: len(alone)]):
+        raise UserError(
+            f"{name} scores a task differently beside another task, so its answers would depend "
+            "on the batch size. Keep the padding of make_batch from reaching the scores."
+        )
+
+
+def _logits(network: Architecture, episodes: Sequence[Episode], prefixes: Tensor) -> Tensor:
+    name = type(network).__name__
+    with blaming(f"{name}.make_batch"):
+        batch = network.make_batch([episode.task for episode in episodes])
+    with blaming(f"{name}.encode"):
+        encoded = network.encode(batch)
+    with blaming(f"{name}.next_token_logits"):
+        logits: object = network.next_token_logits(encoded, prefixes)
+    expected = (*prefixes.shape, network.target.size)
+    if not isinstance(logits, Tensor) or logits.shape != expected:
+        found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        raise UserError(
+            f"{name}.next_token_logits must return a tensor of shape (query, step, symbol), "
+            f"here {expected}, but returned {found}."
+        )
+    return logits
+
+
+def _agree(one: Tensor, other: Tensor, present: Tensor) -> bool:
+    return torch.allclose(one[present], other[present], rtol=1e-3, atol=1e-4)

@@ -1,0 +1,58 @@
+"""A network as a learner."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from mlc_lab.data.episodes import Episode, Task
+from mlc_lab.grammar.examples import Example, Words
+from mlc_lab.learners.protocol import OK, Answer, NoAnswer
+from mlc_lab.models import decoding
+from mlc_lab.models.architecture import Architecture
+
+DEFAULT_BATCH_SIZE = 64
+# `answer` sees no targets to size a cap by; this is far past what training shows.
+_CAP_WITHOUT_TARGETS = 128
+# Bounds memory where supports or queries are far longer than usual.
+_MOST_SOURCE_TOKENS = 16_384
+
+
+class NetworkLearner:
+    """Answers by greedy decoding, `batch_size` queries at a time."""
+
+    def __init__(self, network: Architecture, batch_size: int = DEFAULT_BATCH_SIZE) -> None:
+        self.network = network.eval()
+        self.batch_size = batch_size
+
+    def respell(self, episode: Episode, owner: str) -> Episode:
+        network = self.network
+        return network.vocabulary.respell(episode, owner, any_words=network.takes_any_words)
+
+    def answer(
+        self, support: Sequence[Example], queries: Sequence[Words]
+    ) -> list[Words | NoAnswer]:
+        asked = Episode(tuple(support), tuple(Example(q, ()) for q in queries), source="The task")
+        task = self.respell(asked, "this network").task
+        (answers,) = self.answer_tasks([task], _CAP_WITHOUT_TARGETS)
+        return [a.words if a.status == OK else NoAnswer(a.status) for a in answers]
+
+    def answer_tasks(self, tasks: Sequence[Task], cap: int) -> list[list[Answer]]:
+        batches = self._batches(tasks)
+        answers = (a for batch in batches for a in decoding.greedy(self.network, batch, cap))
+        return [list(islice(answers, len(task.queries))) for task in tasks]
+
+    def _batches(self, tasks: Sequence[Task]) -> Iterator[list[Task]]:
+        batch: list[Task] = []
+        count = longest = 0
+        for task in tasks:
+            support_size = sum(len(pair.input) + len(pair.output) + 2 for pair in task.support)
+            for index, query in enumerate(task.queries):
+                size = support_size + len(query)
+                is_too_large = (count + 1) * max(longest, size) > _MOST_SOURCE_TOKENS
+                if batch and (count == self.batch_size or is_too_large):
+                    yield batch
+                    batch, count, longest = [], 0, 0
+                earlier = batch.pop().queries if batch and index else ()
+                batch.append(Task(task.support, (*earlier, query)))
+                count, longest = count + 1, max(longest, size)
+        if batch:
+            yield batch

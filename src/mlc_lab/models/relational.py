@@ -1,0 +1,181 @@
+"""A Transformer in which words have no identity, only the relation of being the same word.
+
+Up to rounding, it is indifferent to the words' names and to the support's order.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+from jaxtyping import Float, Int
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+
+from mlc_lab.data.episodes import Task
+from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.grammar.examples import Words
+from mlc_lab.models.architecture import Architecture, ModelConfig
+from mlc_lab.models.attention import HookPoint, KeysValues, MultiHeadAttention, additive_mask
+from mlc_lab.models.packing import WIDTH_STEP, Packing
+from mlc_lab.models.symbols import padded
+
+_SUPPORT_INPUT, _SUPPORT_OUTPUT, _QUERY_INPUT, _ANSWER = _SIDES = range(4)
+_PADDING = -1
+
+
+class RelationalConfig(ModelConfig):
+    width: int = Field(default=96, ge=1)
+    layers: int = Field(default=6, ge=1)
+    example_heads: int = Field(default=3, ge=1)
+    """Heads that attend within their own example."""
+    symbol_heads: int = Field(default=1, ge=1)
+    """Heads that attend to the support's tokens of the same symbol."""
+    head_width: int = Field(default=24, ge=1)
+    feedforward_width: int = Field(default=192, ge=1)
+    positions: int = Field(default=64, ge=2)
+    """Later positions in an example share the last embedding."""
+
+    @model_validator(mode="after")
+    def _has_a_support(self) -> Self:
+        if not self.additional_context:
+            raise ValueError(
+                "mlc_relational has no other way to its support than the additional context. "
+                "Leave out --no-additional-context"
+            )
+        return self
+
+
+class Tokens(NamedTuple):
+    symbol: Int[Tensor, "row token"]
+    """A target id for a colour or a mark; for a word, a higher number that only its task knows."""
+    side: Int[Tensor, "row token"]
+    from_start: Int[Tensor, "row token"]
+    from_end: Int[Tensor, "row token"]
+    example: Int[Tensor, "row token"]
+
+
+class RelationalBatch(NamedTuple):
+    support: Tokens
+    queries: Int[Tensor, "query word"]
+    task_of_query: Int[Tensor, " query"]
+
+
+class EncodedSupport(NamedTuple):
+    per_layer: list[KeysValues]
+    batch: RelationalBatch
+
+
+class Block(nn.Module):
+    def __init__(self, config: RelationalConfig) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(config.width)
+        self.within_example, self.same_symbol = (
+            MultiHeadAttention(config.width, heads, config.dropout, config.head_width)
+            for heads in (config.example_heads, config.symbol_heads)
+        )
+        self.feedforward = nn.Sequential(
+            nn.LayerNorm(config.width),
+            nn.Linear(config.width, config.feedforward_width),
+            nn.GELU(),
+            nn.Linear(config.feedforward_width, config.width),
+        )
+        self.dropout = nn.Dropout(config.dropout)
+        self.residual = HookPoint()
+
+    def forward(
+        self,
+        x: Float[Tensor, "row token width"],
+        own_example: Float[Tensor, "row 1 token token"],
+        same_symbol: Float[Tensor, "row 1 token seen"],
+        support: KeysValues | None = None,
+    ) -> tuple[Float[Tensor, "row token width"], KeysValues]:
+        """Without `support`, `x` is the support. It also returns what queries see of that."""
+        normed = self.attention_norm(x)
+        x = x + self.dropout(
+            self.within_example(normed, self.within_example.project(normed), own_example)
+        )
+        # After the example's heads, so that one block reads an example and passes that on.
+        normed = self.attention_norm(x)
+        support = support or self.same_symbol.project(normed)
+        x = x + self.dropout(self.same_symbol(normed, support, same_symbol))
+        return self.residual(x + self.dropout(self.feedforward(x))), support
+
+
+class Relational(Architecture):
+    Config = RelationalConfig
+    config: RelationalConfig
+    takes_any_words = True
+
+    def __init__(self, config: RelationalConfig, vocabulary: Vocabulary) -> None:
+        super().__init__(config, vocabulary)
+        self._first_word = self.target.size
+        sizes = (self._first_word + 1, len(_SIDES), config.positions, config.positions)
+        self.embeddings = nn.ModuleList(nn.Embedding(size, config.width) for size in sizes)
+        for weight in self.embeddings.parameters():
+            nn.init.normal_(weight, std=0.5)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.final_norm = nn.LayerNorm(config.width)
+        self.readout = nn.Linear(config.width, self.target.size)
+
+    def make_batch(self, tasks: Sequence[Task]) -> RelationalBatch:
+        supports, queries = [], []
+        for task in tasks:
+            numbers: dict[str, int] = {}
+            # A first token that every symbol may attend to, for when the support lacks its own.
+            tokens = [(self.target.end, _SUPPORT_OUTPUT, 0, 0, len(task.support))]
+            for index, pair in enumerate(task.support):
+                for side, ids in (
+                    (_SUPPORT_INPUT, self._number(pair.input, numbers)),
+                    (_SUPPORT_OUTPUT, self.target.ids(pair.output)),
+                ):
+                    tokens += [(id_, side, i, len(ids) - i, index) for i, id_ in enumerate(ids)]
+            supports.append(tuple(zip(*tokens, strict=True)))
+            queries += [self._number(query, numbers) for query in task.queries]
+        support = Tokens(*(padded(f, _PADDING, WIDTH_STEP) for f in zip(*supports, strict=True)))
+        task_of_query = torch.tensor([i for i, task in enumerate(tasks) for _ in task.queries])
+        return RelationalBatch(support, padded(queries, _PADDING), task_of_query)
+
+    def encode(self, batch: RelationalBatch) -> EncodedSupport:
+        x, masks = self._embed(batch.support), self._masks(batch.support, batch.support.symbol)
+        per_layer = []
+        for block in self.blocks:
+            x, seen = block(x, *masks)
+            per_layer.append(seen)
+        return EncodedSupport(per_layer, batch)
+
+    def next_token_logits(
+        self, encoded: EncodedSupport, prefixes: Int[Tensor, "query step"]
+    ) -> Float[Tensor, "query step symbol"]:
+        words = encoded.batch.queries
+        answering = prefixes != self.target.pad
+        asking = (words != _PADDING) & answering[:, :1]
+        packing = Packing(torch.cat([asking, answering], dim=1), encoded.batch.task_of_query)
+        in_answer = packing.step >= words.shape[1]
+        tokens = Tokens(
+            symbol=packing.pack(torch.cat([words, prefixes], dim=1), _PADDING),
+            side=torch.where(in_answer, _ANSWER, _QUERY_INPUT),
+            from_start=packing.step - in_answer * words.shape[1],
+            from_end=(asking.sum(1)[packing.query] - packing.step) * ~in_answer,
+            example=packing.query,
+        )
+        x = self._embed(tokens)
+        masks = self._masks(tokens, packing.remaining(encoded.batch.support.symbol))
+        for block, support in zip(self.blocks, encoded.per_layer, strict=True):
+            x, _ = block(x, *masks, KeysValues(*map(packing.remaining, support)))
+        return packing.unpack(self.readout(self.final_norm(x)))[:, words.shape[1] :]
+
+    def _number(self, words: Words, numbers: dict[str, int]) -> list[int]:
+        return [numbers.setdefault(word, self._first_word + len(numbers)) for word in words]
+
+    def _embed(self, tokens: Tokens) -> Tensor:
+        # Clamping is what gives every word the same embedding.
+        features = zip(self.embeddings, tokens[: len(self.embeddings)], strict=True)
+        return torch.stack([e(ids.clamp(0, len(e.weight) - 1)) for e, ids in features]).sum(0)
+
+    def _masks(self, tokens: Tokens, support_symbol: Tensor) -> tuple[Tensor, Tensor]:
+        order = torch.arange(tokens.symbol.shape[1], device=support_symbol.device)
+        is_known = (tokens.side[:, None] != _ANSWER) | (order <= order[:, None])
+        own_example = (tokens.example[:, None] == tokens.example[:, :, None]) & is_known
+        same_symbol = support_symbol[:, None] == tokens.symbol[:, :, None]
+        same_symbol[:, :, 0] = True
+        return additive_mask(own_example[:, None]), additive_mask(same_symbol[:, None])

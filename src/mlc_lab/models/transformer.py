@@ -1,0 +1,201 @@
+"""The MLC Transformer of Lake & Baroni (2023): a standard post-norm encoder-decoder."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Self
+
+import torch
+from jaxtyping import Float, Int
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+
+from mlc_lab.data.episodes import Task
+from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.models import planting
+from mlc_lab.models.architecture import Architecture, ModelConfig
+from mlc_lab.models.attention import HookPoint, KeysValues, MultiHeadAttention, additive_mask
+from mlc_lab.models.packing import WIDTH_STEP, Packing
+from mlc_lab.models.positions import sinusoids
+from mlc_lab.models.symbols import padded
+
+# Owners of source tokens, besides a query's index.
+_SUPPORT, _NOBODY = -2, -3
+# Where a query of the median length and its SOS would push the support.
+_USUAL_SUPPORT_START = 4
+
+
+class TransformerConfig(ModelConfig):
+    width: int = Field(default=128, ge=2, multiple_of=2)
+    heads: int = Field(default=8, ge=1)
+    encoder_layers: int = Field(default=3, ge=1)
+    decoder_layers: int = Field(default=3, ge=1)
+    feedforward_width: int = Field(default=512, ge=1)
+    activation: Literal["gelu", "relu"] = "gelu"
+    dropout: float = Field(default=0.1, ge=0, lt=1)
+    support_sees_query: bool = True
+    """True is the published way. False lets answering, too, encode a support only once."""
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"width {self.width} must be a multiple of heads {self.heads}")
+        return self
+
+
+class Sources(NamedTuple):
+    """A row holds one support and one or more of its queries."""
+
+    tokens: Int[Tensor, "row token"]
+    positions: Int[Tensor, "row token"]
+    owners: Int[Tensor, "row token"]
+    row_of_query: Int[Tensor, " query"]
+
+
+class Memory(NamedTuple):
+    per_layer: list[KeysValues]
+    sources: Sources
+
+
+class Layer(nn.Module):
+    def __init__(self, config: TransformerConfig, *, reads_memory: bool) -> None:
+        super().__init__()
+        width, dropout = config.width, config.dropout
+        self.attention = MultiHeadAttention(width, config.heads, dropout)
+        self.attention_norm = nn.LayerNorm(width)
+        if reads_memory:
+            self.cross_attention = MultiHeadAttention(width, config.heads, dropout)
+            self.cross_norm = nn.LayerNorm(width)
+        self.expand = nn.Linear(width, config.feedforward_width)
+        self.activation = nn.GELU() if config.activation == "gelu" else nn.ReLU()
+        self.contract = nn.Linear(config.feedforward_width, width)
+        self.feedforward_norm = nn.LayerNorm(width)
+        self.dropout = nn.Dropout(dropout)
+        self.residual = HookPoint()
+
+    def forward(
+        self,
+        x: Float[Tensor, "row token width"],
+        mask: Float[Tensor, "row 1 #token token"],
+        memory: KeysValues | None = None,
+        memory_mask: Float[Tensor, "row 1 token seen"] | None = None,
+    ) -> Float[Tensor, "row token width"]:
+        drop = self.dropout
+        x = self.attention_norm(x + drop(self.attention(x, self.attention.project(x), mask)))
+        if memory is not None:
+            x = self.cross_norm(x + drop(self.cross_attention(x, memory, memory_mask)))
+        x = self.feedforward_norm(x + drop(self.contract(drop(self.activation(self.expand(x))))))
+        x = self.residual(x)
+        return x
+
+
+class Transformer(Architecture):
+    Config = TransformerConfig
+    config: TransformerConfig
+
+    def __init__(self, config: TransformerConfig, vocabulary: Vocabulary) -> None:
+        super().__init__(config, vocabulary)
+        self.source_embedding = nn.Embedding(self.source.size, config.width)
+        self.target_embedding = nn.Embedding(self.target.size, config.width)
+        self.dropout = nn.Dropout(config.dropout)
+        self.encoder = nn.ModuleList(
+            Layer(config, reads_memory=False) for _ in range(config.encoder_layers)
+        )
+        self.encoder_norm = nn.LayerNorm(config.width)
+        self.decoder = nn.ModuleList(
+            Layer(config, reads_memory=True) for _ in range(config.decoder_layers)
+        )
+        self.decoder_norm = nn.LayerNorm(config.width)
+        self.readout = nn.Linear(config.width, self.target.size)
+        self._initialise_as_torch_does()
+
+    def make_batch(self, tasks: Sequence[Task]) -> Sources:
+        if self.config.support_sees_query:
+            alone = [Task(task.support, (query,)) for task in tasks for query in task.queries]
+            return self.make_shared_batch(alone)
+        return self._sources(tasks, support_start=_USUAL_SUPPORT_START)
+
+    def make_shared_batch(self, tasks: Sequence[Task]) -> Sources:
+        """The first query and the support form the published sequence; the others ride along.
+
+        They see themselves and that support, which has not seen them. So one query in each task
+        trains the published computation exactly, and the rest cost about a tenth as much.
+        """
+        return self._sources(tasks, support_start=None)
+
+    def encode(self, batch: Sources) -> Memory:
+        owners = batch.owners
+        seen, seeing = owners[:, None, :], owners[:, :, None]
+        if len(batch.row_of_query) == len(owners) and self.config.support_sees_query:
+            allowed = seen != _NOBODY
+        else:
+            allowed = (seen == _SUPPORT) | (seen == seeing)
+            if self.config.support_sees_query:
+                allowed |= (seeing == _SUPPORT) & (seen == owners[:, :1, None])
+        mask = additive_mask(allowed[:, None])
+        x = self._embed(self.source_embedding, batch.tokens, batch.positions)
+        for layer in self.encoder:
+            x = layer(x, mask)
+        x = self.encoder_norm(x)
+        return Memory([layer.cross_attention.project(x) for layer in self._decoder_layers], batch)
+
+    def next_token_logits(
+        self, encoded: Memory, prefixes: Int[Tensor, "query step"]
+    ) -> Float[Tensor, "query step symbol"]:
+        packing = Packing(prefixes != self.target.pad, encoded.sources.row_of_query)
+        query, step = packing.query[:, :, None], packing.step[:, :, None]
+        own_past = additive_mask(((query.mT == query) & (step.mT <= step))[:, None])
+        owners = packing.remaining(encoded.sources.owners)[:, None]
+        own_source = additive_mask(((owners == _SUPPORT) | (owners == query))[:, None])
+        tokens = packing.pack(prefixes, self.target.pad)
+        x = self._embed(self.target_embedding, tokens, packing.step)
+        for layer, memory in zip(self.decoder, encoded.per_layer, strict=True):
+            x = layer(x, own_past, KeysValues(*map(packing.remaining, memory)), own_source)
+        return packing.unpack(self.readout(self.decoder_norm(x)))
+
+    def plant_heads(self, *, carry_tokens: bool) -> bool:
+        encoder = [layer for layer in self.encoder if isinstance(layer, Layer)]
+        planting.plant(
+            embeddings=(self.source_embedding, self.target_embedding),
+            encoder=[layer.attention for layer in encoder],
+            decoder=[layer.attention for layer in self._decoder_layers],
+            cross=[layer.cross_attention for layer in self._decoder_layers],
+            feedforward_outputs=[layer.contract for layer in encoder + self._decoder_layers],
+            carry_tokens=carry_tokens,
+        )
+        return True
+
+    @property
+    def _decoder_layers(self) -> list[Layer]:
+        return [layer for layer in self.decoder if isinstance(layer, Layer)]
+
+    def _embed(self, embedding: nn.Embedding, tokens: Tensor, positions: Tensor) -> Tensor:
+        table = sinusoids(int(positions.max()) + 1, self.config.width).to(embedding.weight)
+        embedded: Tensor = self.dropout(embedding(tokens) + table[positions])
+        return embedded
+
+    def _sources(self, tasks: Sequence[Task], support_start: int | None) -> Sources:
+        tokens, positions, owners = ([[] for _ in tasks] for _ in range(3))  # type: ignore[var-annotated]
+        row_of_query: list[int] = []
+        for row, task in enumerate(tasks):
+            for query in task.queries:
+                tokens[row] += (*self.source.ids(query), self.source.start)
+                positions[row] += range(len(query) + 1)
+                owners[row] += [len(row_of_query)] * (len(query) + 1)
+                row_of_query.append(row)
+            support = self.source.support(task.support if self.config.additional_context else ())
+            start = support_start or len(task.queries[0]) + 1
+            tokens[row] += support
+            positions[row] += range(start, start + len(support))
+            owners[row] += [_SUPPORT] * len(support)
+        return Sources(
+            padded(tokens, self.source.pad, WIDTH_STEP),
+            padded(positions, 0, WIDTH_STEP),
+            padded(owners, _NOBODY, WIDTH_STEP),
+            torch.tensor(row_of_query),
+        )
+
+    def _initialise_as_torch_does(self) -> None:
+        """`nn.Transformer` uses Xavier, and treats query, key and value as one matrix."""
+        for name, weight in [*self.encoder.named_parameters(), *self.decoder.named_parameters()]:
+            if weight.ndim == 2:
+                is_stacked = name.split(".")[-2] in ("query", "key", "value")
+                nn.init.xavier_uniform_(weight, gain=0.5**0.5 if is_stacked else 1.0)

@@ -1,0 +1,1 @@
+"""Drawings on axes. Nothing here computes a result or saves a file."""

@@ -1,0 +1,51 @@
+"""Preparing each step's tensors, ahead of time in workers if there are any."""
+
+import signal
+from collections.abc import Iterable
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from mlc_lab.training.hardware import Cluster
+from mlc_lab.training.objectives import Objective
+from mlc_lab.training.stream import EpisodeStream
+
+
+class _Pools(Dataset[list[Any]]):
+    """An item is the steps of a whole pool, or each worker would build every pool."""
+
+    def __init__(
+        self, stream: EpisodeStream, objective: Objective, cluster: Cluster, steps: range
+    ) -> None:
+        self._stream, self._objective, self._cluster = stream, objective, cluster
+        size = stream.steps_per_pool
+        self._pools = [
+            range(max(first, steps.start), min(first + size, steps.stop))
+            for first in range(steps.start - steps.start % size, steps.stop, size)
+        ]
+
+    def __len__(self) -> int:
+        return len(self._pools)
+
+    def __getitem__(self, index: int) -> list[Any]:
+        share = self._cluster.rank, self._cluster.processes
+        return [self._objective.prepare(self._stream.batch(s), *share) for s in self._pools[index]]
+
+
+def prepared_batches(
+    stream: EpisodeStream, objective: Objective, cluster: Cluster, steps: range, workers: int
+) -> Iterable[Any]:
+    loader = DataLoader(
+        _Pools(stream, objective, cluster, steps),
+        batch_size=None,
+        num_workers=workers,
+        worker_init_fn=_ignore_stop_signals,
+        pin_memory=cluster.device.type == "cuda",
+    )
+    return (prepared for pool in loader for prepared in pool)
+
+
+def _ignore_stop_signals(_worker: int) -> None:
+    # Terminals and schedulers signal every process; the trainer must be the one to react.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)

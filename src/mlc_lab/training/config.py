@@ -1,0 +1,73 @@
+"""The training config and the dataset config. docs/training.md explains each key."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from mlc_lab.base.settings import Settings
+from mlc_lab.data.datasets import BENCHMARK
+
+_Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class DatasetConfig(Settings):
+    data_dir: str = Field(default=BENCHMARK, min_length=1)
+    condition: Literal["algebraic", "algebraic_noise", "algebraic+biases", "retrieve"] = "algebraic"
+
+
+class TrainConfig(Settings):
+    epochs: int = Field(default=10, ge=1)
+    episodes_per_epoch: int = Field(default=10_000, ge=1)
+    batch_size: int = Field(default=16, ge=1)
+    checkpoint: Literal["best", "last"] = "best"
+    held_out_episodes: int = Field(default=200, ge=1)
+
+    optimizer: Literal["muon", "adamw", "adam"] = "muon"
+    learning_rate: float = Field(default=2e-3, gt=0)
+    muon_learning_rate: float = Field(default=2e-3, gt=0)
+    betas: tuple[_Beta, _Beta] = (0.9, 0.95)
+    weight_decay: float = Field(default=0.01, ge=0)
+    clip_norm: float | None = Field(default=1.0, gt=0)
+
+    schedule: Literal["linear", "step"] = "linear"
+    warmup_episodes: int = Field(default=800, ge=0)
+    flat_fraction: float = Field(default=0.4, ge=0, le=1)
+    final_rate_fraction: float = Field(default=0.0, ge=0, le=1)
+
+    share_support: bool = True
+    plant_heads: bool = True
+    carry_tokens: bool = True
+    curriculum_episodes: int = Field(default=10_000, ge=0)
+    sort_by_length: bool = True
+    use_dropout: bool = False
+    rename: bool = True
+    recut: bool = True
+    support_as_queries: bool = False
+    extra_queries: int = Field(default=0, ge=0, le=1000)
+    average_steps: int = Field(default=100, ge=1)
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    compile: bool = False
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.episodes_per_epoch / self.batch_size)
+
+    @property
+    def total_steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    def rate_factor(self, step: int) -> float:
+        """The share of the full learning rate at a step, counted from 0.
+
+        >>> config = TrainConfig(epochs=1, episodes_per_epoch=10, batch_size=1, warmup_episodes=2)
+        >>> [round(config.rate_factor(step), 2) for step in (0, 1, 4, 7)]
+        [0.5, 1.0, 1.0, 0.5]
+        """
+        warmth = min(1.0, (step + 1) * self.batch_size / max(1, self.warmup_episodes))
+        progress = step / self.total_steps
+        if progress < self.flat_fraction:
+            return warmth
+        fallen = (progress - self.flat_fraction) / (1 - self.flat_fraction)
+        drop = (1 - self.final_rate_fraction) * (fallen if self.schedule == "linear" else 1)
+        return warmth * (1 - drop)

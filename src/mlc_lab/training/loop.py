@@ -1,0 +1,94 @@
+"""The one training loop."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+from tqdm import tqdm
+
+from mlc_lab.base import atomic
+from mlc_lab.training.batches import prepared_batches
+from mlc_lab.training.hardware import join_cluster
+from mlc_lab.training.plan import Plan
+from mlc_lab.training.run import Run
+from mlc_lab.training.run_files import RunFiles
+from mlc_lab.training.stopping import Stopper, watching_for_stop
+
+_STEPS_PER_RECORD = 25
+_SECONDS_BETWEEN_SAVES = 120
+
+
+@dataclass(frozen=True)
+class Outcome:
+    steps: int
+    is_finished: bool
+    signal_number: int | None
+    records: list[dict[str, float]]
+    is_leader: bool
+
+
+def train(
+    plan: Plan,
+    files: RunFiles,
+    device: torch.device,
+    *,
+    resume: bool = False,
+    max_steps: int | None = None,
+    max_minutes: float | None = None,
+    workers: int = 0,
+    on_record: Callable[[Mapping[str, float]], None] = lambda record: None,
+) -> Outcome:
+    """`max_steps` counts from the run's beginning, and `max_minutes` from this call's first step."""
+    with join_cluster(device) as cluster, ExitStack() as stack:
+        if cluster.is_leader:
+            stack.enter_context(atomic.sole_writer(files.state))
+        run = Run(plan, files, cluster, files.earlier_state(resume=resume))
+        total = plan.train.total_steps
+        stopper = stack.enter_context(watching_for_stop(max_minutes))
+        _run_steps(run, range(run.step, min(total, max_steps or total)), stopper, workers, on_record)
+        if cluster.is_leader:
+            run.save()
+    records = run.history.records
+    return Outcome(run.step, run.step == total, stopper.signal_number, records, cluster.is_leader)
+
+
+def _run_steps(
+    run: Run,
+    steps: range,
+    stopper: Stopper,
+    workers: int,
+    on_record: Callable[[Mapping[str, float]], None],
+) -> None:
+    config, history, cluster = run.plan.train, run.history, run.cluster
+    hidden = None if cluster.is_leader else True
+    reported = len(history.records)
+    last_save = time.monotonic()
+    start = last_save - history.seconds
+    with tqdm(None, "Training", config.total_steps, initial=run.step, disable=hidden) as bar:
+        for prepared in prepared_batches(run.stream, run.objective, cluster, steps, workers):
+            loss = run.trainer.step(prepared)
+            history.seconds = time.monotonic() - start
+            bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+            bar.update()
+            # Processes must agree, or some would wait for ever for a step that others skip.
+            signalled, late = cluster.mean(bool(stopper.signal_number), stopper.is_out_of_time)
+            is_last = bool(signalled or late) or run.step == steps.stop
+            if cluster.is_leader:
+                history.unlogged_losses.append(loss)
+                ends_epoch = run.step % config.steps_per_epoch == 0
+                if ends_epoch or is_last or run.step % _STEPS_PER_RECORD == 0:
+                    run.log_loss()
+                # After a signal, the kill may be seconds away.
+                if ends_epoch or (is_last and not signalled):
+                    run.validate(may_be_best=ends_epoch)
+                for record in history.records[reported:]:
+                    on_record(record)
+                reported = len(history.records)
+                is_due = ends_epoch or time.monotonic() - last_save > _SECONDS_BETWEEN_SAVES
+                if is_due and not is_last:
+                    run.save()
+                    last_save = time.monotonic()
+            if is_last:
+                break

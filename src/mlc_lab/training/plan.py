@@ -1,0 +1,115 @@
+"""What a training run is: everything that its weights depend on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mlc_lab.base import paths
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.provenance import file_hash
+from mlc_lab.base.randomness import stream
+from mlc_lab.base.settings import read_settings, validate
+from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.loading import locate_checkpoint
+from mlc_lab.models import registry
+from mlc_lab.models.architecture import Architecture, ModelConfig
+from mlc_lab.models.checkpoints import Checkpoint, load_weights, read_checkpoint
+from mlc_lab.models.contract import blaming
+from mlc_lab.training.config import DatasetConfig, TrainConfig
+
+
+@dataclass(frozen=True)
+class Parent:
+    path: Path
+    sha256: str
+    checkpoint: Checkpoint
+
+
+@dataclass(frozen=True)
+class Plan:
+    model_name: str
+    architecture: type[Architecture]
+    model: ModelConfig
+    train: TrainConfig
+    dataset: DatasetConfig
+    seed: int
+    parent: Parent | None = None
+
+    def identity(self) -> dict[str, Any]:
+        """What may not change between a stop and `--resume`. The data may move, but not change."""
+        return {
+            "model_name": Path(self.model_name).name,
+            "model_config": self.model.model_dump(mode="json"),
+            "train_config": self.train.model_dump(mode="json"),
+            "condition": self.dataset.condition,
+            "seed": self.seed,
+            "init_from": self.parent.sha256 if self.parent else None,
+        }
+
+    def initial_network(self, vocabulary: Vocabulary) -> tuple[Architecture, bool]:
+        """The network before its first step, and whether heads were planted in it."""
+        torch.manual_seed(stream(self.seed, "weights").getrandbits(63))
+        with blaming(f"{self.architecture.__name__}(config, vocabulary)"):
+            network = self.architecture(self.model, vocabulary)
+        if self.parent:
+            load_weights(network, self.parent.checkpoint.weights, self.parent.path)
+            return network, bool(self.parent.checkpoint.training.get("planted_heads"))
+        train = self.train
+        return network, train.plant_heads and network.plant_heads(carry_tokens=train.carry_tokens)
+
+
+def make_plan(
+    *,
+    model_name: str | None = None,
+    model_config_file: str | None = None,
+    train_config_file: str | None = None,
+    dataset_config_file: str = "dataset_config.json",
+    additional_context: bool | None = None,
+    seed: int = 0,
+    init_from: str | None = None,
+) -> Plan:
+    """What is left out comes from the parent checkpoint, or else from the usual config files."""
+    parent = None
+    if init_from is not None:
+        path, parent_architecture = locate_checkpoint(init_from)
+        parent = Parent(path, file_hash(path), read_checkpoint(path))
+        model_name = model_name or parent_architecture or _built_in_name(parent)
+    model_name = model_name or "mlc_transformer"
+    entry = registry.look_up(model_name)
+    kind = entry.architecture.Config
+    if parent and not model_config_file:
+        _check_same_architecture(parent, model_name)
+        model = dict(parent.checkpoint.model_config)
+    elif name := model_config_file or entry.model_config_file:
+        model = read_settings(kind, name).model_dump()
+    else:
+        model = {}
+    train = read_settings(TrainConfig, train_config_file or entry.train_config_file)
+    if additional_context is not None:
+        model["additional_context"] = additional_context
+    if not train.use_dropout:
+        model["dropout"] = 0.0
+    dataset = read_settings(DatasetConfig, dataset_config_file)
+    config = validate(kind, model, "The model config")
+    return Plan(model_name, entry.architecture, config, train, dataset, seed, parent)
+
+
+def _built_in_name(parent: Parent) -> str:
+    name = parent.checkpoint.architecture
+    if name not in registry.BUILT_IN:
+        raise UserError(
+            f"{parent.path} holds the architecture {name}, which is not built in. "
+            "Say where it is with --model_name file.py:Class."
+        )
+    return name
+
+
+def _check_same_architecture(parent: Parent, model_name: str) -> None:
+    theirs = parent.checkpoint.architecture
+    if theirs != model_name and not registry.BUILT_IN.keys().isdisjoint((theirs, model_name)):
+        raise UserError(
+            f"{paths.portable(parent.path)} holds {theirs}, not {model_name}. "
+            "Change --model_name or --init-from."
+        )

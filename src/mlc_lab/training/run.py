@@ -1,0 +1,151 @@
+"""A run in progress: its trainer, its history and its best weights, and how they are saved."""
+
+import copy
+import logging
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from torch import Tensor
+
+from mlc_lab.base import paths
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.provenance import package_versions
+from mlc_lab.designs.conditions import Condition
+from mlc_lab.evidence.scoring import score
+from mlc_lab.models.checkpoints import Checkpoint, all_finite, write_checkpoint
+from mlc_lab.models.contract import check_contract
+from mlc_lab.models.learner import NetworkLearner
+from mlc_lab.training.corpus import load_corpus
+from mlc_lab.training.hardware import Cluster
+from mlc_lab.training.objectives import NextTokenLoss
+from mlc_lab.training.plan import Plan
+from mlc_lab.training.run_files import RunFiles
+from mlc_lab.training.stream import EpisodeStream
+from mlc_lab.training.trainer import DivergedError, Trainer
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class History:
+    seconds: float = 0.0
+    records: list[dict[str, float]] = field(default_factory=list)
+    unlogged_losses: list[float] = field(default_factory=list)
+    best: dict[str, Any] | None = None
+    """The snapshot that scored highest at the end of an epoch."""
+
+
+class Run:
+    def __init__(
+        self, plan: Plan, files: RunFiles, cluster: Cluster, state: dict[str, Any] | None
+    ) -> None:
+        self.plan, self.files, self.cluster = plan, files, cluster
+        if state:
+            files.check_unchanged(state["identity"], plan.identity())
+        if plan.train.batch_size < cluster.processes:
+            raise UserError(
+                f"batch_size {plan.train.batch_size} cannot be shared among {cluster.processes} "
+                "processes. Raise it, or start fewer."
+            )
+        known = plan.parent.checkpoint.vocabulary if plan.parent else None
+        self.corpus = load_corpus(plan.dataset, plan.train.held_out_episodes, known)
+        if state:
+            files.check_unchanged(state["data"], self._data)
+        network, self._is_planted = plan.initial_network(self.corpus.vocabulary)
+        check_contract(network, self.corpus.held_out)
+        self.stream = EpisodeStream(self.corpus, plan.train, plan.dataset.condition, plan.seed)
+        # A copy that stays on the CPU, for workers to make batches with.
+        encoder = copy.deepcopy(network)
+        self.objective = NextTokenLoss(encoder, share_support=plan.train.share_support)
+        self.trainer = Trainer(network, self.objective, plan.train, cluster, plan.seed)
+        self.history = History(**state["history"]) if state else History()
+        if state:
+            self.trainer.load_state_dict(state["trainer"])
+
+    @property
+    def step(self) -> int:
+        return self.trainer.steps_done
+
+    @property
+    def _data(self) -> dict[str, str]:
+        return {"training data (SHA-256)": self.corpus.sha256}
+
+    def _now(self) -> dict[str, float]:
+        episodes = self.step * self.plan.train.batch_size
+        return {"step": self.step, "episodes": episodes, "seconds": round(self.history.seconds, 1)}
+
+    def log_loss(self) -> None:
+        history = self.history
+        if history.unlogged_losses:
+            rate = self.plan.train.rate_factor(self.step - 1)
+            loss = fmean(history.unlogged_losses)
+            history.records.append({**self._now(), "loss": loss, "rate_factor": rate})
+            history.unlogged_losses = []
+
+    def validate(self, *, may_be_best: bool) -> None:
+        """Only scheduled validations may be best, or stopping would change the final choice."""
+        episodes = self.corpus.held_out
+        cap = Condition("training", "held_out").cap_for(episodes)
+        predictions = score(NetworkLearner(self.trainer.averaged), episodes, cap)
+        accuracy = fmean(prediction.correct for episode in predictions for prediction in episode)
+        self.history.records.append({**self._now(), "held_out_accuracy": accuracy})
+        _log.info(
+            "Step %d of %d, %.1f minutes: %.1f%% right on %d episodes set aside.",
+            *(self.step, self.plan.train.total_steps, self.history.seconds / 60),
+            *(100 * accuracy, len(episodes)),
+        )
+        best = self.history.best
+        if may_be_best and (best is None or accuracy >= best["held_out_accuracy"]):
+            self.history.best = self._snapshot()
+
+    def save(self) -> None:
+        latest = self._snapshot()
+        if not all_finite(latest["weights"]):
+            raise DivergedError(self.step)
+        # The state first: the checkpoint and the log can be written again from it.
+        self.files.write_state(
+            {
+                "identity": self.plan.identity(),
+                "data": self._data,
+                "trainer": self.trainer.state_dict(),
+                "history": vars(self.history),
+            }
+        )
+        write_checkpoint(self.files.checkpoint, self._checkpoint(self._chosen(latest)))
+        self.files.write_log(self.history.records)
+
+    def _snapshot(self) -> dict[str, Any]:
+        now = (record for record in self.history.records if record["step"] == self.step)
+        accuracy = next((r["held_out_accuracy"] for r in now if "held_out_accuracy" in r), None)
+        return {**self._now(), "held_out_accuracy": accuracy, "weights": self.trainer.weights()}
+
+    def _chosen(self, latest: dict[str, Any]) -> dict[str, Any]:
+        best = self.history.best
+        if self.plan.train.checkpoint == "last" or best is None:
+            return latest
+        return latest if (latest["held_out_accuracy"] or -1) >= best["held_out_accuracy"] else best
+
+    def _checkpoint(self, snapshot: dict[str, Any]) -> Checkpoint:
+        plan, identity = self.plan, self.plan.identity()
+        weights: dict[str, Tensor] = snapshot["weights"]
+        training = {
+            **{key: value for key, value in snapshot.items() if key != "weights"},
+            "finished": self.step == plan.train.total_steps,
+            "seed": plan.seed,
+            "train_config": identity["train_config"],
+            "dataset_config": {
+                **plan.dataset.model_dump(),
+                "data_dir": paths.portable(plan.dataset.data_dir),
+            },
+            "data_sha256": self.corpus.sha256,
+            "planted_heads": self._is_planted,
+            "hardware": {**self.cluster.describe(), "precision": str(self.trainer.dtype)},
+            "versions": package_versions(),
+            "parent": plan.parent
+            and {"sha256": plan.parent.sha256, "training": dict(plan.parent.checkpoint.training)},
+        }
+        vocabulary = self.corpus.vocabulary
+        return Checkpoint(
+            identity["model_name"], identity["model_config"], vocabulary, weights, training
+        )

@@ -1,0 +1,110 @@
+"""The episodes of each training step, as a function of the seed and the step alone."""
+
+from dataclasses import replace
+from random import Random
+
+from mlc_lab.base.randomness import stream
+from mlc_lab.data.datasets_grammar import Parameters
+from mlc_lab.data.episodes import Episode
+from mlc_lab.data.fast_sampler import input_sampler
+from mlc_lab.data.rejection import distinct_pairs
+from mlc_lab.grammar.examples import Example
+from mlc_lab.training.config import TrainConfig
+from mlc_lab.training.corpus import Corpus
+from mlc_lab.training.curriculum import Stage
+from mlc_lab.training.targets import target_under
+
+_BATCHES_SORTED_TOGETHER = 16
+
+
+class EpisodeStream:
+    def __init__(self, corpus: Corpus, config: TrainConfig, condition: str, seed: int) -> None:
+        self._corpus, self._config, self._condition, self._seed = corpus, config, condition, seed
+        self.steps_per_pool = _BATCHES_SORTED_TOGETHER if config.sort_by_length else 1
+        # The latest of each, since steps are asked for in order.
+        self._pools: dict[int, list[list[Episode]]] = {}
+        self._orders: dict[int, list[int]] = {}
+
+    def batch(self, step: int) -> list[Episode]:
+        pool, index = divmod(step, self.steps_per_pool)
+        if pool not in self._pools:
+            self._pools = {pool: self._pool(pool)}
+        return self._pools[pool][index]
+
+    def _pool(self, number: int) -> list[list[Episode]]:
+        batches, size = self.steps_per_pool, self._config.batch_size
+        first = number * batches * size
+        grown = self._config.curriculum_episodes
+        longest = max(self._corpus.longest_input, self._corpus.longest_output)
+        stage = Stage(min(1, first / grown) if grown else 1, longest)
+        episodes = [self._episode(first + i, stage) for i in range(batches * size)]
+        if self._config.sort_by_length:
+            episodes.sort(key=lambda e: sum(len(i) + len(o) for i, o in e.support + e.queries))
+        order = stream(self._seed, "pool", number).sample(range(batches), batches)
+        return [episodes[i * size : (i + 1) * size] for i in order]
+
+    def _episode(self, position: int, stage: Stage) -> Episode:
+        rng = stream(self._seed, "episode", position)
+        vocabulary = self._corpus.vocabulary
+        episode = vocabulary.respell(self._stored(position), "the network")
+        if self._config.rename:
+            words, colours = (
+                dict(zip(tokens, rng.sample(tokens, len(tokens)), strict=True))
+                for tokens in (vocabulary.words, vocabulary.colours)
+            )
+            episode = episode.rename(words, colours)
+        episode = self._cut(episode, stage, rng)
+        queries = self._queries(episode, stage, rng)
+        # The order matters: it decides which query a shared support sees.
+        return replace(episode, queries=tuple(rng.sample(queries, len(queries))))
+
+    def _stored(self, position: int) -> Episode:
+        count = len(self._corpus.episodes)
+        lap, index = divmod(position, count)
+        if lap not in self._orders:
+            self._orders = {lap: stream(self._seed, "lap", lap).sample(range(count), count)}
+        return self._corpus.episodes[self._orders[lap][index]]
+
+    def _cut(self, episode: Episode, stage: Stage, rng: Random) -> Episode:
+        nsupport, nquery = stage.size(len(episode.support)), stage.size(len(episode.queries))
+        if self._config.recut and _is_plain_sample(episode):
+            pairs = stage.pick(episode.support + episode.queries, nsupport + nquery, rng)
+            support, queries = pairs[:nsupport], pairs[nsupport:]
+        else:
+            support = stage.pick(episode.support, nsupport, rng)
+            queries = stage.pick(episode.queries, nquery, rng)
+        return replace(episode, support=tuple(support), queries=tuple(queries), tags=())
+
+    def _queries(self, episode: Episode, stage: Stage, rng: Random) -> list[Example]:
+        if self._condition == "retrieve":
+            return list(episode.support)
+        colours = self._corpus.vocabulary.colours
+        queries = [
+            Example(query.input, target_under(self._condition, query, episode, colours, rng))
+            for query in [*episode.queries, *self._extra_queries(episode, stage, rng)]
+        ]
+        if self._config.support_as_queries:
+            return [*queries, *episode.support]
+        return queries + stage.repeats(episode.support, rng)
+
+    def _extra_queries(self, episode: Episode, stage: Stage, rng: Random) -> list[Example]:
+        count = self._config.extra_queries
+        if not count or stage.progress < 1 or not _is_plain_sample(episode):
+            return []
+        assert episode.grammar is not None
+        limits = Parameters(
+            nsupport=0,
+            nquery=count,
+            maxlen_input=self._corpus.longest_input,
+            maxlen_output=self._corpus.longest_output,
+        )
+        draw = input_sampler(rng, episode.grammar, self._corpus.longest_input)
+        used = [pair.input for pair in episode.support + episode.queries]
+        return distinct_pairs(episode.grammar, draw, limits, used)
+
+
+def _is_plain_sample(episode: Episode) -> bool:
+    """False for a designed episode, and for people's answers, which repeat or have no grammar."""
+    pairs = episode.support + episode.queries
+    is_distinct = len({pair.input for pair in pairs}) == len(pairs)
+    return episode.grammar is not None and not episode.designed and is_distinct

@@ -1,0 +1,108 @@
+"""A network with its optimisers: one step of training, and the state that resuming needs."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.randomness import stream
+from mlc_lab.models.architecture import Architecture, to_device
+from mlc_lab.training.config import TrainConfig
+from mlc_lab.training.hardware import Cluster, compute_dtype
+from mlc_lab.training.objectives import Objective
+from mlc_lab.training.optimisers import build_optimisers
+
+# Early on the average covers only the last tenth of the steps, or it would lag far behind.
+_EARLY_SHARE = 0.1
+
+
+class DivergedError(UserError):
+    def __init__(self, step: int) -> None:
+        super().__init__(
+            f"Training diverged at step {step}: the loss or the weights are not finite. Any "
+            "checkpoint saved before is kept. Lower the learning rates in the training config "
+            "and start a new run."
+        )
+
+
+class Trainer:
+    def __init__(
+        self,
+        network: Architecture,
+        objective: Objective,
+        config: TrainConfig,
+        cluster: Cluster,
+        seed: int,
+    ) -> None:
+        self.steps_done = 0
+        self.averaged = copy.deepcopy(network).to(cluster.device).eval()
+        """The running average of the weights: what gets validated and saved."""
+        self.dtype = compute_dtype(config.precision, cluster.device)
+        self._network = network.to(cluster.device).train()
+        self._objective, self._config, self._cluster, self._seed = objective, config, cluster, seed
+        self._optimisers = build_optimisers(network, config, self.dtype)
+        if config.compile:
+            _compile_blocks(network)
+        self._replica: nn.Module = network
+        if cluster.processes > 1:
+            self._replica = DistributedDataParallel(network, find_unused_parameters=True)
+
+    def step(self, prepared: Any) -> float:
+        """Learn from what the objective prepared for step `steps_done`, and give the loss."""
+        device, step = self._cluster.device, self.steps_done
+        # Seeding dropout from the step leaves no random state to save.
+        torch.manual_seed(stream(self._seed, "step", step, self._cluster.rank).getrandbits(63))
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            loss = self._objective.loss(self._replica, to_device(prepared, device))
+        self._network.zero_grad()
+        torch.autograd.backward(loss)
+        limit = self._config.clip_norm or math.inf
+        norm = nn.utils.clip_grad_norm_(self._network.parameters(), limit, foreach=None)
+        mean_loss, mean_norm = self._cluster.mean(loss.item(), norm.item())
+        if not math.isfinite(mean_loss + mean_norm):
+            raise DivergedError(step + 1)
+        for optimiser in self._optimisers:
+            for group in optimiser.param_groups:
+                group["lr"] = optimiser.defaults["lr"] * self._config.rate_factor(step)
+            optimiser.step()
+        self.steps_done += 1
+        self._update_average()
+        return mean_loss
+
+    def weights(self) -> dict[str, Tensor]:
+        return {k: v.to("cpu", copy=True) for k, v in self.averaged.state_dict().items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "steps_done": self.steps_done,
+            "network": self._network.state_dict(),
+            "averaged": self.averaged.state_dict(),
+            "optimisers": [optimiser.state_dict() for optimiser in self._optimisers],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps_done = state["steps_done"]
+        self._network.load_state_dict(state["network"])
+        self.averaged.load_state_dict(state["averaged"])
+        for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
+            optimiser.load_state_dict(saved)
+
+    @torch.no_grad()
+    def _update_average(self) -> None:
+        span = min(self._config.average_steps, max(1, _EARLY_SHARE * self.steps_done))
+        for mean, now in zip(self.averaged.parameters(), self._network.parameters(), strict=True):
+            mean.lerp_(now, 1 / span)
+        for kept, latest in zip(self.averaged.buffers(), self._network.buffers(), strict=True):
+            kept.copy_(latest)
+
+
+def _compile_blocks(network: Architecture) -> None:
+    """Repeated blocks compile once each, and hold none of the batch-dependent packing."""
+    for stack in network.children():
+        for block in stack if isinstance(stack, nn.ModuleList) else ():
+            if any(True for _ in block.children()):
+                block.compile(dynamic=True)
