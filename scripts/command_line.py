@@ -28,7 +28,9 @@ class Parser(argparse.ArgumentParser):
             return flags.get(match[0].replace("_", "-"), match[0])
 
         given = sys.argv[1:] if args is None else args
-        return super().parse_known_args([re.sub(r"^--[\w-]+", respell, a) for a in given], namespace)
+        return super().parse_known_args(
+            [re.sub(r"^--[\w-]+", respell, a) for a in given], namespace
+        )
 
 
 def whole_number(least: int, most: int = sys.maxsize) -> Callable[[str], int]:

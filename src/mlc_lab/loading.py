@@ -53,11 +53,17 @@ def locate_checkpoint(item: str) -> tuple[Path, str | None]:
 def load_entrants(
     items: Sequence[str], *, device: str, batch_size: int, architecture: str | None = None
 ) -> list[Entrant]:
+    if device not in ("auto", "cpu"):
+        from mlc_lab.models.devices import choose_device
+
+        choose_device(device)
     entrants: dict[str, Entrant] = {}
     for item in items:
         label, target = _label_and_target(item)
         if label in entrants:
-            raise UserError(f"Two models are called {label!r}. Name them apart, as in mine={target}.")
+            raise UserError(
+                f"Two models are called {label!r}. Name them apart, as in mine={target}."
+            )
         if target in _CONTROLS:
             entrants[label] = Entrant(label, _CONTROLS[target](), {"control": target})
         else:
@@ -72,7 +78,9 @@ def _label_and_target(item: str) -> tuple[str, str]:
         if not label or not target:
             raise UserError(f"{item!r} needs both a label and a model, as in mine=net.pt.")
         return label, target
-    return Path(item).stem if Path(item).suffix.lower() in (".pt", ".pth") else Path(item).name, item
+    return Path(item).stem if Path(item).suffix.lower() in (".pt", ".pth") else Path(
+        item
+    ).name, item
 
 
 def _load_network(
@@ -96,6 +104,7 @@ def _load_network(
         "architecture": checkpoint.architecture,
         "model_config": dict(checkpoint.model_config),
         "training": dict(checkpoint.training),
+        "caveats": checkpoint.caveats(),
         "device": chosen_device.type,
     }
     return Entrant(label, NetworkLearner(network.to(chosen_device), batch_size), identity, details)

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -73,4 +73,7 @@ def sole_writer(path: Path) -> Iterator[None]:
     try:
         yield
     finally:
+        # While it is still held, so that nobody else has it. Windows removes it on release.
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
         lock.release()

@@ -23,9 +23,10 @@ _log = logging.getLogger(__name__)
 def load_split(dataset: str | Path, split: str) -> Sequence[Episode]:
     """The `train` or `val` episodes of a dataset, given as a path or a name in `datasets/`."""
     name = Path(dataset)
-    if name in (Path(BENCHMARK), Path("datasets", BENCHMARK)):
+    homes = (Path(BENCHMARK), Path("datasets", BENCHMARK))
+    if name in homes or name in (home / split for home in homes):
         # The two splits may lie apart: `val/` in the package, `train/` where it was built.
-        found = paths.find(name / split, "datasets")
+        found = paths.find(name if name.name == split else name / split, "datasets")
         if found is None and split == "train":
             found = _build_benchmark_training_split()
     else:

@@ -70,7 +70,9 @@ def summarise(rows: Iterable[Row]) -> list[Summary]:
     for group, episodes in marks.items():
         right, asked = ([count(e) for e in episodes.values()] for count in (sum, len))
         low, high = (round(end, 4) for end in accuracy_interval(right, asked))
-        summaries.append(Summary(*group, len(asked), sum(asked), sum(right) / sum(asked), low, high))
+        summaries.append(
+            Summary(*group, len(asked), sum(asked), sum(right) / sum(asked), low, high)
+        )
     return summaries
 
 

@@ -1,1 +1,6 @@
-"""Networks, their decoding and their checkpoints."""
+"""Networks, their decoding and their checkpoints. These names are for your own architecture."""
+
+from mlc_lab.models.architecture import Architecture, ModelConfig
+from mlc_lab.models.symbols import padded
+
+__all__ = ["Architecture", "ModelConfig", "padded"]

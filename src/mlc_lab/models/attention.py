@@ -45,9 +45,7 @@ class Attend(nn.Module):
         mask: Float[Tensor, "row #head #token seen"],
     ) -> Float[Tensor, "row head token dim"]:
         dropout = self.dropout.p if self.training else 0.0
-        # Compiled for a CPU, the plain formula beats the fused kernel on heads this narrow.
-        compiled_for_cpu = torch.compiler.is_compiling() and queries.is_cpu
-        if not self.fused or self.pattern.is_hooked or compiled_for_cpu:
+        if not self.fused or self.pattern.is_hooked:
             scores = (queries * queries.shape[-1] ** -0.5) @ keys.mT + mask
             read = self.dropout(self.pattern(scores.softmax(-1))) @ values
         elif queries.is_cpu and queries.dtype == torch.bfloat16:

@@ -26,6 +26,18 @@ class Checkpoint:
     weights: Mapping[str, Tensor]
     training: Mapping[str, Any]
 
+    def caveats(self) -> list[str]:
+        """What a reader of its scores should know about how it was trained."""
+        facts = {
+            "trained with words and colours renamed at random": self.training.get("renamed"),
+            "started from planted attention heads": self.training.get("planted_heads"),
+            "its support never sees the query, unlike the published model's": (
+                self.model_config.get("support_sees_query") is False
+            ),
+            "its training was stopped early": self.training.get("finished") is False,
+        }
+        return [fact for fact, holds in facts.items() if holds]
+
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     vocabulary = checkpoint.vocabulary

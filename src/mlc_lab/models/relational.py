@@ -28,7 +28,7 @@ class RelationalConfig(ModelConfig):
     layers: int = Field(default=6, ge=1)
     example_heads: int = Field(default=3, ge=1)
     """Heads that attend within their own example."""
-    symbol_heads: int = Field(default=1, ge=1)
+    symbol_heads: int = Field(default=2, ge=1)
     """Heads that attend to the support's tokens of the same symbol."""
     head_width: int = Field(default=24, ge=1)
     feedforward_width: int = Field(default=192, ge=1)

@@ -1,6 +1,7 @@
 """How a training run went."""
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, LogFormatter, PercentFormatter
@@ -21,6 +22,19 @@ def draw_held_out_accuracy(axes: Axes, records: Sequence[Mapping[str, float]]) -
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
+def draw_accuracy_against_time(
+    axes: Axes, runs: Mapping[str, Sequence[Mapping[str, float]]]
+) -> None:
+    for (name, points), colour, marker in zip(runs.items(), cycle(COLOURS), cycle("os^Dv")):
+        minutes = [point["seconds"] / 60 for point in points]
+        accuracies = [point["held_out_accuracy"] for point in points]
+        axes.plot(minutes, accuracies, color=colour, marker=marker, label=name, clip_on=False)
+    axes.set(xlabel="Minutes of training", ylabel="Accuracy on episodes set aside", ylim=(0, 1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(frameon=False, loc="upper left")
+    _tidy(axes)
+
+
 class _PlainLogFormatter(LogFormatter):
     def __call__(self, x: float, pos: int | None = None) -> str:
         return f"{x:g}" if super().__call__(x, pos) else ""
@@ -31,7 +45,11 @@ def _draw(axes: Axes, records: Sequence[Mapping[str, float]], key: str, marker: 
     episodes, values = ([point[name] for point in points] for name in ("episodes", key))
     axes.plot(episodes, values, color=COLOURS[0], marker=marker, markersize=4, linewidth=1.2)
     axes.set_xlabel("Episodes seen")
-    axes.set_xlim(left=0)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    _tidy(axes)
+
+
+def _tidy(axes: Axes) -> None:
+    axes.set_xlim(left=0)
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

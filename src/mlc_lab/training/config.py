@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from mlc_lab.base.settings import Settings
 from mlc_lab.data.datasets import BENCHMARK
@@ -39,6 +39,8 @@ class TrainConfig(Settings):
     plant_heads: bool = True
     carry_tokens: bool = True
     curriculum_episodes: int = Field(default=10_000, ge=0)
+    drill_share: float = Field(default=0.0, ge=0, le=1)
+    drill_episodes: tuple[NonNegativeInt, NonNegativeInt] = (0, 0)
     sort_by_length: bool = True
     use_dropout: bool = False
     rename: bool = True
@@ -47,7 +49,6 @@ class TrainConfig(Settings):
     extra_queries: int = Field(default=0, ge=0, le=1000)
     average_steps: int = Field(default=100, ge=1)
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    compile: bool = False
 
     @property
     def steps_per_epoch(self) -> int:
@@ -56,6 +57,18 @@ class TrainConfig(Settings):
     @property
     def total_steps(self) -> int:
         return self.epochs * self.steps_per_epoch
+
+    def drill_share_at(self, episode: int) -> float:
+        """Full over the first half of `drill_episodes`, and then falling to nothing.
+
+        >>> config = TrainConfig(drill_share=0.8, drill_episodes=(10, 50))
+        >>> [config.drill_share_at(episode) for episode in (9, 10, 30, 40, 50)]
+        [0.0, 0.8, 0.8, 0.4, 0.0]
+        """
+        first, end = self.drill_episodes
+        if not first <= episode < end:
+            return 0.0
+        return self.drill_share * min(1, 2 * (end - episode) / (end - first))
 
     def rate_factor(self, step: int) -> float:
         """The share of the full learning rate at a step, counted from 0.

@@ -47,7 +47,9 @@ def train(
         run = Run(plan, files, cluster, files.earlier_state(resume=resume))
         total = plan.train.total_steps
         stopper = stack.enter_context(watching_for_stop(max_minutes))
-        _run_steps(run, range(run.step, min(total, max_steps or total)), stopper, workers, on_record)
+        _run_steps(
+            run, range(run.step, min(total, max_steps or total)), stopper, workers, on_record
+        )
         if cluster.is_leader:
             run.save()
     records = run.history.records

@@ -55,7 +55,7 @@ class Plan:
             network = self.architecture(self.model, vocabulary)
         if self.parent:
             load_weights(network, self.parent.checkpoint.weights, self.parent.path)
-            return network, bool(self.parent.checkpoint.training.get("planted_heads"))
+            return network, False
         train = self.train
         return network, train.plant_heads and network.plant_heads(carry_tokens=train.carry_tokens)
 
@@ -79,8 +79,9 @@ def make_plan(
     model_name = model_name or "mlc_transformer"
     entry = registry.look_up(model_name)
     kind = entry.architecture.Config
-    if parent and not model_config_file:
+    if parent:
         _check_same_architecture(parent, model_name)
+    if parent and not model_config_file:
         model = dict(parent.checkpoint.model_config)
     elif name := model_config_file or entry.model_config_file:
         model = read_settings(kind, name).model_dump()

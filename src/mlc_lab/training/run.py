@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -11,8 +12,10 @@ from torch import Tensor
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import package_versions
+from mlc_lab.data.episodes import Episode
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.evidence.scoring import score
+from mlc_lab.models.architecture import Architecture
 from mlc_lab.models.checkpoints import Checkpoint, all_finite, write_checkpoint
 from mlc_lab.models.contract import check_contract
 from mlc_lab.models.learner import NetworkLearner
@@ -34,6 +37,12 @@ class History:
     unlogged_losses: list[float] = field(default_factory=list)
     best: dict[str, Any] | None = None
     """The snapshot that scored highest at the end of an epoch."""
+
+
+def _accuracy(network: Architecture, episodes: Sequence[Episode]) -> float:
+    cap = Condition("training", "held_out").cap_for(episodes)
+    predictions = score(NetworkLearner(network), episodes, cap)
+    return fmean(prediction.correct for episode in predictions for prediction in episode)
 
 
 class Run:
@@ -86,9 +95,7 @@ class Run:
     def validate(self, *, may_be_best: bool) -> None:
         """Only scheduled validations may be best, or stopping would change the final choice."""
         episodes = self.corpus.held_out
-        cap = Condition("training", "held_out").cap_for(episodes)
-        predictions = score(NetworkLearner(self.trainer.averaged), episodes, cap)
-        accuracy = fmean(prediction.correct for episode in predictions for prediction in episode)
+        accuracy = _accuracy(self.trainer.averaged, episodes)
         self.history.records.append({**self._now(), "held_out_accuracy": accuracy})
         _log.info(
             "Step %d of %d, %.1f minutes: %.1f%% right on %d episodes set aside.",
@@ -129,6 +136,7 @@ class Run:
     def _checkpoint(self, snapshot: dict[str, Any]) -> Checkpoint:
         plan, identity = self.plan, self.plan.identity()
         weights: dict[str, Tensor] = snapshot["weights"]
+        inherited = dict(plan.parent.checkpoint.training) if plan.parent else {}
         training = {
             **{key: value for key, value in snapshot.items() if key != "weights"},
             "finished": self.step == plan.train.total_steps,
@@ -139,11 +147,11 @@ class Run:
                 "data_dir": paths.portable(plan.dataset.data_dir),
             },
             "data_sha256": self.corpus.sha256,
-            "planted_heads": self._is_planted,
+            "planted_heads": self._is_planted or inherited.get("planted_heads", False),
+            "renamed": plan.train.rename or inherited.get("renamed", False),
             "hardware": {**self.cluster.describe(), "precision": str(self.trainer.dtype)},
             "versions": package_versions(),
-            "parent": plan.parent
-            and {"sha256": plan.parent.sha256, "training": dict(plan.parent.checkpoint.training)},
+            "parent": plan.parent and {"sha256": plan.parent.sha256, "training": inherited},
         }
         vocabulary = self.corpus.vocabulary
         return Checkpoint(

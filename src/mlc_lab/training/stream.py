@@ -12,9 +12,11 @@ from mlc_lab.grammar.examples import Example
 from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.corpus import Corpus
 from mlc_lab.training.curriculum import Stage
+from mlc_lab.training.drills import drill
 from mlc_lab.training.targets import target_under
 
 _BATCHES_SORTED_TOGETHER = 16
+_TRIES_FOR_A_DRILL = 10
 
 
 class EpisodeStream:
@@ -45,25 +47,37 @@ class EpisodeStream:
 
     def _episode(self, position: int, stage: Stage) -> Episode:
         rng = stream(self._seed, "episode", position)
-        vocabulary = self._corpus.vocabulary
-        episode = vocabulary.respell(self._stored(position), "the network")
+        is_drill = rng.random() < self._config.drill_share_at(position)
+        episode = (is_drill and self._drill(rng)) or self._cut(self._stored(position), stage, rng)
         if self._config.rename:
             words, colours = (
                 dict(zip(tokens, rng.sample(tokens, len(tokens)), strict=True))
-                for tokens in (vocabulary.words, vocabulary.colours)
+                for tokens in (self._corpus.vocabulary.words, self._corpus.vocabulary.colours)
             )
             episode = episode.rename(words, colours)
-        episode = self._cut(episode, stage, rng)
         queries = self._queries(episode, stage, rng)
         # The order matters: it decides which query a shared support sees.
         return replace(episode, queries=tuple(rng.sample(queries, len(queries))))
+
+    def _drill(self, rng: Random) -> Episode | None:
+        # From episodes picked apart from the others, which so keep the dataset's mix of rules.
+        for _ in range(_TRIES_FOR_A_DRILL):
+            episode = self._read(rng.randrange(len(self._corpus.episodes)))
+            if _is_plain_sample(episode) and (
+                found := drill(episode, self._corpus.longest_output, rng)
+            ):
+                return found
+        return None
+
+    def _read(self, index: int) -> Episode:
+        return self._corpus.vocabulary.respell(self._corpus.episodes[index], "the network")
 
     def _stored(self, position: int) -> Episode:
         count = len(self._corpus.episodes)
         lap, index = divmod(position, count)
         if lap not in self._orders:
             self._orders = {lap: stream(self._seed, "lap", lap).sample(range(count), count)}
-        return self._corpus.episodes[self._orders[lap][index]]
+        return self._read(self._orders[lap][index])
 
     def _cut(self, episode: Episode, stage: Stage, rng: Random) -> Episode:
         nsupport, nquery = stage.size(len(episode.support)), stage.size(len(episode.queries))
@@ -73,6 +87,7 @@ class EpisodeStream:
         else:
             support = stage.pick(episode.support, nsupport, rng)
             queries = stage.pick(episode.queries, nquery, rng)
+        queries += self._extra_queries(episode, stage, rng)
         return replace(episode, support=tuple(support), queries=tuple(queries), tags=())
 
     def _queries(self, episode: Episode, stage: Stage, rng: Random) -> list[Example]:
@@ -81,7 +96,7 @@ class EpisodeStream:
         colours = self._corpus.vocabulary.colours
         queries = [
             Example(query.input, target_under(self._condition, query, episode, colours, rng))
-            for query in [*episode.queries, *self._extra_queries(episode, stage, rng)]
+            for query in episode.queries
         ]
         if self._config.support_as_queries:
             return [*queries, *episode.support]

@@ -45,8 +45,6 @@ class Trainer:
         self._network = network.to(cluster.device).train()
         self._objective, self._config, self._cluster, self._seed = objective, config, cluster, seed
         self._optimisers = build_optimisers(network, config, self.dtype)
-        if config.compile:
-            _compile_blocks(network)
         self._replica: nn.Module = network
         if cluster.processes > 1:
             self._replica = DistributedDataParallel(network, find_unused_parameters=True)
@@ -98,11 +96,3 @@ class Trainer:
             mean.lerp_(now, 1 / span)
         for kept, latest in zip(self.averaged.buffers(), self._network.buffers(), strict=True):
             kept.copy_(latest)
-
-
-def _compile_blocks(network: Architecture) -> None:
-    """Repeated blocks compile once each, and hold none of the batch-dependent packing."""
-    for stack in network.children():
-        for block in stack if isinstance(stack, nn.ModuleList) else ():
-            if any(True for _ in block.children()):
-                block.compile(dynamic=True)

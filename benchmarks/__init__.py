@@ -1,0 +1,1 @@
+"""Speed and accuracy measurements. Run them in a checkout, on an idle machine."""

@@ -1,0 +1,49 @@
+"""Greedy decoding of the validation queries: ours against a stock Transformer's plain loop."""
+
+import argparse
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.machine import in_fresh_process, save
+from benchmarks.stock import StockTransformer
+from mlc_lab.data.datasets import BENCHMARK, load_split
+from mlc_lab.loading import load_entrants
+from mlc_lab.models.learner import DEFAULT_BATCH_SIZE, NetworkLearner
+from mlc_lab.models.transformer import TransformerConfig
+
+_CAP = 10
+
+
+def _decode(name: str) -> dict[str, Any]:
+    tasks = [episode.task for episode in load_split(BENCHMARK, "val")]
+    item = "transformer" if name == "baseline" else name
+    learner = load_entrants([item], device="cpu", batch_size=DEFAULT_BATCH_SIZE)[0].learner
+    assert isinstance(learner, NetworkLearner)
+    if name == "baseline":
+        stock = StockTransformer(TransformerConfig(), learner.network.vocabulary)
+        # A plain loop takes every step up to the cap, so its time does not depend on the weights.
+        with torch.no_grad():
+            stock.out.bias[0] = 1e3
+        learner = NetworkLearner(stock)
+    start = time.perf_counter()
+    answers = learner.answer_tasks(tasks, _CAP)
+    return {"queries_per_second": sum(map(len, answers)) / (time.perf_counter() - start)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("results_new/benchmarks/decoding.json"))
+    args = parser.parse_args()
+    names = ("baseline", "transformer", "lstm", "relational")
+    speeds = {name: in_fresh_process(_decode, name) for name in names}
+    for name, speed in speeds.items():
+        speed["ratio"] = speed["queries_per_second"] / speeds["baseline"]["queries_per_second"]
+        print(f"{name}: " + ", ".join(f"{key} {value:.1f}" for key, value in speed.items()))
+    save(args.out, {"speeds": speeds})
+
+
+if __name__ == "__main__":
+    main()

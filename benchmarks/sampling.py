@@ -1,0 +1,43 @@
+"""Writing datasets with the `fast` sampler and with the `original` one."""
+
+import argparse
+import os
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+from benchmarks.machine import in_fresh_process, save
+from mlc_lab.data.generation import DatasetPlan, generate_dataset
+
+
+def _write(sampler: Literal["fast", "original"], episodes: int, workers: int) -> dict[str, Any]:
+    with TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        plan = DatasetPlan(sampler, training_episodes=episodes)
+        generate_dataset(Path(folder), plan, workers=workers)
+        seconds = time.perf_counter() - start
+    return {"seconds": seconds, "episodes_per_second": episodes / seconds}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("results_new/benchmarks/sampling.json"))
+    args = parser.parse_args()
+    cores = os.cpu_count() or 1
+    jobs = [("original", 10_000, 1), ("fast", 10_000, 1), ("fast", 10_000, cores)]
+    speeds = {
+        f"{sampler}, {episodes} episodes, {workers} workers": in_fresh_process(
+            _write, sampler, episodes, workers
+        )
+        for sampler, episodes, workers in [*jobs, ("fast", 100_000, cores)]
+    }
+    original = next(iter(speeds.values()))["episodes_per_second"]
+    for name, speed in speeds.items():
+        speed["ratio"] = speed["episodes_per_second"] / original
+        print(f"{name}: " + ", ".join(f"{key} {value:.1f}" for key, value in speed.items()))
+    save(args.out, {"speeds": speeds})
+
+
+if __name__ == "__main__":
+    main()

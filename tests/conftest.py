@@ -1,0 +1,108 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from jaxtyping import install_import_hook
+
+# Before anything imports the networks: from here on, their shape annotations are checked.
+install_import_hook(["mlc_lab.models", "mlc_lab.training"], "beartype.beartype")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="session")
+def root():
+    return ROOT
+
+
+@pytest.fixture(scope="session")
+def shared():
+    data = ROOT.parent / "shared" / "data"
+    if not data.is_dir():
+        pytest.skip("The reference data, which this project may not ship, is not beside it.")
+    return data
+
+
+@pytest.fixture(autouse=True)
+def empty_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def validation():
+    from mlc_lab.data.splits import open_split
+
+    return list(open_split(ROOT / "datasets" / "data_algebraic", "val"))
+
+
+@pytest.fixture(scope="session")
+def small_dataset(tmp_path_factory):
+    from mlc_lab.data.generation import DatasetPlan, generate_dataset
+
+    folder = tmp_path_factory.mktemp("data") / "small"
+    generate_dataset(folder, DatasetPlan(seed=5, training_episodes=60, validation_episodes=6))
+    return folder
+
+
+TINY_MODELS = {
+    "mlc_transformer": {
+        "width": 16,
+        "heads": 2,
+        "encoder_layers": 2,
+        "decoder_layers": 1,
+        "feedforward_width": 32,
+        "dropout": 0.1,
+    },
+    "mlc_lstm": {"width": 16, "layers": 2, "dropout": 0.1},
+    "mlc_relational": {"width": 16, "layers": 2, "head_width": 8, "dropout": 0.1},
+}
+TINY_RECIPE = {
+    "epochs": 4,
+    "episodes_per_epoch": 20,
+    "batch_size": 4,
+    "held_out_episodes": 3,
+    "warmup_episodes": 40,
+    "curriculum_episodes": 60,
+    "plant_heads": False,
+    "use_dropout": True,
+}
+
+
+@pytest.fixture
+def train_arguments(small_dataset):
+    """Arguments for a run of 20 steps that writes `runs/NAME.pt`."""
+
+    def arguments(name="net", model="mlc_transformer", data=None, model_config=None, **recipe):
+        configs = {
+            "model": TINY_MODELS.get(model, {}) | (model_config or {}),
+            "train": TINY_RECIPE | recipe,
+            "dataset": {"data_dir": str(small_dataset)} | (data or {}),
+        }
+        flags = ["--model_name", model, "--dir_model", "runs", "--fn_out_model", f"{name}.pt"]
+        for kind, config in configs.items():
+            Path(f"{name}.{kind}.json").write_text(json.dumps(config))
+            flags += [f"--{kind}_config_file", f"{name}.{kind}.json"]
+        return [*flags, "--device", "cpu"]
+
+    return arguments
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Run a command that must refuse, and give its one message."""
+
+    def run(main, *arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, arguments)))
+        errors = capsys.readouterr().err
+        assert stop.value.code == 2
+        assert errors.count("error:") == 1
+        assert "Traceback" not in errors
+        return errors[errors.index("error:") :]
+
+    return run

@@ -1,0 +1,274 @@
+import csv
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from mlc_lab.scripts.eval.score import main
+
+from mlc_lab import Example, NoAnswer, UserError
+from mlc_lab.base import atomic
+from mlc_lab.base.provenance import file_hash
+from mlc_lab.data.episodes import Episode
+from mlc_lab.designs.conditions import Condition
+from mlc_lab.evidence import scoring
+from mlc_lab.evidence.evaluation import Entrant, evaluate
+from mlc_lab.evidence.oracle import Oracle
+from mlc_lab.evidence.result_folder import FILES
+from mlc_lab.evidence.tables import format_csv, read_csv
+
+VALIDATION = Condition("validation", "validation")
+RED_BLUE = Episode((), (Example(("dax", "lug"), ("RED", "BLUE")),), id="e")
+
+
+class Says:
+    def __init__(self, replies):
+        self.replies = replies
+
+    def answer(self, support, queries):
+        return self.replies
+
+
+class Copier:
+    """Gives the first support output; counts its episodes, and can be killed at one."""
+
+    def __init__(self, dies_at=None):
+        self.asked, self.dies_at = 0, dies_at
+
+    def answer(self, support, queries):
+        if self.asked == self.dies_at:
+            raise KeyboardInterrupt
+        self.asked += 1
+        return [support[0].output] * len(queries)
+
+
+def run(learner, episodes, folder="out", label="copier", version="1", **options):
+    entrants = [Entrant(label, learner, {"sha256": version})]
+    return evaluate(entrants, {VALIDATION: episodes}, Path(folder), seed=0, **options)
+
+
+def table(path):
+    return list(csv.DictReader(Path(path).read_text().splitlines()))
+
+
+def contents(folder):
+    return {name: Path(folder, name).read_bytes() for name in FILES}
+
+
+def score(*arguments):
+    main(["validation", *map(str, arguments)])
+
+
+@pytest.mark.parametrize(
+    ("reply", "correct", "status"),
+    [
+        (("RED", "BLUE"), True, "ok"),
+        (["RED", "BLUE"], True, "ok"),
+        ("RED BLUE", True, "ok"),
+        (("RED", "BLUE", "BLUE"), False, "ok"),
+        (("RED", "RED", "BLUE"), False, "ok"),
+        (("RED",), False, "ok"),
+        ((), False, "ok"),
+        (("RED", "BLUE") * 3, False, "capped"),
+        (NoAnswer("unsure"), False, "unsure"),
+        (NoAnswer("ok"), False, "no_answer"),
+    ],
+)
+def test_only_an_exact_match_is_right(reply, correct, status):
+    ((prediction,),) = scoring.score(Says([reply]), [RED_BLUE], cap=4)
+    assert (prediction.correct, prediction.answer.status) == (correct, status)
+
+
+@pytest.mark.parametrize("replies", [None, [], "R", [None], [(1, 2)], [{"RED"}], [(), ()]])
+def test_a_learner_that_breaks_the_protocol_is_told(replies):
+    with pytest.raises(UserError, match=r"Says\.answer"):
+        scoring.score(Says(replies), [RED_BLUE], cap=4)
+
+
+def test_oracle_confirms_the_shipped_targets_and_the_folder_has_its_format(capsys):
+    score("--models", "oracle", "--out_dir", "out")
+    assert "100.00%" in capsys.readouterr().out
+    assert sorted(path.name for path in Path("out").iterdir()) == sorted(FILES)
+    assert Path("out/summary.csv").read_text() == (
+        "experiment,model,condition,episodes,queries,accuracy,ci_low,ci_high\n"
+        "validation,oracle,validation,200,2000,1.0,0.9817,1.0\n"
+    )
+    predictions = table("out/predictions.csv")
+    row = next(r for r in predictions if r["input"] == "fep fep gazzer")
+    assert list(row.items())[:12] == [
+        *{"experiment": "validation", "model": "oracle", "condition": "validation"}.items(),
+        *{"episode": "000001", "input": "fep fep gazzer", "target": "RED " * 5 + "RED"}.items(),
+        *{"prediction": row["target"], "correct": "1", "status": "ok"}.items(),
+        *{"input_length": "3", "output_length": "6", "func_count": "1"}.items(),
+    ]
+    episode = json.loads(Path("out/episodes.jsonl").read_text().splitlines()[0])
+    assert list(episode) == ["id", "condition", "support", "query", "grammar"]
+    assert episode["query"][0] == {key: predictions[0][column] for key, column in PAIR.items()}
+    record = json.loads(Path("out/run.json").read_text())
+    assert (record["format_version"], record["settings"]["validation"]["decoder_cap"]) == (1, 10)
+
+
+PAIR = {"input": "input", "output": "target"}
+
+
+def test_oracle_exposes_a_wrong_target_and_says_when_it_cannot_answer():
+    Path("val").mkdir()
+    queries = "*QUERY*\nIN: dax OUT: RED\nIN: dax OUT: BLUE\nIN: zup OUT: RED\n"
+    Path("val/a.txt").write_text(queries + "*GRAMMAR*\ndax -> RED")
+    Path("val/b.txt").write_text("*QUERY*\nIN: dax OUT: RED")
+    score("--validation", "val", "--models", "oracle", "--out-dir", "out")
+    marks = [(r["correct"], r["status"], r["nesting"]) for r in table("out/predictions.csv")]
+    assert marks == [
+        ("1", "ok", "0"),
+        ("0", "ok", "0"),
+        ("0", "no_parse", ""),
+        ("0", "no_grammar", ""),
+    ]
+    assert table("out/summary.csv")[0]["accuracy"] == "0.25"
+
+
+def test_an_evaluation_killed_at_four_fifths_computes_only_the_rest(validation):
+    run(Copier(), validation, "whole")
+    with pytest.raises(KeyboardInterrupt):
+        run(Copier(dies_at=165), validation)
+    assert not any(Path("out", name).exists() for name in FILES)
+    with pytest.raises(UserError, match="unfinished run of other weights"):
+        run(Copier(), validation, version="2")
+    again = Copier()
+    run(again, validation)
+    assert again.asked == 40
+    assert contents("out") == contents("whole")
+
+
+def test_more_episodes_and_more_models_extend_a_folder(validation):
+    run(Copier(), validation[:30])
+    more = Copier()
+    run(more, validation[:50])
+    assert more.asked == 20
+    run(Copier(), validation[:50], "whole")
+    assert contents("out") == contents("whole")
+    summaries = run(Oracle(), validation[:50], label="oracle")
+    assert [(s.model, s.queries) for s in summaries] == [("copier", 500), ("oracle", 500)]
+    with pytest.raises(UserError, match="also holds the model 'copier'"):
+        run(Oracle(), validation[:60], label="oracle")
+
+
+def test_an_edited_table_is_never_trusted(validation):
+    run(Copier(), validation[:5])
+    before = contents("out")
+    text = Path("out/predictions.csv").read_text()
+    for edited in (text.replace(",0,ok", ",1,ok", 1), text.replace(",", ";"), text[:-9]):
+        Path("out/predictions.csv").write_text(edited)
+        run(Copier(), validation[:5])
+        assert contents("out") == before
+
+
+def test_a_full_disk_leaves_the_previous_result_whole(validation, monkeypatch):
+    run(Copier(), validation[:5])
+    before, write = contents("out"), atomic.write_bytes
+
+    def full_at_the_summary(path, content):
+        if path.name == "summary.csv":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, content)
+
+    monkeypatch.setattr(atomic, "write_bytes", full_at_the_summary)
+    with pytest.raises(OSError, match="No space"):
+        run(Copier(), validation[5:9], overwrite=True)
+    assert contents("out") == before
+
+
+def test_a_kill_between_two_renames_is_mended_by_the_next_run(validation, monkeypatch):
+    run(Copier(), validation[:9], "whole")
+    run(Copier(), validation[:5])
+    replace = Path.replace
+
+    def killed(path, target):
+        if target == Path("out/summary.csv"):
+            raise KeyboardInterrupt
+        return replace(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", killed)
+        with pytest.raises(KeyboardInterrupt):
+            run(Copier(), validation[:9])
+    run(Copier(dies_at=0), validation[:9])
+    assert contents("out") == contents("whole")
+
+
+def test_new_weights_at_the_same_path_are_never_scored_stale(root, small_dataset, refusal):
+    arguments = ["--validation", small_dataset, "--models", "net.pt", "--out-dir", "out"]
+    shutil.copy(root / "out_models/lstm.pt", "net.pt")
+    score(*arguments)
+    before = contents("out")
+    score(*arguments)
+    shutil.copy(root / "out_models/relational.pt", "net.pt")
+    assert "other weights under the name 'net'" in refusal(main, "validation", *arguments)
+    assert contents("out") == before
+    score(*arguments, "--overwrite")
+    assert file_hash(Path("net.pt")) in Path("out/run.json").read_text()
+    assert contents("out")["predictions.csv"] != before["predictions.csv"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--seed=1"], "seed 0, not 1"),
+        (["--decoder-cap=20"], "decoder_cap 10, not 20"),
+        (["--validation=data_algebraic"], "episode 000001 is now missing or different"),
+    ],
+)
+def test_another_run_into_a_used_folder_is_refused(small_dataset, refusal, flags, message):
+    arguments = [f"--validation={small_dataset}", "--models=oracle", "--out-dir=out"]
+    score(*arguments)
+    assert message in refusal(main, "validation", *arguments, *flags)
+
+
+def test_a_folder_with_someone_elses_summary_is_refused(refusal):
+    Path("summary.csv").write_text("mine")
+    assert "--overwrite" in refusal(main, "validation", "--models=oracle", "--out-dir=.")
+    assert Path("summary.csv").read_text() == "mine"
+
+
+def test_other_spellings_of_the_same_episodes_give_the_same_predictions(small_dataset):
+    for path in shutil.copytree(small_dataset / "val", Path("lower")).iterdir():
+        path.write_text(path.read_text().lower())
+    sources = {"a": small_dataset, "b": "lower", "c": "a/episodes.jsonl", "d": "b"}
+    for folder, source in sources.items():
+        score("--validation", source, "--models", "mine=lstm", "--out-dir", folder)
+    assert len({contents(folder)["predictions.csv"] for folder in sources}) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "parts"),
+    [
+        ("--models lsmt", ["'lsmt'", "Did you mean 'lstm'?"]),
+        ("--models lstm lstm", ["Two models"]),
+        ("--models e.txt", ["e.txt", "no checkpoint"]),
+        ("--models oracle --validation nowhere/val", ["nowhere/val", "mlc-generate"]),
+        ("--models oracle --validation empty", ["holds no episodes"]),
+        ("--models oracle lstm --validation e.txt", ["e.txt", "'lstm'", "word 'wug'"]),
+        ("--models relational --validation e.txt", ["e.txt", "'relational'", "colour 'ORANGE'"]),
+        ("--models oracle --validation e.txt --decoder-cap 8", ["decoder_cap is 8", "12 tokens"]),
+        ("--models lstm --device cuda", ["needs a GPU", "--device cpu"]),
+        ("--models oracle --device cuda", ["needs a GPU"]),
+        ("--models oracle --out-dir e.txt", ["is a file"]),
+        ("--models oracle --out-dir e.txt/below", ["e.txt"]),
+    ],
+)
+def test_bad_input_is_named_and_nothing_is_written(refusal, monkeypatch, flags, parts):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    Path("empty").mkdir()
+    Path("e.txt").write_text("*QUERY*\nIN: wug OUT:" + " ORANGE" * 12)
+    message = refusal(main, "validation", "--out-dir=out", *flags.split())
+    assert all(part in message for part in parts), message
+    assert not Path("out").exists()
+
+
+def test_cells_stay_text_in_a_spreadsheet_and_read_back():
+    cells = ["=1+1", "+a", "-", "@b", "'=1", "'a", 'a,"b"', "plain"]
+    Path("t.csv").write_text(format_csv(["cell"], [{"cell": cell} for cell in cells]))
+    assert not any(row["cell"][0] in "=+-@" for row in table("t.csv"))
+    assert [row["cell"] for row in read_csv(Path("t.csv"))] == cells
