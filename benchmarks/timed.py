@@ -19,16 +19,9 @@ FULL_SIZE = {"curriculum_episodes": 0, "drill_share": 0}
 
 
 class TimedRun:
-    def __init__(
-        self, model: str, recipe: str, changes: Mapping[str, Any], data_dir: Path, seed: int = 0
-    ) -> None:
+    def __init__(self, model: str, recipe: str, changes: Mapping[str, Any], data_dir: Path) -> None:
         tune_process()
-        plan = make_plan(
-            model_name=model,
-            model_config_file="MLC_TRANSFORMER_config.json",
-            train_config_file=recipe,
-            seed=seed,
-        )
+        plan = make_plan(model_name=model, train_config_file=recipe)
         train = TrainConfig(**{**plan.train.model_dump(), **changes})
         plan = replace(plan, train=train, dataset=DatasetConfig(data_dir=str(data_dir)))
         if changes.get("use_dropout"):

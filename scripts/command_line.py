@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -84,6 +85,8 @@ def reporting(program: str) -> Iterator[None]:
     logger, handler = logging.getLogger("mlc_lab"), _AboveProgressBars()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
+    # So that a scheduler's stop clears away drafts and workers, as Ctrl-C does.
+    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     except (UserError, OSError) as error:
@@ -96,4 +99,5 @@ def reporting(program: str) -> Iterator[None]:
         print(f"{program}: interrupted.", file=sys.stderr)
         raise SystemExit(130) from None
     finally:
+        signal.signal(signal.SIGTERM, on_terminate)
         logger.removeHandler(handler)

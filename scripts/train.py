@@ -138,7 +138,7 @@ def _tensorboard(folder: Path | None) -> Iterator[Callable[[Mapping[str, float]]
         raise UserError(
             "--tensorboard needs an extra. Install it with: uv sync --extra tensorboard"
         ) from None
-    writers = []
+    writers: list[SummaryWriter] = []
 
     def write(record: Mapping[str, float]) -> None:
         # Opened at the first record, so that a refused run or another rank leaves no file.

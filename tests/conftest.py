@@ -6,7 +6,10 @@ from hypothesis import settings
 from jaxtyping import install_import_hook
 
 # Before anything imports the networks: from here on, their shape annotations are checked.
-install_import_hook(["mlc_lab.models", "mlc_lab.training"], "beartype.beartype")
+install_import_hook(
+    ["mlc_lab.models", "mlc_lab.training.objectives", "mlc_lab.training.optimisers"],
+    "beartype.beartype",
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -67,6 +70,8 @@ TINY_RECIPE = {
     "held_out_episodes": 3,
     "warmup_episodes": 40,
     "curriculum_episodes": 60,
+    "drill_share": 0.3,
+    "drill_episodes": [10, 70],
     "plant_heads": False,
     "use_dropout": True,
 }

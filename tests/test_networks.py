@@ -150,15 +150,11 @@ def test_relational_is_indifferent_to_names_and_order_but_not_to_content(validat
     network, episode = tiny("mlc_relational"), validation[0]
     before = likelihoods(network, [episode])
     renamed = episode.rename({word: f"never-met-{word}" for word in episode.words()}, {})
-    assert likelihoods(network, [network_respelt(network, renamed)]) == before
+    assert likelihoods(network, [NetworkLearner(network).respell(renamed, "it")]) == before
     shuffled = replace(episode, support=tuple(Random(0).sample(episode.support, 14)))
     assert likelihoods(network, [shuffled]) == pytest.approx(before, abs=1e-5)
     other = replace(episode, support=validation[1].support)
     assert likelihoods(network, [other]) != pytest.approx(before, abs=1e-3)
-
-
-def network_respelt(network, episode):
-    return NetworkLearner(network).respell(episode, "the model")
 
 
 def test_tokens_may_be_spelt_like_marks_or_be_both_word_and_colour():

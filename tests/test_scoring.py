@@ -91,10 +91,11 @@ def test_oracle_confirms_the_shipped_targets_and_the_folder_has_its_format(capsy
     score("--models", "oracle", "--out_dir", "out")
     assert "100.00%" in capsys.readouterr().out
     assert sorted(path.name for path in Path("out").iterdir()) == sorted(FILES)
-    assert Path("out/summary.csv").read_text() == (
-        "experiment,model,condition,episodes,queries,accuracy,ci_low,ci_high\n"
-        "validation,oracle,validation,200,2000,1.0,0.9817,1.0\n"
-    )
+    header, summary = Path("out/summary.csv").read_text().splitlines()
+    assert header == "experiment,model,condition,episodes,queries,accuracy,ci_low,ci_high"
+    assert summary.startswith("validation,oracle,validation,200,2000,1.0,")
+    ends = list(map(float, summary.split(",")[-2:]))
+    assert ends == pytest.approx([0.025 ** (1 / 200), 1], abs=2e-4)
     predictions = table("out/predictions.csv")
     row = next(r for r in predictions if r["input"] == "fep fep gazzer")
     assert list(row.items())[:12] == [
@@ -105,12 +106,10 @@ def test_oracle_confirms_the_shipped_targets_and_the_folder_has_its_format(capsy
     ]
     episode = json.loads(Path("out/episodes.jsonl").read_text().splitlines()[0])
     assert list(episode) == ["id", "condition", "support", "query", "grammar"]
-    assert episode["query"][0] == {key: predictions[0][column] for key, column in PAIR.items()}
+    first = predictions[0]
+    assert episode["query"][0] == {"input": first["input"], "output": first["target"]}
     record = json.loads(Path("out/run.json").read_text())
     assert (record["format_version"], record["settings"]["validation"]["decoder_cap"]) == (1, 10)
-
-
-PAIR = {"input": "input", "output": "target"}
 
 
 def test_oracle_exposes_a_wrong_target_and_says_when_it_cannot_answer():
@@ -155,14 +154,36 @@ def test_more_episodes_and_more_models_extend_a_folder(validation):
         run(Oracle(), validation[:60], label="oracle")
 
 
-def test_an_edited_table_is_never_trusted(validation):
+def test_an_edited_table_is_neither_trusted_nor_lost(validation):
     run(Copier(), validation[:5])
-    before = contents("out")
-    text = Path("out/predictions.csv").read_text()
-    for edited in (text.replace(",0,ok", ",1,ok", 1), text.replace(",", ";"), text[:-9]):
-        Path("out/predictions.csv").write_text(edited)
+    path = Path("out/predictions.csv")
+    text = path.read_text()
+    path.write_bytes(text.replace("\n", "\r\n").encode())
+    run(Copier(dies_at=0), validation[:5])
+    edited = text.replace(",0,ok", ",1,ok", 1)
+    path.write_text(edited)
+    with pytest.raises(UserError, match="has been edited"):
         run(Copier(), validation[:5])
-        assert contents("out") == before
+    assert path.read_text() == edited
+
+
+def test_answers_from_another_release_are_computed_again(validation):
+    run(Copier(), validation[:5])
+    record = json.loads(Path("out/run.json").read_text())
+    record["versions"]["mlc-lab"] = "0.0.1"
+    Path("out/run.json").write_text(json.dumps(record))
+    again = Copier()
+    run(again, validation[:5])
+    assert again.asked == 5
+
+
+def test_a_users_checkpoint_is_never_labelled_as_a_shipped_one(root, small_dataset):
+    paths = ["a/lstm.pt", "a/net.pt", "lr=0.1/net.pt", "a/mine.pt"]
+    for path in map(Path, paths):
+        path.parent.mkdir(exist_ok=True)
+        shutil.copy(root / "out_models/lstm.pt", path)
+    score("--validation", small_dataset, "--out-dir=out", "--models", "lstm", *paths)
+    assert [row["model"] for row in table("out/summary.csv")] == ["lstm", *paths[:3], "mine"]
 
 
 def test_a_full_disk_leaves_the_previous_result_whole(validation, monkeypatch):

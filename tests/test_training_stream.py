@@ -76,6 +76,27 @@ def test_the_curriculum_grows_from_three_short_pairs_to_the_full_size(validation
     assert all(len(e.support) == 14 and set(e.support).isdisjoint(e.queries) for e in late)
 
 
+def test_drills_ask_new_uses_of_a_shown_binary_operator_and_then_end(validation):
+    stream = stream_of(validation, drill_share=1, drill_episodes=(0, 128))
+    drills = [episode for episode in first_episodes(stream) if len(episode.support) < 14]
+    assert len(drills) > 60
+    for episode in drills:
+        grammar = episode.grammar
+        assert all(grammar.interpret(i) == o for i, o in episode.support + episode.queries)
+        assert set(episode.support).isdisjoint(episode.queries)
+        (rule,) = {grammar.parse(query.input).rule for query in episode.queries}
+        assert len(rule.variables) == 2
+        shown = {grammar.parse(pair.input).rule for pair in episode.support}
+        assert shown >= {rule, *grammar.primitives}
+    assert {len(episode.support) for episode in stream.batch(32)} == {14}
+
+
+def test_a_designed_episode_yields_neither_drills_nor_extra_queries(validation):
+    designed = [replace(episode, designed=True) for episode in validation]
+    stream = stream_of(designed, drill_share=1, drill_episodes=(0, 128), extra_queries=5)
+    assert {(len(e.support), len(e.queries)) for e in first_episodes(stream)} == {(14, 10)}
+
+
 def test_retrieve_asks_only_the_support(validation):
     episodes = first_episodes(stream_of(validation, "retrieve"))
     assert all(sorted(e.queries) == sorted(e.support) for e in episodes)

@@ -59,7 +59,7 @@ def load_entrants(
         choose_device(device)
     entrants: dict[str, Entrant] = {}
     for item in items:
-        label, target = _label_and_target(item)
+        label, target = _label_and_target(item, items)
         if label in entrants:
             raise UserError(
                 f"Two models are called {label!r}. Name them apart, as in mine={target}."
@@ -71,16 +71,19 @@ def load_entrants(
     return list(entrants.values())
 
 
-def _label_and_target(item: str) -> tuple[str, str]:
+def _label_and_target(item: str, items: Sequence[str]) -> tuple[str, str]:
     label, equals, target = item.partition("=")
     # Folders of hyperparameter sweeps have names like lr=0.01.
     if equals and not Path(item).exists():
         if not label or not target:
             raise UserError(f"{item!r} needs both a label and a model, as in mine=net.pt.")
         return label, target
-    return Path(item).stem if Path(item).suffix.lower() in (".pt", ".pth") else Path(
-        item
-    ).name, item
+    names = {*registered_models(), *_CONTROLS}
+    if item in names:
+        return item, item
+    stem = Path(item).stem
+    is_taken = stem in names or sum(Path(other).stem == stem for other in items) > 1
+    return paths.portable(item) if is_taken else stem, item
 
 
 def _load_network(

@@ -8,7 +8,8 @@ def shipped_root() -> Path:
     """The folder that holds `configs`, `datasets` and `out_models`."""
     # importlib.resources fails in an editable install; the parent of `scripts` works in both.
     spec = find_spec("mlc_lab.scripts")
-    assert spec is not None and spec.origin is not None
+    assert spec is not None
+    assert spec.origin is not None
     return Path(spec.origin).parents[1]
 
 

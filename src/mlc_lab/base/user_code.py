@@ -38,7 +38,8 @@ def _import_file(path: Path) -> ModuleType:
     # The file's own name could hide an installed module.
     name = f"_mlc_user_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
+    assert spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     # As under `python file.py`, the file may import its neighbours.
     sys.path.append(str(path.resolve().parent))

@@ -30,11 +30,6 @@ def read_episode(path: Path) -> Episode:
 
 def parse_episode(text: str, *, id: str, source: str) -> Episode:
     sections = _sections(text, source)
-    if not sections.get("query"):
-        raise UserError(
-            f"{source} has no queries. An episode needs a *QUERY* heading, followed by lines "
-            "such as 'IN: dax OUT: RED'. If the file is no episode, move it out of the folder."
-        )
     pairs: dict[str, list[Example]] = {"support": [], "query": []}
     rules: list[Rule] = []
     grammar_lines = [line for _, line in sections.get("grammar", [])]
@@ -50,6 +45,11 @@ def parse_episode(text: str, *, id: str, source: str) -> Episode:
                     rules.append(Rule.parse(line))
             except UserError as error:
                 raise UserError(f"{source}, line {number}: {error}") from None
+    if not pairs["query"]:
+        raise UserError(
+            f"{source} has no queries. An episode needs a *QUERY* heading, followed by lines "
+            "such as 'IN: dax OUT: RED'. If the file is no episode, move it out of the folder."
+        )
     episode = Episode(tuple(pairs["support"]), tuple(pairs["query"]), id=id, source=source)
     if not has_rules:
         return replace(episode, notes=tuple(grammar_lines))

@@ -1,9 +1,9 @@
 """Writing a sampled dataset to disk."""
 
 import json
+import signal
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing import get_context
@@ -105,10 +105,13 @@ def _write_fast(plan: DatasetPlan, train: Path, val: Path | None, workers: int) 
     if workers == 1 or len(starts) <= 1:
         yield from map(job, starts)
         return
-    with ExitStack() as stack:
-        pool = ProcessPoolExecutor(workers, mp_context=get_context("spawn"))
-        stack.callback(pool.shutdown, cancel_futures=True)
+    # Ctrl-C reaches the workers too, and this process is the one to clear up.
+    deaf = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
+    pool = ProcessPoolExecutor(workers, get_context("spawn"), initializer=deaf)
+    try:
         yield from pool.map(job, starts)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _write_training_job(plan: DatasetPlan, folder: Path, excluded: Excluded, start: int) -> int:

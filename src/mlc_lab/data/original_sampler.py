@@ -76,6 +76,6 @@ class OriginalSampler:
             symbols = grown
 
     def _shuffled(self, items: Sequence[T]) -> list[T]:
-        shuffled = list(items)
-        self._numpy.shuffle(shuffled)
-        return shuffled
+        order = list(range(len(items)))
+        self._numpy.shuffle(order)
+        return [items[index] for index in order]

@@ -1,7 +1,6 @@
 """Opening a split of a dataset: a folder of episode files, one such file, or `episodes.jsonl`."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -70,7 +69,7 @@ def open_split(path: Path, split: str) -> Sequence[Episode]:
 
 
 def _episode_file_names(folder: Path) -> list[str]:
-    names = sorted(n for n in os.listdir(folder) if not n.lower().startswith(_CLUTTER))
+    names = sorted(p.name for p in folder.iterdir() if not p.name.lower().startswith(_CLUTTER))
     episodes = [name for name in names if name.lower().endswith(".txt")]
     others = sorted(set(names).difference(episodes))
     if others and episodes:

@@ -4,11 +4,13 @@ A run in progress keeps to `.progress/`, so the last finished result stays whole
 one is. Pieces there outlive a kill, and the same command picks them up.
 """
 
+import hashlib
 import json
 import shutil
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -88,9 +90,11 @@ class ResultFolder:
             for row in self._rows[model, condition, episode.id]
         ]
         summaries = summarise(rows)
+        predictions = format_csv(PREDICTION_COLUMNS, rows)
+        self._run["predictions_sha256"] = _text_hash(predictions)
         texts = {
             EPISODES: self._episode_lines(),
-            PREDICTIONS: format_csv(PREDICTION_COLUMNS, rows),
+            PREDICTIONS: predictions,
             SUMMARY: format_csv(Summary._fields, (summary._asdict() for summary in summaries)),
             RUN: self._run_text(),
         }
@@ -118,16 +122,18 @@ class ResultFolder:
             raise UserError(f"{self._path} holds {present[0]} but no {missing[0]}. {_REMEDY}")
         earlier = read_run(self._path)
         self._check_is_extended(earlier, self._path)
+        if _text_hash(read_text(self._path / PREDICTIONS)) != earlier.get("predictions_sha256"):
+            raise UserError(f"{self._path / PREDICTIONS} has been edited. {_REMEDY}")
         named = self._run["models"]
         self._run["models"] = earlier["models"] | named
-        if self._has_same_caps(earlier):
-            self._remember(self._intact(read_csv(self._path / PREDICTIONS)))
+        if self._would_answer_alike(earlier):
+            self._remember(read_csv(self._path / PREDICTIONS))
         for model in earlier["models"].keys() - named.keys():
             groups = self._episodes.items()
             if not all(self.has(model, label, e) for label, group in groups for e in group):
                 raise UserError(
                     f"{self._path} also holds the model {model!r}, which would lack answers. "
-                    f"Add it to --models. Otherwise: {_REMEDY}"
+                    "Add it to --models, or choose another --out-dir."
                 )
 
     def _resume_or_start(self, overwrite: bool) -> None:
@@ -169,25 +175,15 @@ class ResultFolder:
             if is_same_data and was["decoder_cap"] != settings["decoder_cap"]:
                 yield f"with decoder_cap {was['decoder_cap']}, not {settings['decoder_cap']}"
 
-    def _has_same_caps(self, earlier: Mapping[str, Any]) -> bool:
+    def _would_answer_alike(self, earlier: Mapping[str, Any]) -> bool:
+        """Another release may have corrected a result, and another cap cuts answers elsewhere."""
         now, was = self._run["settings"], earlier["settings"]
-        return all(was[label]["decoder_cap"] == now[label]["decoder_cap"] for label in was)
-
-    def _intact(self, rows: Iterable[Row]) -> Iterator[Row]:
-        """A spreadsheet may have sorted or reformatted the table; such episodes are scored anew."""
-        inputs = {
-            (label, episode.id): [" ".join(query.input).casefold() for query in episode.queries]
-            for label, group in self._episodes.items()
-            for episode in group
-        }
-        usable = (row for row in rows if row.keys() >= set(PREDICTION_COLUMNS))
-        for (_, label, episode), group in _by_episode(usable).items():
-            in_order = [row["input"].casefold() for row in group] == inputs.get((label, episode))
-            if in_order and all(row["correct"] == _mark(row) for row in group):
-                yield from group
+        same_caps = all(was[label]["decoder_cap"] == now[label]["decoder_cap"] for label in was)
+        return same_caps and earlier["versions"]["mlc-lab"] == self._run["versions"]["mlc-lab"]
 
     def _remember(self, rows: Iterable[Row]) -> None:
-        self._rows.update(_by_episode(rows))
+        for key, group in groupby(rows, itemgetter("model", "condition", "episode")):
+            self._rows[key] = list(group)
 
     def _episode_lines(self) -> str:
         groups = self._episodes.items()
@@ -202,7 +198,7 @@ def read_run(folder: Path) -> dict[str, Any]:
     try:
         run: dict[str, Any] = json.loads(read_text(path))
         check_format_version(run["format_version"], FORMAT_VERSION, path)
-        if run.keys() >= {"experiment", "seed", "settings", "models"}:
+        if run.keys() >= {"experiment", "seed", "settings", "models", "versions"}:
             return run
     except (ValueError, KeyError, TypeError):
         pass
@@ -219,20 +215,13 @@ def read_summaries(folder: Path) -> list[Summary]:
         raise UserError(f"{folder / SUMMARY} is damaged. Run its command again.") from None
 
 
-def _by_episode(rows: Iterable[Row]) -> dict[tuple[str, str, str], list[Row]]:
-    grouped = defaultdict(list)
-    for row in rows:
-        grouped[row["model"], row["condition"], row["episode"]].append(row)
-    return grouped
-
-
-def _mark(row: Row) -> str:
-    return str(int(row["status"] == "ok" and row["prediction"] == row["target"]))
+def _text_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _same_work(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     def work(run: Mapping[str, Any]) -> object:
         identities = {label: model["identity"] for label, model in run["models"].items()}
-        return run["experiment"], run["seed"], run["settings"], identities
+        return run["experiment"], run["seed"], run["settings"], run["versions"], identities
 
     return work(one) == work(other)

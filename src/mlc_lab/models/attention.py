@@ -42,7 +42,7 @@ class Attend(nn.Module):
         queries: Float[Tensor, "row head token dim"],
         keys: Float[Tensor, "row head seen dim"],
         values: Float[Tensor, "row head seen dim"],
-        mask: Float[Tensor, "row #head #token seen"],
+        mask: Float[Tensor, "row 1 #token seen"],
     ) -> Float[Tensor, "row head token dim"]:
         dropout = self.dropout.p if self.training else 0.0
         if not self.fused or self.pattern.is_hooked:
@@ -93,4 +93,4 @@ class MultiHeadAttention(nn.Module):
         return mixed
 
     def _split(self, states: Tensor) -> Tensor:
-        return states.unflatten(-1, (self.head_count, -1)).transpose(1, 2)
+        return torch.unflatten(states, -1, (self.head_count, -1)).transpose(1, 2)

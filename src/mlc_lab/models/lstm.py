@@ -21,8 +21,8 @@ _NO_PAIR = -1
 
 
 class LSTMConfig(ModelConfig):
-    width: int = Field(default=200, ge=1)
-    layers: int = Field(default=2, ge=1)
+    width: int = Field(default=128, ge=1)
+    layers: int = Field(default=1, ge=1)
     dropout: float = Field(default=0.5, ge=0, lt=1)
     memory: bool = True
     decoder_attention: bool = True

@@ -4,11 +4,11 @@ Up to rounding, it is indifferent to the words' names and to the support's order
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
-from pydantic import Field, model_validator
+from pydantic import Field
 from torch import Tensor, nn
 
 from mlc_lab.data.episodes import Task
@@ -35,14 +35,12 @@ class RelationalConfig(ModelConfig):
     positions: int = Field(default=64, ge=2)
     """Later positions in an example share the last embedding."""
 
-    @model_validator(mode="after")
-    def _has_a_support(self) -> Self:
+    def model_post_init(self, context: object) -> None:
         if not self.additional_context:
             raise ValueError(
                 "mlc_relational has no other way to its support than the additional context. "
                 "Leave out --no-additional-context"
             )
-        return self
 
 
 class Tokens(NamedTuple):
@@ -109,8 +107,8 @@ class Relational(Architecture):
     def __init__(self, config: RelationalConfig, vocabulary: Vocabulary) -> None:
         super().__init__(config, vocabulary)
         self._first_word = self.target.size
-        sizes = (self._first_word + 1, len(_SIDES), config.positions, config.positions)
-        self.embeddings = nn.ModuleList(nn.Embedding(size, config.width) for size in sizes)
+        self._sizes = (self._first_word + 1, len(_SIDES), config.positions, config.positions)
+        self.embeddings = nn.ModuleList(nn.Embedding(size, config.width) for size in self._sizes)
         for weight in self.embeddings.parameters():
             nn.init.normal_(weight, std=0.5)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
@@ -169,8 +167,8 @@ class Relational(Architecture):
 
     def _embed(self, tokens: Tokens) -> Tensor:
         # Clamping is what gives every word the same embedding.
-        features = zip(self.embeddings, tokens[: len(self.embeddings)], strict=True)
-        return torch.stack([e(ids.clamp(0, len(e.weight) - 1)) for e, ids in features]).sum(0)
+        features = zip(self.embeddings, self._sizes, tokens[: len(self._sizes)], strict=True)
+        return torch.stack([e(ids.clamp(0, size - 1)) for e, size, ids in features]).sum(0)
 
     def _masks(self, tokens: Tokens, support_symbol: Tensor) -> tuple[Tensor, Tensor]:
         order = torch.arange(tokens.symbol.shape[1], device=support_symbol.device)

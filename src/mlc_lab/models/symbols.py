@@ -30,7 +30,7 @@ class SourceSymbols:
 
     def support(self, support: Sequence[Example]) -> list[int]:
         """What follows a query and its `SOS`: `input IO output SOS` for each pair, then `EOS`."""
-        ids = []
+        ids: list[int] = []
         for pair in support:
             ids += (*self.ids(pair.input), self.separator, *self.ids(pair.output), self.start)
         return [*ids, self.end]

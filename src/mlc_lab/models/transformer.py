@@ -1,11 +1,11 @@
 """The MLC Transformer of Lake & Baroni (2023): a standard post-norm encoder-decoder."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
-from pydantic import Field, model_validator
+from pydantic import Field
 from torch import Tensor, nn
 
 from mlc_lab.data.episodes import Task
@@ -34,11 +34,9 @@ class TransformerConfig(ModelConfig):
     support_sees_query: bool = True
     """True is the published way. False lets answering, too, encode a support only once."""
 
-    @model_validator(mode="after")
-    def _heads_divide_width(self) -> Self:
+    def model_post_init(self, context: object) -> None:
         if self.width % self.heads:
             raise ValueError(f"width {self.width} must be a multiple of heads {self.heads}")
-        return self
 
 
 class Sources(NamedTuple):
@@ -173,7 +171,9 @@ class Transformer(Architecture):
         return embedded
 
     def _sources(self, tasks: Sequence[Task], support_start: int | None) -> Sources:
-        tokens, positions, owners = ([[] for _ in tasks] for _ in range(3))  # type: ignore[var-annotated]
+        tokens: list[list[int]] = [[] for _ in tasks]
+        positions: list[list[int]] = [[] for _ in tasks]
+        owners: list[list[int]] = [[] for _ in tasks]
         row_of_query: list[int] = []
         for row, task in enumerate(tasks):
             for query in task.queries:

@@ -28,7 +28,7 @@ class Cluster:
         """Over all processes, each of which must call this at the same point."""
         if self.processes == 1:
             return list(values)
-        totals = torch.tensor(values, device=self.device)
+        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
         distributed.all_reduce(totals)
         means: list[float] = (totals / self.processes).tolist()
         return means

@@ -40,7 +40,7 @@ def train(
     workers: int = 0,
     on_record: Callable[[Mapping[str, float]], None] = lambda record: None,
 ) -> Outcome:
-    """`max_steps` counts from the run's beginning, and `max_minutes` from this call's first step."""
+    """`max_steps` counts from the run's beginning, `max_minutes` from this call's first step."""
     with join_cluster(device) as cluster, ExitStack() as stack:
         if cluster.is_leader:
             stack.enter_context(atomic.sole_writer(files.state))

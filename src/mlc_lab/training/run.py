@@ -71,6 +71,11 @@ class Run:
         self.history = History(**state["history"]) if state else History()
         if state:
             self.trainer.load_state_dict(state["trainer"])
+        if cluster.mean(self.step) != [self.step]:
+            raise UserError(
+                f"The processes do not all see the same {files.state}. "
+                "Put --dir_model on a disk that the machines share."
+            )
 
     @property
     def step(self) -> int:
@@ -131,7 +136,8 @@ class Run:
         best = self.history.best
         if self.plan.train.checkpoint == "last" or best is None:
             return latest
-        return latest if (latest["held_out_accuracy"] or -1) >= best["held_out_accuracy"] else best
+        accuracy = latest["held_out_accuracy"]
+        return latest if accuracy is not None and accuracy >= best["held_out_accuracy"] else best
 
     def _checkpoint(self, snapshot: dict[str, Any]) -> Checkpoint:
         plan, identity = self.plan, self.plan.identity()
