@@ -104,14 +104,16 @@ def _train(args: argparse.Namespace) -> None:
         seed=args.seed,
         init_from=args.init_from,
     )
-    if not Path(args.fn_out_model).stem.strip("."):
-        raise UserError("--fn_out_model needs a file name, such as net.pt.")
+    if not Path(args.fn_out_model).suffix:
+        raise UserError("--fn_out_model needs a file name with an extension, such as net.pt.")
     files = RunFiles(args.dir_model.expanduser() / args.fn_out_model)
     usual_workers = _WORKERS_FOR_A_GPU if device.type == "cuda" and sys.platform == "linux" else 0
     tune_process()
     with _tensorboard(files.tensorboard if args.tensorboard else None) as on_record:
         outcome = train(
-            *(plan, files, device),
+            plan,
+            files,
+            device,
             resume=args.resume,
             max_steps=args.max_steps,
             max_minutes=args.max_minutes,

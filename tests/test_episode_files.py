@@ -156,3 +156,9 @@ def test_letter_case_is_matched_to_a_vocabulary_unless_the_grammar_tells_it_apar
     two_words = parse(CLEAN.replace("IN: dax OUT: RED", "IN: DAX OUT: BLUE") + "DAX -> BLUE")
     with pytest.raises(UserError, match="differ only in letter case"):
         DEFAULT_VOCABULARY.respell(two_words, "the model")
+
+
+def test_neither_results_beside_them_nor_a_name_like_readme_hides_episodes(validation):
+    Path("episodes.jsonl").write_text(format_line("c", validation[0]))
+    Path("readme_task.txt").write_text(CLEAN)
+    assert [episode.id for episode in open_split(Path(), "val")] == ["readme_task"]

@@ -24,6 +24,8 @@ def test_the_manuals_example_trains_and_scores(example, train_arguments, refusal
 
     scoring = ["validation", f"--validation={small_dataset}", "--out-dir=out", "--models"]
     assert "--architecture" in refusal(score, *scoring, "runs/net.pt")
+    other = ["runs/net.pt", "--architecture=my_net.py:Other"]
+    assert "trained as my_net.py:MyNet" in refusal(score, *scoring, *other)
     score([*scoring, "runs/net.pt", "--architecture", "my_net.py:MyNet"])
     Path("configs").mkdir()
     entry = {"checkpoint": "runs/net.pt", "architecture": "my_net.py:MyNet"}

@@ -293,3 +293,20 @@ def test_cells_stay_text_in_a_spreadsheet_and_read_back():
     Path("t.csv").write_text(format_csv(["cell"], [{"cell": cell} for cell in cells]))
     assert not any(row["cell"][0] in "=+-@" for row in table("t.csv"))
     assert [row["cell"] for row in read_csv(Path("t.csv"))] == cells
+
+
+def test_a_file_in_the_working_directory_never_passes_for_a_shipped_model(root, small_dataset):
+    Path("out_models").mkdir()
+    shutil.copy(root / "out_models/relational.pt", "out_models/lstm.pt")
+    score("--validation", small_dataset, "--models=lstm", "--out-dir=out")
+    assert file_hash(root / "out_models/lstm.pt") in Path("out/run.json").read_text()
+
+
+def test_caveats_are_printed_for_every_model_in_the_table(capsys):
+    Path("e.txt").write_text("*QUERY*\nIN: dax OUT: RED\n*GRAMMAR*\ndax => RED")
+    for model in ("lstm", "oracle"):
+        capsys.readouterr()
+        score("--validation=e.txt", "--models", model, "--out-dir=out")
+    printed = capsys.readouterr().out
+    assert "lstm: trained on renamed episodes" in printed
+    assert "oracle: the status of 1 of its wrong answers is no_grammar" in printed

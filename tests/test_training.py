@@ -131,7 +131,7 @@ def test_training_learns_and_leaves_its_log_curve_and_record(train_arguments, mo
     assert Path("runs/net.loss.png").read_bytes().startswith(b"\x89PNG")
     assert b"held_out_accuracy" in next(Path("runs/net.tensorboard").iterdir()).read_bytes()
     record = checkpoint().training
-    assert (record["seed"], record["renamed"], record["planted_heads"]) == (3, True, False)
+    assert (record["seed"], record["planted_heads"]) == (3, False)
     assert record["episodes"] == 4 * record["step"]
     assert record["dataset_config"]["condition"] == "retrieve"
 
@@ -164,7 +164,7 @@ def test_two_processes_have_the_loss_of_one(train_arguments):
 
 
 def test_init_from_takes_the_weights_and_records_the_parent(train_arguments):
-    train(train_arguments("parent", "mlc_lstm"))
+    train(train_arguments("parent", "mlc_lstm", use_dropout=False))
     still = {"learning_rate": 1e-9, "muon_learning_rate": 1e-9, "rename": False}
     arguments = train_arguments("child", "mlc_lstm", **still)
     for flag in ("--model_name", "--model_config_file"):
@@ -173,7 +173,9 @@ def test_init_from_takes_the_weights_and_records_the_parent(train_arguments):
     child = checkpoint("child")
     torch.testing.assert_close(child.weights, checkpoint("parent").weights)
     assert child.training["parent"]["sha256"] == file_hash(Path("runs/parent.pt"))
-    assert (child.training["step"], child.training["renamed"]) == (2, True)
+    assert child.training["step"] == 2
+    assert "trained on renamed episodes" in child.caveats()
+    assert child.model_config["dropout"] == 0.5
 
 
 def test_a_dataset_with_its_own_tokens_trains_and_scores(train_arguments, small_dataset):
@@ -202,6 +204,13 @@ def test_an_existing_run_is_never_overwritten(train_arguments, refusal, small_da
     Path("runs/net.state").unlink()
     assert "--init-from" in refusal(train, *arguments)
     assert file_hash(Path("runs/net.pt")) == before
+
+
+def test_checkpoints_that_differ_only_in_extension_share_no_state(train_arguments, refusal):
+    train([*train_arguments(), "--max-steps=1"])
+    Path("runs/net.pth").write_text("another run")
+    refusal(train, *train_arguments(), "--fn_out_model=net.pth", "--resume")
+    assert Path("runs/net.pth").read_text() == "another run"
 
 
 def fill_the_disk(monkeypatch):
@@ -235,6 +244,7 @@ def test_a_fault_leaves_the_last_good_files(train_arguments, refusal, monkeypatc
         ({"model_config": {"heads": 3}}, [], "multiple of heads"),
         ({"plant_heads": True}, [], '"plant_heads": false'),
         ({"data": {"data_dir": "nowhere"}}, [], "no dataset or folder nowhere"),
+        ({"data": {"data_dir": "data_algebraic/val"}}, [], "a validation split"),
         ({"data": {"condition": "noisy"}}, [], "algebraic_noise"),
         ({"model": "mlc_transfomer"}, [], "Did you mean 'mlc_transformer'?"),
         ({"model": "mlc_relational"}, ["--no-additional-context"], "Leave out"),

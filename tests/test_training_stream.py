@@ -8,6 +8,8 @@ import pytest
 from mlc_lab import Example
 from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.data.episode_text import parse_episode
+from mlc_lab.grammar.grammars import Grammar
+from mlc_lab.grammar.rules import Rule
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus, load_corpus
 from mlc_lab.training.stream import EpisodeStream
@@ -56,6 +58,7 @@ def test_renamed_and_recut_episodes_stay_true_to_their_grammar(validation):
         (lambda e: replace(e, designed=True), True, True),
         (lambda e: replace(e, grammar=None), True, True),
         (lambda e: replace(e, queries=e.queries * 2), True, True),
+        (lambda e: replace(e, queries=(e.queries[0]._replace(output=("PINK",)),)), True, True),
     ],
 )
 def test_designed_episodes_and_peoples_answers_are_never_recut(
@@ -95,6 +98,13 @@ def test_a_designed_episode_yields_neither_drills_nor_extra_queries(validation):
     designed = [replace(episode, designed=True) for episode in validation]
     stream = stream_of(designed, drill_share=1, drill_episodes=(0, 128), extra_queries=5)
     assert {(len(e.support), len(e.queries)) for e in first_episodes(stream)} == {(14, 10)}
+
+
+def test_drills_and_extra_queries_use_no_token_that_the_network_lacks(validation):
+    unused = Rule.parse("wug -> ORANGE")
+    episodes = [replace(e, grammar=Grammar((unused, *e.grammar.rules))) for e in validation]
+    stream = stream_of(episodes, drill_share=0.5, drill_episodes=(0, 128), extra_queries=5)
+    assert not any("wug" in episode.words() for episode in first_episodes(stream))
 
 
 def test_retrieve_asks_only_the_support(validation):

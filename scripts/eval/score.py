@@ -11,7 +11,6 @@ from mlc_lab.base import paths
 from ..command_line import Parser, add_device, add_seed, print_table, reporting, whole_number
 
 if TYPE_CHECKING:
-    from mlc_lab.evidence.evaluation import Entrant
     from mlc_lab.evidence.tables import Summary
 
 
@@ -68,6 +67,7 @@ def _score_validation(args: argparse.Namespace, command: Sequence[str]) -> None:
     from mlc_lab.data.datasets import load_split
     from mlc_lab.designs.conditions import Condition
     from mlc_lab.evidence.evaluation import evaluate
+    from mlc_lab.evidence.result_folder import read_caveats
     from mlc_lab.loading import load_entrants
 
     episodes = list(load_split(args.validation, "val"))
@@ -75,14 +75,20 @@ def _score_validation(args: argparse.Namespace, command: Sequence[str]) -> None:
         args.models, device=args.device, batch_size=args.batch_size, architecture=args.architecture
     )
     condition = Condition("validation", "validation", decoder_cap=args.decoder_cap)
+    out_dir = args.out_dir.expanduser()
     summaries = evaluate(
-        *(entrants, {condition: episodes}, args.out_dir.expanduser()),
+        entrants,
+        {condition: episodes},
+        out_dir,
         seed=args.seed,
         command=command,
         overwrite=args.overwrite,
     )
     _print_summaries(summaries)
-    _print_caveats(entrants)
+    print()
+    for model, caveats in read_caveats(out_dir).items():
+        if caveats:
+            print(f"{model}: {'; '.join(caveats)}.")
     print(f"Results are in {args.out_dir}")
 
 
@@ -101,13 +107,6 @@ def _print_summaries(summaries: Sequence["Summary"]) -> None:
         for s in summaries
     ]
     print_table(header, rows, text_columns=2)
-
-
-def _print_caveats(entrants: Sequence["Entrant"]) -> None:
-    print()
-    for entrant in entrants:
-        if caveats := entrant.details.get("caveats"):
-            print(f"{entrant.label}: {'; '.join(caveats)}.")
 
 
 if __name__ == "__main__":

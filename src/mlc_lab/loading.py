@@ -24,9 +24,13 @@ class Registered(Settings):
 def registered_models() -> dict[str, Registered]:
     """The shipped names, and those of `configs/models.json` in the working directory."""
     models = {}
-    for path in (paths.shipped_root() / _REGISTRY, _REGISTRY):
-        for name, entry in read_object(path).items() if path.exists() else ():
-            models[name] = validate(Registered, entry, f"{paths.portable(path)}, entry {name!r}")
+    for root in (paths.shipped_root(), Path()):
+        path = root / _REGISTRY
+        for name, values in read_object(path).items() if path.exists() else ():
+            entry = validate(Registered, values, f"{paths.portable(path)}, entry {name!r}")
+            # Each from its own root, so that a user's file never passes for a shipped one.
+            checkpoint = str(root / Path(entry.checkpoint).expanduser())
+            models[name] = entry.model_copy(update={"checkpoint": checkpoint})
     return models
 
 
@@ -34,7 +38,7 @@ def locate_checkpoint(item: str) -> tuple[Path, str | None]:
     """The file behind a name or a path, and where its entry says that its architecture is."""
     models = registered_models()
     entry = models.get(item, Registered(checkpoint=item))
-    path = paths.find(entry.checkpoint, "out_models")
+    path = paths.find(entry.checkpoint)
     if path is None and item in models:
         raise UserError(
             f"The model {item!r} is registered as {entry.checkpoint}, which does not exist. "

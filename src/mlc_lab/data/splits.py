@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 DESCRIPTION_FILE = "dataset.json"
 
 _log = logging.getLogger(__name__)
-_CLUTTER = (".", "~$", "__macosx", "readme", "thumbs.db", "desktop.ini")
+_CLUTTER = (".", "~$", "__macosx", "readme.", "thumbs.db", "desktop.ini")
 
 
 class EpisodeFolder(Sequence[Episode]):
@@ -47,7 +47,7 @@ def open_split(path: Path, split: str) -> Sequence[Episode]:
     """The episodes at `path`, or in its folder `split` if `path` is a whole dataset."""
     if (path / split).is_dir():
         path = path / split
-    elif (path / "episodes.jsonl").is_file():
+    elif (path / "episodes.jsonl").is_file() and not any(map(_is_episode_file, _names(path))):
         path = path / "episodes.jsonl"
     if (description := path.parent / DESCRIPTION_FILE).is_file():
         version = read_object(description).get("format_version", FORMAT_VERSION)
@@ -68,9 +68,18 @@ def open_split(path: Path, split: str) -> Sequence[Episode]:
     return episodes
 
 
+def _names(folder: Path) -> list[str]:
+    names = (path.name for path in folder.iterdir())
+    return sorted(name for name in names if not f"{name.lower()}.".startswith(_CLUTTER))
+
+
+def _is_episode_file(name: str) -> bool:
+    return name.lower().endswith(".txt")
+
+
 def _episode_file_names(folder: Path) -> list[str]:
-    names = sorted(p.name for p in folder.iterdir() if not p.name.lower().startswith(_CLUTTER))
-    episodes = [name for name in names if name.lower().endswith(".txt")]
+    names = _names(folder)
+    episodes = list(filter(_is_episode_file, names))
     others = sorted(set(names).difference(episodes))
     if others and episodes:
         shown = ", ".join(others[:5]) + (f" and {len(others) - 5} more" if others[5:] else "")

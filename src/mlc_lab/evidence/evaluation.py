@@ -75,7 +75,10 @@ def _score_missing(
     label = entrant.label
     missing = [episode for episode in group if not folder.has(label, condition.label, episode)]
     done = len(group) - len(missing)
-    with tqdm(None, label, len(group), False, initial=done, unit=" episodes", disable=None) as bar:
+    bar = tqdm(
+        desc=label, total=len(group), initial=done, unit=" episodes", leave=False, disable=None
+    )
+    with bar:
         for start in range(0, len(missing), _EPISODES_PER_PIECE):
             piece = missing[start : start + _EPISODES_PER_PIECE]
             scored = zip(piece, score(entrant.learner, piece, cap), strict=True)

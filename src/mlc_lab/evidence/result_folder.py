@@ -7,6 +7,7 @@ one is. Pieces there outlive a kill, and the same command picks them up.
 import hashlib
 import json
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
@@ -28,6 +29,7 @@ from mlc_lab.evidence.tables import (
     read_csv,
     summarise,
 )
+from mlc_lab.learners.protocol import OK
 
 FORMAT_VERSION = 1
 EPISODES, PREDICTIONS, SUMMARY, RUN = FILES = (
@@ -213,6 +215,16 @@ def read_summaries(folder: Path) -> list[Summary]:
         return [Summary(**{key: kind(row[key]) for key, kind in kinds.items()}) for row in rows]
     except (ValueError, KeyError):
         raise UserError(f"{folder / SUMMARY} is damaged. Run its command again.") from None
+
+
+def read_caveats(folder: Path) -> dict[str, list[str]]:
+    """For each model, what its accuracy alone does not say."""
+    caveats = {name: list(m.get("caveats", ())) for name, m in read_run(folder)["models"].items()}
+    statuses = Counter((row["model"], row["status"]) for row in read_csv(folder / PREDICTIONS))
+    for (model, status), count in statuses.items():
+        if status != OK:
+            caveats[model].append(f"the status of {count} of its wrong answers is {status}")
+    return caveats
 
 
 def _text_hash(text: str) -> str:

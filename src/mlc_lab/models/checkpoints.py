@@ -28,9 +28,16 @@ class Checkpoint:
 
     def caveats(self) -> list[str]:
         """What a reader of its scores should know about how it was trained."""
+        lineage = [self.training]
+        while parent := lineage[-1].get("parent"):
+            lineage.append(parent["training"])
+        recipes = [run.get("train_config", {}) for run in lineage]
         facts = {
-            "trained with words and colours renamed at random": self.training.get("renamed"),
-            "started from planted attention heads": self.training.get("planted_heads"),
+            "started from planted heads": any(run.get("planted_heads") for run in lineage),
+            "trained on renamed episodes": any(recipe.get("rename") for recipe in recipes),
+            "also trained on drills or extra queries from the training grammars": any(
+                recipe.get("drill_share") or recipe.get("extra_queries") for recipe in recipes
+            ),
             "its support never sees the query, unlike the published model's": (
                 self.model_config.get("support_sees_query") is False
             ),
@@ -83,6 +90,10 @@ def build_network(checkpoint: Checkpoint, path: Path, architecture: str | None) 
             f"{path} holds the architecture {checkpoint.architecture}, which is not built in. "
             'Say where it is with --architecture file.py:Class, or with "architecture" in its '
             "entry in configs/models.json."
+        )
+    if architecture.rpartition(":")[2] != checkpoint.architecture.rpartition(":")[2]:
+        raise UserError(
+            f"{path} was trained as {checkpoint.architecture}, not {architecture}. Name that class."
         )
     kind = registry.look_up(architecture).architecture
     # Initial weights are about to be replaced, and must not move the caller's random stream.

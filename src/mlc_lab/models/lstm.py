@@ -107,7 +107,9 @@ class MemoryLSTM(Architecture):
         self.target_embedding = nn.Embedding(self.target.size, width)
         self.dropout = nn.Dropout(config.dropout)
         between_layers = config.dropout if config.layers > 1 else 0.0
-        self.decoder = nn.LSTM(width, width, config.layers, True, True, between_layers)
+        self.decoder = nn.LSTM(
+            width, width, config.layers, batch_first=True, dropout=between_layers
+        )
         self.decoder_states = HookPoint()
         if config.decoder_attention:
             self.look_back = Attend()
@@ -133,8 +135,13 @@ class MemoryLSTM(Architecture):
 
         task_of_query = [i for i, task in enumerate(tasks) for _ in task.queries]
         return LSTMBatch(
-            *(inputs, outputs, by_task(keys), by_task(values)),
-            *(source_buckets, torch.tensor(source_of_query), torch.tensor(task_of_query)),
+            inputs=inputs,
+            outputs=outputs,
+            keys=by_task(keys),
+            values=by_task(values),
+            sources=source_buckets,
+            source_of_query=torch.tensor(source_of_query),
+            task_of_query=torch.tensor(task_of_query),
         )
 
     def encode(self, batch: LSTMBatch) -> Contexts:

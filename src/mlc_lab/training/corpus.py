@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -26,6 +27,11 @@ class Corpus:
 
 def load_corpus(config: DatasetConfig, held_out: int, known: Vocabulary | None = None) -> Corpus:
     """Reads every episode once, so that a bad file stops the run now and not hours later."""
+    if Path(config.data_dir).name == "val":
+        raise UserError(
+            f"data_dir is {config.data_dir}, a validation split, and scores on it would mean "
+            "nothing after training on it. Name the dataset's folder instead."
+        )
     episodes = load_split(config.data_dir, "train")
     if len(episodes) < 2:
         raise UserError(

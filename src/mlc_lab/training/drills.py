@@ -10,6 +10,7 @@ from random import Random
 
 from mlc_lab.data.episodes import Episode
 from mlc_lab.grammar.examples import Example
+from mlc_lab.grammar.grammars import NoParseError, TooLongError
 from mlc_lab.grammar.rules import Rule
 
 _MOST_SHOWN = 3
@@ -33,7 +34,10 @@ def drill(episode: Episode, longest_output: int, rng: Random) -> Episode | None:
     rule = rng.choice(rules)
     lone = [Example(rule.pattern, rule.template) for rule in grammar.primitives]
     inputs = [_filled(rule, a, b) for a, b in permutations(lone, 2)]
-    uses = [Example(words, grammar.interpret(words)) for words in rng.sample(inputs, len(inputs))]
+    try:
+        uses = [Example(w, grammar.interpret(w)) for w in rng.sample(inputs, len(inputs))]
+    except (NoParseError, TooLongError):
+        return None
     uses = [use for use in uses if len(use.output) <= longest_output]
     shown = rng.randint(1, _MOST_SHOWN)
     if len(uses) <= shown:

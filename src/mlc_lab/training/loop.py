@@ -68,7 +68,9 @@ def _run_steps(
     reported = len(history.records)
     last_save = time.monotonic()
     start = last_save - history.seconds
-    with tqdm(None, "Training", config.total_steps, initial=run.step, disable=hidden) as bar:
+    with tqdm(
+        desc="Training", total=config.total_steps, unit=" steps", initial=run.step, disable=hidden
+    ) as bar:
         for prepared in prepared_batches(run.stream, run.objective, cluster, steps, workers):
             loss = run.trainer.step(prepared)
             history.seconds = time.monotonic() - start

@@ -26,6 +26,9 @@ class Parent:
     sha256: str
     checkpoint: Checkpoint
 
+    def record(self) -> dict[str, Any]:
+        return {"sha256": self.sha256, "training": dict(self.checkpoint.training)}
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -79,14 +82,14 @@ def make_plan(
     model_name = model_name or "mlc_transformer"
     entry = registry.look_up(model_name)
     kind = entry.architecture.Config
+    name = model_config_file or entry.model_config_file
+    model = (read_settings(kind, name) if name else kind.model_construct()).model_dump()
     if parent:
         _check_same_architecture(parent, model_name)
     if parent and not model_config_file:
-        model = dict(parent.checkpoint.model_config)
-    elif name := model_config_file or entry.model_config_file:
-        model = read_settings(kind, name).model_dump()
-    else:
-        model = {}
+        # A parent's dropout of 0 is what its recipe made of it, and this run has its own recipe.
+        inherited = dict(parent.checkpoint.model_config)
+        model = inherited | {"dropout": inherited.get("dropout") or model["dropout"]}
     train = read_settings(TrainConfig, train_config_file or entry.train_config_file)
     if additional_context is not None:
         model["additional_context"] = additional_context

@@ -142,7 +142,6 @@ class Run:
     def _checkpoint(self, snapshot: dict[str, Any]) -> Checkpoint:
         plan, identity = self.plan, self.plan.identity()
         weights: dict[str, Tensor] = snapshot["weights"]
-        inherited = dict(plan.parent.checkpoint.training) if plan.parent else {}
         training = {
             **{key: value for key, value in snapshot.items() if key != "weights"},
             "finished": self.step == plan.train.total_steps,
@@ -153,11 +152,10 @@ class Run:
                 "data_dir": paths.portable(plan.dataset.data_dir),
             },
             "data_sha256": self.corpus.sha256,
-            "planted_heads": self._is_planted or inherited.get("planted_heads", False),
-            "renamed": plan.train.rename or inherited.get("renamed", False),
+            "planted_heads": self._is_planted,
             "hardware": {**self.cluster.describe(), "precision": str(self.trainer.dtype)},
             "versions": package_versions(),
-            "parent": plan.parent and {"sha256": plan.parent.sha256, "training": inherited},
+            "parent": plan.parent and plan.parent.record(),
         }
         vocabulary = self.corpus.vocabulary
         return Checkpoint(

@@ -19,26 +19,28 @@ STATE_FORMAT_VERSION = 1
 class RunFiles:
     checkpoint: Path
 
+    def _beside(self, ending: str) -> Path:
+        # Not `with_suffix`, under which run.1 and run.2 would share their files.
+        return self.checkpoint.with_name(self.checkpoint.name.removesuffix(".pt") + ending)
+
     @property
     def state(self) -> Path:
-        return self.checkpoint.with_suffix(".state")
+        return self._beside(".state")
 
     @property
     def log(self) -> Path:
-        return self.checkpoint.with_suffix(".log.jsonl")
+        return self._beside(".log.jsonl")
 
     @property
     def curve(self) -> Path:
-        return self.checkpoint.with_suffix(".loss.png")
+        return self._beside(".loss.png")
 
     @property
     def tensorboard(self) -> Path:
-        return self.checkpoint.with_suffix(".tensorboard")
+        return self._beside(".tensorboard")
 
     def earlier_state(self, *, resume: bool) -> dict[str, Any] | None:
         """The state to go on from, or None for a new run. Raises rather than overwrite one."""
-        if self.checkpoint == self.state:
-            raise UserError(f"{self.state} is where the state goes. End --fn_out_model in .pt.")
         if resume and self.state.exists():
             state = torch_files.read(self.state)
             check_format_version(state.get("format_version"), STATE_FORMAT_VERSION, self.state)

@@ -9,6 +9,7 @@ from mlc_lab.data.episodes import Episode
 from mlc_lab.data.fast_sampler import input_sampler
 from mlc_lab.data.rejection import distinct_pairs
 from mlc_lab.grammar.examples import Example
+from mlc_lab.grammar.grammars import Interpreter, NoParseError, TooLongError
 from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.corpus import Corpus
 from mlc_lab.training.curriculum import Stage
@@ -63,7 +64,7 @@ class EpisodeStream:
         # From episodes picked apart from the others, which so keep the dataset's mix of rules.
         for _ in range(_TRIES_FOR_A_DRILL):
             episode = self._read(rng.randrange(len(self._corpus.episodes)))
-            if _is_plain_sample(episode) and (
+            if self._is_plain_sample(episode) and (
                 found := drill(episode, self._corpus.longest_output, rng)
             ):
                 return found
@@ -81,7 +82,7 @@ class EpisodeStream:
 
     def _cut(self, episode: Episode, stage: Stage, rng: Random) -> Episode:
         nsupport, nquery = stage.size(len(episode.support)), stage.size(len(episode.queries))
-        if self._config.recut and _is_plain_sample(episode):
+        if self._config.recut and self._is_plain_sample(episode):
             pairs = stage.pick(episode.support + episode.queries, nsupport + nquery, rng)
             support, queries = pairs[:nsupport], pairs[nsupport:]
         else:
@@ -104,7 +105,7 @@ class EpisodeStream:
 
     def _extra_queries(self, episode: Episode, stage: Stage, rng: Random) -> list[Example]:
         count = self._config.extra_queries
-        if not count or stage.progress < 1 or not _is_plain_sample(episode):
+        if not count or stage.progress < 1 or not self._is_plain_sample(episode):
             return []
         assert episode.grammar is not None
         limits = Parameters(
@@ -117,9 +118,22 @@ class EpisodeStream:
         used = [pair.input for pair in episode.support + episode.queries]
         return distinct_pairs(episode.grammar, draw, limits, used)
 
+    def _is_plain_sample(self, episode: Episode) -> bool:
+        """Whether any pair of its grammar would do as well as those that it has.
 
-def _is_plain_sample(episode: Episode) -> bool:
-    """False for a designed episode, and for people's answers, which repeat or have no grammar."""
-    pairs = episode.support + episode.queries
-    is_distinct = len({pair.input for pair in pairs}) == len(pairs)
-    return episode.grammar is not None and not episode.designed and is_distinct
+        Not so for a designed episode, or for people's answers, which repeat or stray.
+        """
+        grammar, vocabulary = episode.grammar, self._corpus.vocabulary
+        pairs = episode.support + episode.queries
+        if grammar is None or episode.designed or len(set(pairs)) < len(pairs):
+            return False
+        for rule in grammar.rules:
+            if set(rule.words) - set(vocabulary.words) or set(rule.colours) - set(
+                vocabulary.colours
+            ):
+                return False
+        interpreter = Interpreter(grammar)
+        try:
+            return all(interpreter.interpret(pair.input) == pair.output for pair in pairs)
+        except (NoParseError, TooLongError):
+            return False
