@@ -64,9 +64,9 @@ class EpisodeStream:
         # From episodes picked apart from the others, which so keep the dataset's mix of rules.
         for _ in range(_TRIES_FOR_A_DRILL):
             episode = self._read(rng.randrange(len(self._corpus.episodes)))
-            if self._is_plain_sample(episode) and (
-                found := drill(episode, self._corpus.longest_output, rng)
-            ):
+            if not self._is_plain_sample(episode):
+                continue
+            if found := drill(episode, self._corpus.longest_output, rng):
                 return found
         return None
 
@@ -127,11 +127,9 @@ class EpisodeStream:
         pairs = episode.support + episode.queries
         if grammar is None or episode.designed or len(set(pairs)) < len(pairs):
             return False
-        for rule in grammar.rules:
-            if set(rule.words) - set(vocabulary.words) or set(rule.colours) - set(
-                vocabulary.colours
-            ):
-                return False
+        words, colours = set(vocabulary.words), set(vocabulary.colours)
+        if not all(words >= {*r.words} and colours >= {*r.colours} for r in grammar.rules):
+            return False
         interpreter = Interpreter(grammar)
         try:
             return all(interpreter.interpret(pair.input) == pair.output for pair in pairs)
