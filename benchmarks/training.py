@@ -30,7 +30,7 @@ def _curve(data: Path, model: str, recipe: str, minutes: float, points: int) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=3, help="for each accuracy curve")
+    parser.add_argument("--minutes", type=float, default=2, help="for each accuracy curve")
     parser.add_argument("--out", type=Path, default=Path("results_new/benchmarks/training.json"))
     args = parser.parse_args()
     with TemporaryDirectory() as folder:

@@ -33,8 +33,9 @@ def test_shipped_results_are_those_of_the_shipped_checkpoints(root):
     )
     # Another processor rounds differently, which can turn a near tie.
     assert now == pytest.approx(then, abs=0.002)
-    assert now["transformer"] >= 0.65
-    assert now["lstm"] >= 0.35
+    assert now["transformer"] >= 0.85
+    assert now["relational"] >= 0.90
+    assert now["lstm"] >= 0.55
     readme = (root / "README.md").read_text()
     assert all(f"{accuracy:.2%}" in readme for accuracy in then.values())
 
