@@ -1,7 +1,7 @@
 """Tiny episodes about one operator, which teach a network the order of arguments.
 
 In a full episode few tokens depend on which argument goes where, and the evidence lies buried
-among other pairs. Without drills, networks go on guessing the order long after all else is learnt.
+among other pairs. So that order is the last thing that a network learns.
 """
 
 from dataclasses import replace
