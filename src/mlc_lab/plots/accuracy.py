@@ -14,7 +14,7 @@ def draw_accuracies(axes: Axes, summaries: Sequence[Summary]) -> None:
     for row, summary in enumerate(summaries):
         axes.hlines(row, summary.ci_low, summary.ci_high, color=COLOURS[0], clip_on=False)
         axes.plot(summary.accuracy, row, "o", color=COLOURS[0], markersize=4, clip_on=False)
-        label = f"{summary.accuracy:.1%}"
+        label = f"{summary.accuracy:.2%}"
         axes.annotate(
             label, (summary.ci_low, row), (-6, -3.5), textcoords="offset points", ha="right"
         )
