@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from benchmarks.machine import in_fresh_process, save
+from benchmarks.machine import compare, in_fresh_process, save
 from benchmarks.stock import StockTransformer
 from mlc_lab.data.datasets import BENCHMARK, load_split
+from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
 from mlc_lab.loading import load_entrants
-from mlc_lab.models.learner import DEFAULT_BATCH_SIZE, NetworkLearner
+from mlc_lab.models.learner import NetworkLearner
 from mlc_lab.models.transformer import TransformerConfig
 
 _CAP = 10
@@ -39,9 +40,7 @@ def main() -> None:
     args = parser.parse_args()
     names = ("baseline", "transformer", "lstm", "relational")
     speeds = {name: in_fresh_process(_decode, name) for name in names}
-    for name, speed in speeds.items():
-        speed["ratio"] = speed["queries_per_second"] / speeds["baseline"]["queries_per_second"]
-        print(f"{name}: " + ", ".join(f"{key} {value:.1f}" for key, value in speed.items()))
+    compare(speeds, "queries_per_second", "baseline")
     save(args.out, {"speeds": speeds})
 
 

@@ -29,6 +29,13 @@ def _with_peak_memory(job: Callable[..., dict[str, Any]], *arguments: object) ->
     return {**result, "peak_megabytes": round(peak * unit / 1e6)}
 
 
+def compare(speeds: Mapping[str, dict[str, Any]], measure: str, baseline: str) -> None:
+    """Add to each row its ratio to the baseline's, and print it."""
+    for name, speed in speeds.items():
+        speed["ratio"] = speed[measure] / speeds[baseline][measure]
+        print(f"{name}: " + ", ".join(f"{key} {value:.1f}" for key, value in speed.items()))
+
+
 def save(path: Path, results: Mapping[str, object]) -> None:
     machine = {"cores": os.cpu_count(), "processor": platform.machine(), **package_versions()}
     atomic.write_text(path, json.dumps({"machine": machine, **results}, indent=1) + "\n")

@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
-from benchmarks.machine import in_fresh_process, save
+from benchmarks.machine import compare, in_fresh_process, save
 from mlc_lab.data.generation import DatasetPlan, generate_dataset
 
 
@@ -32,10 +32,7 @@ def main() -> None:
         )
         for sampler, episodes, workers in [*jobs, ("fast", 100_000, cores)]
     }
-    original = next(iter(speeds.values()))["episodes_per_second"]
-    for name, speed in speeds.items():
-        speed["ratio"] = speed["episodes_per_second"] / original
-        print(f"{name}: " + ", ".join(f"{key} {value:.1f}" for key, value in speed.items()))
+    compare(speeds, "episodes_per_second", baseline=next(iter(speeds)))
     save(args.out, {"speeds": speeds})
 
 

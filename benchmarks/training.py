@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.machine import in_fresh_process, save
+from benchmarks.machine import compare, in_fresh_process, save
 from benchmarks.timed import FULL_SIZE, TimedRun
 from mlc_lab.data.generation import DatasetPlan, generate_dataset
 
@@ -52,14 +52,11 @@ def main() -> None:
         }
     # The baseline has no curriculum, so its whole run measures its speed on full-size episodes.
     end = runs["baseline"]["curve"][-1]
-    baseline = end["episodes"] / end["seconds"]
     speeds["baseline"] = {
-        "episodes_per_second": baseline,
+        "episodes_per_second": end["episodes"] / end["seconds"],
         "peak_megabytes": runs["baseline"]["peak_megabytes"],
     }
-    for name, speed in speeds.items():
-        speed["ratio"] = speed["episodes_per_second"] / baseline
-        print(f"{name}: " + ", ".join(f"{key} {value:.1f}" for key, value in speed.items()))
+    compare(speeds, "episodes_per_second", "baseline")
     save(args.out, {"speeds": speeds, "runs": runs})
 
 

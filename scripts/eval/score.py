@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mlc_lab.base import paths
+from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
 
 from ..command_line import Parser, add_device, add_seed, print_table, reporting, whole_number
 
@@ -46,7 +47,7 @@ def build_parser() -> Parser:
     add(
         "--batch-size",
         type=whole_number(1),
-        default=64,
+        default=DEFAULT_BATCH_SIZE,
         metavar="N",
         help="queries that a network answers at once (default: %(default)s)",
     )

@@ -9,6 +9,7 @@ from mlc_lab.grammar.examples import Example, Words
 
 OK = "ok"
 CAPPED = "capped"
+DEFAULT_BATCH_SIZE = 64
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,11 +5,10 @@ from itertools import islice
 
 from mlc_lab.data.episodes import Episode, Task
 from mlc_lab.grammar.examples import Example, Words
-from mlc_lab.learners.protocol import OK, Answer, NoAnswer
+from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE, OK, Answer, NoAnswer
 from mlc_lab.models import decoding
 from mlc_lab.models.architecture import Architecture
 
-DEFAULT_BATCH_SIZE = 64
 # `answer` sees no targets to size a cap by; this is far past what training shows.
 _CAP_WITHOUT_TARGETS = 128
 # Bounds memory where supports or queries are far longer than usual.
