@@ -44,6 +44,18 @@ def whole_number(least: int, most: int = sys.maxsize) -> Callable[[str], int]:
     return parse
 
 
+def number_or_range(text: str) -> int | list[int]:
+    """`2`, or a range as `1-3`, `1,3` or `[1, 3]`."""
+    if match := re.fullmatch(r"\[?\s*(\d+)\s*[-,]\s*(\d+)\s*\]?", text):
+        return [int(match[1]), int(match[2])]
+    try:
+        return int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected a whole number or a range such as 1-3, not {text!r}"
+        ) from None
+
+
 def positive_number(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")

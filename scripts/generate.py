@@ -6,10 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlc_lab.base.settings import validate
-from mlc_lab.data.datasets_grammar import TRAINING_EPISODES, VALIDATION_EPISODES, Parameters
+from mlc_lab.data.datasets_grammar import (
+    PARSE_COUNTS,
+    RULE_COUNTS,
+    TRAINING_EPISODES,
+    VALIDATION_EPISODES,
+    Parameters,
+)
 from mlc_lab.data.generation import DatasetPlan, generate_dataset
 
-from .command_line import Parser, add_seed, reporting, whole_number
+from .command_line import Parser, add_seed, number_or_range, reporting, whole_number
 
 _MOST_EPISODES = 999_999  # File names have six digits, and their order is the episodes' order.
 
@@ -49,8 +55,8 @@ def build_parser() -> Parser:
             default_note = "" if field.default is None else f" (default: {field.default})"
             group.add_argument(
                 f"--{name}_grammar_{split}",
-                type=int,
-                metavar="N",
+                type=number_or_range,
+                metavar="N[-M]" if name in PARSE_COUNTS + RULE_COUNTS else "N",
                 help=f"{field.description}{default_note}",
             )
     return parser
@@ -74,8 +80,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             validation=_parameters(args, "val"),
         )
         folder = args.data_dir.expanduser()
-        generate_dataset(folder, plan, workers=args.workers, overwrite=args.overwrite)
+        description = generate_dataset(folder, plan, workers=args.workers, overwrite=args.overwrite)
     print(f"Wrote {args.nsamp_train} training and {args.nsamp_val} validation episodes to {folder}")
+    for split in ("train", "val"):
+        if share := description[split]["share_redrawn"]:
+            print(f"For {split}/, {share:.1%} of grammars could not meet the parameters.")
 
 
 if __name__ == "__main__":

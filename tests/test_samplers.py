@@ -4,6 +4,7 @@ import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -35,7 +36,7 @@ def digest(episodes):
 
 def regenerate(count):
     plan = DatasetPlan(sampler="original", training_episodes=count)
-    episodes = [episode for _, _, episode in original_episodes(plan)]
+    episodes = [drawn.episode for _, _, drawn in original_episodes(plan)]
     return episodes[:200], episodes[200:]
 
 
@@ -105,9 +106,8 @@ def test_the_human_study_grammar_is_left_out_under_any_names_and_order(validatio
     human = Grammar.from_rules([*rules, "u1 d -> [u1] [u1]"])
     assert not has_human_study_rules(Grammar.from_rules(rules[:2]))
     usual = validation[0]
-    pairs = list(usual.support + usual.queries)
-    attempts = iter([(human, pairs), (usual.grammar, pairs)])
-    assert first_admissible(attempts.__next__, Parameters(), set()).grammar == usual.grammar
+    attempts = iter([replace(usual, grammar=human), usual])
+    assert first_admissible(lambda effort: next(attempts), ()) == (usual, 0, 1)
 
 
 @pytest.mark.parametrize("sampler", ["fast", "original"])
@@ -154,7 +154,9 @@ def test_fast_sampler_has_the_original_distribution(regenerated):
     _, original = regenerated
 
     def fast(**changes):
-        return [sample_episode(stream(0, index), Parameters(**changes)) for index in range(3000)]
+        return [
+            sample_episode(stream(0, index), Parameters(**changes)).episode for index in range(3000)
+        ]
 
     assert least_p_value(original, fast()) > 0.001
     # The test has the power to see a small change.
@@ -168,7 +170,11 @@ def test_episodes_meet_their_parameters(sampler):
     ).model_copy(update={"minlen_input": 2, "maxlen": 6, "maxlen_output": 12})
     original = OriginalSampler(1)
     episodes = [
-        sample_episode(Random(i), parameters) if sampler == "fast" else original.episode(parameters)
+        (
+            sample_episode(Random(i), parameters)
+            if sampler == "fast"
+            else original.episode(parameters)
+        ).episode
         for i in range(40)
     ]
     for episode in episodes:

@@ -1,11 +1,21 @@
 """The error for mistakes that a user can mend."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
     """Its message names the cause and the remedy; commands print it and exit with status 2."""
+
+
+@contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Say in a `UserError` from this block what it is about."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{subject}: {error}") from error.__cause__
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -30,12 +30,16 @@ def find_config(name: str | Path) -> Path:
     return path
 
 
-def read_object(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Any:
     try:
-        values = json5.loads(read_text(path), allow_duplicate_keys=False)
+        return json5.loads(read_text(path), allow_duplicate_keys=False)
     except (ValueError, RecursionError) as error:
         reason = str(error).replace("<string>:", "line ")
         raise UserError(f"{path} is not valid JSON: {reason}. Mend the file there.") from None
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    values = read_json(path)
     if not isinstance(values, dict):
         raise UserError(f'{path} must hold one JSON object, as in {{"key": "value"}}.')
     return values

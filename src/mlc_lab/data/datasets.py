@@ -22,21 +22,32 @@ _log = logging.getLogger(__name__)
 
 def load_split(dataset: str | Path, split: str) -> Sequence[Episode]:
     """The `train` or `val` episodes of a dataset, given as a path or a name in `datasets/`."""
-    name = Path(dataset)
-    homes = (Path(BENCHMARK), Path("datasets", BENCHMARK))
-    if name in homes or name in (home / split for home in homes):
-        # The two splits may lie apart: `val/` in the package, `train/` where it was built.
-        found = paths.find(name if name.name == split else name / split, "datasets")
-        if found is None and split == "train":
-            found = _build_benchmark_training_split()
-    else:
-        found = paths.find(name, "datasets")
+    found = (
+        _build_benchmark_training_split() if is_unbuilt(dataset, split) else _find(dataset, split)
+    )
     if found is None:
         raise UserError(
             f"There is no dataset or folder {dataset}, here or under datasets/. "
             "Check the path, or write a dataset with mlc-generate."
         )
     return open_split(found, split)
+
+
+def is_unbuilt(dataset: str | Path, split: str) -> bool:
+    """Whether this is the benchmark's training split, and nobody has built or copied it here."""
+    return split == "train" and _is_benchmark(Path(dataset), split) and not _find(dataset, split)
+
+
+def _is_benchmark(name: Path, split: str) -> bool:
+    homes = (Path(BENCHMARK), Path("datasets", BENCHMARK))
+    return name in homes or name in (home / split for home in homes)
+
+
+def _find(dataset: str | Path, split: str) -> Path | None:
+    name = Path(dataset)
+    # The two splits may lie apart: `val/` in the package, `train/` where it was built.
+    is_whole = _is_benchmark(name, split) and name.name != split
+    return paths.find(name / split if is_whole else name, "datasets")
 
 
 def _build_benchmark_training_split() -> Path:

@@ -1,6 +1,7 @@
 """One episode as a text file, in the format of the published MLC code."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -26,6 +27,17 @@ def format_episode(episode: Episode) -> str:
 
 def read_episode(path: Path) -> Episode:
     return parse_episode(read_text(path), id=path.stem, source=str(path))
+
+
+def read_grammar(path: Path) -> Grammar | None:
+    """The grammar alone, which is several times quicker than reading the pairs too."""
+    text = read_text(path)
+    _, heading, rules = text.partition("\n*GRAMMAR*\n")
+    if heading and "*" not in rules and "#" not in rules:
+        with suppress(UserError):
+            if lines := [line for line in rules.split("\n") if line.strip()]:
+                return Grammar.from_rules(lines)
+    return parse_episode(text, id=path.stem, source=str(path)).grammar
 
 
 def parse_episode(text: str, *, id: str, source: str) -> Episode:

@@ -5,17 +5,20 @@ or moved, not even one whose result is unused.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from random import Random
 from typing import TypeVar
 
 import numpy as np
 
+from mlc_lab.data.conflicts import check_vocabulary
 from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY, Parameters
 from mlc_lab.data.episodes import Episode
-from mlc_lab.data.rejection import Excluded, check_vocabulary, distinct_pairs, first_admissible
+from mlc_lab.data.pairs import Effort, PairDrawer, Wanted
+from mlc_lab.data.rejection import Drawn, Excluded, cut, first_admissible
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.grammar import prior
-from mlc_lab.grammar.examples import Example, Words
+from mlc_lab.grammar.examples import Words
 from mlc_lab.grammar.grammars import Grammar
 from mlc_lab.grammar.rules import Rule
 
@@ -30,26 +33,31 @@ class OriginalSampler:
         self._numpy = np.random.RandomState(seed)
         self._vocabulary = vocabulary
 
-    def episode(self, parameters: Parameters, excluded: Excluded = frozenset()) -> Episode:
+    def episode(
+        self, parameters: Parameters, excluded: Excluded = (), *, is_first: bool = True
+    ) -> Drawn:
         check_vocabulary(parameters, self._vocabulary)
-        return first_admissible(lambda: self._attempt(parameters), parameters, excluded)
+        return first_admissible(partial(self._attempt, parameters), excluded, is_first=is_first)
 
-    def _attempt(self, parameters: Parameters) -> tuple[Grammar, list[Example]]:
+    def _attempt(self, parameters: Parameters, effort: Effort) -> Episode:
         grammar = self._grammar(parameters)
         options = {
             prior.ANY_INPUT: prior.input_expansions(grammar),
             prior.ANY_PRIMITIVE: [rule.pattern for rule in grammar.primitives],
         }
-        longest = parameters.input_lengths[-1]
-        pairs = distinct_pairs(grammar, lambda: self._input(options, longest), parameters)
-        return grammar, self._shuffled(pairs)
+        draw = partial(self._input, options, parameters.input_lengths[-1])
+        drawer = PairDrawer(self._python, grammar, effort, aims=False)
+        pairs = drawer.take(Wanted(parameters), parameters.nsupport + parameters.nquery, draw=draw)
+        return cut(grammar, self._shuffled(pairs), parameters)
 
     def _grammar(self, parameters: Parameters) -> Grammar:
         words = self._shuffled(self._vocabulary.words)
         colours = self._shuffled(self._vocabulary.colours)
         n = parameters.nprims
-        operators = [self._operator(word, parameters) for word in words[n : n + parameters.nrules]]
-        return prior.assemble(words[:n], colours[:n], operators)
+        while True:
+            operators = [self._operator(w, parameters) for w in words[n : n + parameters.nrules]]
+            if prior.count_unary(operators) in parameters.unary_rule_counts:
+                return prior.assemble(words[:n], colours[:n], operators)
 
     def _operator(self, word: str, parameters: Parameters) -> Rule:
         singles, spans = ["u1", "u2"], ["x1", "x2"]

@@ -1,90 +1,72 @@
-"""What both samplers share: drawing grammars and inputs until an episode meets its parameters."""
+"""What all samplers share: drawing grammars until one gives an episode that is not left out."""
 
-from collections.abc import Callable, Container, Iterable
-from typing import TypeAlias
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple, TypeAlias
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.data.datasets_grammar import Parameters
 from mlc_lab.data.episodes import Episode
-from mlc_lab.data.vocabulary import Vocabulary
-from mlc_lab.grammar.examples import Example, Words
-from mlc_lab.grammar.grammars import Grammar, Interpreter, NoParseError, TooLongError
+from mlc_lab.data.pairs import Effort
+from mlc_lab.grammar.examples import Example
+from mlc_lab.grammar.grammars import Grammar
 from mlc_lab.grammar.prior import has_human_study_rules
-from mlc_lab.grammar.rules import Rule
 
-Excluded: TypeAlias = Container[frozenset[Rule]]
-"""The exact keys of grammars to leave out."""
+Excluded: TypeAlias = Container[Grammar]
 
-# Budgets count draws and not seconds, so that a seed gives the same episodes on every machine.
-_DRAWS_WITHOUT_A_NEW_PAIR = 5000
-_GRAMMARS_PER_EPISODE = 200
-
-
-def check_vocabulary(parameters: Parameters, vocabulary: Vocabulary) -> None:
-    if parameters.nprims + parameters.nrules > len(vocabulary.words):
-        raise UserError(
-            f"nprims {parameters.nprims} and nrules {parameters.nrules} need more than the "
-            f"vocabulary's {len(vocabulary.words)} words. Lower one of them."
-        )
-    if parameters.nprims > len(vocabulary.colours):
-        raise UserError(
-            f"nprims {parameters.nprims} needs more than the vocabulary's "
-            f"{len(vocabulary.colours)} colours. Lower it."
-        )
+# A few seconds, so that the impossible fails soon. Once a first episode has shown that the
+# constraints can be met, a later one gets far more, so that bad luck does not end a long run.
+_DRAWS_FOR_A_FIRST_EPISODE = 400_000
+_DRAWS_FOR_A_LATER_EPISODE = 10_000_000
+_COST_OF_A_GRAMMAR = 50
+_LEFT_OUT = (
+    "were left out, as grammars of the other split or of training. Raise nprims or nrules, or "
+    "leave out fewer"
+)
 
 
-def distinct_pairs(
-    grammar: Grammar,
-    draw_input: Callable[[], Words],
-    parameters: Parameters,
-    used: Iterable[Words] = (),
-) -> list[Example]:
-    """Pairs in the order of first draw; fewer than an episode needs if new ones run out."""
-    interpreter = Interpreter(grammar)
-    input_lengths, output_lengths = parameters.input_lengths, parameters.output_lengths
-    wanted = parameters.nsupport + parameters.nquery
-    pairs: list[Example] = []
-    tried = set(used)
-    fruitless = 0
-    while len(pairs) < wanted and fruitless < _DRAWS_WITHOUT_A_NEW_PAIR:
-        fruitless += 1
-        words = draw_input()
-        if words in tried or len(words) not in input_lengths:
-            continue
-        tried.add(words)
-        try:
-            output = interpreter.interpret(words)
-        except (NoParseError, TooLongError):
-            continue
-        if len(output) in output_lengths:
-            pairs.append(Example(words, output))
-            fruitless = 0
-    return pairs
+class ShortfallError(Exception):
+    """A grammar gave no episode. The message goes on from a number of grammars."""
+
+
+class Drawn(NamedTuple):
+    episode: Episode
+    redrawn: int
+    """Grammars before it that could not meet the constraints."""
+    left_out: int
+
+
+def share_redrawn(redrawn: int, episodes: int) -> float:
+    return round(redrawn / (redrawn + episodes), 4) if redrawn else 0.0
 
 
 def first_admissible(
-    attempt: Callable[[], tuple[Grammar, list[Example]]], parameters: Parameters, excluded: Excluded
-) -> Episode:
-    """Repeat `attempt` until it gives enough pairs from a grammar that is not left out."""
-    wanted = parameters.nsupport + parameters.nquery
-    most = 0
-    for _ in range(_GRAMMARS_PER_EPISODE):
-        grammar, pairs = attempt()
-        most = max(most, len(pairs))
-        if len(pairs) < wanted or has_human_study_rules(grammar) or grammar.exact_key() in excluded:
+    attempt: Callable[[Effort], Episode], excluded: Excluded, *, is_first: bool = True
+) -> Drawn:
+    effort, reasons = Effort(), Counter[str]()
+    while effort.draws < (_DRAWS_FOR_A_FIRST_EPISODE if is_first else _DRAWS_FOR_A_LATER_EPISODE):
+        effort.draws += _COST_OF_A_GRAMMAR
+        try:
+            episode = attempt(effort)
+        except ShortfallError as shortfall:
+            reasons[str(shortfall)] += 1
             continue
-        cut = parameters.nsupport
-        return Episode(tuple(pairs[:cut]), tuple(pairs[cut:]), grammar)
-    if most == wanted:
-        raise UserError(
-            "The grammars that these parameters allow are all in the validation split. "
-            "Raise nprims or nrules, or ask for fewer validation episodes."
+        assert episode.grammar is not None
+        if not has_human_study_rules(episode.grammar) and episode.grammar not in excluded:
+            return Drawn(episode, reasons.total() - reasons[_LEFT_OUT], reasons[_LEFT_OUT])
+        reasons[_LEFT_OUT] += 1
+    ((reason, count),) = reasons.most_common(1)
+    raise UserError(f"None of {reasons.total()} grammars gave an episode: {count} {reason}.")
+
+
+def cut(grammar: Grammar, pairs: Sequence[Example], parameters: Parameters) -> Episode:
+    """The first pairs as the support, and the rest as queries."""
+    nsupport, needed = parameters.nsupport, parameters.nsupport + parameters.fewest_queries
+    if len(pairs) < needed:
+        raise ShortfallError(
+            f"had too few pairs. nsupport {nsupport} and nquery {parameters.fewest_queries} need "
+            f"{needed} distinct pairs with {parameters.describe_pairs()}, from nprims "
+            f"{parameters.nprims} and nrules {parameters.nrules}. Ask for fewer pairs, or widen "
+            "these limits"
         )
-    inputs, outputs = parameters.input_lengths, parameters.output_lengths
-    raise UserError(
-        f"nsupport {parameters.nsupport} and nquery {parameters.nquery} need {wanted} distinct "
-        f"pairs, but with nprims {parameters.nprims}, nrules {parameters.nrules}, inputs of "
-        f"{inputs[0]} to {inputs[-1]} tokens and outputs of {outputs[0]} to {outputs[-1]}, the "
-        f"best of {_GRAMMARS_PER_EPISODE} grammars gave {most}. "
-        "Ask for fewer pairs, or widen minlen and maxlen."
-    )
+    return Episode(tuple(pairs[:nsupport]), tuple(pairs[nsupport:]), grammar)

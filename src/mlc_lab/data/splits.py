@@ -10,8 +10,9 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import check_format_version
 from mlc_lab.base.settings import read_object
 from mlc_lab.data.episode_lines import read_lines
-from mlc_lab.data.episode_text import read_episode
+from mlc_lab.data.episode_text import read_episode, read_grammar
 from mlc_lab.data.episodes import Episode
+from mlc_lab.grammar.grammars import Grammar
 
 FORMAT_VERSION = 1
 DESCRIPTION_FILE = "dataset.json"
@@ -32,6 +33,9 @@ class EpisodeFolder(Sequence[Episode]):
 
     def __iter__(self) -> Iterator[Episode]:
         return (read_episode(self._folder / name) for name in self._names)
+
+    def grammars(self) -> Iterator[Grammar | None]:
+        return (read_grammar(self._folder / name) for name in self._names)
 
     @overload
     def __getitem__(self, index: int) -> Episode: ...

@@ -6,28 +6,43 @@ from dataclasses import dataclass
 from mlc_lab.base.errors import UserError
 from mlc_lab.data.datasets_grammar import Parameters
 from mlc_lab.data.episodes import Episode
+from mlc_lab.designs.entries import Planting
 from mlc_lab.grammar.examples import MAX_OUTPUT_TOKENS
-from mlc_lab.grammar.rules import Rule
 
 _CAP_MARGIN = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Design:
+    """How a condition's episodes are sampled."""
+
+    support: Parameters
+    query: Parameters
+    planting: Planting | None = None
+    is_paired: bool = False
+    """The conditions of its experiment draw their grammars and supports from one stream."""
+    peers: tuple[Parameters, ...] = ()
+    """The query constraints of every cell, in a sweep that varies nothing else."""
+    nested_around: int | None = None
+    """The usual support size, in a sweep that varies the size alone."""
 
 
 @dataclass(frozen=True, slots=True)
 class Condition:
     experiment: str
     label: str
-    entries: tuple[Rule, ...] = ()
-    """Rules planted in each grammar."""
-    support: Parameters | None = None
-    query: Parameters | None = None
-    """What its episodes are sampled under; None where they come from files."""
+    design: Design | None = None
+    """None where its episodes come from files."""
     decoder_cap: int | None = None
+    expect: str | None = None
+    """The verdict that was stated beforehand."""
 
     def cap_for(self, episodes: Sequence[Episode]) -> int:
         """The most tokens that an answer may have."""
         longest, where = max((len(q.output), e.where) for e in episodes for q in e.queries)
         if self.decoder_cap is None:
-            return _CAP_MARGIN + max(longest, self.query.output_lengths[-1] if self.query else 0)
+            possible = self.design.query.output_lengths[-1] if self.design else 0
+            return _CAP_MARGIN + max(longest, possible)
         if not longest <= self.decoder_cap <= MAX_OUTPUT_TOKENS + _CAP_MARGIN:
             raise UserError(
                 f"decoder_cap is {self.decoder_cap}, and {where} has a target of {longest} tokens. "

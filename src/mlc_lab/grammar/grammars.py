@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate, groupby, permutations, product
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.grammar.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Words
-from mlc_lab.grammar.rules import Rule, Span
+from mlc_lab.grammar.rules import Rule, Span, number_variables
 from mlc_lab.grammar.trees import Node
 
 
@@ -62,8 +63,8 @@ class Grammar:
         return Grammar(tuple(rule.rename(words, colours) for rule in self.rules))
 
     def exact_key(self) -> frozenset[Rule]:
-        """Equal for grammars with the same set of rules."""
-        return frozenset(self.rules)
+        """Equal for grammars with the same set of rules, however they number their variables."""
+        return frozenset(map(_renumbered, self.rules))
 
     def structure_key(self, *, ordered: bool = True) -> tuple[str, ...]:
         """Equal for grammars whose operator rules agree after renaming words and colours.
@@ -79,6 +80,7 @@ class Grammar:
         return min(_anonymous([rule for tie in order for rule in tie]) for order in orders)
 
 
+@lru_cache(maxsize=2**14)
 def shape(rule: Rule) -> str:
     """The rule without its names.
 
@@ -88,13 +90,23 @@ def shape(rule: Rule) -> str:
     return _anonymous([rule])[0]
 
 
+@lru_cache(maxsize=2**14)
+def _renumbered(rule: Rule) -> Rule:
+    numbered = dict(zip(rule.variables, number_variables(rule.variables), strict=True))
+    slots = {f"[{old}]": f"[{new}]" for old, new in numbered.items()}
+    left, right = (
+        map(numbered.get, rule.pattern, rule.pattern),
+        map(slots.get, rule.template, rule.template),
+    )
+    return Rule(tuple(left), tuple(right))
+
+
 def _anonymous(rules: Iterable[Rule]) -> tuple[str, ...]:
     words: dict[str, str] = {}
     colours: dict[str, str] = {}
     lines = []
     for rule in rules:
-        kinds = [variable[0] for variable in rule.variables]
-        numbered = [f"{kind}{kinds[: i + 1].count(kind)}" for i, kind in enumerate(kinds)]
+        numbered = number_variables(rule.variables)
         variables = dict(zip(rule.variables, numbered, strict=True))
         left = [variables.get(t) or words.setdefault(t, f"f{len(words) + 1}") for t in rule.pattern]
         right = [
@@ -114,6 +126,7 @@ class Interpreter:
         self._rules = grammar.rules
         self._rules_for_phrases = [rule for rule in grammar.rules if len(rule.pattern) > 1]
         self._outputs: dict[Words, Words] = {}
+        self._nestings: dict[Words, int] = {}
 
     def interpret(self, words: Words) -> Words:
         if len(words) > MAX_INPUT_TOKENS:
@@ -122,6 +135,14 @@ class Interpreter:
 
     def parse(self, words: Words) -> Node:
         return self._node(words, 0, [0], len(self.interpret(words)))
+
+    def nesting(self, words: Words) -> int:
+        """That measure of the parse, at a fraction of the cost of building it."""
+        if words not in self._nestings:
+            rule, spans = self._outermost(words)
+            below = [self.nesting(words[start:end]) for start, end in spans]
+            self._nestings[words] = rule.is_operator + max(below, default=0)
+        return self._nestings[words]
 
     def _outermost(self, words: Words) -> tuple[Rule, list[Span]]:
         # Order is precedence: the first matching rule applies outermost.

@@ -5,13 +5,13 @@ from random import Random
 
 from mlc_lab.grammar.examples import Words
 from mlc_lab.grammar.grammars import Grammar, shape
-from mlc_lab.grammar.rules import Rule
+from mlc_lab.grammar.rules import Rule, is_variable, number_variables
 
 UNARY_PROBABILITY = 0.5
 SINGLE_TOKEN_PROBABILITY = 0.5
 STOP_PROBABILITY = 0.6
 
-_CONCATENATION = "u1 x1 -> [u1] [x1]"
+CONCATENATION = Rule(("u1", "x1"), ("[u1]", "[x1]"))
 _HUMAN_STUDY_SHAPES = frozenset(
     {"u1 f1 -> [u1] [u1] [u1]", "u1 f1 u2 -> [u1] [u2] [u1]", "x1 f1 x2 -> [x2] [x1]"}
 )
@@ -20,7 +20,7 @@ _HUMAN_STUDY_SHAPES = frozenset(
 def sample_operator(rng: Random, word: str, fewest_slots: int, most_slots: int) -> Rule:
     arity = 1 if rng.random() < UNARY_PROBABILITY else 2
     kinds = ["u" if rng.random() < SINGLE_TOKEN_PROBABILITY else "x" for _ in range(arity)]
-    variables = [f"{kind}{kinds[: i + 1].count(kind)}" for i, kind in enumerate(kinds)]
+    variables = number_variables(kinds)
     slots = grow_slots(rng, variables, fewest_slots, most_slots)
     rng.shuffle(slots)
     return operator_rule(word, variables, slots)
@@ -45,7 +45,11 @@ def operator_rule(word: str, variables: Sequence[str], slots: Sequence[str]) -> 
 
 def assemble(words: Sequence[str], colours: Sequence[str], operators: Sequence[Rule]) -> Grammar:
     primitives = (Rule.parse(f"{w} -> {c}") for w, c in zip(words, colours, strict=True))
-    return Grammar((*primitives, *operators, Rule.parse(_CONCATENATION)))
+    return Grammar((*primitives, *operators, CONCATENATION))
+
+
+def count_unary(operators: Sequence[Rule]) -> int:
+    return sum(len(rule.variables) == 1 for rule in operators)
 
 
 def has_human_study_rules(grammar: Grammar) -> bool:
@@ -59,9 +63,16 @@ ANY_PRIMITIVE = " U"
 
 def input_expansions(grammar: Grammar) -> list[Words]:
     """What `ANY_INPUT` may become, each as likely as the others."""
+    phrases = (rule.pattern for rule in grammar.rules if len(rule.pattern) > 1)
+    return [(ANY_PRIMITIVE,), *map(as_frame, phrases)]
+
+
+def as_frame(pattern: Words) -> Words:
+    """The pattern with the symbol that each variable grows from."""
     symbols = {"u": ANY_PRIMITIVE, "x": ANY_INPUT}
-    return [(ANY_PRIMITIVE,)] + [
-        tuple(symbols[token[0]] if token in rule.variables else token for token in rule.pattern)
-        for rule in grammar.rules
-        if len(rule.pattern) > 1
-    ]
+    return tuple(symbols[token[0]] if is_variable(token) else token for token in pattern)
+
+
+def lone_words(grammar: Grammar) -> list[str]:
+    """What `ANY_PRIMITIVE` may become, each as likely as the others."""
+    return [rule.pattern[0] for rule in grammar.rules if len(rule.pattern) == 1]

@@ -1,7 +1,7 @@
 """Rewrite rules, and how one matches an input."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
@@ -19,6 +19,15 @@ _SLOT = re.compile(r"\[\s*([^\[\]\s]*)\s*\]")
 
 def is_variable(token: str) -> bool:
     return _VARIABLE.fullmatch(token) is not None
+
+
+def number_variables(variables: Sequence[str]) -> list[str]:
+    """
+    >>> number_variables(["x", "u7", "x"])
+    ['x1', 'u1', 'x2']
+    """
+    kinds = [variable[0] for variable in variables]
+    return [f"{kind}{kinds[: i + 1].count(kind)}" for i, kind in enumerate(kinds)]
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,7 @@ from random import Random
 from mlc_lab.base.randomness import stream
 from mlc_lab.data.datasets_grammar import Parameters
 from mlc_lab.data.episodes import Episode
-from mlc_lab.data.fast_sampler import input_sampler
-from mlc_lab.data.rejection import distinct_pairs
+from mlc_lab.data.pairs import PairDrawer, Wanted
 from mlc_lab.grammar.examples import Example
 from mlc_lab.grammar.grammars import Interpreter, NoParseError, TooLongError
 from mlc_lab.training.config import TrainConfig
@@ -109,14 +108,11 @@ class EpisodeStream:
             return []
         assert episode.grammar is not None
         limits = Parameters(
-            nsupport=0,
-            nquery=count,
             maxlen_input=self._corpus.longest_input,
             maxlen_output=self._corpus.longest_output,
         )
-        draw = input_sampler(rng, episode.grammar, self._corpus.longest_input)
-        used = [pair.input for pair in episode.support + episode.queries]
-        return distinct_pairs(episode.grammar, draw, limits, used)
+        used = episode.support + episode.queries
+        return PairDrawer(rng, episode.grammar).take(Wanted(limits), count, used)
 
     def _is_plain_sample(self, episode: Episode) -> bool:
         """Whether any pair of its grammar would do as well as those that it has.

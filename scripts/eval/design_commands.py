@@ -1,0 +1,1 @@
+run_sweep = run_battery = None

@@ -1,0 +1,105 @@
+"""Vary one thing about the episodes from cell to cell, and score learners in each."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .design_commands import run_sweep
+
+
+def _cells(side: str, keys: Sequence[str], values: Iterable[int]) -> list[dict[str, Any]]:
+    """Cells in which each of the keys takes the cell's value."""
+    return [{"value": value, side: dict.fromkeys(keys, value)} for value in values]
+
+
+_INPUT_LENGTH = ("minlen_input", "maxlen_input")
+_NESTING = ("min_nesting", "max_nesting")
+
+# At the ends of a range, some grammars allow only a few queries; min_nquery keeps them in.
+SWEEPS: dict[str, dict[str, Any]] = {
+    "length_x": {
+        "about": "Tokens in the query",
+        "query": {"min_nquery": 1},
+        "cells": _cells("query", _INPUT_LENGTH, range(1, 16)),
+        "max_len": 12,
+        "training_range": [1, 8],
+    },
+    "length_x_free": {
+        "about": "Tokens in the query (answers of up to 32)",
+        "query": {"min_nquery": 1, "maxlen_output": 32},
+        "cells": _cells("query", _INPUT_LENGTH, range(1, 16)),
+        "max_len": 12,
+        "training_range": [1, 8],
+    },
+    "length_y": {
+        "about": "Tokens in the answer",
+        "query": {"min_nquery": 1},
+        "cells": _cells("query", ("minlen_output", "maxlen_output"), range(1, 16)),
+        "max_len": 12,
+        "training_range": [1, 8],
+    },
+    "nesting": {
+        "about": "Nesting of operators",
+        "query": {"min_nquery": 1},
+        "cells": _cells("query", _NESTING, range(5)),
+        "training_range": [0, 4],
+    },
+    "nesting_deep": {
+        "about": "Nesting (queries of up to 16, answers of up to 64)",
+        "query": {"min_nquery": 1, "maxlen_input": 16, "maxlen_output": 64},
+        "cells": _cells("query", _NESTING, range(7)),
+        "training_range": [0, 4],
+    },
+    "func_count": {
+        "about": "Operator applications",
+        "query": {"min_nquery": 1},
+        "cells": _cells("query", ["func_count"], range(6)),
+        "training_range": [0, 5],
+    },
+    "concat_count": {
+        "about": "Concatenations",
+        "query": {"min_nquery": 1},
+        "cells": _cells("query", ["concat_count"], range(8)),
+        "training_range": [0, 7],
+    },
+    "distinct_funcs": {
+        "about": "Different operators",
+        "query": {"min_nquery": 1},
+        "cells": _cells("query", ["distinct_func_count"], range(4)),
+        "training_range": [0, 3],
+    },
+    "support_size": {
+        "about": "Support pairs",
+        "cells": _cells("support", ["nsupport"], range(2, 25)),
+        "training_range": [14, 14],
+    },
+    "nprims": {
+        "about": "Primitives",
+        "cells": _cells("params", ["nprims"], range(2, 7)),
+        "training_range": [4, 4],
+    },
+    "nrules": {
+        "about": "Operator rules",
+        "cells": _cells("params", ["nrules"], range(6)),
+        "training_range": [3, 3],
+    },
+    "repeat": {
+        "about": "Copies made by the rule",
+        "support": {"demonstrations": 2},
+        "query": {"nquery": 2},
+        "cells": [
+            {"value": n, "entries": [["u1 f1", "[u1] " * n]], "query": {"maxlen_output": max(8, n)}}
+            for n in range(1, 11)
+        ],
+        "training_range": [2, 8],
+    },
+}
+
+# Add your own here, as SWEEPS["name"] = {...}. docs/probes.md describes the keys.
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_sweep(SWEEPS, argv, description=__doc__)
+
+
+if __name__ == "__main__":
+    main()

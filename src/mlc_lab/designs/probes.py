@@ -1,0 +1,57 @@
+"""Probes, as users write them, and the conditions that they become."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from pydantic import Field
+
+from mlc_lab.base.errors import UserError, naming, suggest
+from mlc_lab.base.settings import Settings, validate
+from mlc_lab.designs.conditions import Condition
+from mlc_lab.designs.layers import Options, last_given, resolve
+
+EXPERIMENT = "battery"
+
+
+class Probe(Settings):
+    name: str
+    entries: list[Any] = Field(default=[])
+    options: dict[str, Any] = Field(default={})
+    expect: Literal["holds", "fails"] | None = None
+    about: str = ""
+
+
+def check_name(name: str) -> None:
+    if not name or name != name.strip() or not name.isprintable() or len(name) > 100:
+        raise UserError(
+            f"{name!r} cannot be a name. Give up to 100 printable characters, without spaces "
+            "at the ends."
+        )
+
+
+def read_probes(definitions: Sequence[object]) -> dict[str, Probe]:
+    probes = []
+    for number, definition in enumerate(definitions, start=1):
+        name = definition.get("name") if isinstance(definition, Mapping) else None
+        probes.append(validate(Probe, definition, f"The probe {name or number!r}"))
+        check_name(probes[-1].name)
+    for name, count in Counter(probe.name for probe in probes).items():
+        if count > 1:
+            raise UserError(f"{count} probes are named {name!r}. Give each its own name.")
+    return {probe.name: probe for probe in probes}
+
+
+def probe_conditions(
+    probes: Mapping[str, Probe], names: Sequence[str], overrides: Sequence[Options] = ()
+) -> list[Condition]:
+    conditions = []
+    for name in dict.fromkeys(names):
+        if name not in probes:
+            raise UserError(f"There is no probe {name!r}. {suggest(name, probes)}")
+        probe = probes[name]
+        with naming(f"The probe {name!r}"):
+            layers = [validate(Options, probe.options, "options"), *overrides]
+            design, cap = resolve(probe.entries, layers), last_given(layers, "decoder_cap")
+        conditions.append(Condition(EXPERIMENT, name, design, cap, probe.expect))
+    return conditions
