@@ -13,7 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from mlc_lab.base.errors import UserError
+from mlc_lab.base.errors import IncompleteError, UserError
 
 
 class Parser(argparse.ArgumentParser):
@@ -107,6 +107,9 @@ def reporting(program: str) -> Iterator[None]:
         remedy = ". Check the path, its permissions and the free space."
         print(f"{program}: error: {error}{remedy * isinstance(error, OSError)}", file=sys.stderr)
         raise SystemExit(2) from None
+    except IncompleteError as error:
+        print(f"{program}: incomplete: {error} Run the same command again.", file=sys.stderr)
+        raise SystemExit(1) from None
     except KeyboardInterrupt:
         print(f"{program}: interrupted.", file=sys.stderr)
         raise SystemExit(130) from None

@@ -1,113 +1,118 @@
 """Score learners, print a table, and write a result folder."""
 
 import argparse
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlc_lab.base import paths
-from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
-
-from ..command_line import Parser, add_device, add_seed, print_table, reporting, whole_number
+from ..command_line import Parser, print_table, reporting, whole_number
+from . import evaluating
 
 if TYPE_CHECKING:
-    from mlc_lab.evidence.tables import Summary
+    from mlc_lab.evidence.results import Result
+
+_EXPERIMENTS = {
+    "validation": "Answer held-out episodes by greedy decoding, and count exactly right answers.",
+    "consistency": "Change episodes in ways that must not change an answer, and see if it does.",
+    "human": "Run the tasks of Lake & Baroni's human study, and compare with its participants.",
+}
 
 
 def build_parser() -> Parser:
     parser = Parser(prog="mlc-score", description=__doc__)
     experiments = parser.add_subparsers(dest="experiment", required=True)
-    about = "Answer held-out episodes by greedy decoding, and count the exactly right answers."
-    validation = experiments.add_parser("validation", help=about, description=about)
-    add = validation.add_argument
-    add(
-        "--models",
+    validation, consistency, human = commands = [
+        experiments.add_parser(name, help=about, description=about)
+        for name, about in _EXPERIMENTS.items()
+    ]
+    for command in commands:
+        evaluating.add_learner_arguments(command)
+    for command in (validation, consistency):
+        command.add_argument(
+            "--validation",
+            default="datasets/data_algebraic/val",
+            metavar="PATH",
+            help="a folder of episodes, a dataset, or an episodes.jsonl (default: %(default)s)",
+        )
+        command.add_argument(
+            "--episodes", type=whole_number(1), metavar="N", help="only the first N"
+        )
+        evaluating.add_decoder_cap(command)
+    consistency.add_argument(
+        "--changes",
         nargs="+",
-        action="extend",
-        required=True,
-        metavar="MODEL",
-        help="names from configs/models.json (transformer, lstm, relational), checkpoint paths, "
-        "or oracle; label=MODEL names one",
+        metavar="NAME",
+        help="of rename, reorder, substitute, localism, synonym, remove, resample (default: all)",
     )
-    add("--out-dir", type=Path, required=True, metavar="DIR", help="the result folder")
-    add(
-        "--validation",
-        default="datasets/data_algebraic/val",
-        metavar="PATH",
-        help="a folder of episodes, a dataset, or an episodes.jsonl (default: %(default)s)",
-    )
-    add("--overwrite", action="store_true", help="replace what another run left in --out-dir")
-    add(
-        "--decoder-cap",
-        type=whole_number(1),
+    consistency.add_argument(
+        "--variants",
+        type=whole_number(1, 100),
+        default=3,
         metavar="N",
-        help="most tokens in an answer (default: 2 more than the longest target)",
+        help="how often to make each change to an episode (default: %(default)s)",
     )
-    add(
-        "--batch-size",
+    human.add_argument("--data", metavar="DIR", help="the participants' answers, to compare with")
+    human.add_argument(
+        "--namings",
+        "--episodes",
         type=whole_number(1),
-        default=DEFAULT_BATCH_SIZE,
+        default=100,
         metavar="N",
-        help="queries that a network answers at once (default: %(default)s)",
+        help="random assignments of words and colours (default: %(default)s)",
     )
-    add("--architecture", metavar="FILE.py:CLASS", help="for a checkpoint that is not built in")
-    add_seed(validation)
-    add_device(validation)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = list(sys.argv[1:] if argv is None else argv)
-    args = build_parser().parse_args(arguments)
+    args = evaluating.parse(build_parser(), argv)
     with reporting("mlc-score"):
-        _score_validation(args, command=["mlc-score", *map(_portable_argument, arguments)])
+        result = _run(args)
+        evaluating.print_summaries(result)
+        if args.experiment == "human":
+            _print_comparison_with_people(result)
+        evaluating.finish(result)
 
 
-def _score_validation(args: argparse.Namespace, command: Sequence[str]) -> None:
-    from mlc_lab.data.datasets import load_split
-    from mlc_lab.designs.conditions import Condition
-    from mlc_lab.evidence.evaluation import evaluate
-    from mlc_lab.evidence.result_folder import read_caveats
-    from mlc_lab.loading import load_entrants
+def _run(args: argparse.Namespace) -> "Result":
+    from mlc_lab import experiments
 
-    episodes = list(load_split(args.validation, "val"))
-    entrants = load_entrants(
-        args.models, device=args.device, batch_size=args.batch_size, architecture=args.architecture
-    )
-    condition = Condition("validation", "validation", decoder_cap=args.decoder_cap)
-    out_dir = args.out_dir.expanduser()
-    summaries = evaluate(
-        entrants,
-        {condition: episodes},
-        out_dir,
-        seed=args.seed,
-        command=command,
-        overwrite=args.overwrite,
-    )
-    _print_summaries(summaries)
-    print()
-    for model, caveats in read_caveats(out_dir).items():
-        if caveats:
-            print(f"{model}: {'; '.join(caveats)}.")
-    print(f"Results are in {args.out_dir}")
-
-
-def _portable_argument(argument: str) -> str:
-    parts = argument.split("=", 1)
-    return "=".join(paths.portable(part) if Path(part).is_absolute() else part for part in parts)
-
-
-def _print_summaries(summaries: Sequence["Summary"]) -> None:
-    header = ("model", "condition", "episodes", "queries", "accuracy", "95% interval")
-    rows = [
-        (
-            *(s.model, s.condition, str(s.episodes), str(s.queries)),
-            *(f"{s.accuracy:.2%}", f"{s.ci_low:.1%} to {s.ci_high:.1%}"),
+    options = evaluating.options(args)
+    if args.experiment == "human":
+        return experiments.human(
+            args.models, args.out_dir, data=args.data, namings=args.namings, **options
         )
-        for s in summaries
-    ]
-    print_table(header, rows, text_columns=2)
+    episodes = {"data": args.validation, "limit": args.episodes, "decoder_cap": args.decoder_cap}
+    if args.experiment == "validation":
+        return experiments.validation(args.models, args.out_dir, **episodes, **options)
+    changes = {"variants": args.variants} | ({"changes": args.changes} if args.changes else {})
+    return experiments.consistency(args.models, args.out_dir, **episodes, **changes, **options)
+
+
+def _print_comparison_with_people(result: "Result") -> None:
+    files = result.run["more_files"]
+    if "people.csv" in files:
+        formats = {
+            "accuracy": ("accuracy", ".3%"),
+            "accuracy_on_longest": ("two longest", ".1%"),
+            "correlation": ("r by item", ".3f"),
+            "sampled_accuracy": ("sampling", ".1%"),
+            "sampled_correlation": ("its r", ".3f"),
+            "lapse": ("lapse", ".3f"),
+            "log_likelihood": ("log-likelihood", ".1f"),
+        }
+        rows = [
+            [row["model"], *(row[k] and format(float(row[k]), f) for k, (_, f) in formats.items())]
+            for row in result.table("people.csv")
+        ]
+        print()
+        print_table(["", *(name for name, _ in formats.values())], rows, text_columns=1)
+    if "biases.csv" in files:
+        table = result.table("biases.csv")
+        counts = {(r["task"], r["bias"], r["model"]): f"{r['shown']} of {r['of']}" for r in table}
+        models = list(dict.fromkeys(row["model"] for row in table))
+        tasks = dict.fromkeys((row["task"], row["bias"]) for row in table)
+        rows = [[*task, *(counts.get((*task, model), "") for model in models)] for task in tasks]
+        print()
+        print_table(["task", "bias shown", *models], rows, text_columns=2)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """What an item of `--models` means. Only a network makes this import torch."""
 
-import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +8,11 @@ from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.provenance import file_hash
 from mlc_lab.base.settings import Settings, read_object, validate
-from mlc_lab.evidence.evaluation import Entrant
-from mlc_lab.evidence.oracle import Oracle
+from mlc_lab.base.user_code import import_class, names_a_class, source_hash
+from mlc_lab.evidence.entrants import CONTROLS, Entrant, control
+from mlc_lab.learners.protocol import Learner
 
 _REGISTRY = Path("configs", "models.json")
-_CONTROLS = {"oracle": Oracle}
 
 
 class Registered(Settings):
@@ -46,8 +45,8 @@ def locate_checkpoint(item: str) -> tuple[Path, str | None]:
         )
     if path is None:
         raise UserError(
-            f"There is no model or checkpoint {item!r}. {suggest(item, [*models, *_CONTROLS])} "
-            "A checkpoint's path works too."
+            f"There is no model or checkpoint {item!r}. {suggest(item, [*models, *CONTROLS])} "
+            "A checkpoint's path works too, and so does file.py:Class."
         )
     if not path.is_file():
         raise UserError(f"{path} is a folder. Name the checkpoint file in it.")
@@ -55,24 +54,61 @@ def locate_checkpoint(item: str) -> tuple[Path, str | None]:
 
 
 def load_entrants(
-    items: Sequence[str], *, device: str, batch_size: int, architecture: str | None = None
+    models: Sequence[str | Learner] | Mapping[str, str | Learner],
+    *,
+    device: str,
+    batch_size: int,
+    architecture: str | None = None,
 ) -> list[Entrant]:
     if device not in ("auto", "cpu"):
         from mlc_lab.models.devices import choose_device
 
         choose_device(device)
     entrants: dict[str, Entrant] = {}
-    for item in items:
-        label, target = _label_and_target(item, items)
-        if label in entrants:
-            raise UserError(
-                f"Two models are called {label!r}. Name them apart, as in mine={target}."
-            )
-        if target in _CONTROLS:
-            entrants[label] = Entrant(label, _CONTROLS[target](), {"control": target})
+    for label, target in labelled(models).items():
+        if not isinstance(target, str):
+            identity = {"object": type(target).__name__}
+            entrants[label] = Entrant(label, _checked(target), identity, can_change_unseen=True)
+        elif target in CONTROLS:
+            entrants[label] = control(target, label)
+        elif names_a_class(target):
+            entrants[label] = _load_class(label, target)
         else:
             entrants[label] = _load_network(label, target, device, batch_size, architecture)
     return list(entrants.values())
+
+
+def labelled(
+    models: Sequence[str | Learner] | Mapping[str, str | Learner],
+) -> dict[str, str | Learner]:
+    targets: dict[str, str | Learner] = {}
+    for label, target in _with_labels(models):
+        if label in targets:
+            raise UserError(
+                f"Two models are called {label!r}. Name them apart, as in mine={target}."
+            )
+        if not label.isprintable() or not label.strip():
+            raise UserError(f"{label!r} cannot be a label. Give printable characters.")
+        targets[label] = target
+    if not targets:
+        raise UserError("No model is given. Name one or more.")
+    return targets
+
+
+def _with_labels(
+    models: Sequence[str | Learner] | Mapping[str, str | Learner],
+) -> list[tuple[str, str | Learner]]:
+    def as_item(model: str | Learner) -> str | Learner:
+        return str(model) if isinstance(model, Path) else model
+
+    if isinstance(models, Mapping):
+        return [(str(label), as_item(model)) for label, model in models.items()]
+    items = list(map(as_item, models if isinstance(models, list | tuple) else [models]))
+    texts = [item for item in items if isinstance(item, str)]
+    return [
+        _label_and_target(item, texts) if isinstance(item, str) else (type(item).__name__, item)
+        for item in items
+    ]
 
 
 def _label_and_target(item: str, items: Sequence[str]) -> tuple[str, str]:
@@ -82,12 +118,40 @@ def _label_and_target(item: str, items: Sequence[str]) -> tuple[str, str]:
         if not label or not target:
             raise UserError(f"{item!r} needs both a label and a model, as in mine=net.pt.")
         return label, target
-    names = {*registered_models(), *_CONTROLS}
+    names = {*registered_models(), *CONTROLS}
     if item in names:
         return item, item
-    stem = Path(item).stem
-    is_taken = stem in names or sum(Path(other).stem == stem for other in items) > 1
+    stem = _stem(item)
+    is_taken = stem in names or sum(_stem(other) == stem for other in items) > 1
     return paths.portable(item) if is_taken else stem, item
+
+
+def _stem(item: str) -> str:
+    return item.rpartition(":")[2] if names_a_class(item) else Path(item).stem
+
+
+def _load_class(label: str, reference: str) -> Entrant:
+    kind = import_class(reference)
+    _checked(kind)
+    try:
+        learner = kind()
+    except Exception as error:
+        raise UserError(
+            f"{kind.__name__}() failed with {type(error).__name__}: {error}. "
+            "A learner's class must work without arguments."
+        ) from error
+    identity = {"class": kind.__name__, "sha256": source_hash(kind)}
+    return Entrant(label, learner, identity, {"source": paths.portable(reference)})
+
+
+def _checked(learner: Any) -> Any:
+    if not callable(getattr(learner, "answer", None)):
+        name = getattr(learner, "__name__", type(learner).__name__)
+        raise UserError(
+            f"{name} has no method answer(self, support, queries), so it is no learner. Add one. "
+            "For a network that mlc-train made, name its checkpoint."
+        )
+    return learner
 
 
 def _load_network(
@@ -105,7 +169,7 @@ def _load_network(
     network = build_network(checkpoint, path, registered_architecture or architecture)
     identity: dict[str, Any] = {"sha256": file_hash(path)}
     if checkpoint.architecture not in registry.BUILT_IN:
-        identity["architecture_sha256"] = file_hash(Path(inspect.getfile(type(network))))
+        identity["architecture_sha256"] = source_hash(type(network))
     details = {
         "checkpoint": paths.portable(path),
         "architecture": checkpoint.architecture,
@@ -114,4 +178,5 @@ def _load_network(
         "caveats": checkpoint.caveats(),
         "device": chosen_device.type,
     }
-    return Entrant(label, NetworkLearner(network.to(chosen_device), batch_size), identity, details)
+    learner = NetworkLearner(network.to(chosen_device), batch_size)
+    return Entrant(label, learner, identity, details, checkpoint.vocabulary)

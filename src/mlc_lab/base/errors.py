@@ -9,6 +9,10 @@ class UserError(Exception):
     """Its message names the cause and the remedy; commands print it and exit with status 2."""
 
 
+class IncompleteError(Exception):
+    """Some requests failed or were not made. The same command goes on; it exits with status 1."""
+
+
 @contextmanager
 def naming(subject: str) -> Iterator[None]:
     """Say in a `UserError` from this block what it is about."""

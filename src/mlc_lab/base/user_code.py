@@ -3,11 +3,16 @@
 import hashlib
 import importlib
 import importlib.util
+import inspect
+import re
 import sys
+from contextlib import suppress
+from modulefinder import ModuleFinder
 from pathlib import Path
 from types import ModuleType
 
 from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.provenance import file_hash
 
 
 def import_class(reference: str) -> type:
@@ -18,6 +23,8 @@ def import_class(reference: str) -> type:
         if location.lower().endswith(".py"):
             module = _import_file(Path(location).expanduser())
         else:
+            # An installed command, unlike `python -m`, does not look in the working directory.
+            sys.path.append(str(Path.cwd()))
             module = importlib.import_module(location)
     except UserError:
         raise
@@ -30,6 +37,24 @@ def import_class(reference: str) -> type:
     if name not in classes:
         raise UserError(f"{location} has no class {name!r}. {suggest(name, classes)}")
     return classes[name]
+
+
+def names_a_class(text: str) -> bool:
+    """
+    >>> [names_a_class(text) for text in ("my dir/a.py:B", "a.b:C", "C:/net.pt", "lstm")]
+    [True, True, False, False]
+    """
+    return re.fullmatch(r"(.+\.py|[\w.]+):\w+", text, re.IGNORECASE) is not None
+
+
+def source_hash(kind: type) -> str:
+    """Of the class's file, and of the modules beside it that it imports."""
+    path = Path(inspect.getfile(kind))
+    finder = ModuleFinder([str(path.parent)])
+    with suppress(ImportError, SyntaxError):
+        finder.run_script(str(path))
+    files = {path} | {Path(f) for m in finder.modules.values() if (f := vars(m).get("__file__"))}
+    return hashlib.sha256("".join(sorted(map(file_hash, files))).encode()).hexdigest()
 
 
 def _import_file(path: Path) -> ModuleType:

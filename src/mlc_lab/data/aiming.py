@@ -195,7 +195,7 @@ def _can_nest(
 ) -> bool:
     """Whether these uses could make a path of the wanted depth, within the output's limit."""
     nestings = parameters.nestings
-    if sum(uses) < nestings[0] or (sum(uses) and not nestings[-1]):
+    if sum(uses) < nestings[0] or (any(uses) and not nestings[-1]):
         return False
     if nestings[0] < 2:
         return True

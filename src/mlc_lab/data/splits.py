@@ -9,6 +9,7 @@ from typing import overload
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import check_format_version
 from mlc_lab.base.settings import read_object
+from mlc_lab.base.text import stored
 from mlc_lab.data.episode_lines import read_lines
 from mlc_lab.data.episode_text import read_episode, read_grammar
 from mlc_lab.data.episodes import Episode
@@ -51,15 +52,15 @@ def open_split(path: Path, split: str) -> Sequence[Episode]:
     """The episodes at `path`, or in its folder `split` if `path` is a whole dataset."""
     if (path / split).is_dir():
         path = path / split
-    elif (path / "episodes.jsonl").is_file() and not any(map(_is_episode_file, _names(path))):
-        path = path / "episodes.jsonl"
+    elif stored(path / "episodes.jsonl").is_file() and not any(map(_is_episode_file, _names(path))):
+        path = stored(path / "episodes.jsonl")
     if (description := path.parent / DESCRIPTION_FILE).is_file():
         version = read_object(description).get("format_version", FORMAT_VERSION)
         check_format_version(version, FORMAT_VERSION, description)
     episodes: Sequence[Episode]
     if path.is_dir():
         episodes = EpisodeFolder(path, _episode_file_names(path))
-    elif path.suffix.lower() == ".jsonl":
+    elif path.name.lower().endswith((".jsonl", ".jsonl.gz")):
         episodes = [episode for _, episode in read_lines(path)]
         _check_unique([episode.id for episode in episodes], path)
     else:

@@ -1,8 +1,9 @@
-"""The grammars of a training split, which probes leave out and analyses compare with."""
+"""The grammars of training splits, which probes leave out and are compared with."""
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 from tqdm import tqdm
@@ -10,6 +11,7 @@ from tqdm import tqdm
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.data.datasets import BENCHMARK, is_unbuilt, load_split
+from mlc_lab.data.exclusion import Exclusion, Strictness
 from mlc_lab.data.grammar_index import INDEX_FILE, read_index
 from mlc_lab.data.splits import EpisodeFolder
 from mlc_lab.data.vocabulary import Vocabulary, case_matches
@@ -19,10 +21,41 @@ from mlc_lab.grammar.rules import Rule
 _log = logging.getLogger(__name__)
 
 
-def load_training_grammars(dataset: str | Path) -> list[Grammar]:
-    if is_unbuilt(dataset, "train") and (
-        index := paths.find(Path(BENCHMARK, INDEX_FILE), "datasets")
-    ):
+class TrainingGrammars:
+    def __init__(self, grammars: Sequence[Grammar]) -> None:
+        self.grammars = grammars
+        self._exclusions: dict[tuple[Strictness, Vocabulary], Exclusion] = {}
+
+    @staticmethod
+    def of(datasets: Sequence[str | Path]) -> "TrainingGrammars":
+        return TrainingGrammars([g for name in dict.fromkeys(datasets) for g in _load(name)])
+
+    def exclusion(self, strictness: Strictness, vocabulary: Vocabulary) -> Exclusion:
+        if (strictness, vocabulary) not in self._exclusions:
+            # A dataset typed in another letter case would match nothing, and leave nothing out.
+            words = case_matches({w for rule in self._rules for w in rule.words}, vocabulary.words)
+            colours = case_matches({c for r in self._rules for c in r.colours}, vocabulary.colours)
+            spelt = (g.rename(words, colours) if words or colours else g for g in self.grammars)
+            self._exclusions[strictness, vocabulary] = Exclusion(spelt, strictness)
+        return self._exclusions[strictness, vocabulary]
+
+    def count_like(self, entries: Sequence[Rule]) -> int:
+        """How many training rules have the rarest entry's shape; 0 for what training never has."""
+        counts = [
+            sum(n for rule, n in self._rules.items() if shape(rule) == shape(e)) for e in entries
+        ]
+        if _has_synonyms(entries):
+            counts.append(sum(_has_synonyms(grammar.rules) for grammar in self.grammars))
+        return min(counts)
+
+    @cached_property
+    def _rules(self) -> Counter[Rule]:
+        return Counter(rule for grammar in self.grammars for rule in grammar.rules)
+
+
+def _load(dataset: str | Path) -> list[Grammar]:
+    index = paths.find(Path(BENCHMARK, INDEX_FILE), "datasets")
+    if index and is_unbuilt(dataset, "train"):
         return list(read_index(index))
     split = load_split(dataset, "train")
     found = split.grammars() if isinstance(split, EpisodeFolder) else (e.grammar for e in split)
@@ -31,38 +64,11 @@ def load_training_grammars(dataset: str | Path) -> list[Grammar]:
     if not grammars:
         raise UserError(
             f"No training episode of {dataset} has rules under *GRAMMAR*, so its grammars cannot "
-            "be left out or compared. Name a dataset that has them."
+            "be left out. Name a dataset that has them."
         )
     if lacking := len(split) - len(grammars):
-        _log.warning("%d training episodes of %s have no grammar to go by.", lacking, dataset)
+        _log.warning("%d training episodes of %s have no grammar to leave out.", lacking, dataset)
     return grammars
-
-
-def in_spelling_of(vocabulary: Vocabulary, grammars: Sequence[Grammar]) -> Sequence[Grammar]:
-    """Or a dataset typed in another letter case would match nothing, and leave nothing out."""
-    rules = {rule for grammar in grammars for rule in grammar.rules}
-    words = case_matches({word for rule in rules for word in rule.words}, vocabulary.words)
-    colours = case_matches({c for rule in rules for c in rule.colours}, vocabulary.colours)
-    return (
-        [grammar.rename(words, colours) for grammar in grammars] if words or colours else grammars
-    )
-
-
-def count_like(entries: Sequence[Rule], grammars: Sequence[Grammar], shapes: Counter[str]) -> int:
-    """How many training rules have the shape of the rarest entry; 0 for what training never has."""
-    count = min(shapes[shape(entry)] for entry in entries)
-    return (
-        min(count, sum(map(_has_synonyms, (g.rules for g in grammars))))
-        if _has_synonyms(entries)
-        else count
-    )
-
-
-def count_shapes(grammars: Iterable[Grammar]) -> Counter[str]:
-    shapes = Counter[str]()
-    for rule, count in Counter(rule for grammar in grammars for rule in grammar.rules).items():
-        shapes[shape(rule)] += count
-    return shapes
 
 
 def _has_synonyms(rules: Sequence[Rule]) -> bool:

@@ -31,8 +31,9 @@ def draw_support(
     parameters: Parameters,
     keeps: Callable[[Example], bool] | None = None,
     used: Sequence[Example] = (),
+    spare: int = _SPARE_PAIRS,
 ) -> list[Example]:
-    pairs = drawer.take(Wanted(parameters, keeps=keeps), parameters.nsupport + _SPARE_PAIRS, used)
+    pairs = drawer.take(Wanted(parameters, keeps=keeps), parameters.nsupport + spare, used)
     drawer.rng.shuffle(pairs)
     return _enough_support(pairs, parameters)
 

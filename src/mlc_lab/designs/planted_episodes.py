@@ -1,6 +1,7 @@
 """An episode of one grammar with planted entries, in which support and queries are fair."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from mlc_lab.data.episodes import Episode
@@ -18,6 +19,7 @@ from mlc_lab.grammar.rules import Rule
 from mlc_lab.grammar.trees import Node
 
 _TELLING_PAIRS = 2
+_WAYS_OF_NESTING = 2
 
 Misreadings: TypeAlias = Mapping[Rule, Sequence[str]]
 """For each entry, the misreadings that a telling pair must rule out."""
@@ -48,6 +50,8 @@ class PlantedEpisode:
         demonstrated = []
         if planting.demonstrations:
             demonstrated = self._drawer.take(wanted, planting.demonstrations)
+        elif planting.depth and not is_lone(asked_entries(planting)[0]):
+            demonstrated, wanted = self._show_precedence(wanted)
         support = self._support(lone + demonstrated, standards.support)
         queries = self._drawer.take(wanted, query.nquery, used=support)
         try:
@@ -93,6 +97,25 @@ class PlantedEpisode:
             frames,
             lambda pair: self._may_be_shown(pair) and self._tells(entry, pair, misreadings),
         )
+
+    def _show_precedence(self, wanted: Wanted) -> tuple[list[Example], Wanted]:
+        """A pair for each way of nesting that queries use: nothing else tells which rule wins."""
+        shown: list[Example] = []
+        frames = []
+        for frame in self._drawer.rng.sample(wanted.frames, len(wanted.frames)):
+            alike = replace(wanted, parameters=self._design.support, frames=[frame])
+            found = self._drawer.take(alike, 1, shown)
+            shown += found
+            frames += [frame] * len(found)
+            if len(frames) == _WAYS_OF_NESTING:
+                break
+        if not frames:
+            raise ShortfallError(
+                f"had no telling pair at depth {self._planting.depth} with "
+                f"{self._design.support.describe_pairs()}, which the support needs to show the "
+                "rules' order. Lower depth, or widen the support's limits"
+            )
+        return shown, replace(wanted, frames=frames)
 
     def _support(self, fixed: list[Example], misreadings: Misreadings) -> list[Example]:
         """An ordinary support, in which as few pairs as possible give way to those it must have."""

@@ -16,8 +16,7 @@ def determined(episode: Episode) -> list[bool | None]:
     if not family.holds(grammar):
         family = family.widened().extended_to(grammar)
     fits = fitting_grammars(frozenset(episode.support), family)
-    verdicts = {words: fits.agree_on(words) for words in set(episode.task.queries)}
-    return [verdicts[query.input] for query in episode.queries]
+    return [fits.agree_on(query.input) for query in episode.queries]
 
 
 def _gives_its_support(episode: Episode) -> bool:

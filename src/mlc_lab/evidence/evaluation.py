@@ -1,86 +1,215 @@
 """An evaluation: learners meet episodes, and a result folder fills piece by piece."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import package_versions
 from mlc_lab.data.datasets import content_hash
 from mlc_lab.data.episodes import Episode
 from mlc_lab.designs.conditions import Condition
+from mlc_lab.evidence.comparisons import compare
+from mlc_lab.evidence.determinacy import determined
+from mlc_lab.evidence.entrants import SHUFFLED, Entrant
+from mlc_lab.evidence.marks import model_of
+from mlc_lab.evidence.predictions import prediction_rows
 from mlc_lab.evidence.result_folder import ResultFolder
-from mlc_lab.evidence.scoring import Scorable, as_seen_by, score
-from mlc_lab.evidence.tables import Summary, prediction_rows
+from mlc_lab.evidence.results import Result
+from mlc_lab.evidence.scoring import as_seen_by, score
+from mlc_lab.evidence.summaries import Summary, count_errors, summarise
+from mlc_lab.evidence.tables import Row, as_csv
+from mlc_lab.learners.protocol import UNASKED, BatchedLearner
 
-_EPISODES_PER_PIECE = 20
+_EPISODES_PER_BATCH = 20
+_SECONDS_BETWEEN_SAVES = 2.0
+
+
+class Findings(NamedTuple):
+    """Of the models that answered everything."""
+
+    run: Mapping[str, Any]
+    rows: Sequence[Row]
+    summaries: Sequence[Summary]
+    files: Mapping[str, bytes]
+
+    def with_files(self, files: Mapping[str, bytes]) -> "Findings":
+        return self._replace(files={**self.files, **files})
 
 
 @dataclass(frozen=True)
-class Entrant:
-    """A learner as a result knows it."""
-
-    label: str
-    learner: Scorable
-    identity: Mapping[str, str]
-    """What its answers depend on. Stored answers are reused only while this stays the same."""
-    details: Mapping[str, Any] = field(default_factory=dict)
+class Experiment:
+    episodes: Mapping[Condition, Sequence[Episode]]
+    seed: int = 0
+    design: Mapping[str, Any] = field(default_factory=dict)
+    records: Mapping[Condition, Mapping[str, Any]] = field(default_factory=dict)
+    """`design` and these, for the whole and for each condition, go into `run.json`."""
+    analyse: Callable[[Findings], Findings] = lambda findings: findings
 
 
 def evaluate(
     entrants: Sequence[Entrant],
-    episodes: Mapping[Condition, Sequence[Episode]],
+    experiment: Experiment,
     out_dir: Path,
     *,
-    seed: int,
     command: Sequence[str] = (),
     overwrite: bool = False,
-) -> list[Summary]:
+) -> Result:
     """Score what `out_dir` still lacks, and summarise all that it then holds."""
-    (experiment,) = {condition.experiment for condition in episodes}
+    episodes = experiment.episodes
     caps = {condition: condition.cap_for(group) for condition, group in episodes.items()}
     # Every unknown token is found before the first answer is computed.
-    spelt = [
-        (entrant, condition, as_seen_by(entrant.learner, group, entrant.label))
-        for entrant in entrants
-        for condition, group in episodes.items()
+    shown = [
+        {c: as_shown_to(entrant, group) for c, group in episodes.items()} for entrant in entrants
     ]
-    run = {
+    run = _describe(entrants, experiment, caps, command)
+    by_label = {condition.label: group for condition, group in episodes.items()}
+    with ResultFolder.open(out_dir, run, by_label, overwrite=overwrite) as folder:
+        _check_labels(folder.run["models"])
+        folder.forget([entrant.label for entrant in entrants if entrant.can_change_unseen])
+        verdicts = _determine(folder, entrants, episodes)
+        for entrant, groups in zip(entrants, shown, strict=True):
+            _score_missing(folder, entrant, groups, caps, verdicts)
+        lacking = {
+            model: count for model in folder.run["models"] if (count := folder.lacking(model))
+        }
+        if lacking:
+            folder.run["incomplete"] = lacking
+        rows = folder.rows(model for model in folder.run["models"] if model not in lacking)
+        findings = _findings(folder.run, rows)
+        findings = experiment.analyse(findings) if rows else findings
+        folder.finish(findings.summaries, findings.files)
+    return Result(out_dir)
+
+
+def as_shown_to(entrant: Entrant, episodes: Sequence[Episode]) -> list[tuple[Episode, Episode]]:
+    """Each episode in the learner's spelling, and with the support that the learner gets."""
+    spelt = as_seen_by(entrant.learner, episodes, entrant.label)
+    if not entrant.identity.get(SHUFFLED):
+        return [(episode, episode) for episode in spelt]
+    if len(spelt) < 2:
+        raise UserError("--shuffle-support needs two episodes or more in each condition.")
+    # The one before, so that more episodes leave the earlier ones as they were.
+    lenders = [spelt[1], *spelt[:-1]]
+    return [(e, replace(e, support=o.support)) for e, o in zip(spelt, lenders, strict=True)]
+
+
+def answer_rows(
+    entrant: Entrant,
+    condition: Condition,
+    episodes: Sequence[tuple[Episode, Episode]],
+    cap: int,
+    verdicts: Mapping[str, Sequence[bool | None]],
+) -> Iterator[list[Row]]:
+    """Each episode's rows in turn; none for one in which a query could not be asked."""
+    size = _EPISODES_PER_BATCH if isinstance(entrant.learner, BatchedLearner) else 1
+    for start in range(0, len(episodes), size):
+        true, given = zip(*episodes[start : start + size], strict=True)
+        try:
+            scored = score(entrant.learner, given, cap)
+        except UserError as error:
+            place = true[0].where + (" or one of the next" if true[1:] else "")
+            raise UserError(
+                f"The model {entrant.label!r} failed on {place}: {error} Finished work is kept: "
+                "mend this, and run the same command again."
+            ) from error.__cause__
+        for episode, predictions in zip(true, scored, strict=True):
+            if any(prediction.answer.status == UNASKED for prediction in predictions):
+                yield []
+            else:
+                own = verdicts[episode.id]
+                yield list(prediction_rows(entrant.label, condition, episode, predictions, own))
+
+
+def _describe(
+    entrants: Sequence[Entrant],
+    experiment: Experiment,
+    caps: Mapping[Condition, int],
+    command: Sequence[str],
+) -> dict[str, Any]:
+    (name,) = {condition.experiment for condition in experiment.episodes}
+    return {
         "command": list(command),
-        "experiment": experiment,
-        "seed": seed,
+        "experiment": name,
+        "seed": experiment.seed,
+        "design": dict(experiment.design),
         "settings": {
             condition.label: {
                 "episodes": len(group),
                 "data_sha256": content_hash(group),
                 "decoder_cap": caps[condition],
+                **({"expect": condition.expect} if condition.expect else {}),
+                **experiment.records.get(condition, {}),
             }
-            for condition, group in episodes.items()
+            for condition, group in experiment.episodes.items()
         },
         "models": {e.label: {"identity": dict(e.identity), **e.details} for e in entrants},
         "versions": package_versions(),
     }
-    by_label = {condition.label: group for condition, group in episodes.items()}
-    with ResultFolder.open(out_dir, run, by_label, overwrite=overwrite) as folder:
-        for entrant, condition, group in spelt:
-            _score_missing(folder, entrant, condition, group, caps[condition])
-        return folder.finish()
+
+
+def _check_labels(labels: Mapping[str, Any]) -> None:
+    for label in labels:
+        if model_of(label) != label and model_of(label) in labels:
+            raise UserError(
+                f"{label!r} is a seed of {model_of(label)!r}, which is also a model's own label. "
+                "Give that one a seed too, or another name."
+            )
+
+
+def _determine(
+    folder: ResultFolder,
+    entrants: Sequence[Entrant],
+    episodes: Mapping[Condition, Sequence[Episode]],
+) -> dict[Condition, dict[str, list[bool | None]]]:
+    waiting = [
+        (condition, episode)
+        for condition, group in episodes.items()
+        for episode in group
+        if not all(folder.has(entrant.label, condition.label, episode) for entrant in entrants)
+    ]
+    verdicts: dict[Condition, dict[str, list[bool | None]]] = {c: {} for c in episodes}
+    for condition, episode in tqdm(
+        waiting, "Determined?", unit=" episodes", leave=False, disable=None
+    ):
+        verdicts[condition][episode.id] = determined(episode)
+    return verdicts
 
 
 def _score_missing(
-    folder: ResultFolder, entrant: Entrant, condition: Condition, group: Sequence[Episode], cap: int
+    folder: ResultFolder,
+    entrant: Entrant,
+    groups: Mapping[Condition, Sequence[tuple[Episode, Episode]]],
+    caps: Mapping[Condition, int],
+    verdicts: Mapping[Condition, Mapping[str, Sequence[bool | None]]],
 ) -> None:
-    label = entrant.label
-    missing = [episode for episode in group if not folder.has(label, condition.label, episode)]
-    done = len(group) - len(missing)
-    bar = tqdm(
-        desc=label, total=len(group), initial=done, unit=" episodes", leave=False, disable=None
-    )
-    with bar:
-        for start in range(0, len(missing), _EPISODES_PER_PIECE):
-            piece = missing[start : start + _EPISODES_PER_PIECE]
-            scored = zip(piece, score(entrant.learner, piece, cap), strict=True)
-            folder.add([row for pair in scored for row in prediction_rows(label, condition, *pair)])
-            bar.update(len(piece))
+    label, total = entrant.label, sum(map(len, groups.values()))
+    done = total - folder.lacking(label)
+    bar = tqdm(desc=label, total=total, initial=done, unit=" episodes", leave=False, disable=None)
+    unsaved: list[Row] = []
+    saved_at = time.monotonic()
+    try:
+        for condition, group in groups.items():
+            missing = [pair for pair in group if not folder.has(label, condition.label, pair[0])]
+            for rows in answer_rows(
+                entrant, condition, missing, caps[condition], verdicts[condition]
+            ):
+                unsaved += rows
+                bar.update()
+                if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+                    folder.add(unsaved)
+                    unsaved, saved_at = [], time.monotonic()
+    finally:
+        bar.close()
+        folder.add(unsaved)
+
+
+def _findings(run: Mapping[str, Any], rows: Sequence[Row]) -> Findings:
+    files = {"errors.csv": as_csv(count_errors(rows))} if rows else {}
+    if comparisons := compare(rows):
+        files["comparisons.csv"] = as_csv([comparison._asdict() for comparison in comparisons])
+    return Findings(run, rows, summarise(rows), files)

@@ -1,15 +1,14 @@
-"""The four files of a result, and the rules for writing into a folder that is in use.
+"""Writing a result, and the rules for doing so in a folder that is in use.
 
 A run in progress keeps to `.progress/`, so the last finished result stays whole until the new
-one is. Pieces there outlive a kill, and the same command picks them up.
+one is. Pieces there outlive a kill, and the next run picks up those that still hold.
 """
 
 import hashlib
 import json
 import shutil
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -17,27 +16,22 @@ from typing import Any
 
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.provenance import check_format_version
-from mlc_lab.base.text import read_text
+from mlc_lab.base.text import read_text, stored
 from mlc_lab.data.episode_lines import format_line, read_lines
 from mlc_lab.data.episodes import Episode
-from mlc_lab.evidence.tables import (
-    PREDICTION_COLUMNS,
-    Row,
-    Summary,
-    format_csv,
-    read_csv,
-    summarise,
+from mlc_lab.evidence.predictions import COLUMNS
+from mlc_lab.evidence.results import (
+    EPISODES,
+    FILES,
+    FORMAT_VERSION,
+    PREDICTIONS,
+    RUN,
+    SUMMARY,
+    read_run,
 )
-from mlc_lab.learners.protocol import OK
+from mlc_lab.evidence.summaries import Summary
+from mlc_lab.evidence.tables import Row, format_csv, read_csv
 
-FORMAT_VERSION = 1
-EPISODES, PREDICTIONS, SUMMARY, RUN = FILES = (
-    "episodes.jsonl",
-    "predictions.csv",
-    "summary.csv",
-    "run.json",
-)
 _PROGRESS, _READY = ".progress", "ready"
 _REMEDY = "Choose another --out-dir, or give --overwrite to replace it."
 
@@ -47,7 +41,7 @@ class ResultFolder:
         self, path: Path, run: Mapping[str, Any], episodes: Mapping[str, Sequence[Episode]]
     ) -> None:
         self._path, self._progress = path, path / _PROGRESS
-        self._run: dict[str, Any] = {"format_version": FORMAT_VERSION, **run}
+        self.run: dict[str, Any] = {"format_version": FORMAT_VERSION, **run}
         self._episodes = episodes
         self._rows: dict[tuple[str, str, str], list[Row]] = {}
         self._pieces = 0
@@ -76,24 +70,37 @@ class ResultFolder:
     def has(self, model: str, condition: str, episode: Episode) -> bool:
         return len(self._rows.get((model, condition, episode.id), ())) == len(episode.queries)
 
+    def lacking(self, model: str) -> int:
+        """How many episodes the model has not answered."""
+        groups = self._episodes.items()
+        return sum(not self.has(model, label, e) for label, group in groups for e in group)
+
+    def forget(self, models: Collection[str]) -> None:
+        self._rows = {key: rows for key, rows in self._rows.items() if key[0] not in models}
+
     def add(self, rows: Sequence[Row]) -> None:
         """All the rows of some episodes."""
-        self._pieces += 1
-        piece = self._progress / f"piece-{self._pieces}.csv"
-        atomic.write_text(piece, format_csv(PREDICTION_COLUMNS, rows))
-        self._remember(rows)
+        if rows:
+            self._pieces += 1
+            piece = self._progress / f"piece-{self._pieces}.csv"
+            atomic.write_text(piece, format_csv(COLUMNS, rows))
+            self._remember(rows)
 
-    def finish(self) -> list[Summary]:
-        rows = [
+    def rows(self, models: Iterable[str]) -> list[Row]:
+        return [
             row
-            for model in self._run["models"]
+            for model in models
             for condition, episodes in self._episodes.items()
             for episode in episodes
-            for row in self._rows[model, condition, episode.id]
+            for row in self._rows.get((model, condition, episode.id), ())
         ]
-        summaries = summarise(rows)
-        predictions = format_csv(PREDICTION_COLUMNS, rows)
-        self._run["predictions_sha256"] = _text_hash(predictions)
+
+    def finish(self, summaries: Sequence[Summary], more_files: Mapping[str, bytes]) -> None:
+        predictions = format_csv(COLUMNS, self.rows(self.run["models"]))
+        self.run |= {
+            "predictions_sha256": _text_hash(predictions),
+            "more_files": sorted(more_files),
+        }
         texts = {
             EPISODES: self._episode_lines(),
             PREDICTIONS: predictions,
@@ -101,38 +108,50 @@ class ResultFolder:
             RUN: self._run_text(),
         }
         with atomic.new_folder(self._progress / _READY) as draft:
-            for name, text in texts.items():
-                atomic.write_text(draft / name, text)
+            for name, content in {
+                **{k: v.encode() for k, v in texts.items()},
+                **more_files,
+            }.items():
+                atomic.write_bytes(draft / name, content)
         self._publish()
-        return summaries
 
     def _publish(self) -> None:
         """Renames need no space, and if a kill falls between two, the next run completes them."""
         ready = self._progress / _READY
-        if ready.exists():
-            for name in FILES:
-                if (ready / name).exists():
-                    (ready / name).replace(self._path / name)
-            (self._progress / RUN).unlink(missing_ok=True)
-            shutil.rmtree(self._progress)
+        if not ready.exists():
+            return
+        if (ready / RUN).exists():
+            outdated = {f"{name}.gz" for name in FILES}
+            with suppress(UserError):
+                outdated |= set(read_run(self._path).get("more_files", ()))
+            for name in outdated.difference(read_run(ready)["more_files"]):
+                (self._path / Path(name).name).unlink(missing_ok=True)
+        for file in sorted(ready.iterdir(), key=lambda file: file.name == RUN):
+            file.replace(self._path / file.name)
+        (self._progress / RUN).unlink(missing_ok=True)
+        shutil.rmtree(self._progress)
 
     def _take_over_finished_run(self) -> None:
-        present = [name for name in FILES if (self._path / name).exists()]
+        present = [name for name in FILES if stored(self._path / name).exists()]
         if not present:
             return
         if missing := [name for name in (RUN, EPISODES, PREDICTIONS) if name not in present]:
             raise UserError(f"{self._path} holds {present[0]} but no {missing[0]}. {_REMEDY}")
-        earlier = read_run(self._path)
-        self._check_is_extended(earlier, self._path)
-        if _text_hash(read_text(self._path / PREDICTIONS)) != earlier.get("predictions_sha256"):
-            raise UserError(f"{self._path / PREDICTIONS} has been edited. {_REMEDY}")
-        named = self._run["models"]
-        self._run["models"] = earlier["models"] | named
+        earlier, named = read_run(self._path), self.run["models"]
+        changed = [
+            f"of other weights, code or settings under the name {label!r}"
+            for label in named.keys() & earlier["models"].keys() - self._unchanged_models(earlier)
+        ]
+        for reason in [*self._conflicts(earlier, self._path), *sorted(changed)]:
+            raise UserError(f"{self._path} holds a result {reason}. {_REMEDY}")
+        predictions = stored(self._path / PREDICTIONS)
+        if _text_hash(read_text(predictions)) != earlier.get("predictions_sha256"):
+            raise UserError(f"{predictions} has been edited. {_REMEDY}")
+        self.run["models"] = earlier["models"] | named
         if self._would_answer_alike(earlier):
-            self._remember(read_csv(self._path / PREDICTIONS))
+            self._remember(read_csv(predictions))
         for model in earlier["models"].keys() - named.keys():
-            groups = self._episodes.items()
-            if not all(self.has(model, label, e) for label, group in groups for e in group):
+            if self.lacking(model) > earlier.get("incomplete", {}).get(model, 0):
                 raise UserError(
                     f"{self._path} also holds the model {model!r}, which would lack answers. "
                     "Add it to --models, or choose another --out-dir."
@@ -140,38 +159,38 @@ class ResultFolder:
 
     def _resume_or_start(self, overwrite: bool) -> None:
         pieces = sorted(self._progress.glob("piece-*.csv"))
+        kept: list[Row] = []
         if (self._progress / RUN).exists() and pieces:
             earlier = read_run(self._progress)
-            if _same_work(earlier, self._run):
-                for piece in pieces:
-                    self._remember(read_csv(piece))
-                self._pieces = len(pieces)
-                return
-            if not overwrite:
-                self._check_is_extended(earlier, self._progress)
-        shutil.rmtree(self._progress, ignore_errors=True)
-        atomic.write_text(self._progress / EPISODES, self._episode_lines())
-        atomic.write_text(self._progress / RUN, self._run_text())
+            conflict = next(self._conflicts(earlier, self._progress), None)
+            if conflict and not overwrite:
+                raise UserError(f"{self._path} holds an unfinished run {conflict}. {_REMEDY}")
+            if not conflict and self._would_answer_alike(earlier):
+                # A learner that was mended after it failed starts again; the others go on.
+                models = self._unchanged_models(earlier)
+                kept = [row for p in pieces for row in read_csv(p) if row["model"] in models]
+        self._remember(kept)
+        with atomic.new_folder(self._progress) as draft:
+            atomic.write_text(draft / EPISODES, self._episode_lines())
+            atomic.write_text(draft / RUN, self._run_text())
+            if kept:
+                atomic.write_text(draft / "piece-0.csv", format_csv(COLUMNS, kept))
 
-    def _check_is_extended(self, earlier: Mapping[str, Any], folder: Path) -> None:
-        """Raise unless this run is the earlier one, perhaps with more models or episodes."""
-        what = "a result" if folder == self._path else "an unfinished run"
-        for reason in self._conflicts(earlier, folder):
-            raise UserError(f"{self._path} holds {what} {reason}. {_REMEDY}")
+    def _unchanged_models(self, earlier: Mapping[str, Any]) -> set[str]:
+        was, now = earlier["models"], self.run["models"]
+        return {m for m in was.keys() & now.keys() if was[m]["identity"] == now[m]["identity"]}
 
     def _conflicts(self, earlier: Mapping[str, Any], folder: Path) -> Iterator[str]:
+        """How this run is not the earlier one, perhaps with more conditions or episodes."""
         for key in ("experiment", "seed"):
-            if earlier[key] != self._run[key]:
-                yield f"with the {key} {earlier[key]!r}, not {self._run[key]!r}"
-        for label, model in self._run["models"].items():
-            if earlier["models"].get(label, model)["identity"] != model["identity"]:
-                yield f"of other weights under the name {label!r}"
+            if earlier[key] != self.run[key]:
+                yield f"with the {key} {earlier[key]!r}, not {self.run[key]!r}"
         now = {(label, e.id): e for label, group in self._episodes.items() for e in group}
-        for label, episode in read_lines(folder / EPISODES):
+        for label, episode in read_lines(stored(folder / EPISODES)):
             if now.get((label, episode.id)) != episode:
                 yield f"whose episode {episode.id} is now missing or different"
         for label, was in earlier["settings"].items():
-            settings = self._run["settings"][label]
+            settings = self.run["settings"].get(label, was)
             # More episodes can hold a longer target, which moves the default cap.
             is_same_data = was["episodes"] == settings["episodes"]
             if is_same_data and was["decoder_cap"] != settings["decoder_cap"]:
@@ -179,9 +198,9 @@ class ResultFolder:
 
     def _would_answer_alike(self, earlier: Mapping[str, Any]) -> bool:
         """Another release may have corrected a result, and another cap cuts answers elsewhere."""
-        now, was = self._run["settings"], earlier["settings"]
+        now, was = self.run["settings"], earlier["settings"]
         same_caps = all(was[label]["decoder_cap"] == now[label]["decoder_cap"] for label in was)
-        return same_caps and earlier["versions"]["mlc-lab"] == self._run["versions"]["mlc-lab"]
+        return same_caps and earlier["versions"]["mlc-lab"] == self.run["versions"]["mlc-lab"]
 
     def _remember(self, rows: Iterable[Row]) -> None:
         for key, group in groupby(rows, itemgetter("model", "condition", "episode")):
@@ -192,48 +211,8 @@ class ResultFolder:
         return "".join(format_line(label, episode) for label, group in groups for episode in group)
 
     def _run_text(self) -> str:
-        return json.dumps(self._run, indent=2, ensure_ascii=False) + "\n"
-
-
-def read_run(folder: Path) -> dict[str, Any]:
-    path = folder / RUN
-    try:
-        run: dict[str, Any] = json.loads(read_text(path))
-        check_format_version(run["format_version"], FORMAT_VERSION, path)
-        if run.keys() >= {"experiment", "seed", "settings", "models", "versions"}:
-            return run
-    except (ValueError, KeyError, TypeError):
-        pass
-    raise UserError(f"{path} is damaged, or mlc-lab did not write it. {_REMEDY}")
-
-
-def read_summaries(folder: Path) -> list[Summary]:
-    read_run(folder)
-    kinds = Summary.__annotations__
-    try:
-        rows = read_csv(folder / SUMMARY)
-        return [Summary(**{key: kind(row[key]) for key, kind in kinds.items()}) for row in rows]
-    except (ValueError, KeyError):
-        raise UserError(f"{folder / SUMMARY} is damaged. Run its command again.") from None
-
-
-def read_caveats(folder: Path) -> dict[str, list[str]]:
-    """For each model, what its accuracy alone does not say."""
-    caveats = {name: list(m.get("caveats", ())) for name, m in read_run(folder)["models"].items()}
-    statuses = Counter((row["model"], row["status"]) for row in read_csv(folder / PREDICTIONS))
-    for (model, status), count in statuses.items():
-        if status != OK:
-            caveats[model].append(f"the status of {count} of its wrong answers is {status}")
-    return caveats
+        return json.dumps(self.run, indent=2, ensure_ascii=False) + "\n"
 
 
 def _text_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-def _same_work(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    def work(run: Mapping[str, Any]) -> object:
-        identities = {label: model["identity"] for label, model in run["models"].items()}
-        return run["experiment"], run["seed"], run["settings"], run["versions"], identities
-
-    return work(one) == work(other)

@@ -1,79 +1,19 @@
-"""The rows of `predictions.csv` and `summary.csv`, and those tables as text."""
+"""Tables as CSV text that a spreadsheet opens safely."""
 
 import csv
 import io
 import re
-from collections import defaultdict
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
-from mlc_lab.base.text import read_text
-from mlc_lab.data.episodes import Episode
-from mlc_lab.designs.conditions import Condition
-from mlc_lab.evidence.intervals import accuracy_interval
-from mlc_lab.evidence.scoring import Prediction
-from mlc_lab.grammar.examples import Words
-from mlc_lab.grammar.grammars import NoParseError, TooLongError
-from mlc_lab.grammar.trees import Measures, measure
+from mlc_lab.base.text import MAX_FILE_BYTES, read_text, stored
 
 Row: TypeAlias = dict[str, str]
 
-PREDICTION_COLUMNS = (
-    *("experiment", "model", "condition", "episode"),
-    *("input", "target", "prediction", "correct", "status"),
-    *("input_length", "output_length", *Measures._fields),
-)
 # What a spreadsheet would run as a formula, and what would read back as an escaped one.
-_FORMULA = re.compile(r"'*[=+\-@]")
-
-
-class Summary(NamedTuple):
-    experiment: str
-    model: str
-    condition: str
-    episodes: int
-    queries: int
-    accuracy: float
-    ci_low: float
-    ci_high: float
-
-
-def prediction_rows(
-    model: str, condition: Condition, episode: Episode, predictions: Sequence[Prediction]
-) -> Iterator[Row]:
-    for prediction in predictions:
-        query, answer = prediction
-        values = (
-            *(condition.experiment, model, condition.label, episode.id),
-            *map(" ".join, (query.input, query.output, answer.words)),
-            *(int(prediction.correct), answer.status, len(query.input), len(query.output)),
-            *_measures(episode, query.input),
-        )
-        yield dict(zip(PREDICTION_COLUMNS, map(str, values), strict=True))
-
-
-def _measures(episode: Episode, words: Words) -> Sequence[int | str]:
-    with suppress(NoParseError, TooLongError):
-        if episode.grammar:
-            return measure(episode.grammar.parse(words))
-    return [""] * len(Measures._fields)
-
-
-def summarise(rows: Iterable[Row]) -> list[Summary]:
-    marks: dict[tuple[str, str, str], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for row in rows:
-        group = row["experiment"], row["model"], row["condition"]
-        marks[group][row["episode"]].append(int(row["correct"]))
-    summaries = []
-    for group, episodes in marks.items():
-        right, asked = ([count(e) for e in episodes.values()] for count in (sum, len))
-        low, high = (round(end, 4) for end in accuracy_interval(right, asked))
-        summaries.append(
-            Summary(*group, len(asked), sum(asked), sum(right) / sum(asked), low, high)
-        )
-    return summaries
+_FORMULA = re.compile(r"'*[=+\-@\t]")
 
 
 def format_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
@@ -83,11 +23,21 @@ def format_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> 
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(columns)
-    writer.writerows([as_text(row[column]) for column in columns] for row in rows)
+    writer.writerows([as_text(row.get(column)) for column in columns] for row in rows)
     return text.getvalue()
 
 
+def as_csv(rows: Sequence[Mapping[str, object]]) -> bytes:
+    """With every key of the rows as a column."""
+    return format_csv(list({key: None for row in rows for key in row}), rows).encode()
+
+
 def read_csv(path: Path) -> Iterator[Row]:
-    for row in csv.DictReader(io.StringIO(read_text(path)), restval=""):
+    csv.field_size_limit(MAX_FILE_BYTES)  # A reply that reasons first passes the default.
+    for row in csv.DictReader(io.StringIO(read_text(stored(path))), restval=""):
         row.pop(None, None)
-        yield {k: v.removeprefix("'") if _FORMULA.match(v) else v for k, v in row.items()}
+        # Most cells repeat, and a large result would otherwise hold each many times.
+        yield {
+            k: sys.intern(v[1:] if v[:1] == "'" and _FORMULA.match(v) else v)
+            for k, v in row.items()
+        }

@@ -103,7 +103,7 @@ class Family:
         slot_chances = (
             1 / variables if isinstance(s, int) else 0.25 / self.ncolours for s in template
         )
-        return prod(0.5 * chance for chance in slot_chances)
+        return float(prod(0.5 * chance for chance in slot_chances))
 
 
 def is_searchable(grammar: Grammar) -> bool:
@@ -133,10 +133,11 @@ def arity(form: Form) -> int:
 
 def form_chance(form: Form) -> float:
     kinds = {"u": prior.SINGLE_TOKEN_PROBABILITY, "x": 1 - prior.SINGLE_TOKEN_PROBABILITY, "f": 1}
-    chance = prod(kinds[letter] for letter in form)
+    chance = float(prod(kinds[letter] for letter in form))
     if form not in TRAINING_FORMS:
-        return DEPARTURE_CHANCE * chance / len(form) / 2 ** arity(form)
-    return chance * (prior.UNARY_PROBABILITY if arity(form) == 1 else 1 - prior.UNARY_PROBABILITY)
+        return DEPARTURE_CHANCE * chance / len(form) * 0.5 ** arity(form)
+    unary = prior.UNARY_PROBABILITY
+    return chance * (unary if arity(form) == 1 else 1 - unary)
 
 
 @lru_cache(maxsize=2**12)

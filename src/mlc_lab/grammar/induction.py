@@ -36,6 +36,7 @@ class Fits:
         colours = dict.fromkeys(colour for pair in self._support for colour in pair.output)
         self._characters = {colour: chr(index + 1) for index, colour in enumerate(colours)}
         self._colours = {character: colour for colour, character in self._characters.items()}
+        self._agreements: dict[Words, bool | None] = {}
         self.hypotheses: list[Hypothesis] = []
         try:
             self.hypotheses.extend(self._search(budget))
@@ -45,6 +46,11 @@ class Fits:
 
     def agree_on(self, query: Words) -> bool | None:
         """Whether all that can parse the query give one output. None if the budget ran out."""
+        if query not in self._agreements:
+            self._agreements[query] = self._agree_on(query)
+        return self._agreements[query]
+
+    def _agree_on(self, query: Words) -> bool | None:
         outputs = set()
         try:
             for output, _ in self._predictions(query, self.hypotheses):

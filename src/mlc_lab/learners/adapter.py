@@ -1,11 +1,13 @@
 """From whatever a learner returns to answers that can be scored."""
 
 import reprlib
+import traceback
 from collections.abc import Iterable, Mapping, Sequence, Set
+from pathlib import Path
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.data.episodes import Task
-from mlc_lab.learners.protocol import CAPPED, OK, Answer, BatchedLearner, Learner, NoAnswer
+from mlc_lab.learners.protocol import CAPPED, OK, UNASKED, Answer, BatchedLearner, Learner, NoAnswer
 
 
 def ask(learner: Learner, tasks: Sequence[Task], cap: int) -> list[list[Answer]]:
@@ -14,7 +16,14 @@ def ask(learner: Learner, tasks: Sequence[Task], cap: int) -> list[list[Answer]]
     who = f"{type(learner).__name__}.answer"
     answers = []
     for task in tasks:
-        replies = _items(learner.answer(task.support, task.queries))
+        try:
+            replies = _items(learner.answer(task.support, task.queries))
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            raise UserError(
+                f"{who} raised {type(error).__name__}: {error} "
+                f"({Path(frame.filename).name}, line {frame.lineno})."
+            ) from error
         if replies is None or len(replies) != len(task.queries):
             raise UserError(
                 f"{who} must return a list with an answer for each of the {len(task.queries)} "
@@ -27,7 +36,7 @@ def ask(learner: Learner, tasks: Sequence[Task], cap: int) -> list[list[Answer]]
 def _as_answer(reply: object, cap: int, who: str) -> Answer:
     if isinstance(reply, NoAnswer):
         reason = " ".join(str(reply.reason).split())
-        return Answer((), "no_answer" if reason in ("", OK, CAPPED) else reason)
+        return Answer((), "no_answer" if reason in ("", OK, CAPPED, UNASKED) else reason)
     parts = [reply] if isinstance(reply, str) else _items(reply)
     if parts is None or not all(isinstance(part, str) for part in parts):
         raise UserError(

@@ -9,6 +9,8 @@ from mlc_lab.grammar.examples import Example, Words
 
 OK = "ok"
 CAPPED = "capped"
+UNASKED = "unasked"
+"""A request failed or was not made. This is never stored, and never counts as an answer."""
 DEFAULT_BATCH_SIZE = 64
 
 
@@ -23,6 +25,8 @@ class NoAnswer:
 class Answer:
     words: Words
     status: str = OK
+    reply: str = ""
+    """The whole text that a language model gave."""
 
     def is_right(self, target: Words) -> bool:
         return self.status == OK and self.words == target
@@ -39,6 +43,18 @@ class BatchedLearner(Protocol):
     """An optional ability: many episodes at once, with at most `cap` tokens an answer."""
 
     def answer_tasks(self, tasks: Sequence[Task], cap: int) -> list[list[Answer]]: ...
+
+
+@runtime_checkable
+class GivesProbabilities(Protocol):
+    """An optional ability: for an output to each query, the chance of each symbol in turn.
+
+    The end mark counts as the last symbol.
+    """
+
+    def symbol_probabilities(
+        self, tasks: Sequence[Task], outputs: Sequence[Words]
+    ) -> list[list[float]]: ...
 
 
 @runtime_checkable

@@ -38,13 +38,18 @@ def _read(network: Architecture, symbols: list[int], cap: int) -> Answer:
     return Answer(words, OK if symbols[length] == target.end else "special_token")
 
 
-@torch.no_grad()
 def log_likelihoods(
     network: Architecture, tasks: Sequence[Task], outputs: Sequence[Words]
 ) -> list[float]:
     """Of an output for each query of each task, its end mark included."""
+    return [sum(row) for row in symbol_log_likelihoods(network, tasks, outputs)]
+
+
+@torch.no_grad()
+def symbol_log_likelihoods(
+    network: Architecture, tasks: Sequence[Task], outputs: Sequence[Words]
+) -> list[list[float]]:
     inputs = (network.make_batch(tasks), *network.target.teacher_forcing(outputs))
     batch, prefixes, following = to_device(inputs, network.device)
     chosen = network(batch, prefixes).log_softmax(-1).gather(-1, following[..., None])[..., 0]
-    totals: list[float] = chosen.where(following != network.target.pad, 0).sum(-1).tolist()
-    return totals
+    return [row[: len(output) + 1] for row, output in zip(chosen.tolist(), outputs, strict=True)]

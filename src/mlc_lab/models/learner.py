@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from math import exp
 
 from mlc_lab.data.episodes import Episode, Task
 from mlc_lab.grammar.examples import Example, Words
@@ -38,6 +39,15 @@ class NetworkLearner:
         batches = self._batches(tasks)
         answers = (a for batch in batches for a in decoding.greedy(self.network, batch, cap))
         return [list(islice(answers, len(task.queries))) for task in tasks]
+
+    def symbol_probabilities(
+        self, tasks: Sequence[Task], outputs: Sequence[Words]
+    ) -> list[list[float]]:
+        waiting, rows = iter(outputs), []
+        for batch in self._batches(tasks):
+            own = list(islice(waiting, sum(len(task.queries) for task in batch)))
+            rows += decoding.symbol_log_likelihoods(self.network, batch, own)
+        return [list(map(exp, row)) for row in rows]
 
     def _batches(self, tasks: Sequence[Task]) -> Iterator[list[Task]]:
         batch: list[Task] = []

@@ -1,0 +1,135 @@
+"""What the evaluation commands share: their flags, and the table that they print."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mlc_lab.base import paths
+from mlc_lab.base.errors import IncompleteError
+from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
+
+from ..command_line import Parser, add_device, add_seed, print_table, whole_number
+
+if TYPE_CHECKING:
+    from mlc_lab.evidence.results import Result
+    from mlc_lab.evidence.summaries import Summary
+    from mlc_lab.experiments.running import Options
+
+
+def add_learner_arguments(parser: Parser, *, required: bool = True, note: str = "") -> None:
+    add = parser.add_argument
+    add(
+        "--models",
+        nargs="+",
+        action="extend",
+        required=required,
+        metavar="MODEL",
+        help="names from configs/models.json (transformer, lstm, relational), checkpoint paths, "
+        "file.py:Class, module:Class, or the controls oracle, ideal, ideal_open, word_by_word and "
+        f"nearest; label=MODEL names one, and labels like mine@0, mine@1 are seeds{note}",
+    )
+    add("--out-dir", type=Path, required=required, metavar="DIR", help="the folder to write")
+    add("--overwrite", action="store_true", help="replace what another run left in --out-dir")
+    add("--shuffle-support", action="store_true", help="give learners another episode's support")
+    add(
+        "--reference-model",
+        metavar="NAME",
+        help="the one of --models whose words and colours new episodes use "
+        "(default: transformer if it is among them, or else the usual ones)",
+    )
+    add(
+        "--batch-size",
+        type=whole_number(1),
+        default=DEFAULT_BATCH_SIZE,
+        metavar="N",
+        help="queries that a network answers at once (default: %(default)s)",
+    )
+    add("--architecture", metavar="FILE.py:CLASS", help="for a checkpoint that is not built in")
+    add_seed(parser)
+    add_device(parser)
+
+
+def add_decoder_cap(parser: Parser) -> None:
+    parser.add_argument(
+        "--decoder-cap",
+        type=whole_number(1),
+        metavar="N",
+        help="most tokens in an answer (default: 2 more than the longest possible target)",
+    )
+
+
+def parse(parser: Parser, argv: Sequence[str] | None) -> argparse.Namespace:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    args = parser.parse_args(arguments)
+    args.command = [*parser.prog.split(), *map(_portable_argument, arguments)]
+    return args
+
+
+def options(args: argparse.Namespace) -> "Options":
+    return {
+        "seed": args.seed,
+        "device": args.device,
+        "batch_size": args.batch_size,
+        "architecture": args.architecture,
+        "reference_model": args.reference_model,
+        "shuffle_support": args.shuffle_support,
+        "overwrite": args.overwrite,
+        "command": args.command,
+    }
+
+
+def print_summaries(result: "Result") -> None:
+    summaries, cells = result.summaries, result.run["settings"].values()
+    columns = {
+        "model": [s.model for s in summaries],
+        "condition": [s.condition for s in summaries],
+        "episodes": [str(s.episodes) for s in summaries],
+        "queries": [str(s.queries) for s in summaries],
+        "accuracy": [percent(s.accuracy, 2) for s in summaries],
+        "95% interval": [interval(s.ci_low, s.ci_high) for s in summaries],
+        "determined": [percent(_share_determined(s)) for s in summaries],
+        "right of those": [percent(s.determined_accuracy) for s in summaries],
+        "SD of seeds": [percent(s.seed_sd) for s in summaries],
+        "consistency": [percent(s.consistency) for s in summaries],
+        "always right": [percent(s.always_right) for s in summaries],
+    }
+    if len({cell.get("support", {}).get("nsupport") for cell in cells}) > 1:
+        columns["right with no unseen word"] = [percent(s.seen_accuracy) for s in summaries]
+    columns = {name: column for name, column in columns.items() if any(column)}
+    if summaries:
+        print_table(list(columns), list(zip(*columns.values(), strict=True)), text_columns=2)
+
+
+def finish(result: "Result") -> None:
+    """Print the caveats and the folder, and fail if the run is incomplete."""
+    print()
+    for model, caveats in result.caveats().items():
+        if caveats:
+            print(f"{model}: {'; '.join(caveats)}.")
+    print(f"Results are in {result.path}")
+    check_is_complete(result)
+
+
+def check_is_complete(result: "Result") -> None:
+    if lacking := result.run.get("incomplete"):
+        counts = ", ".join(f"{model} lacks {n} episodes" for model, n in lacking.items())
+        raise IncompleteError(f"{counts}, and so has no score. What was answered is kept.")
+
+
+def percent(share: float | None, digits: int = 1) -> str:
+    return "" if share is None else f"{share:.{digits}%}"
+
+
+def interval(low: float, high: float) -> str:
+    return f"{low:.1%} to {high:.1%}"
+
+
+def _share_determined(summary: "Summary") -> float | None:
+    return summary.determined_queries / summary.queries if summary.determined_queries else None
+
+
+def _portable_argument(argument: str) -> str:
+    parts = argument.split("=", 1)
+    return "=".join(paths.portable(part) if Path(part).is_absolute() else part for part in parts)

@@ -1,0 +1,184 @@
+"""What kind of mistake a wrong answer is: the smallest change to the true parse that gives it.
+
+Outputs are strings here, with a character for each colour.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import combinations, groupby, product
+
+from mlc_lab.grammar.examples import Words
+from mlc_lab.grammar.families import Template
+from mlc_lab.grammar.grammars import Grammar
+from mlc_lab.grammar.rules import Rule, is_variable
+from mlc_lab.grammar.trees import Node
+from mlc_lab.learners.protocol import CAPPED, OK, Answer
+
+ERROR_TYPES = (
+    *("swapped_arguments", "wrong_primitive", "rule_ignored", "wrong_repeat_count"),
+    *("wrong_scope", "stopped_early", "ran_on", "other", "no_answer"),
+)
+"""Where several changes give an answer, the first counts."""
+
+_HOLE = "\0"
+_MOST_COPIES = 16
+_LONGEST_INPUT_FOR_SCOPE = 24
+
+
+def error_type(
+    answer: Answer, target: Words, words: Words, grammar: Grammar | None, tree: Node | None
+) -> str:
+    if answer.status == CAPPED:
+        return "ran_on"
+    if answer.status != OK:
+        return "no_answer"
+    given = answer.words
+    if given and grammar and tree and (kind := _Changes(grammar, tree, given).smallest(words)):
+        return kind
+    if given == target[: len(given)]:
+        return "stopped_early"
+    return "ran_on" if given[: len(target)] == target else "other"
+
+
+def constituent_score(answer: Words, target: Words, tree: Node) -> float:
+    """The share of the parse's nodes whose output stands in every place where it should."""
+    parts = [node for node in tree.walk() if node.output_spans][1:]
+    placed = (all(answer[a:b] == target[a:b] for a, b in node.output_spans) for node in parts)
+    return ((answer == target) + sum(placed)) / (1 + len(parts))
+
+
+class _Changes:
+    def __init__(self, grammar: Grammar, tree: Node, answer: Words) -> None:
+        colours = dict.fromkeys([*answer, *(c for rule in grammar.rules for c in rule.colours)])
+        self._characters = {colour: chr(index + 1) for index, colour in enumerate(colours)}
+        self._grammar, self._tree = grammar, tree
+        self._answer = "".join(map(self._characters.__getitem__, answer))
+        self._nodes = [node for node in tree.walk() if node.output_spans]
+
+    def smallest(self, words: Words) -> str | None:
+        if self._by_right_side(_swapped):
+            return "swapped_arguments"
+        if self._by_primitive():
+            return "wrong_primitive"
+        if self._by_right_side(_ignored):
+            return "rule_ignored"
+        if self._by_right_side(_recounted):
+            return "wrong_repeat_count"
+        if len(words) <= _LONGEST_INPUT_FOR_SCOPE and self._by_scope(words):
+            return "wrong_scope"
+        return None
+
+    def _by_primitive(self) -> bool:
+        """One use of a primitive, or every use, gives other colours."""
+        leaves = [node for node in self._nodes if node.rule.is_primitive]
+        uses = [[n for n in leaves if n.rule == rule] for rule in {n.rule for n in leaves}]
+        for nodes in [[leaf] for leaf in leaves] + [group for group in uses if len(group) > 1]:
+            filler = self._filler(nodes)
+            if filler and len(filler) <= len(nodes[0].rule.template):
+                return True
+        return False
+
+    def _by_right_side(self, changed: Callable[[Rule], Sequence[Template]]) -> bool:
+        """One use of a rule, or every use, has one of the changed right sides."""
+        inner = [node for node in self._nodes if node.children]
+        for node in inner:
+            if (templates := changed(node.rule)) and (filler := self._filler([node])):
+                parts = [self._render(child) for child in node.children]
+                if any(self._fill(template, parts) == filler for template in templates):
+                    return True
+        rules = [node.rule for node in inner]
+        return any(
+            self._render(self._tree, rule=rule, template=template) == self._answer
+            for rule in set(rules)
+            if rules.count(rule) > 1
+            for template in changed(rule)
+        )
+
+    def _filler(self, nodes: Sequence[Node]) -> str | None:
+        """What these nodes would have to give for the answer to come out."""
+        context = self._render(self._tree, holes=nodes)
+        holes = context.count(_HOLE)
+        if not holes:
+            return None
+        start = context.index(_HOLE)
+        size = (len(self._answer) - len(context)) // holes + 1
+        filler = self._answer[start : start + max(0, size)]
+        return filler if context.replace(_HOLE, filler) == self._answer else None
+
+    def _render(
+        self,
+        node: Node,
+        holes: Sequence[Node] = (),
+        rule: Rule | None = None,
+        template: Template = (),
+    ) -> str:
+        if any(node is hole for hole in holes):
+            return _HOLE
+        parts = [self._render(child, holes, rule, template) for child in node.children]
+        output = self._fill(template if rule and node.rule == rule else node.rule.slots, parts)
+        # What is longer than the answer cannot be part of it, and must not grow without bound.
+        return output[: len(self._answer) + 1]
+
+    def _fill(self, template: Template, parts: Sequence[str]) -> str:
+        return "".join([parts[s] if isinstance(s, int) else self._characters[s] for s in template])
+
+    def _by_scope(self, words: Words) -> bool:
+        """Some other bracketing gives it, with the rules in any order and any argument a span."""
+
+        @cache
+        def outputs(start: int, end: int) -> set[str]:
+            found = set()
+            for rule in self._grammar.rules:
+                for spans in _matches(rule.pattern, words, start, end):
+                    choices = [
+                        outputs(*span) if index in rule.slots else {""}
+                        for index, span in enumerate(spans)
+                    ]
+                    found |= {self._fill(rule.slots, parts) for parts in product(*choices)}
+            return {output for output in found if output in self._answer}
+
+        return self._answer in outputs(0, len(words))
+
+
+def _matches(pattern: Words, words: Words, start: int, end: int) -> Iterator[list[tuple[int, int]]]:
+    if not pattern or end - start < len(pattern):
+        if not pattern and start == end:
+            yield []
+    elif not is_variable(pattern[0]):
+        if words[start] == pattern[0]:
+            yield from _matches(pattern[1:], words, start + 1, end)
+    else:
+        for cut in range(start + 1, end + 1) if pattern[1:] else [end]:
+            for rest in _matches(pattern[1:], words, cut, end):
+                yield [(start, cut), *rest]
+
+
+@cache
+def _swapped(rule: Rule) -> list[Template]:
+    swaps: Iterator[dict[int | str, int]] = (
+        {a: b, b: a} for a, b in combinations(range(len(rule.variables)), 2)
+    )
+    return [tuple(swap.get(slot, slot) for slot in rule.slots) for swap in swaps]
+
+
+def _ignored(rule: Rule) -> list[Template]:
+    return [tuple(range(len(rule.variables)))] if rule.is_operator else []
+
+
+@cache
+def _recounted(rule: Rule) -> list[Template]:
+    """One run of copies is longer or shorter, or a copy is missing or added, or all repeats."""
+    if not rule.is_operator:
+        return []
+    slots, found, start = rule.slots, [], 0
+    for slot, run in groupby(slots):
+        end = start + len(list(run))
+        fewest = int(slot not in slots[:start] + slots[end:])
+        found += [
+            slots[:start] + (slot,) * n + slots[end:] for n in range(fewest, _MOST_COPIES + 1)
+        ]
+        start = end
+    found += [
+        (*slots[:at], slot, *slots[at:]) for at in range(len(slots) + 1) for slot in set(slots)
+    ]
+    return [template for template in {*found, slots * 2} if template != slots]

@@ -1,0 +1,93 @@
+"""Reading a result folder."""
+
+import json
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.provenance import check_format_version
+from mlc_lab.base.text import read_text, stored
+from mlc_lab.data.episode_lines import read_lines
+from mlc_lab.data.episodes import Episode
+from mlc_lab.evidence.summaries import Summary
+from mlc_lab.evidence.tables import Row, read_csv
+from mlc_lab.learners.protocol import OK
+
+FORMAT_VERSION = 1
+EPISODES, PREDICTIONS, SUMMARY, RUN = FILES = (
+    "episodes.jsonl",
+    "predictions.csv",
+    "summary.csv",
+    "run.json",
+)
+
+
+class Result:
+    """A result folder. `pandas.DataFrame` takes its `summaries` and any `table` as they are."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.run = read_run(self.path)
+
+    def __repr__(self) -> str:
+        return f"Result({str(self.path)!r})"
+
+    @cached_property
+    def summaries(self) -> list[Summary]:
+        try:
+            return list(map(Summary.from_row, read_csv(self.path / SUMMARY)))
+        except (ValueError, KeyError):
+            raise UserError(f"{self.path / SUMMARY} is damaged. Run its command again.") from None
+
+    def table(self, name: str = PREDICTIONS) -> list[Row]:
+        """The rows of one of its CSV files, with every cell as text."""
+        return list(read_csv(self.path / name))
+
+    def episodes(self) -> dict[str, list[Episode]]:
+        """By condition."""
+        episodes: dict[str, list[Episode]] = {}
+        for condition, episode in read_lines(stored(self.path / EPISODES)):
+            episodes.setdefault(condition, []).append(episode)
+        return episodes
+
+    def caveats(self) -> dict[str, list[str]]:
+        """For each model, what its accuracy alone does not say."""
+        caveats = {name: list(m.get("caveats", ())) for name, m in self.run["models"].items()}
+        statuses = Counter(
+            (row["model"], row["status"]) for row in read_csv(self.path / PREDICTIONS)
+        )
+        totals = Counter[str]()
+        for (model, _), count in statuses.items():
+            totals[model] += count
+        for (model, status), count in statuses.items():
+            if status != OK:
+                share = count / totals[model]
+                caveats[model].append(
+                    f"the status of {count} of its answers ({share:.1%}) is {status}"
+                )
+        return caveats
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    path = folder / RUN
+    if not path.exists():
+        is_unfinished = (folder / ".progress").exists()
+        reason = (
+            "holds an unfinished run. Run its command again"
+            if is_unfinished
+            else (f"is no result folder, as it has no {RUN}. Name the --out-dir of an evaluation")
+        )
+        raise UserError(f"{folder} {reason}.")
+    try:
+        run: dict[str, Any] = json.loads(read_text(path))
+        check_format_version(run["format_version"], FORMAT_VERSION, path)
+        if run.keys() >= {"experiment", "seed", "settings", "models", "versions"}:
+            return run
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise UserError(
+        f"{path} is damaged, or mlc-lab did not write it. Run its command again with --overwrite, "
+        "or choose another folder."
+    )

@@ -1,0 +1,29 @@
+"""What the evaluation commands do, as functions for a notebook or a script.
+
+Each takes the learners and a folder, writes the same files as its command, and returns a `Result`.
+"""
+
+from mlc_lab.evidence.results import Result
+from mlc_lab.experiments.benchmark import structure, validation
+from mlc_lab.experiments.changes import consistency
+from mlc_lab.experiments.designed import Drawing, battery, sample_probe, sample_sweep, sweep
+from mlc_lab.experiments.people import human
+from mlc_lab.experiments.standard import suite
+from mlc_lab.report.episode_figures import episode_figure
+from mlc_lab.report.writing import write_report
+
+__all__ = [
+    "Drawing",
+    "Result",
+    "battery",
+    "consistency",
+    "episode_figure",
+    "human",
+    "sample_probe",
+    "sample_sweep",
+    "structure",
+    "suite",
+    "sweep",
+    "validation",
+    "write_report",
+]

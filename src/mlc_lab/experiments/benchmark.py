@@ -1,0 +1,139 @@
+"""Level 1: the score on held-out episodes, and how new those episodes are."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+from tqdm import tqdm
+
+from mlc_lab.base import paths
+from mlc_lab.base.errors import UserError
+from mlc_lab.data.datasets import BENCHMARK, load_split
+from mlc_lab.data.episodes import Episode
+from mlc_lab.designs.conditions import Condition
+from mlc_lab.evidence.evaluation import Experiment, Findings
+from mlc_lab.evidence.marks import Marks, seeds_by_condition
+from mlc_lab.evidence.results import Result
+from mlc_lab.evidence.structure import Census
+from mlc_lab.evidence.tables import Row, as_csv
+from mlc_lab.experiments.running import Models, Options, Run
+
+VALIDATION = "validation"
+
+
+def validation(
+    models: Models,
+    out_dir: str | Path,
+    *,
+    data: str | Path = BENCHMARK,
+    limit: int | None = None,
+    decoder_cap: int | None = None,
+    **options: Unpack[Options],
+) -> Result:
+    """`mlc-score validation`. `data` is its `--validation`, and `limit` its `--episodes`."""
+    episodes = list(load_split(data, "val")[:limit])
+    condition = Condition(VALIDATION, VALIDATION, decoder_cap=decoder_cap)
+    return Run(models, out_dir, **options).evaluate(Experiment({condition: episodes}))
+
+
+def structure(
+    models: Models,
+    out_dir: str | Path,
+    *,
+    dataset: str | Path = BENCHMARK,
+    against: str | Path | None = None,
+    **options: Unpack[Options],
+) -> Result:
+    """`benchmark_analysis structure`: a validation result, and the dataset's analysis."""
+    from mlc_lab.report.images import image_files
+    from mlc_lab.report.structure_figure import structure_figure
+
+    run = Run(models, out_dir, **options)
+    names = [paths.portable(name) for name in (dataset, against) if name is not None]
+    splits = [_both_splits(name) for name in (dataset, against) if name is not None]
+    episodes = list(splits[0]["val"])
+    censuses = list(map(_censuses, splits))
+    ours = censuses[0]
+    tables: dict[str, Sequence[Mapping[str, Any]]] = {
+        "overlap": ours["train"].overlap(ours["val"]),
+        "distributions": [
+            {"dataset": name, "split": split, **row}
+            for name, both in zip(names, censuses, strict=True)
+            for split, census in both.items()
+            for row in census.rows()
+        ],
+    }
+    pairs = {"train against val": (ours["train"], ours["val"])}
+    for theirs in censuses[1:]:
+        pairs |= {f"{split} against the other's": (ours[split], theirs[split]) for split in ours}
+    tables["distances"] = [
+        {"between": between, "feature": feature, "total_variation": round(distance, 4)}
+        for between, (one, other) in pairs.items()
+        for feature, distance in one.distances(other).items()
+    ]
+
+    def analyse(findings: Findings) -> Findings:
+        accuracies = list(_accuracy_by_group(findings.rows, episodes, ours["train"]))
+        figure = structure_figure(tables["overlap"], tables["distributions"], accuracies)
+        files = {
+            f"{n}.csv": as_csv(t) for n, t in {**tables, "accuracy_by_group": accuracies}.items()
+        }
+        return findings.with_files(files | image_files(figure, "structure"))
+
+    design = {"datasets": names, "training_episodes": ours["train"].episodes}
+    condition = Condition(VALIDATION, VALIDATION)
+    return run.evaluate(Experiment({condition: episodes}, design=design, analyse=analyse))
+
+
+def _both_splits(dataset: str | Path) -> dict[str, Sequence[Episode]]:
+    """A split's own folder is taken for its dataset, or it would be compared with itself."""
+    name = Path(dataset)
+    name = name.parent if name.name in ("train", "val") else name
+    folder = paths.find(name, "datasets")
+    if folder and name.name != BENCHMARK:
+        for split in ("train", "val"):
+            if not (folder / split).is_dir():
+                raise UserError(f"{folder} has no {split}/. Name a dataset with train/ and val/.")
+    return {split: load_split(name, split) for split in ("train", "val")}
+
+
+def _censuses(splits: Mapping[str, Sequence[Episode]]) -> dict[str, Census]:
+    validation = Census.of(splits["val"])
+    training = tqdm(splits["train"], "Reading train/", unit=" episodes", leave=False, disable=None)
+    return {"train": Census.of(training, sought=validation), "val": validation}
+
+
+def _accuracy_by_group(
+    rows: Sequence[Row], episodes: Sequence[Episode], training: Census
+) -> Iterator[dict[str, object]]:
+    known = training.keys["structure_ordered"]
+    structures = {
+        e.id: "seen" if e.grammar.structure_key() in known else "unseen"
+        for e in episodes
+        if e.grammar
+    }
+    depths = sorted({int(row["nesting"]) for row in rows if row["nesting"]})
+    groups = [
+        ("structure", "seen"),
+        ("structure", "unseen"),
+        *(("nesting", str(d)) for d in depths),
+    ]
+    for model, conditions in seeds_by_condition(rows).items():
+        for by, group in groups:
+            own = [
+                [
+                    row
+                    for row in seed
+                    if (row["nesting"] if by == "nesting" else structures.get(row["episode"]))
+                    == group
+                ]
+                for seed in conditions[VALIDATION]
+            ]
+            if score := Marks.of(own).score():
+                names = ("episodes", "queries", "accuracy", "ci_low", "ci_high")
+                yield {
+                    "model": model,
+                    "by": by,
+                    "group": group,
+                    **dict(zip(names, score, strict=True)),
+                }

@@ -1,0 +1,81 @@
+"""Level 2: the same questions, under changes that must not change the answer."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack
+
+from tqdm import tqdm
+
+from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.data.datasets import BENCHMARK, load_split
+from mlc_lab.data.episodes import Episode
+from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.designs.conditions import Condition
+from mlc_lab.evidence.consistency import EXPERIMENT, UNCHANGED, consistency_rows, with_consistency
+from mlc_lab.evidence.evaluation import Experiment, Findings
+from mlc_lab.evidence.results import Result
+from mlc_lab.evidence.tables import as_csv
+from mlc_lab.evidence.variants import CHANGES, variants_of
+from mlc_lab.experiments.running import Models, Options, Run, check_count
+
+VARIANTS = 3
+_log = logging.getLogger(__name__)
+
+
+def consistency(
+    models: Models,
+    out_dir: str | Path,
+    *,
+    data: str | Path = BENCHMARK,
+    limit: int | None = None,
+    changes: Sequence[str] = tuple(CHANGES),
+    variants: int = VARIANTS,
+    decoder_cap: int | None = None,
+    **options: Unpack[Options],
+) -> Result:
+    """`mlc-score consistency`. `data` is its `--validation`, and `limit` its `--episodes`."""
+    check_count("variants", variants)
+    for change in set(changes) - CHANGES.keys():
+        raise UserError(f"There is no change {change!r}. {suggest(change, CHANGES)}")
+    episodes = [replace(episode, tags=()) for episode in load_split(data, "val")[:limit]]
+    run = Run(models, out_dir, **options)
+    episodes, vocabulary = _with_vocabulary(episodes, run.vocabulary)
+    groups: dict[str, list[Episode]] = {UNCHANGED: episodes} | {
+        c: [] for c in CHANGES if c in changes
+    }
+    for episode in tqdm(episodes, "Making variants", unit=" episodes", leave=False, disable=None):
+        for change in list(groups)[1:]:
+            groups[change] += variants_of(episode, change, variants, vocabulary, run.seed)
+    if idle := [change for change, group in groups.items() if not group]:
+        reason = "all but rename and reorder need a grammar that gives the episode's pairs"
+        if len(idle) == len(groups) - 1:
+            raise UserError(f"No change applies to these episodes: {reason}.")
+        _log.warning("%s applied to no episode: %s.", ", ".join(idle), reason)
+    groups = {label: group for label, group in groups.items() if group}
+    everything = [episode for group in groups.values() for episode in group]
+    cap = Condition(EXPERIMENT, "", decoder_cap=decoder_cap).cap_for(everything)
+
+    def analyse(findings: Findings) -> Findings:
+        table = consistency_rows(findings.rows, groups)
+        findings = findings._replace(summaries=with_consistency(findings.summaries, table))
+        return findings.with_files({"consistency.csv": as_csv(table)})
+
+    by_condition = {Condition(EXPERIMENT, label, decoder_cap=cap): g for label, g in groups.items()}
+    return run.evaluate(Experiment(by_condition, design={"variants": variants}, analyse=analyse))
+
+
+def _with_vocabulary(
+    episodes: list[Episode], known: Vocabulary
+) -> tuple[list[Episode], Vocabulary]:
+    """The names to draw from: the reference vocabulary if the episodes keep to it, or their own."""
+    try:
+        return [known.respell(episode, "") for episode in episodes], known
+    except UserError:
+        rules = [rule for e in episodes if e.grammar for rule in e.grammar.rules]
+        words = {w for rule in rules for w in rule.words}.union(*(e.words() for e in episodes))
+        colours = {c for rule in rules for c in rule.colours}.union(
+            *(e.colours() for e in episodes)
+        )
+        return episodes, Vocabulary(tuple(sorted(words)), tuple(sorted(colours)))

@@ -1,0 +1,216 @@
+"""Level 2: probes and sweeps, on episodes that are sampled for them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal, Unpack
+
+from mlc_lab.base import paths
+from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.settings import validate
+from mlc_lab.data.datasets import BENCHMARK
+from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
+from mlc_lab.data.episodes import Episode
+from mlc_lab.data.exclusion import Exclusion, Strictness
+from mlc_lab.data.training_grammars import TrainingGrammars
+from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.designs import layers
+from mlc_lab.designs.conditions import Condition
+from mlc_lab.designs.probes import probe_conditions, read_probes
+from mlc_lab.designs.sampling import Sample, Sampling, sample_conditions
+from mlc_lab.designs.sweeps import read_sweep, sweep_conditions
+from mlc_lab.evidence.evaluation import Experiment, Findings
+from mlc_lab.evidence.results import Result
+from mlc_lab.evidence.summaries import accuracy_table
+from mlc_lab.evidence.tables import as_csv
+from mlc_lab.experiments.running import Models, Options, Run, check_count
+from mlc_lab.grammar.families import form_of
+from mlc_lab.grammar.trees import Measures, measure
+
+EPISODES = 100
+
+Definition = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """How the episodes of probes and sweeps are drawn: the flags of the same names."""
+
+    sampler: Literal["fast", "original"] = "fast"
+    exclude: Strictness = "exact"
+    training_data: Sequence[str | Path] = (BENCHMARK,)
+    overrides: Definition | None = None
+    """The last layer of options, as in `{"query": {"nquery": 4}, "decoder_cap": 20}`."""
+
+    def __post_init__(self) -> None:
+        choices = {"sampler": ("fast", "original"), "exclude": ("exact", "structure", "none")}
+        for key, known in choices.items():
+            if (value := getattr(self, key)) not in known:
+                raise UserError(f"{key} is {value!r}. {suggest(value, known)}")
+        if isinstance(self.training_data, str | Path):
+            object.__setattr__(self, "training_data", [self.training_data])
+        if not self.training_data:
+            raise UserError("training_data is empty. Name a dataset, or set exclude to 'none'.")
+
+    @property
+    def layers(self) -> list[layers.Options]:
+        return [validate(layers.Options, self.overrides or {}, "The overrides")]
+
+    @cached_property
+    def training(self) -> TrainingGrammars:
+        return TrainingGrammars.of(self.training_data)
+
+    def sample(
+        self, conditions: Sequence[Condition], episodes: int, seed: int, vocabulary: Vocabulary
+    ) -> dict[Condition, Sample]:
+        check_count("episodes", episodes)
+        excluded: Exclusion | tuple[()] = ()
+        if self.exclude != "none":
+            excluded = self.training.exclusion(self.exclude, vocabulary)
+        return sample_conditions(
+            conditions, episodes, Sampling(seed, self.sampler, vocabulary, excluded)
+        )
+
+
+def battery(
+    models: Models,
+    out_dir: str | Path,
+    *,
+    probes: Sequence[str | Definition] | None = None,
+    episodes: int = EPISODES,
+    drawing: Drawing | None = None,
+    **options: Unpack[Options],
+) -> Result:
+    """`mlc-battery`. A probe is a built-in name or a definition; by default, all built in."""
+    drawing = drawing or Drawing()
+    conditions = battery_conditions(probes, drawing)
+    return _evaluate(Run(models, out_dir, **options), conditions, episodes, drawing, {})
+
+
+def sweep(
+    models: Models,
+    out_dir: str | Path,
+    *,
+    name: str,
+    definition: Definition | None = None,
+    max_len: int | None = None,
+    episodes: int = EPISODES,
+    drawing: Drawing | None = None,
+    **options: Unpack[Options],
+) -> Result:
+    """`mlc-sweep`. Without a definition, the name is that of a built-in sweep."""
+    drawing = drawing or Drawing()
+    read = read_sweep(_built_in("sweep").SWEEPS if definition is None else {name: definition}, name)
+    conditions = sweep_conditions(name, read, drawing.layers, max_len)
+    design = {"sweep": read.model_dump(mode="json", include={"about", "training_range"})}
+    return _evaluate(Run(models, out_dir, **options), conditions, episodes, drawing, design)
+
+
+def sample_probe(
+    probe: str | Definition, episodes: int = 1, *, seed: int = 0, drawing: Drawing | None = None
+) -> list[Episode]:
+    """The first episodes that `battery` would ask."""
+    drawing = drawing or Drawing()
+    conditions = battery_conditions([probe], drawing)
+    (sample,) = drawing.sample(conditions, episodes, seed, DEFAULT_VOCABULARY).values()
+    return sample.episodes
+
+
+def sample_sweep(
+    name: str,
+    episodes: int = 1,
+    *,
+    definition: Definition | None = None,
+    max_len: int | None = None,
+    seed: int = 0,
+    drawing: Drawing | None = None,
+) -> dict[str, list[Episode]]:
+    """The first episodes that `sweep` would ask, by cell."""
+    drawing = drawing or Drawing()
+    read = read_sweep(_built_in("sweep").SWEEPS if definition is None else {name: definition}, name)
+    conditions = sweep_conditions(name, read, drawing.layers, max_len)
+    samples = drawing.sample(conditions, episodes, seed, DEFAULT_VOCABULARY)
+    return {condition.label: sample.episodes for condition, sample in samples.items()}
+
+
+def battery_conditions(
+    probes: Sequence[str | Definition] | None, drawing: Drawing
+) -> list[Condition]:
+    built_in = read_probes(_built_in("battery").PROBES)
+    chosen = list(built_in) if probes is None else [probes] if isinstance(probes, str) else probes
+    if not chosen:
+        raise UserError("The list of probes is empty. Give one or more.")
+    own = read_probes([probe for probe in chosen if not isinstance(probe, str)])
+    names = [probe if isinstance(probe, str) else probe["name"] for probe in chosen]
+    for name, probe in own.items():
+        if built_in.get(name, probe) != probe:
+            raise UserError(f"2 probes are named {name!r}. Give each its own name.")
+    return probe_conditions(built_in | own, names, drawing.layers)
+
+
+def built_in_sweeps() -> list[str]:
+    return list(_built_in("sweep").SWEEPS)
+
+
+def _built_in(command: str) -> Any:
+    # Users edit PROBES and SWEEPS in the commands' files, which are thus data, like configs.
+    return import_module(f"mlc_lab.scripts.eval.{command}")
+
+
+def _evaluate(
+    run: Run, conditions: Sequence[Condition], episodes: int, drawing: Drawing, design: Definition
+) -> Result:
+    training = drawing.training
+    samples = drawing.sample(conditions, episodes, run.seed, run.vocabulary)
+    for condition, sample in samples.items():
+        if condition.design and (planting := condition.design.planting):
+            sample.record["rules_like_it_in_training"] = training.count_like(planting.entries)
+
+    def analyse(findings: Findings) -> Findings:
+        measures = [_what_came_out(condition.label, s) for condition, s in samples.items()]
+        tables = {"measures.csv": measures, "accuracy.csv": accuracy_table(findings.summaries)}
+        return findings.with_files({name: as_csv(table) for name, table in tables.items()})
+
+    return run.evaluate(
+        Experiment(
+            {condition: sample.episodes for condition, sample in samples.items()},
+            design={
+                **design,
+                "sampler": drawing.sampler,
+                "exclude": drawing.exclude,
+                "training_data": list(map(paths.portable, drawing.training_data)),
+                "training_grammars": len(training.grammars),
+                "vocabulary": {"words": run.vocabulary.words, "colours": run.vocabulary.colours},
+            },
+            records={condition: sample.record for condition, sample in samples.items()},
+            analyse=analyse,
+        )
+    )
+
+
+def _what_came_out(label: str, sample: Sample) -> dict[str, object]:
+    """Means over queries and over rules, so that a reader sees what else moved."""
+    grammars = [(e, e.grammar) for e in sample.episodes if e.grammar]
+    queries = [(q, measure(g.parse(q.input))) for e, g in grammars for q in e.queries]
+    rules = [rule for _, grammar in grammars for rule in grammar.operators]
+    kinds = Counter(letter for rule in rules for letter in form_of(rule))
+    means = {
+        "support_pairs": [len(episode.support) for episode in sample.episodes],
+        "input_length": [len(query.input) for query, _ in queries],
+        "output_length": [len(query.output) for query, _ in queries],
+        **{name: [getattr(m, name) for _, m in queries] for name in Measures._fields},
+        "share_unary_rules": [len(rule.variables) == 1 for rule in rules],
+        "share_span_arguments": [True] * kinds["x"] + [False] * kinds["u"],
+        "slots_per_rule": [len(rule.slots) for rule in rules],
+    }
+    return {
+        "condition": label,
+        "episodes": len(sample.episodes),
+        "queries": len(queries),
+        "share_redrawn": sample.record["share_redrawn"],
+        **{name: round(fmean(values), 3) if values else None for name, values in means.items()},
+    }

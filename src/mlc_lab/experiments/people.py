@@ -1,0 +1,199 @@
+"""Level 2: the human study's tasks, and a learner beside its participants."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from math import prod
+from pathlib import Path
+from statistics import fmean
+from typing import Unpack
+
+from mlc_lab.base import paths
+from mlc_lab.base.errors import IncompleteError, UserError, naming
+from mlc_lab.base.randomness import stream
+from mlc_lab.data.episodes import Episode
+from mlc_lab.data.human_study import UNUSED_COLOUR, Naming, draw_naming, few_shot_episode
+from mlc_lab.designs.conditions import Condition
+from mlc_lab.evidence.biases import run_bias_probes
+from mlc_lab.evidence.entrants import SHUFFLED, Entrant
+from mlc_lab.evidence.errors import ERROR_TYPES
+from mlc_lab.evidence.evaluation import Experiment, Findings, as_shown_to
+from mlc_lab.evidence.intervals import accuracy_interval
+from mlc_lab.evidence.people import People, chances_from_one_answer, correlation_or_none
+from mlc_lab.evidence.results import Result
+from mlc_lab.evidence.scoring import as_seen_by, score
+from mlc_lab.evidence.tables import Row, as_csv
+from mlc_lab.experiments.running import Models, Options, Run, check_count
+from mlc_lab.grammar.examples import Example, Words
+from mlc_lab.learners.protocol import OK, UNASKED, Answer, GivesProbabilities
+
+EXPERIMENT, NAMINGS = "human", 100
+PEOPLE, UNIFORM = "people", "uniform guessing"
+_CAP = 10
+
+Table = list[dict[str, object]]
+
+
+def human(
+    models: Models,
+    out_dir: str | Path,
+    *,
+    data: str | Path | None = None,
+    namings: int = NAMINGS,
+    **options: Unpack[Options],
+) -> Result:
+    """`mlc-score human`. With `data`, a folder of the participants' answers, it compares."""
+    check_count("namings", namings)
+    people = People.read(Path(data).expanduser()) if data is not None else None
+    run, study = Run(models, out_dir, **options), few_shot_episode()
+    if PEOPLE in (entrant.label for entrant in run.entrants):
+        raise UserError(f"The label {PEOPLE!r} is kept for the participants. Choose another.")
+    placeholders = sorted(study.words()), [*sorted(study.colours()), UNUSED_COLOUR]
+    names = [
+        draw_naming(*placeholders, run.vocabulary, stream(run.seed, EXPERIMENT, "few_shot", index))
+        for index in range(namings)
+    ]
+    episodes = [
+        replace(study.rename(*n), id=f"naming_{i:04}") for i, n in enumerate(names, start=1)
+    ]
+
+    def analyse(findings: Findings) -> Findings:
+        complete = {row["model"] for row in findings.rows}
+        if others := complete - {entrant.label for entrant in run.entrants}:
+            raise UserError(
+                f"{run.out_dir} also holds the model {min(others)!r}, and the comparison with "
+                "people is made anew each time. Add it to --models, or choose another --out-dir."
+            )
+        entrants = [entrant for entrant in run.entrants if entrant.label in complete]
+        tables: dict[str, Table] = {"items": [], "people": [], "biases": []}
+        if people:
+            _add_people(tables, people)
+        for entrant in entrants:
+            rows = [row for row in findings.rows if row["model"] == entrant.label]
+            with naming(f"The model {entrant.label!r}"):
+                _add_learner(tables, entrant, rows, names, people)
+                if entrant.identity.get("control") != "oracle" and not entrant.identity.get(
+                    SHUFFLED
+                ):
+                    shown = run_bias_probes(
+                        partial(_ask, entrant), run.vocabulary, namings, run.seed
+                    )
+                    tables["biases"] += _bias_rows(entrant.label, shown)
+        return findings.with_files({f"{name}.csv": as_csv(t) for name, t in tables.items() if t})
+
+    condition = Condition(EXPERIMENT, "few_shot", decoder_cap=_CAP)
+    design = {"people": paths.portable(data) if data is not None else None}
+    return run.evaluate(Experiment({condition: episodes}, design=design, analyse=analyse))
+
+
+def _add_people(tables: Mapping[str, Table], people: People) -> None:
+    by_item = people.accuracy_by_item()
+    tables["items"].extend(_item_rows(PEOPLE, by_item, None))
+    tables["biases"].extend(_bias_rows(PEOPLE, people.biases))
+    tables["people"].append(_comparison(PEOPLE, by_item, people.error_types()))
+    sizes = {"answers": sum(people.answers.values()), "symbols": people.symbols}
+    uniform = {"lapse": 1.0, "log_likelihood": round(people.uniform_log_likelihood(), 1)}
+    tables["people"].append({"model": UNIFORM, **uniform, **sizes})
+
+
+def _add_learner(
+    tables: Mapping[str, Table],
+    entrant: Entrant,
+    rows: Sequence[Row],
+    names: Sequence[Naming],
+    people: People | None,
+) -> None:
+    queries = few_shot_episode().queries
+    by_item = [
+        fmean(int(row["correct"]) for row in rows[i :: len(queries)]) for i in range(len(queries))
+    ]
+    sampled = None
+    if isinstance(entrant.learner, GivesProbabilities):
+        chances = _chances(entrant, rows, names, queries)
+        sampled = [fmean(prod(naming[i]) for naming in chances) for i in range(len(queries))]
+    tables["items"].extend(_item_rows(entrant.label, by_item, sampled))
+    if people is None:
+        return
+    lapse, log_likelihood = people.fit_lapse(_chances(entrant, rows, names, list(people.answers)))
+    errors = Counter(row["error_type"] for row in rows if row["error_type"])
+    theirs = people.accuracy_by_item()
+    tables["people"].append(
+        _comparison(entrant.label, by_item, errors)
+        | {
+            "correlation": correlation_or_none(by_item, theirs),
+            "sampled_accuracy": fmean(sampled) if sampled else None,
+            "sampled_correlation": correlation_or_none(sampled, theirs) if sampled else None,
+            "lapse": lapse,
+            "log_likelihood": round(log_likelihood, 1),
+            "likelihood_from": "probabilities" if sampled else "its one answer",
+        }
+    )
+
+
+def _chances(
+    entrant: Entrant, rows: Sequence[Row], names: Sequence[Naming], pairs: Sequence[Example]
+) -> list[list[list[float]]]:
+    """For each naming and pair, the learner's chance of each symbol of the output."""
+    asking = replace(few_shot_episode(), queries=tuple(pairs))
+    shown = [given for _, given in as_shown_to(entrant, [asking.rename(*n) for n in names])]
+    if isinstance(learner := entrant.learner, GivesProbabilities):
+        outputs = [pair.output for episode in shown for pair in episode.queries]
+        flat = learner.symbol_probabilities([episode.task for episode in shown], outputs)
+        return [flat[start : start + len(pairs)] for start in range(0, len(flat), len(pairs))]
+    ids = dict.fromkeys(row["episode"] for row in rows)
+    answers = {
+        (row["episode"], row["input"]): Answer(tuple(row["prediction"].split()), row["status"])
+        for row in rows
+    }
+    return [
+        [chances_from_one_answer(answers[id, " ".join(q.input)], q.output) for q in episode.queries]
+        for id, episode in zip(ids, shown, strict=True)
+    ]
+
+
+def _ask(entrant: Entrant, episodes: Sequence[Episode]) -> list[tuple[Episode, Words | None]]:
+    spelt = as_seen_by(entrant.learner, episodes, entrant.label)
+    answers = [predictions[0].answer for predictions in score(entrant.learner, spelt, _CAP)]
+    if any(answer.status == UNASKED for answer in answers):
+        raise IncompleteError("Some of the bias probes were not answered.")
+    return [(e, a.words if a.status == OK else None) for e, a in zip(spelt, answers, strict=True)]
+
+
+def _comparison(model: str, by_item: Sequence[float], errors: Counter[str]) -> dict[str, object]:
+    lengths = [len(query.output) for query in few_shot_episode().queries]
+    longest = [a for a, length in zip(by_item, lengths, strict=True) if length == max(lengths)]
+    later = ("correlation", "sampled_accuracy", "sampled_correlation", "lapse", "log_likelihood")
+    return {
+        "model": model,
+        "accuracy": fmean(by_item),
+        "accuracy_on_longest": fmean(longest),
+        **dict.fromkeys((*later, "likelihood_from", "answers", "symbols")),
+        **{
+            kind: round(errors[kind] / errors.total(), 4) if errors else None
+            for kind in ERROR_TYPES
+        },
+    }
+
+
+def _item_rows(
+    model: str, by_item: Sequence[float], sampled: Sequence[float] | None
+) -> Iterator[dict[str, object]]:
+    for index, query in enumerate(few_shot_episode().queries):
+        yield {
+            "model": model,
+            "input": " ".join(query.input),
+            "target": " ".join(query.output),
+            "accuracy": round(by_item[index], 4),
+            "sampled_accuracy": round(sampled[index], 4) if sampled else None,
+        }
+
+
+def _bias_rows(model: str, shown: Mapping[tuple[str, str], Sequence[bool]]) -> Table:
+    rows: Table = []
+    for (task, bias), marks in shown.items():
+        low, high = accuracy_interval(marks, [1] * len(marks))
+        counts = {"shown": sum(marks), "of": len(marks), "share": round(fmean(marks), 4)}
+        ends = {"ci_low": round(low, 4), "ci_high": round(high, 4)}
+        rows.append({"model": model, "task": task, "bias": bias, **counts, **ends})
+    return rows

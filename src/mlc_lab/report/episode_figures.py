@@ -1,0 +1,61 @@
+"""An episode as a figure: its grammar, its support, and some queries beside their parse."""
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from mlc_lab.data.episodes import Episode
+from mlc_lab.grammar.examples import Words
+from mlc_lab.grammar.grammars import Grammar
+from mlc_lab.plots import episodes as drawing
+from mlc_lab.plots.palette import token_styles
+
+
+def episode_figure(episode: Episode, queries: int = 2) -> Figure:
+    """The episode as coloured circles, with that many of its queries beside their parse."""
+    figure = Figure()
+    axes = figure.add_axes((0, 0, 1, 1))
+    right, bottom = draw_episode(axes, episode, queries)
+    fit_to_lines(figure, axes, right, bottom)
+    return figure
+
+
+def draw_episode(axes: Axes, episode: Episode, queries: int) -> tuple[float, float]:
+    grammar, asked = episode.grammar, episode.queries[:queries]
+    rules = grammar.rules if grammar else ()
+    tokens = token_styles(episode.colours().union(*(rule.colours for rule in rules)))
+    x = 0.0
+    if rules:
+        heading(axes, x, 0, "Hidden grammar")
+        for row, rule in enumerate(rules, start=1):
+            drawing.write(axes, x, row, str(rule))
+        x += 1.2 + drawing.CHARACTER_WIDTH * max(14, *(len(str(rule)) for rule in rules))
+    heading(axes, x, 0, "Support")
+    x = 1.2 + max(x + 3, drawing.draw_pairs(axes, x, 1, episode.support, tokens))
+    heading(axes, x, 0, "Queries, and how the grammar reads them" if grammar else "Queries")
+    right, y = x + 14, 1.0
+    for query in asked:
+        if grammar:
+            tree = grammar.parse(query.input)
+            parts = _outputs_of_parts(grammar, query.input)
+            edge, y = drawing.draw_parse(axes, x, y, query.input, tree, parts, tokens)
+        else:
+            edge, y = drawing.draw_pairs(axes, x, y, [query], tokens), y + 1
+        right, y = max(right, edge), y + 0.5
+    return right, max(y - 0.5, 1 + len(rules), 1 + len(episode.support))
+
+
+def heading(axes: Axes, x: float, y: float, text: str) -> None:
+    drawing.write(axes, x, y, text, family="sans-serif", weight="bold", fontsize=9)
+
+
+def fit_to_lines(figure: Figure, axes: Axes, right: float, bottom: float) -> None:
+    axes.set(xlim=(-0.5, right + 0.5), ylim=(bottom, -1))
+    axes.axis("off")
+    figure.set_size_inches(
+        (right + 1) * drawing.INCHES_PER_LINE, (bottom + 1) * drawing.INCHES_PER_LINE
+    )
+
+
+def _outputs_of_parts(grammar: Grammar, words: Words) -> dict[Words, Words]:
+    spans = (words[slice(*node.input_span)] for node in grammar.parse(words).walk())
+    return {span: grammar.interpret(span) for span in spans}

@@ -1,0 +1,104 @@
+"""Wrong answers to browse, as plain data for the page's script."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from mlc_lab.data.episodes import Episode
+from mlc_lab.evidence.marks import by_model_and_condition
+from mlc_lab.evidence.tables import Row
+from mlc_lab.grammar.examples import Words
+from mlc_lab.grammar.grammars import Grammar, NoParseError, TooLongError
+from mlc_lab.grammar.trees import Node
+from mlc_lab.plots.palette import token_styles
+
+_LONGEST_REPLY = 2000
+
+
+class Failures:
+    def __init__(self, per_condition: int) -> None:
+        self._per_condition = per_condition
+        self._cases: list[dict[str, Any]] = []
+        # The cells of a sweep share their supports, which the page then holds once.
+        self._supports: dict[tuple[Any, ...], int] = {}
+        self._colours: set[str] = set()
+
+    def add(
+        self,
+        title: str,
+        episodes: Mapping[str, Sequence[Episode]],
+        rows: Sequence[Row],
+        models: Collection[str],
+    ) -> None:
+        for model, conditions in by_model_and_condition(rows).items():
+            for condition, own in conditions.items() if model in models else ():
+                by_id = {episode.id: episode for episode in episodes[condition]}
+                for row in self._choose(own):
+                    self._add(title, by_id[row["episode"]], row)
+
+    def as_data(self) -> dict[str, Any]:
+        tokens = token_styles(self._colours)
+        return {
+            "cases": self._cases,
+            "supports": list(self._supports),
+            "tokens": list(tokens.items()),
+        }
+
+    def _choose(self, rows: Sequence[Row]) -> list[Row]:
+        """Determined queries first, and then as many kinds of error and episodes as can be."""
+        waiting = [row for row in rows if row["correct"] == "0"]
+        chosen: list[Row] = []
+
+        def likeness(row: Row) -> tuple[object, ...]:
+            repeats = (
+                sum(row.get(k) == c.get(k) for c in chosen) for k in ("error_type", "episode")
+            )
+            return row["determined"] != "1", *repeats
+
+        while waiting and len(chosen) < self._per_condition:
+            chosen.append(min(waiting, key=likeness))
+            waiting.remove(chosen[-1])
+        return chosen
+
+    def _add(self, title: str, episode: Episode, row: Row) -> None:
+        support = tuple((" ".join(pair.input), " ".join(pair.output)) for pair in episode.support)
+        rules = tuple(map(str, episode.grammar.rules)) if episode.grammar else ()
+        typed = {" ".join(q.input).casefold(): q.input for q in episode.queries}
+        parse = _parse_lines(episode.grammar, typed[row["input"].casefold()])
+        self._colours.update(episode.colours(), f"{row['target']} {row['prediction']}".split())
+        self._colours.update(colour for *_, output in parse for colour in output.split())
+        keys = (
+            "model",
+            "condition",
+            "episode",
+            "input",
+            "target",
+            "prediction",
+            "status",
+            "determined",
+        )
+        self._cases.append(
+            {
+                **{key: row[key] for key in keys},
+                "test": title,
+                "error": row.get("error_type") or "other",
+                "reply": row.get("reply", "")[-_LONGEST_REPLY:],
+                "support": self._supports.setdefault((support, rules), len(self._supports)),
+                "parse": parse,
+            }
+        )
+
+
+def _parse_lines(grammar: Grammar | None, words: Words) -> list[tuple[int, str, str]]:
+    """The depth, the words and the output of each node."""
+
+    def lines(node: Node, depth: int) -> list[tuple[int, str, str]]:
+        assert grammar is not None
+        span = words[slice(*node.input_span)]
+        own = depth, " ".join(span), " ".join(grammar.interpret(span))
+        return [own, *(line for child in node.children for line in lines(child, depth + 1))]
+
+    with suppress(NoParseError, TooLongError):
+        if grammar:
+            return lines(grammar.parse(words), 0)
+    return []

@@ -1,0 +1,100 @@
+"""Each learner's score and verdict on each test."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mlc_lab.data.episodes import Episode
+from mlc_lab.evidence import consistency
+from mlc_lab.evidence.entrants import IDEALS, SHORTCUTS
+from mlc_lab.evidence.marks import Marks, Score, seeds_by_condition, where
+from mlc_lab.evidence.tables import Row
+from mlc_lab.report.sections import Section
+from mlc_lab.report.verdicts import Verdict, judge
+
+
+class Outcome(NamedTuple):
+    model: str
+    overall: Score
+    determined: Score | None
+    verdict: Verdict
+
+    @property
+    def shown(self) -> Score:
+        return self.determined or self.overall
+
+
+@dataclass(frozen=True)
+class Test:
+    condition: str
+    expect: str | None
+    outcomes: Mapping[str, Outcome]
+
+    @property
+    def ideal(self) -> Outcome | None:
+        return self._best(IDEALS[::-1])
+
+    @property
+    def shortcut(self) -> Outcome | None:
+        return self._best(SHORTCUTS)
+
+    def _best(self, models: Sequence[str]) -> Outcome | None:
+        present = [self.outcomes[model] for model in models if model in self.outcomes]
+        return max(present, key=lambda o: (o.shown.value, o.overall.value), default=None)
+
+
+def judge_section(
+    section: Section,
+    episodes: Mapping[str, Sequence[Episode]],
+    rows: Sequence[Row],
+    threshold: float,
+) -> list[Test]:
+    """Under a change, a query counts as right only if it is so before and in every variant."""
+    grouped = seeds_by_condition(rows)
+    is_consistency = section.experiment == consistency.EXPERIMENT
+    changed = (
+        seeds_by_condition(consistency.consistency_rows(rows, episodes)) if is_consistency else {}
+    )
+
+    def outcome(model: str, condition: str) -> Outcome:
+        seeds, column = grouped[model][condition], "correct"
+        if condition in changed.get(model, ()):
+            seeds, column = consistency.once_per_query(changed[model][condition]), "always_right"
+        overall = Marks.of(seeds, column).score()
+        assert overall is not None
+        determined = Marks.of(where(seeds, "determined"), column).score()
+        return Outcome(model, overall, determined, judge(determined, threshold))
+
+    tests = [
+        Test(c, settings.get("expect"), {m: outcome(m, c) for m in grouped if c in grouped[m]})
+        for c, settings in section.run["settings"].items()
+    ]
+    return [test for test in tests if test.outcomes]
+
+
+def drop(outcome: Outcome, baselines: Mapping[str, Outcome]) -> float | None:
+    """How far it lies below the learner's own validation score, on determined queries."""
+    baseline = baselines.get(outcome.model)
+    if baseline is None or baseline is outcome or not (baseline.determined and outcome.determined):
+        return None
+    return baseline.determined.value - outcome.determined.value
+
+
+def verdict_rows(
+    title: str, tests: Sequence[Test], baselines: Mapping[str, Outcome]
+) -> list[dict[str, object]]:
+    def numbers(score: Score | None, prefix: str) -> dict[str, object]:
+        names = ("episodes", "queries", "score", "ci_low", "ci_high")
+        return {prefix + name: score and score[index] for index, name in enumerate(names)}
+
+    return [
+        {
+            **{"experiment": title, "condition": test.condition, "model": outcome.model},
+            **{"verdict": outcome.verdict.word, "why": outcome.verdict.why, "expect": test.expect},
+            **numbers(outcome.determined, "determined_"),
+            **numbers(outcome.overall, "all_"),
+            "drop": drop(outcome, baselines),
+        }
+        for test in tests
+        for outcome in test.outcomes.values()
+    ]

@@ -1,0 +1,135 @@
+"""The tables that stand beside a section's verdicts."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from mlc_lab.evidence.comparisons import compare
+from mlc_lab.evidence.errors import ERROR_TYPES
+from mlc_lab.evidence.marks import model_of, seed_groups
+from mlc_lab.evidence.summaries import Summary
+from mlc_lab.evidence.tables import Row
+from mlc_lab.report.sections import Labels, Section
+
+
+class Table(NamedTuple):
+    name: str
+    caption: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int = 1
+
+
+def percent(share: float | str | None) -> str:
+    return "" if share is None or share == "" else f"{float(share):.1%}"
+
+
+def with_interval(value: float | None, low: float | None, high: float | None) -> str:
+    return (
+        ""
+        if value is None or low is None or high is None
+        else f"{value:.1%} ({100 * low:.1f} to {100 * high:.1f})"
+    )
+
+
+def side_tables(
+    section: Section,
+    labels: Labels,
+    rows: Sequence[Row],
+    summaries: Sequence[Summary],
+    learners: Collection[str],
+) -> list[Table]:
+    own = [row for row in rows if row["model"] in learners or model_of(row["model"]) in learners]
+    tables = [
+        *_consistency(summaries),
+        *_people(section, labels),
+        _seeds(summaries),
+        _errors(own),
+        _comparisons(own),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def _errors(rows: Sequence[Row]) -> Table:
+    counts = Counter((row["model"], row["error_type"]) for row in rows if row.get("error_type"))
+    models = list(dict.fromkeys(model for model, _ in counts))
+    body = [
+        [kind.replace("_", " "), *(f"{counts[m, kind]:,}" for m in models)] for kind in ERROR_TYPES
+    ]
+    return Table("errors", "Wrong answers by kind", ["error", *models], body if models else [])
+
+
+def _comparisons(rows: Sequence[Row]) -> Table:
+    body = [
+        [
+            *(c.condition, f"{c.model_a} less {c.model_b}"),
+            f"{100 * c.difference:+.1f} ({100 * c.ci_low:+.1f} to {100 * c.ci_high:+.1f})",
+            f"{c.p_holm:.2g}" if c.p_holm >= 0.001 else "<0.001",
+        ]
+        for c in compare(rows)
+    ]
+    header = ("condition", "models", "points (95% interval)", "p, after Holm")
+    return Table("comparisons", "Differences in accuracy, paired by episode", header, body, 2)
+
+
+def _seeds(summaries: Sequence[Summary]) -> Table:
+    accuracies = {(s.model, s.condition): s.accuracy for s in summaries}
+    groups = seed_groups(s.model for s in summaries if s.seeds == 1)
+    body = [
+        [
+            *(s.model, s.condition, percent(s.accuracy), percent(s.seed_sd)),
+            ", ".join(percent(accuracies[label, s.condition]) for label in groups[s.model]),
+        ]
+        for s in summaries
+        if s.seed_sd is not None
+    ]
+    return Table(
+        "seeds", "Accuracy across seeds", ("model", "condition", "mean", "SD", "seeds"), body, 2
+    )
+
+
+def _consistency(summaries: Sequence[Summary]) -> Iterator[Table]:
+    cells = {
+        (s.condition, s.model): with_interval(
+            s.consistency, s.consistency_ci_low, s.consistency_ci_high
+        )
+        for s in summaries
+        if s.consistency is not None
+    }
+    changes, models = (list(dict.fromkeys(key[side] for key in cells)) for side in (0, 1))
+    body = [[change, *(cells.get((change, model), "") for model in models)] for change in changes]
+    yield Table("same", "Answers that stay the same, right or wrong", ["change", *models], body)
+
+
+def _people(section: Section, labels: Labels) -> Iterator[Table]:
+    def merged(name: str) -> list[Row]:
+        return [
+            row | {"model": labels.of(r, row["model"])} if row["model"] in r.run["models"] else row
+            for r in section.results
+            if name in r.run.get("more_files", ())
+            for row in r.table(name)
+        ]
+
+    def decimal(text: str, digits: int) -> str:
+        return text and f"{float(text):.{digits}f}"
+
+    by_model = {
+        row["model"]: [
+            *(row["model"], percent(row["accuracy"]), decimal(row["correlation"], 2)),
+            *(percent(row["sampled_accuracy"]), decimal(row["lapse"], 3)),
+            decimal(row["log_likelihood"], 1),
+        ]
+        for row in merged("people.csv")
+    }
+    header = ("", "accuracy", "r by item", "sampling", "lapse", "log-likelihood")
+    yield Table(
+        "people", "Beside the participants of Lake & Baroni (2023)", header, list(by_model.values())
+    )
+    counts = {
+        (r["task"], r["bias"], r["model"]): f"{r['shown']} of {r['of']}"
+        for r in merged("biases.csv")
+    }
+    models = list(dict.fromkeys(model for *_, model in counts))
+    tasks = dict.fromkeys(key[:2] for key in counts)
+    body = [[*task, *(counts.get((*task, model), "") for model in models)] for task in tasks]
+    yield Table("biases", "Answers that show a human bias", ["task", "bias", *models], body, 2)

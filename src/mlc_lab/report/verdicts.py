@@ -1,0 +1,33 @@
+"""From a score on determined queries to one word."""
+
+from math import ceil, log
+from typing import Literal, NamedTuple
+
+from mlc_lab.evidence.marks import Score
+
+THRESHOLD = 0.9
+
+
+class Verdict(NamedTuple):
+    word: Literal["holds", "fails", "unclear"]
+    why: str = ""
+
+
+def judge(determined: Score | None, threshold: float = THRESHOLD) -> Verdict:
+    """
+    >>> judge(Score(20, 200, 1.0, 0.83, 1.0))
+    Verdict(word='unclear', why='too few episodes: 20, and a perfect score needs 36')
+    """
+    if determined is None:
+        return Verdict("unclear", "no determined queries")
+    if determined.low > threshold:
+        return Verdict("holds")
+    if determined.high < threshold:
+        return Verdict("fails")
+    needed = ceil(log(0.025) / log(threshold))
+    reason = (
+        f"a perfect score needs {needed}"
+        if determined.episodes < needed
+        else "the score is near the threshold"
+    )
+    return Verdict("unclear", f"too few episodes: {determined.episodes}, and {reason}")
