@@ -51,6 +51,14 @@ def small_dataset(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def drawing(small_dataset):
+    """Leaves out a small dataset's grammars, which are read much sooner than the benchmark's."""
+    from mlc_lab.experiments import Drawing
+
+    return Drawing(training_data=[small_dataset])
+
+
 TINY_MODELS = {
     "mlc_transformer": {
         "width": 16,

@@ -14,9 +14,10 @@ from mlc_lab.base.provenance import file_hash
 from mlc_lab.data.episodes import Episode
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.evidence import scoring
-from mlc_lab.evidence.evaluation import Entrant, evaluate
+from mlc_lab.evidence.entrants import Entrant
+from mlc_lab.evidence.evaluation import Experiment, evaluate
 from mlc_lab.evidence.oracle import Oracle
-from mlc_lab.evidence.result_folder import FILES
+from mlc_lab.evidence.results import FILES
 from mlc_lab.evidence.tables import format_csv, read_csv
 
 VALIDATION = Condition("validation", "validation")
@@ -46,7 +47,7 @@ class Copier:
 
 def run(learner, episodes, folder="out", label="copier", version="1", **options):
     entrants = [Entrant(label, learner, {"sha256": version})]
-    return evaluate(entrants, {VALIDATION: episodes}, Path(folder), seed=0, **options)
+    return evaluate(entrants, Experiment({VALIDATION: episodes}), Path(folder), **options).summaries
 
 
 def table(path):
@@ -90,11 +91,13 @@ def test_a_learner_that_breaks_the_protocol_is_told(replies):
 def test_oracle_confirms_the_shipped_targets_and_the_folder_has_its_format(capsys):
     score("--models", "oracle", "--out_dir", "out")
     assert "100.00%" in capsys.readouterr().out
-    assert sorted(path.name for path in Path("out").iterdir()) == sorted(FILES)
+    assert sorted(path.name for path in Path("out").iterdir()) == sorted(
+        [*FILES, "accuracy.pdf", "accuracy.png", "errors.csv"]
+    )
     header, summary = Path("out/summary.csv").read_text().splitlines()
-    assert header == "experiment,model,condition,episodes,queries,accuracy,ci_low,ci_high"
+    assert header.startswith("experiment,model,condition,episodes,queries,accuracy,ci_low,ci_high,")
     assert summary.startswith("validation,oracle,validation,200,2000,1.0,")
-    ends = list(map(float, summary.split(",")[-2:]))
+    ends = list(map(float, summary.split(",")[6:8]))
     assert ends == pytest.approx([0.025 ** (1 / 200), 1], abs=2e-4)
     predictions = table("out/predictions.csv")
     row = next(r for r in predictions if r["input"] == "fep fep gazzer")
@@ -133,11 +136,15 @@ def test_an_evaluation_killed_at_four_fifths_computes_only_the_rest(validation):
     with pytest.raises(KeyboardInterrupt):
         run(Copier(dies_at=165), validation)
     assert not any(Path("out", name).exists() for name in FILES)
-    with pytest.raises(UserError, match="unfinished run of other weights"):
-        run(Copier(), validation, version="2")
+    with pytest.raises(UserError, match="unfinished run whose episode 000001"):
+        run(Copier(), validation[1:])
+    shutil.copytree("out", "changed")
+    changed = Copier()
+    run(changed, validation, "changed", version="2")
+    assert changed.asked == 200
     again = Copier()
     run(again, validation)
-    assert again.asked == 40
+    assert again.asked == 35
     assert contents("out") == contents("whole")
 
 
@@ -226,7 +233,9 @@ def test_new_weights_at_the_same_path_are_never_scored_stale(root, small_dataset
     before = contents("out")
     score(*arguments)
     shutil.copy(root / "out_models/relational.pt", "net.pt")
-    assert "other weights under the name 'net'" in refusal(main, "validation", *arguments)
+    assert "other weights, code or settings under the name 'net'" in refusal(
+        main, "validation", *arguments
+    )
     assert contents("out") == before
     score(*arguments, "--overwrite")
     assert file_hash(Path("net.pt")) in Path("out/run.json").read_text()
@@ -309,4 +318,4 @@ def test_caveats_are_printed_for_every_model_in_the_table(capsys):
         score("--validation=e.txt", "--models", model, "--out-dir=out")
     printed = capsys.readouterr().out
     assert "lstm: trained on renamed episodes" in printed
-    assert "oracle: the status of 1 of its wrong answers is no_grammar" in printed
+    assert "oracle: the status of 1 of its answers (100.0%) is no_grammar" in printed

@@ -10,6 +10,7 @@ from mlc_lab.scripts import figures
 from mlc_lab.scripts.eval.score import main as score
 
 import mlc_lab
+import mlc_lab.experiments
 import mlc_lab.models
 from mlc_lab.base.provenance import file_hash
 
@@ -21,11 +22,27 @@ def table(path):
 
 
 def test_shipped_results_are_those_of_the_shipped_checkpoints(root):
-    shipped = root / "results" / "validation"
-    score(["validation", "--models", *MODELS, "oracle", "--out-dir", "out"])
-    models = json.loads((shipped / "run.json").read_text())["models"]
-    for name in MODELS:
-        assert models[name]["identity"]["sha256"] == file_hash(root / "out_models" / f"{name}.pt")
+    shipped = root / "results" / "suite" / "validation"
+    score(
+        [
+            "validation",
+            "--models",
+            *MODELS,
+            "ideal_open",
+            "word_by_word",
+            "nearest",
+            "--out-dir",
+            "out",
+        ]
+    )
+    hashes = {name: file_hash(root / "out_models" / f"{name}.pt") for name in MODELS}
+    runs = [*root.glob("results/suite/*/run.json"), root / "results/benchmark_analysis/run.json"]
+    assert len(runs) == 17
+    for run in runs:
+        models = json.loads(run.read_text())["models"]
+        assert {name: models[name]["identity"]["sha256"] for name in MODELS} == hashes
+    page = (root / "results/report/index.html").read_text()
+    assert all(digest[:12] in page for digest in hashes.values())
     assert models["transformer"]["model_config"]["support_sees_query"]
     now, then = (
         {row["model"]: float(row["accuracy"]) for row in table(folder / "summary.csv")}
@@ -37,13 +54,17 @@ def test_shipped_results_are_those_of_the_shipped_checkpoints(root):
     assert now["relational"] >= 0.90
     assert now["lstm"] >= 0.55
     readme = (root / "README.md").read_text()
-    assert all(f"{accuracy:.2%}" in readme for accuracy in then.values())
+    assert all(f"{accuracy:.2%}" in readme for accuracy in (then[name] for name in MODELS))
 
 
+@pytest.mark.slow
 def test_figures_are_redrawn_from_the_results(root):
     figures.main(["--results", str(root / "results"), "--out-dir", "drawn"])
     drawn = {path.name for path in Path("drawn").iterdir()}
-    assert drawn == {path.name for path in (root / "figures").iterdir()} - {"README.md"}
+    assert drawn == {path.name for path in (root / "figures").iterdir()} - {
+        "README.md",
+        "report.png",
+    }
 
 
 @pytest.mark.parametrize(
@@ -52,6 +73,9 @@ def test_figures_are_redrawn_from_the_results(root):
         "train --help",
         "eval.score validation --help",
         "eval.score validation --models oracle --out-dir out",
+        "eval.battery --preview --probes swap_span --exclude none",
+        "eval.sweep --preview --sweep nprims --exclude none",
+        "eval.report --help",
         "generate --data_dir d --nsamp_train 2 --nsamp_val 2",
     ],
 )
@@ -66,6 +90,36 @@ def test_what_needs_no_network_does_not_import_torch(command):
 def test_the_public_names():
     assert " ".join(mlc_lab.__all__) == "Example Learner NoAnswer Task UserError Vocabulary Words"
     assert " ".join(mlc_lab.models.__all__) == "Architecture ModelConfig padded"
+    assert " ".join(mlc_lab.experiments.__all__) == (
+        "Drawing Result battery consistency episode_figure human sample_probe sample_sweep "
+        "structure suite sweep validation write_report"
+    )
+
+
+def test_shipped_probe_episodes_are_what_the_sampler_gives(root):
+    shipped = mlc_lab.experiments.Result(root / "results/suite/battery").episodes()
+    drawing = mlc_lab.experiments.Drawing(exclude="none")
+    for name, episodes in shipped.items():
+        assert mlc_lab.experiments.sample_probe(name, 2, drawing=drawing) == episodes[:2]
+
+
+@pytest.mark.slow
+def test_the_notebook_runs_without_data_or_checkpoints(root):
+    import nbformat
+    from nbclient import NotebookClient
+
+    notebook = nbformat.read(root / "sweeps_and_probes_demo.ipynb", as_version=4)
+    notebook.cells.append(
+        nbformat.v4.new_code_cell("import sys; assert 'torch' not in sys.modules")
+    )
+    # Over files, so that the kernel opens no port.
+    client = NotebookClient(notebook, timeout=120)
+    client.km = client.create_kernel_manager()
+    client.km.transport = "ipc"
+    client.execute(cleanup_kc=True)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert sum("image/png" in output.get("data", ()) for output in outputs) >= 4
+    assert not Path("datasets").exists()
 
 
 @pytest.mark.slow
@@ -92,3 +146,16 @@ def test_an_installed_copy_scores_in_an_empty_folder(root, tmp_path, source):
     arguments = ["validation", "--models", "transformer", "lstm", "--out-dir", "out"]
     run(tmp_path / "env/bin/mlc-score", *arguments, cwd="empty")
     assert [row["queries"] for row in table("empty/out/summary.csv")] == ["2000", "2000"]
+    arguments = [
+        "--probes",
+        "keep_left",
+        "--episodes",
+        "3",
+        "--models",
+        "lstm",
+        "--out-dir",
+        "probed",
+    ]
+    run(tmp_path / "env/bin/mlc-battery", *arguments, cwd="empty")
+    run(tmp_path / "env/bin/mlc-report", "out", "probed", "--out-dir", "report", cwd="empty")
+    assert "keep_left" in Path("empty/report/index.html").read_text()

@@ -14,6 +14,8 @@ from types import ModuleType
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.provenance import file_hash
 
+_added_folders: list[str] = []
+
 
 def import_class(reference: str) -> type:
     location, _, name = reference.rpartition(":")
@@ -67,6 +69,25 @@ def _import_file(path: Path) -> ModuleType:
     assert spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     # As under `python file.py`, the file may import its neighbours.
-    sys.path.append(str(path.resolve().parent))
+    folder = str(path.resolve().parent)
+    _forget_earlier_neighbours()
+    if folder not in sys.path:
+        sys.path.append(folder)
+        _added_folders.append(folder)
     spec.loader.exec_module(module)
     return module
+
+
+def _forget_earlier_neighbours() -> None:
+    """Or two learners, each with a `model.py` beside it, would both run the first one's."""
+    while _added_folders:
+        folder = _added_folders.pop()
+        with suppress(ValueError):
+            sys.path.remove(folder)
+        for name, module in list(sys.modules.items()):
+            top, file = (
+                Path(folder, name.partition(".")[0]),
+                getattr(module, "__dict__", {}).get("__file__") or "",
+            )
+            if Path(file) == top.with_suffix(".py") or Path(file).is_relative_to(top):
+                del sys.modules[name]

@@ -19,7 +19,7 @@ from mlc_lab.grammar.trees import Node, measure
 _PLAIN_DRAWS_BEFORE_AIMING = 200
 _AIMED_DRAWS = 3000
 _PLAIN_DRAWS_WITHOUT_AIMING = 5000
-_PLAIN_DRAWS_FOR_A_PAIR_KNOWN_TO_EXIST = 200_000
+PLAIN_DRAWS_FOR_A_PAIR_KNOWN_TO_EXIST = 200_000
 _COST_OF_AN_AIMED_DRAW = 5
 
 
@@ -112,11 +112,11 @@ class PairDrawer:
 
     @staticmethod
     def _wait_for_a_pair(search: "_Search", draw: Callable[[], Words]) -> Example:
-        for _ in range(_PLAIN_DRAWS_FOR_A_PAIR_KNOWN_TO_EXIST):
+        for _ in range(PLAIN_DRAWS_FOR_A_PAIR_KNOWN_TO_EXIST):
             if pair := search.new_pair(draw()):
                 return pair
         raise UserError(
-            f"The original sampler drew {_PLAIN_DRAWS_FOR_A_PAIR_KNOWN_TO_EXIST:,} times without a "
+            f"The original sampler drew {PLAIN_DRAWS_FOR_A_PAIR_KNOWN_TO_EXIST:,} times without a "
             f"new pair with {search.wanted.parameters.describe_pairs()}. Use --sampler fast, "
             "which has the same distribution."
         )

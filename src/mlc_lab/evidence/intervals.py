@@ -48,8 +48,8 @@ def sign_flip_test(
 ) -> float:
     """The two-sided p-value of a lead, were the two models' scores in an episode exchangeable.
 
-    >>> round(sign_flip_test([1, 2, 1, 3], [10] * 4), 2)
-    0.12
+    >>> round(sign_flip_test([1, 2, 3], [10] * 3), 2)
+    0.25
     """
     leads, draws = np.array(lead, dtype=np.float64) / sum(asked), _DRAWS_FOR_A_COMPARISON
     blocks = _weights(len(leads), draws)

@@ -1,7 +1,7 @@
 """Each learner's score and verdict on each test."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mlc_lab.data.episodes import Episode
@@ -62,8 +62,11 @@ def judge_section(
             seeds, column = consistency.once_per_query(changed[model][condition]), "always_right"
         overall = Marks.of(seeds, column).score()
         assert overall is not None
-        determined = Marks.of(where(seeds, "determined"), column).score()
-        return Outcome(model, overall, determined, judge(determined, threshold))
+        marks = Marks.of(where(seeds, "determined"), column)
+        verdict = judge(marks.score(), threshold)
+        if verdict.why and not judge(replace(marks, seeds=()).score(), threshold).why:
+            verdict = verdict._replace(why=f"too few seeds: {len(seeds)}, and they differ")
+        return Outcome(model, overall, marks.score(), verdict)
 
     tests = [
         Test(c, settings.get("expect"), {m: outcome(m, c) for m in grouped if c in grouped[m]})

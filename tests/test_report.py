@@ -1,0 +1,166 @@
+import csv
+import gzip
+import shutil
+from pathlib import Path
+
+import pytest
+from mlc_lab.scripts.eval.report import main as report
+
+from mlc_lab import experiments
+from mlc_lab.evidence.marks import Score
+from mlc_lab.evidence.tables import read_csv
+from mlc_lab.learners.ideal import IdealOpen
+from mlc_lab.learners.shortcuts import Nearest, WordByWord
+from mlc_lab.report.verdicts import judge
+
+HOSTILE = "<script>window.ran=1</script>$x_=1+1"
+
+
+class Strange:
+    def answer(self, support, queries):
+        return [("<img/src=x/onerror=window.ran=1>", "</script>")] * len(queries)
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory, drawing):
+    folder = tmp_path_factory.mktemp("report")
+    probe = {"name": f"../{HOSTILE}", "entries": [["p1", "c1 c2"]], "expect": "fails"}
+    cells = [{"value": "$a_"}, {"value": "_b", "query": {"minlen": 3}}]
+    experiments.validation({"good": IdealOpen(), HOSTILE: Strange()}, folder / "in/a", limit=40)
+    for seed, learner in enumerate([Nearest(), WordByWord()]):
+        experiments.validation({f"seeded@{seed}": learner}, folder / f"in/seed{seed}", limit=40)
+    experiments.validation(
+        {"good": IdealOpen()}, folder / "in/shuffled", limit=40, shuffle_support=True
+    )
+    few = {"episodes": 5, "drawing": drawing}
+    experiments.battery(
+        {"good": IdealOpen(), HOSTILE: Strange()}, folder / "in/b", probes=[probe], **few
+    )
+    experiments.sweep(
+        {"good": IdealOpen()}, folder / "in/c", name="../$up_", definition={"cells": cells}, **few
+    )
+    experiments.consistency({"good": IdealOpen()}, folder / "in/d", limit=2, changes=["rename"])
+    report([str(folder / "in"), "--out-dir", str(folder / "out")])
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("score", "word", "why"),
+    [
+        (Score(36, 360, 1, 0.9026, 1), "holds", ""),
+        (Score(5, 50, 0.1, 0, 0.899), "fails", ""),
+        (Score(35, 350, 1, 0.9, 1), "unclear", "needs 36"),
+        (Score(99, 990, 0.9, 0.85, 0.94), "unclear", "near the threshold"),
+        (None, "unclear", "no determined queries"),
+    ],
+)
+def test_verdicts(score, word, why):
+    assert judge(score).word == word
+    assert why in judge(score).why
+
+
+def test_folders_merge_and_each_score_stands_beside_the_controls_and_its_drop(written):
+    rows = {(r["experiment"], r["model"]): r for r in read_csv(written / "out/tables/verdicts.csv")}
+    verdicts = {
+        model: row["verdict"]
+        for (experiment, model), row in rows.items()
+        if experiment == "validation"
+    }
+    failing = [HOSTILE, "good, shuffled support", "word_by_word", "nearest"]
+    assert verdicts.pop("seeded") == "unclear"
+    assert "too few seeds: 2" in rows["validation", "seeded"]["why"]
+    assert verdicts == {"good": "holds", "ideal_open": "holds", **dict.fromkeys(failing, "fails")}
+    probed = rows["battery", "good"]
+    assert (probed["verdict"], probed["expect"], probed["drop"]) == ("unclear", "fails", "0.0")
+    assert "a perfect score needs 36" in probed["why"]
+    own, there = (
+        float(rows[e, "word_by_word"]["determined_score"]) for e in ("validation", "battery")
+    )
+    assert float(rows["battery", "word_by_word"]["drop"]) == pytest.approx(own - there)
+
+
+def test_names_stay_text_and_inside_the_folder(written):
+    assert {path.name for path in written.iterdir()} == {"in", "out"}
+    assert "<script>window" not in (written / "out/index.html").read_text()
+    table = (written / "out/tables/battery.verdicts.tex").read_text()
+    assert r"\textless{}/script\textgreater{}\$x\_=1+1" in table
+    figures = {path.name for path in (written / "out/figures").glob("up.*")}
+    assert figures == {"up.csv", "up.pdf", "up.png", "up.svg"}
+    assert ">$a_<" in (written / "out/figures/up.svg").read_text()
+
+
+def test_other_episodes_are_kept_apart_and_old_or_zipped_folders_open(written):
+    experiments.validation(["lstm"], "few", limit=3)
+    rows = list(read_csv(Path("few/predictions.csv")))
+    with gzip.open("few/predictions.csv.gz", "wt", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0])[:17], extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows(rows)
+    Path("few/predictions.csv").unlink()
+    made = experiments.write_report([written / "in/a", "few"], "out", threshold=0.5)
+    assert [chapter.section.title for chapter in made.chapters] == ["validation", "validation (2)"]
+    determined = made.chapters[1].tests[0].outcomes["lstm"].determined
+    assert determined.queries == sum(row["determined"] == "1" for row in rows)
+    experiments.write_report(["few"], "out")
+    assert not Path("out/figures/validation_2.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "part"),
+    [
+        ("nowhere --out-dir out", "no result folder"),
+        ("--out-dir out", "result folders or --models"),
+        ("--models lstm --out-dir out --threshold 90", "between 0 and 1"),
+        ("--models lstm --out-dir site", "--overwrite"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(refusal, arguments, part):
+    Path("site").mkdir()
+    Path("site/index.html").write_text("mine")
+    assert part in refusal(report, *arguments.split())
+    assert Path("site/index.html").read_text() == "mine"
+    assert not Path("out").exists()
+
+
+@pytest.mark.slow
+def test_models_alone_run_the_standard_suite(small_dataset, capsys):
+    report(["--models=lstm", "--episodes=1", f"--training-data={small_dataset}", "--out-dir=out"])
+    rows = [row for row in read_csv(Path("out/tables/verdicts.csv")) if row["model"] == "lstm"]
+    assert len({row["experiment"] for row in rows}) == 16
+    assert len(rows) == 1 + 18 + 110 + 8 + 1
+    assert "16 of 16" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [1280, 390])
+def test_the_page_works_offline_in_a_real_browser(written, width):
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("This needs chromium on the PATH.")
+    quiet = (
+        "--disable-background-networking --disable-component-update --disable-sync --disable-quic"
+    )
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=quiet.split())
+        page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
+        problems = []
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda message: problems.append(message.text))
+        page.goto((written / "out/index.html").as_uri())
+        assert page.locator("#verdicts").bounding_box()["y"] < 400
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert (
+            page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
+        )
+        assert HOSTILE in page.locator("#verdicts thead").inner_text()
+        page.select_option("#pick-model", HOSTILE)
+        page.select_option("#pick-test", "battery")
+        first = page.locator("#case").inner_text()
+        page.click("#next")
+        assert page.locator("#position").inner_text() == "2 of 3"
+        assert page.locator("#case").inner_text() != first
+        assert "</script>" in first
+        assert page.locator("#case .circle").count() > 20
+        assert (page.evaluate("window.ran"), problems) == (None, [])
+        browser.close()
