@@ -11,7 +11,7 @@ from benchmarks.machine import compare, in_fresh_process, save
 from benchmarks.stock import StockTransformer
 from mlc_lab.data.datasets import BENCHMARK, load_split
 from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
-from mlc_lab.loading import load_entrants
+from mlc_lab.loading.entrants import load_entrants
 from mlc_lab.models.learner import NetworkLearner
 from mlc_lab.models.transformer import TransformerConfig
 

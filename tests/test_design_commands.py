@@ -8,6 +8,7 @@ import pytest
 from mlc_lab.scripts.eval import battery, battery_accuracy, benchmark_analysis, sweep
 from mlc_lab.scripts.generate import main as generate
 
+from mlc_lab import UserError, experiments
 from mlc_lab.data.episode_text import format_episode
 from mlc_lab.data.splits import open_split
 from mlc_lab.evidence.structure import parse_shapes
@@ -187,6 +188,10 @@ def test_a_bad_probe_is_named_and_nothing_is_written(refusal, flags, probes, par
         (sweep, "--sweep lenght_x", "Did you mean 'length_x'?"),
         (sweep, "--sweep length_x --max-len 16", "Give 1 to 15"),
         (sweep, "--sweep nesting --query maxlen=3", "cell 3: query: No pair can have"),
+        (sweep, "--sweep length_x --params maxlen=8", "cells vary maxlen_input"),
+        (sweep, "--sweep nprims --query nprims=4", "cells vary nprims"),
+        (battery, "--training-data bare/val", "is a validation split"),
+        (battery, "--probes holdout_prim_w1 --query minlen=5", "asks a lone primitive"),
         (sweep, "--sweep-file twice.json", "2 cells have the value 2"),
         (sweep, "--sweep-file taken.json", "2 sweeps are named 'nesting'"),
     ],
@@ -232,6 +237,8 @@ def test_the_analysis_counts_overlap_and_distances(small_dataset):
         for f in ("rule_shape", "nesting")
     }
     assert totals == {"rule_shape": 60, "nesting": 720}
+    with pytest.raises(UserError, match="whose files this run would drop"):
+        experiments.validation(["nearest"], "out", data="d")
     assert {r["between"] for r in result.table("distances.csv")} >= {"train against the other's"}
 
 

@@ -254,6 +254,7 @@ class Mine:
     ("flaw", "cause"),
     [
         ("1 / 0", "ZeroDivisionError"),
+        ("raise SystemExit", "SystemExit"),
         ("return []", "but returned 0"),
         ("return [1] * 10", "gave 1 as"),
     ],
@@ -278,10 +279,14 @@ def test_two_learners_each_get_their_own_neighbouring_module():
         Path(folder, "model.py").write_text(f"COLOUR = {colour!r}")
         Path(folder, "learner.py").write_text(
             "from model import COLOUR\n"
-            "class Mine:\n  def answer(self, support, queries): return [COLOUR] * len(queries)"
+            "class Mine:\n  def answer(self, support, queries):\n"
+            "    import model\n    return [(COLOUR, model.COLOUR)] * len(queries)"
         )
     result = experiments.validation({n: f"{n}/learner.py:Mine" for n in "ab"}, "out", limit=1)
-    assert {(r["model"], r["prediction"]) for r in result.table()} == {("a", "RED"), ("b", "BLUE")}
+    assert {(r["model"], r["prediction"]) for r in result.table()} == {
+        ("a", "RED RED"),
+        ("b", "BLUE BLUE"),
+    }
 
 
 def test_a_class_in_a_module_is_a_learner_and_other_classes_are_refused(refusal):
@@ -290,6 +295,16 @@ def test_a_class_in_a_module_is_a_learner_and_other_classes_are_refused(refusal)
     one, other = experiments.Result("out").summaries
     assert (one.model, one[2:]) == ("Nearest", other[2:])
     assert "no method answer" in refusal(score, *arguments, "pathlib:Path")
+
+
+def test_mistakes_in_calls_are_named():
+    for models, options, message in (
+        (["nearest"], {"limit": -3}, "limit is -3"),
+        ([TiedToOrder], {}, "is a class"),
+        (["nearest"], {"sed": 1}, "Did you mean 'seed'"),
+    ):
+        with pytest.raises(UserError, match=message):
+            experiments.validation(models, "out", **options)
 
 
 def test_an_object_is_asked_anew_each_time():

@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 from mlc_lab.scripts.eval.report import main as report
 
-from mlc_lab import experiments
+from mlc_lab import UserError, experiments
 from mlc_lab.evidence.marks import Score
 from mlc_lab.evidence.tables import read_csv
 from mlc_lab.learners.ideal import IdealOpen
 from mlc_lab.learners.shortcuts import Nearest, WordByWord
+from mlc_lab.report.figures import experiment_figure
 from mlc_lab.report.verdicts import judge
 
 HOSTILE = "<script>window.ran=1</script>$x_=1+1"
@@ -87,6 +88,30 @@ def test_names_stay_text_and_inside_the_folder(written):
     figures = {path.name for path in (written / "out/figures").glob("up.*")}
     assert figures == {"up.csv", "up.pdf", "up.png", "up.svg"}
     assert ">$a_<" in (written / "out/figures/up.svg").read_text()
+
+
+def test_seeds_are_drawn_as_one_model_and_count_wherever_they_ran(drawing):
+    few = {"episodes": 2, "drawing": drawing}
+    seeds = {"m@0": WordByWord(), "m@1": Nearest()}
+    both = experiments.battery(seeds, "both", probes=["identity"], **few)
+    (axes,) = experiment_figure(both.run, both.summaries).axes
+    assert [line.get_label() for line in axes.lines if line.get_marker() != "None"] == ["m"]
+    experiments.battery({"m@1": Nearest()}, "one", probes=["keep_left"], **few)
+    experiments.validation(["oracle"], "first", limit=1)
+    experiments.validation({"m@0": WordByWord()}, "second", limit=2)
+    experiments.write_report(["both", "one", "first", "second"], "out", failures=0)
+    rows = [row for row in read_csv(Path("out/tables/verdicts.csv")) if row["model"] == "m"]
+    found = [(row["condition"], row["seeds"], bool(row["drop"])) for row in rows]
+    assert found == [("validation", "1", False), ("identity", "2", True), ("keep_left", "1", True)]
+
+
+def test_two_objects_under_one_label_are_never_taken_for_one():
+    learner = Nearest()
+    experiments.validation([learner], "a", limit=2)
+    learner.answer = WordByWord().answer
+    experiments.validation([learner], "b", limit=2)
+    with pytest.raises(UserError, match="different answers under the label 'Nearest'"):
+        experiments.write_report(["a", "b"], "out")
 
 
 def test_other_episodes_are_kept_apart_and_old_or_zipped_folders_open(written):

@@ -92,7 +92,7 @@ def test_oracle_confirms_the_shipped_targets_and_the_folder_has_its_format(capsy
     score("--models", "oracle", "--out_dir", "out")
     assert "100.00%" in capsys.readouterr().out
     assert sorted(path.name for path in Path("out").iterdir()) == sorted(
-        [*FILES, "accuracy.pdf", "accuracy.png", "errors.csv"]
+        [*FILES, "accuracy.csv", "accuracy.pdf", "accuracy.png", "errors.csv"]
     )
     header, summary = Path("out/summary.csv").read_text().splitlines()
     assert header.startswith("experiment,model,condition,episodes,queries,accuracy,ci_low,ci_high,")

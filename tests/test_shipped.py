@@ -91,8 +91,8 @@ def test_the_public_names():
     assert " ".join(mlc_lab.__all__) == "Example Learner NoAnswer Task UserError Vocabulary Words"
     assert " ".join(mlc_lab.models.__all__) == "Architecture ModelConfig padded"
     assert " ".join(mlc_lab.experiments.__all__) == (
-        "Drawing Result battery consistency episode_figure human sample_probe sample_sweep "
-        "structure suite sweep validation write_report"
+        "Drawing DryRun LanguageOptions Result battery consistency episode_figure human "
+        "sample_probe sample_sweep structure suite sweep validation write_report"
     )
 
 

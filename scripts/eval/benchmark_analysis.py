@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..command_line import Parser, print_table, reporting
+from ..command_line import Parser, print_table
 from . import evaluating
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = evaluating.parse(parser, argv)
     if args.out_dir is None:
         structure.error("the following arguments are required: --out-dir")
-    with reporting("benchmark_analysis"):
+    with evaluating.running("benchmark_analysis"):
         from mlc_lab import experiments
         from mlc_lab.data.datasets import BENCHMARK
 

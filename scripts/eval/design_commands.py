@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from mlc_lab.base.errors import UserError, suggest
 
-from ..command_line import Parser, number_or_range, print_table, reporting, whole_number
+from ..command_line import Parser, number_or_range, print_table, whole_number
 from . import evaluating
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def run_battery(
         help="a JSON list of further probes; without --probes, just these run",
     )
     args = _parse(parser, argv)
-    with reporting(parser.prog):
+    with evaluating.running(parser.prog):
         from mlc_lab import experiments
         from mlc_lab.designs.probes import read_probes
 
@@ -50,7 +50,14 @@ def run_battery(
         if args.preview:
             for probe in probes:
                 _preview(
-                    experiments.sample_probe(probe, args.episodes, seed=args.seed, drawing=drawing)
+                    args,
+                    experiments.sample_probe(
+                        probe,
+                        args.episodes,
+                        vocabulary=args.vocabulary,
+                        seed=args.seed,
+                        drawing=drawing,
+                    ),
                 )
             return
         options = evaluating.options(args)
@@ -80,7 +87,7 @@ def run_sweep(
         help="the last cell of length_x, length_x_free or length_y (default: 12, at most 15)",
     )
     args = _parse(parser, argv)
-    with reporting(parser.prog):
+    with evaluating.running(parser.prog):
         from mlc_lab import experiments
         from mlc_lab.base.settings import read_object
         from mlc_lab.designs.sweeps import read_sweep
@@ -108,9 +115,9 @@ def run_sweep(
         design = {"definition": known[name], "max_len": args.max_len, "drawing": _drawing(args)}
         if args.preview:
             for episodes in experiments.sample_sweep(
-                name, args.episodes, seed=args.seed, **design
+                name, args.episodes, vocabulary=args.vocabulary, seed=args.seed, **design
             ).values():
-                _preview(episodes)
+                _preview(args, episodes)
             return
         options = evaluating.options(args)
         _print(
@@ -214,11 +221,20 @@ def _brief(options: Mapping[str, Any]) -> str:
     )
 
 
-def _preview(episodes: Sequence["Episode"]) -> None:
+def _preview(args: argparse.Namespace, episodes: Sequence["Episode"]) -> None:
     from mlc_lab.data.episode_text import format_episode
+    from mlc_lab.learners.language.prompts import make_prompt
+    from mlc_lab.loading.entrants import labelled
+    from mlc_lab.loading.language_models import language_settings, template_of
 
+    items, options = labelled(args.models) if args.models else {}, evaluating.language_options(args)
     for episode in episodes:
         print(f"# {episode.id}\n{format_episode(episode)}")
+        for label, item in items.items():
+            if settings := language_settings(str(item), options):
+                query, order = episode.queries[0].input, settings.support_order
+                prompt = make_prompt(template_of(settings), episode.support, query, order)
+                print(f"# Its first prompt for {label}\n{prompt}\n")
 
 
 def _print(result: "Result") -> None:

@@ -1,8 +1,10 @@
 """What the evaluation commands share: their flags, and the table that they print."""
 
 import argparse
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,11 +12,12 @@ from mlc_lab.base import paths
 from mlc_lab.base.errors import IncompleteError
 from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
 
-from ..command_line import Parser, add_device, add_seed, print_table, whole_number
+from ..command_line import Parser, add_device, add_seed, print_table, reporting, whole_number
 
 if TYPE_CHECKING:
     from mlc_lab.evidence.results import Result
     from mlc_lab.evidence.summaries import Summary
+    from mlc_lab.experiments import LanguageOptions
     from mlc_lab.experiments.running import Options
 
 
@@ -27,7 +30,8 @@ def add_learner_arguments(parser: Parser, *, required: bool = True, note: str = 
         required=required,
         metavar="MODEL",
         help="names from configs/models.json (transformer, lstm, relational), checkpoint paths, "
-        "file.py:Class, module:Class, or the controls oracle, ideal, ideal_open, word_by_word and "
+        "file.py:Class, module:Class, hf:MODEL, openai:MODEL, or the controls oracle, ideal, "
+        "ideal_open, word_by_word and "
         f"nearest; label=MODEL names one, and labels like mine@0, mine@1 are seeds{note}",
     )
     add("--out-dir", type=Path, required=required, metavar="DIR", help="the folder to write")
@@ -47,8 +51,89 @@ def add_learner_arguments(parser: Parser, *, required: bool = True, note: str = 
         help="queries that a network answers at once (default: %(default)s)",
     )
     add("--architecture", metavar="FILE.py:CLASS", help="for a checkpoint that is not built in")
+    add(
+        "--vocabulary",
+        metavar="fresh|FILE",
+        help="other names, for learners that take any: new words in each episode, or a file's",
+    )
     add_seed(parser)
     add_device(parser)
+    _add_language_arguments(parser)
+
+
+def _add_language_arguments(parser: Parser) -> None:
+    about = "These win over an entry in configs/models.json."
+    add = parser.add_argument_group("language models", about).add_argument
+    add("--prompt", metavar="FILE", help="a template with {support} and {query}")
+    add(
+        "--support-order",
+        choices=("given", "sorted", "shuffled"),
+        help="of the pairs in a prompt; sorted is by length (default: given)",
+    )
+    add("--temperature", type=float, metavar="T", help="default: 0")
+    add(
+        "--max-tokens",
+        type=whole_number(1),
+        metavar="N",
+        help="in a reply (default: 64 local, 2048 served)",
+    )
+    add(
+        "--concurrency",
+        type=whole_number(1, 256),
+        metavar="N",
+        help="requests at once (default: 4)",
+    )
+    add(
+        "--constrain",
+        action="store_true",
+        default=None,
+        help="let a local model give only the support's colours",
+    )
+    add("--max-requests", type=whole_number(0), metavar="N", help="stop there, ready to go on")
+    add(
+        "--dry-run",
+        action="store_true",
+        help="print a prompt, the requests and their tokens; ask nothing",
+    )
+    add(
+        "--replies",
+        type=Path,
+        metavar="FILE",
+        help="where replies are kept (default: in --out-dir)",
+    )
+
+
+@contextmanager
+def running(program: str) -> Iterator[None]:
+    """`reporting`, and a dry run ends by printing what it found."""
+    with reporting(program):
+        from mlc_lab.experiments import DryRun
+
+        try:
+            yield
+        except DryRun as dry:
+            for model, prompt in {
+                cost.model: cost.first_prompt for cost in dry.costs[::-1]
+            }.items():
+                print(f"# The first prompt for {model}\n{prompt}\n")
+            rows = [(*cost[:2], *(f"{n:,}" for n in cost[2:5])) for cost in dry.costs]
+            header = (
+                "experiment",
+                "model",
+                "requests",
+                "prompt tokens, about",
+                "reply tokens, at most",
+            )
+            print_table(header, rows, text_columns=2)
+            print(f"\n{dry} Nothing was asked or written.")
+
+
+def language_options(args: argparse.Namespace) -> "LanguageOptions":
+    from mlc_lab.experiments import LanguageOptions
+
+    keys = ("prompt", "support_order", "temperature", "max_tokens", "concurrency", "constrain")
+    settings = {key: value for key in keys if (value := getattr(args, key)) is not None}
+    return LanguageOptions(settings, args.max_requests, args.dry_run, args.replies)
 
 
 def add_decoder_cap(parser: Parser) -> None:
@@ -74,6 +159,8 @@ def options(args: argparse.Namespace) -> "Options":
         "batch_size": args.batch_size,
         "architecture": args.architecture,
         "reference_model": args.reference_model,
+        "vocabulary": args.vocabulary,
+        "language": language_options(args),
         "shuffle_support": args.shuffle_support,
         "overwrite": args.overwrite,
         "command": args.command,
@@ -131,5 +218,5 @@ def _share_determined(summary: "Summary") -> float | None:
 
 
 def _portable_argument(argument: str) -> str:
-    parts = argument.split("=", 1)
-    return "=".join(paths.portable(part) if Path(part).is_absolute() else part for part in parts)
+    parts = re.split("(=|^hf:|(?<==)hf:)", argument, maxsplit=2)
+    return "".join(paths.portable(part) if Path(part).is_absolute() else part for part in parts)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..command_line import Parser, print_table, reporting, whole_number
+from ..command_line import Parser, print_table, whole_number
 from . import evaluating
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = evaluating.parse(parser, argv)
     if args.out_dir is None or not (args.results or args.models):
         parser.error("give --out-dir, and result folders or --models")
-    with reporting(parser.prog):
+    with evaluating.running(parser.prog):
         from mlc_lab.report.writing import check_request, write_report
 
         check_request(

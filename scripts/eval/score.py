@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..command_line import Parser, print_table, reporting, whole_number
+from ..command_line import Parser, print_table, whole_number
 from . import evaluating
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ def build_parser() -> Parser:
     ]
     for command in commands:
         evaluating.add_learner_arguments(command)
+        command.add_argument("--preview", action="store_true", dest="dry_run", help="as --dry-run")
     for command in (validation, consistency):
         command.add_argument(
             "--validation",
@@ -64,7 +65,7 @@ def build_parser() -> Parser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = evaluating.parse(build_parser(), argv)
-    with reporting("mlc-score"):
+    with evaluating.running("mlc-score"):
         result = _run(args)
         evaluating.print_summaries(result)
         if args.experiment == "human":

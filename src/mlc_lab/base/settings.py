@@ -35,7 +35,9 @@ def read_json(path: Path) -> Any:
         return json5.loads(read_text(path), allow_duplicate_keys=False)
     except (ValueError, RecursionError) as error:
         reason = str(error).replace("<string>:", "line ")
-        raise UserError(f"{path} is not valid JSON: {reason}. Mend the file there.") from None
+        pasted = any(f'Unexpected "{start}"' in reason for start in "TFN(")
+        hint = " For Python's True, False, None and (…), write true, false, null and […]." * pasted
+        raise UserError(f"{path} is not valid JSON: {reason}. Mend the file there.{hint}") from None
 
 
 def read_object(path: Path) -> dict[str, Any]:

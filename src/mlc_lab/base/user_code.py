@@ -14,8 +14,6 @@ from types import ModuleType
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.provenance import file_hash
 
-_added_folders: list[str] = []
-
 
 def import_class(reference: str) -> type:
     location, _, name = reference.rpartition(":")
@@ -30,7 +28,7 @@ def import_class(reference: str) -> type:
             module = importlib.import_module(location)
     except UserError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(
             f"Importing {location} failed with {type(error).__name__}: {error}. "
             "Check that it runs on its own."
@@ -69,25 +67,49 @@ def _import_file(path: Path) -> ModuleType:
     assert spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     # As under `python file.py`, the file may import its neighbours.
-    folder = str(path.resolve().parent)
-    _forget_earlier_neighbours()
-    if folder not in sys.path:
-        sys.path.append(folder)
-        _added_folders.append(folder)
+    _neighbours.folders[name] = str(path.resolve().parent)
+    _neighbours.switch_to(_neighbours.folders[name], afresh=True)
     spec.loader.exec_module(module)
     return module
 
 
-def _forget_earlier_neighbours() -> None:
-    """Or two learners, each with a `model.py` beside it, would both run the first one's."""
-    while _added_folders:
-        folder = _added_folders.pop()
+def use_neighbours_of(kind: type) -> None:
+    """Before a user's class runs, since its methods may import too."""
+    if folder := _neighbours.folders.get(kind.__module__):
+        _neighbours.switch_to(folder)
+
+
+class _Neighbours:
+    """Keeps one user's folder importable at a time.
+
+    Or two learners, each with a `model.py` beside it, would both run the same one.
+    """
+
+    def __init__(self) -> None:
+        self.folders: dict[str, str] = {}
+        self._current: str | None = None
+        self._modules: dict[str, dict[str, ModuleType]] = {}
+
+    def switch_to(self, folder: str, *, afresh: bool = False) -> None:
+        if folder == self._current and not afresh:
+            return
+        if self._current:
+            self._put_away(self._current)
+        # What Python could import anyway, such as this package, is left as it is.
+        self._current = None if folder in sys.path else folder
+        if self._current:
+            sys.path.append(folder)
+            sys.modules.update({} if afresh else self._modules.get(folder, {}))
+
+    def _put_away(self, folder: str) -> None:
         with suppress(ValueError):
             sys.path.remove(folder)
+        self._modules[folder] = {}
         for name, module in list(sys.modules.items()):
-            top, file = (
-                Path(folder, name.partition(".")[0]),
-                getattr(module, "__dict__", {}).get("__file__") or "",
-            )
-            if Path(file) == top.with_suffix(".py") or Path(file).is_relative_to(top):
-                del sys.modules[name]
+            top = Path(folder, name.partition(".")[0])
+            file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+            if file == top.with_suffix(".py") or file.is_relative_to(top):
+                self._modules[folder][name] = sys.modules.pop(name)
+
+
+_neighbours = _Neighbours()

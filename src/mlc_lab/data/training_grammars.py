@@ -54,6 +54,8 @@ class TrainingGrammars:
 
 
 def _load(dataset: str | Path) -> list[Grammar]:
+    if Path(dataset).name == "val":
+        raise UserError(f"{dataset} is a validation split. Name its dataset, or that one's train/.")
     index = paths.find(Path(BENCHMARK, INDEX_FILE), "datasets")
     if index and is_unbuilt(dataset, "train"):
         return list(read_index(index))

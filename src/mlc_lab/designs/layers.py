@@ -54,7 +54,7 @@ def resolve(entries: Sequence[object], layers: Sequence[Options]) -> Design:
     >>> design.support.input_lengths[-1], design.query.input_lengths[-1]
     (5, 12)
     """
-    sides = _merge(layers)
+    sides = merge(layers)
     own = {
         side: {k: sides[side].pop(k) for k in _OWN_KEYS[side] if k in sides[side]} for side in sides
     }
@@ -89,7 +89,7 @@ def resolve(entries: Sequence[object], layers: Sequence[Options]) -> Design:
     return Design(support, query, planting)
 
 
-def _merge(layers: Sequence[Options]) -> dict[str, dict[str, Any]]:
+def merge(layers: Sequence[Options]) -> dict[str, dict[str, Any]]:
     support: dict[str, Any] = {}
     query: dict[str, Any] = {}
     shared: dict[str, Any] = {}
@@ -155,7 +155,17 @@ def _check_planting(planting: Planting, support: Parameters, query: Parameters) 
     asked = planting.templates or [entry.pattern for entry in planting.operators] or lefts
     shortest = min(map(len, asked)) + planting.depth
     longest_entry = max(planting.entries, key=lambda entry: len(entry.pattern))
+    held_out = planting.primitives[0] if planting.hold_out_bare and planting.primitives else None
     problems = {
+        "hold_out_bare asks a lone primitive, which cannot have the queries' "
+        f"{query.describe_pairs()}. Set these for the support alone.": (
+            held_out
+            and not (
+                1 in query.input_lengths
+                and len(held_out.template) in query.output_lengths
+                and all(0 in values for values in query.measure_ranges.values())
+            )
+        ),
         "Two entries have the same left side. Drop one.": len(set(lefts)) < len(lefts),
         "only_bare and hold_out_bare apply to an entry for a primitive, such as "
         '["p1", "c1 c2"]. Add one.': (

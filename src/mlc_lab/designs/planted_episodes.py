@@ -131,7 +131,8 @@ class PlantedEpisode:
             if len(have) < count:
                 raise ShortfallError(
                     f"had no {count} telling support pairs for '{entry}' with "
-                    f"{self._design.support.describe_pairs()}. Widen these limits"
+                    f"{self._design.support.describe_pairs()}. Widen these limits, or "
+                    "move the entry up if an earlier one matches all that it does"
                 )
             needed += have[:count]
         needed = list(dict.fromkeys(needed))

@@ -12,7 +12,7 @@ from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.settings import validate
 from mlc_lab.data.datasets_grammar import EPISODE_WIDE, Parameters
 from mlc_lab.designs.conditions import Condition, Design
-from mlc_lab.designs.layers import Options, last_given, resolve
+from mlc_lab.designs.layers import Options, last_given, merge, resolve
 from mlc_lab.designs.probes import check_name
 
 _OTHER_EXPERIMENTS = ("validation", "battery", "consistency", "human")
@@ -48,6 +48,7 @@ def sweep_conditions(
 ) -> list[Condition]:
     with naming(f"The sweep {name!r}"):
         cells = _up_to(_read_cells(sweep), sweep, max_len)
+        _check_cells_keep_their_values(cells, overrides)
     designs = []
     for cell in cells:
         with naming(f"The sweep {name!r}, cell {cell.value}"):
@@ -89,6 +90,17 @@ def _up_to(cells: Sequence[Cell], sweep: Sweep, max_len: int | None) -> Sequence
     if not min(values) <= last <= max(values):
         raise UserError(f"--max-len is {last}. Give {min(values)} to {max(values)}.")
     return [cell for cell in cells if cell.value <= last]
+
+
+def _check_cells_keep_their_values(cells: Sequence[Cell], overrides: Sequence[Options]) -> None:
+    for side, given in merge(overrides).items():
+        own = [merge([cell])[side] for cell in cells]
+        for key in given:
+            if any(values.get(key) != own[0].get(key) for values in own):
+                raise UserError(
+                    f"Its cells vary {key}, so setting that for all would mislabel them. "
+                    "Drop it, or write a sweep of your own."
+                )
 
 
 def _usual_support_size(sweep: Sweep) -> int:

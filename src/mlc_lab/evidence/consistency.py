@@ -78,7 +78,8 @@ def with_consistency(summaries: Sequence[Summary], table: Sequence[Row]) -> list
     def extended(summary: Summary) -> Summary:
         if summary.condition == UNCHANGED:
             return summary
-        seeds = [grouped[label][summary.condition] for label in labels[summary.model]]
+        each = (grouped[label].get(summary.condition) for label in labels[summary.model])
+        seeds = list(filter(None, each))
         same = Marks.of(seeds, "same").score()
         always = Marks.of(once_per_query(seeds), "always_right").score()
         assert same is not None

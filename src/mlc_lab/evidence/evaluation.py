@@ -20,8 +20,8 @@ from mlc_lab.evidence.marks import model_of
 from mlc_lab.evidence.predictions import prediction_rows
 from mlc_lab.evidence.result_folder import ResultFolder
 from mlc_lab.evidence.results import Result
-from mlc_lab.evidence.scoring import as_seen_by, score
-from mlc_lab.evidence.summaries import Summary, count_errors, summarise
+from mlc_lab.evidence.scoring import Prediction, as_seen_by, score
+from mlc_lab.evidence.summaries import Summary, accuracy_table, count_errors, summarise
 from mlc_lab.evidence.tables import Row, as_csv
 from mlc_lab.learners.protocol import UNASKED, BatchedLearner
 
@@ -49,6 +49,8 @@ class Experiment:
     records: Mapping[Condition, Mapping[str, Any]] = field(default_factory=dict)
     """`design` and these, for the whole and for each condition, go into `run.json`."""
     analyse: Callable[[Findings], Findings] = lambda findings: findings
+    further_queries: int = 0
+    """At most this many that the analysis asks of each learner, for a dry run to count."""
 
 
 def evaluate(
@@ -106,23 +108,29 @@ def answer_rows(
     verdicts: Mapping[str, Sequence[bool | None]],
 ) -> Iterator[list[Row]]:
     """Each episode's rows in turn; none for one in which a query could not be asked."""
+    scored = score_in_turn(entrant, [given for _, given in episodes], cap)
+    for (episode, _), predictions in zip(episodes, scored, strict=True):
+        if any(prediction.answer.status == UNASKED for prediction in predictions):
+            yield []
+        else:
+            own = verdicts[episode.id]
+            yield list(prediction_rows(entrant.label, condition, episode, predictions, own))
+
+
+def score_in_turn(
+    entrant: Entrant, episodes: Sequence[Episode], cap: int
+) -> Iterator[list[Prediction]]:
     size = _EPISODES_PER_BATCH if isinstance(entrant.learner, BatchedLearner) else 1
     for start in range(0, len(episodes), size):
-        true, given = zip(*episodes[start : start + size], strict=True)
+        batch = episodes[start : start + size]
         try:
-            scored = score(entrant.learner, given, cap)
+            yield from score(entrant.learner, batch, cap)
         except UserError as error:
-            place = true[0].where + (" or one of the next" if true[1:] else "")
+            place = batch[0].where + (" or one of the next" if batch[1:] else "")
             raise UserError(
                 f"The model {entrant.label!r} failed on {place}: {error} Finished work is kept: "
                 "mend this, and run the same command again."
             ) from error.__cause__
-        for episode, predictions in zip(true, scored, strict=True):
-            if any(prediction.answer.status == UNASKED for prediction in predictions):
-                yield []
-            else:
-                own = verdicts[episode.id]
-                yield list(prediction_rows(entrant.label, condition, episode, predictions, own))
 
 
 def _describe(
@@ -209,7 +217,11 @@ def _score_missing(
 
 
 def _findings(run: Mapping[str, Any], rows: Sequence[Row]) -> Findings:
-    files = {"errors.csv": as_csv(count_errors(rows))} if rows else {}
+    summaries, files = summarise(rows), {}
+    if rows:
+        files["errors.csv"], files["accuracy.csv"] = map(
+            as_csv, (count_errors(rows), accuracy_table(summaries))
+        )
     if comparisons := compare(rows):
         files["comparisons.csv"] = as_csv([comparison._asdict() for comparison in comparisons])
-    return Findings(run, rows, summarise(rows), files)
+    return Findings(run, rows, summaries, files)

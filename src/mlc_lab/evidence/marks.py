@@ -84,13 +84,14 @@ def by_model_and_condition(rows: Iterable[Row]) -> dict[str, dict[str, list[Row]
 
 
 def seeds_by_condition(rows: Iterable[Row]) -> dict[str, dict[str, list[list[Row]]]]:
-    """For each model and condition, the rows of each of its seeds."""
+    """For each model and condition, the rows of each seed that has it."""
     grouped = by_model_and_condition(rows)
     return {
         model: {
-            condition: [grouped[label][condition] for label in labels]
-            for condition in grouped[labels[0]]
-            if all(condition in grouped[label] for label in labels)
+            condition: [
+                grouped[label][condition] for label in labels if condition in grouped[label]
+            ]
+            for condition in dict.fromkeys(name for label in labels for name in grouped[label])
         }
         for model, labels in seed_groups(grouped).items()
     }

@@ -185,6 +185,9 @@ class ResultFolder:
         for key in ("experiment", "seed"):
             if earlier[key] != self.run[key]:
                 yield f"with the {key} {earlier[key]!r}, not {self.run[key]!r}"
+        for key, value in earlier.get("design", {}).items():
+            if value and folder == self._path and not self.run["design"].get(key):
+                yield f"of a wider analysis ({key}: {value}), whose files this run would drop"
         now = {(label, e.id): e for label, group in self._episodes.items() for e in group}
         for label, episode in read_lines(stored(folder / EPISODES)):
             if now.get((label, episode.id)) != episode:

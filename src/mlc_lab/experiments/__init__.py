@@ -6,14 +6,18 @@ Each takes the learners and a folder, writes the same files as its command, and 
 from mlc_lab.evidence.results import Result
 from mlc_lab.experiments.benchmark import structure, validation
 from mlc_lab.experiments.changes import consistency
+from mlc_lab.experiments.costs import DryRun
 from mlc_lab.experiments.designed import Drawing, battery, sample_probe, sample_sweep, sweep
 from mlc_lab.experiments.people import human
 from mlc_lab.experiments.standard import suite
+from mlc_lab.learners.language.settings import LanguageOptions
 from mlc_lab.report.episode_figures import episode_figure
 from mlc_lab.report.writing import write_report
 
 __all__ = [
     "Drawing",
+    "DryRun",
+    "LanguageOptions",
     "Result",
     "battery",
     "consistency",

@@ -16,7 +16,7 @@ from mlc_lab.evidence.marks import Marks, seeds_by_condition
 from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.structure import Census
 from mlc_lab.evidence.tables import Row, as_csv
-from mlc_lab.experiments.running import Models, Options, Run
+from mlc_lab.experiments.running import Models, Options, Run, first_episodes
 
 VALIDATION = "validation"
 
@@ -31,9 +31,10 @@ def validation(
     **options: Unpack[Options],
 ) -> Result:
     """`mlc-score validation`. `data` is its `--validation`, and `limit` its `--episodes`."""
-    episodes = list(load_split(data, "val")[:limit])
+    episodes = first_episodes(data, limit)
     condition = Condition(VALIDATION, VALIDATION, decoder_cap=decoder_cap)
-    return Run(models, out_dir, **options).evaluate(Experiment({condition: episodes}))
+    run = Run(models, out_dir, **options)
+    return run.evaluate(Experiment({condition: run.names.given_to(episodes)}))
 
 
 def structure(
@@ -82,7 +83,9 @@ def structure(
 
     design = {"datasets": names, "training_episodes": ours["train"].episodes}
     condition = Condition(VALIDATION, VALIDATION)
-    return run.evaluate(Experiment({condition: episodes}, design=design, analyse=analyse))
+    return run.evaluate(
+        Experiment({condition: run.names.given_to(episodes)}, design=design, analyse=analyse)
+    )
 
 
 def _both_splits(dataset: str | Path) -> dict[str, Sequence[Episode]]:

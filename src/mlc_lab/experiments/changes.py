@@ -9,7 +9,7 @@ from typing import Unpack
 from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError, suggest
-from mlc_lab.data.datasets import BENCHMARK, load_split
+from mlc_lab.data.datasets import BENCHMARK
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.designs.conditions import Condition
@@ -18,7 +18,7 @@ from mlc_lab.evidence.evaluation import Experiment, Findings
 from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.tables import as_csv
 from mlc_lab.evidence.variants import CHANGES, variants_of
-from mlc_lab.experiments.running import Models, Options, Run, check_count
+from mlc_lab.experiments.running import Models, Options, Run, check_count, first_episodes
 
 VARIANTS = 3
 _log = logging.getLogger(__name__)
@@ -37,11 +37,12 @@ def consistency(
 ) -> Result:
     """`mlc-score consistency`. `data` is its `--validation`, and `limit` its `--episodes`."""
     check_count("variants", variants)
+    changes = [changes] if isinstance(changes, str) else changes
     for change in set(changes) - CHANGES.keys():
         raise UserError(f"There is no change {change!r}. {suggest(change, CHANGES)}")
-    episodes = [replace(episode, tags=()) for episode in load_split(data, "val")[:limit]]
+    episodes = [replace(episode, tags=()) for episode in first_episodes(data, limit)]
     run = Run(models, out_dir, **options)
-    episodes, vocabulary = _with_vocabulary(episodes, run.vocabulary)
+    episodes, vocabulary = _with_vocabulary(run.names.given_to(episodes), run.names.vocabulary)
     groups: dict[str, list[Episode]] = {UNCHANGED: episodes} | {
         c: [] for c in CHANGES if c in changes
     }

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -13,9 +13,9 @@ from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.settings import validate
 from mlc_lab.data.datasets import BENCHMARK
-from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.exclusion import Exclusion, Strictness
+from mlc_lab.data.other_names import Names
 from mlc_lab.data.training_grammars import TrainingGrammars
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.designs import layers
@@ -25,7 +25,6 @@ from mlc_lab.designs.sampling import Sample, Sampling, sample_conditions
 from mlc_lab.designs.sweeps import read_sweep, sweep_conditions
 from mlc_lab.evidence.evaluation import Experiment, Findings
 from mlc_lab.evidence.results import Result
-from mlc_lab.evidence.summaries import accuracy_table
 from mlc_lab.evidence.tables import as_csv
 from mlc_lab.experiments.running import Models, Options, Run, check_count
 from mlc_lab.grammar.families import form_of
@@ -111,13 +110,18 @@ def sweep(
 
 
 def sample_probe(
-    probe: str | Definition, episodes: int = 1, *, seed: int = 0, drawing: Drawing | None = None
+    probe: str | Definition,
+    episodes: int = 1,
+    *,
+    vocabulary: str | Path | None = None,
+    seed: int = 0,
+    drawing: Drawing | None = None,
 ) -> list[Episode]:
     """The first episodes that `battery` would ask."""
     drawing = drawing or Drawing()
     conditions = battery_conditions([probe], drawing)
-    (sample,) = drawing.sample(conditions, episodes, seed, DEFAULT_VOCABULARY).values()
-    return sample.episodes
+    (sampled,) = _sample(conditions, episodes, Names(vocabulary, seed), drawing).values()
+    return sampled
 
 
 def sample_sweep(
@@ -126,6 +130,7 @@ def sample_sweep(
     *,
     definition: Definition | None = None,
     max_len: int | None = None,
+    vocabulary: str | Path | None = None,
     seed: int = 0,
     drawing: Drawing | None = None,
 ) -> dict[str, list[Episode]]:
@@ -133,8 +138,14 @@ def sample_sweep(
     drawing = drawing or Drawing()
     read = read_sweep(_built_in("sweep").SWEEPS if definition is None else {name: definition}, name)
     conditions = sweep_conditions(name, read, drawing.layers, max_len)
-    samples = drawing.sample(conditions, episodes, seed, DEFAULT_VOCABULARY)
-    return {condition.label: sample.episodes for condition, sample in samples.items()}
+    return _sample(conditions, episodes, Names(vocabulary, seed), drawing)
+
+
+def _sample(
+    conditions: Sequence[Condition], episodes: int, names: Names, drawing: Drawing
+) -> dict[str, list[Episode]]:
+    samples = drawing.sample(conditions, episodes, names.seed, names.for_sampling)
+    return {c.label: names.given_to(sample.episodes) for c, sample in samples.items()}
 
 
 def battery_conditions(
@@ -165,26 +176,28 @@ def _evaluate(
     run: Run, conditions: Sequence[Condition], episodes: int, drawing: Drawing, design: Definition
 ) -> Result:
     training = drawing.training
-    samples = drawing.sample(conditions, episodes, run.seed, run.vocabulary)
+    samples = drawing.sample(conditions, episodes, run.seed, run.names.for_sampling)
     for condition, sample in samples.items():
         if condition.design and (planting := condition.design.planting):
             sample.record["rules_like_it_in_training"] = training.count_like(planting.entries)
 
     def analyse(findings: Findings) -> Findings:
         measures = [_what_came_out(condition.label, s) for condition, s in samples.items()]
-        tables = {"measures.csv": measures, "accuracy.csv": accuracy_table(findings.summaries)}
-        return findings.with_files({name: as_csv(table) for name, table in tables.items()})
+        return findings.with_files({"measures.csv": as_csv(measures)})
 
     return run.evaluate(
         Experiment(
-            {condition: sample.episodes for condition, sample in samples.items()},
+            {
+                condition: run.names.given_to(sample.episodes)
+                for condition, sample in samples.items()
+            },
             design={
                 **design,
                 "sampler": drawing.sampler,
                 "exclude": drawing.exclude,
                 "training_data": list(map(paths.portable, drawing.training_data)),
                 "training_grammars": len(training.grammars),
-                "vocabulary": {"words": run.vocabulary.words, "colours": run.vocabulary.colours},
+                "vocabulary": asdict(run.names.for_sampling),
             },
             records={condition: sample.record for condition, sample in samples.items()},
             analyse=analyse,

@@ -10,19 +10,26 @@ from statistics import fmean
 from typing import Unpack
 
 from mlc_lab.base import paths
-from mlc_lab.base.errors import IncompleteError, UserError, naming
+from mlc_lab.base.errors import IncompleteError, UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.data.episodes import Episode
-from mlc_lab.data.human_study import UNUSED_COLOUR, Naming, draw_naming, few_shot_episode
+from mlc_lab.data.human_study import (
+    BIAS_PROBES,
+    OPEN_ENDED,
+    UNUSED_COLOUR,
+    Naming,
+    draw_naming,
+    few_shot_episode,
+)
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.evidence.biases import run_bias_probes
 from mlc_lab.evidence.entrants import SHUFFLED, Entrant
 from mlc_lab.evidence.errors import ERROR_TYPES
-from mlc_lab.evidence.evaluation import Experiment, Findings, as_shown_to
+from mlc_lab.evidence.evaluation import Experiment, Findings, as_shown_to, score_in_turn
 from mlc_lab.evidence.intervals import accuracy_interval
 from mlc_lab.evidence.people import People, chances_from_one_answer, correlation_or_none
 from mlc_lab.evidence.results import Result
-from mlc_lab.evidence.scoring import as_seen_by, score
+from mlc_lab.evidence.scoring import as_seen_by
 from mlc_lab.evidence.tables import Row, as_csv
 from mlc_lab.experiments.running import Models, Options, Run, check_count
 from mlc_lab.grammar.examples import Example, Words
@@ -51,7 +58,9 @@ def human(
         raise UserError(f"The label {PEOPLE!r} is kept for the participants. Choose another.")
     placeholders = sorted(study.words()), [*sorted(study.colours()), UNUSED_COLOUR]
     names = [
-        draw_naming(*placeholders, run.vocabulary, stream(run.seed, EXPERIMENT, "few_shot", index))
+        draw_naming(
+            *placeholders, run.names.vocabulary, stream(run.seed, EXPERIMENT, "few_shot", index)
+        )
         for index in range(namings)
     ]
     episodes = [
@@ -71,20 +80,20 @@ def human(
             _add_people(tables, people)
         for entrant in entrants:
             rows = [row for row in findings.rows if row["model"] == entrant.label]
-            with naming(f"The model {entrant.label!r}"):
-                _add_learner(tables, entrant, rows, names, people)
-                if entrant.identity.get("control") != "oracle" and not entrant.identity.get(
-                    SHUFFLED
-                ):
-                    shown = run_bias_probes(
-                        partial(_ask, entrant), run.vocabulary, namings, run.seed
-                    )
-                    tables["biases"] += _bias_rows(entrant.label, shown)
+            _add_learner(tables, entrant, rows, names, people)
+            if entrant.identity.get("control") != "oracle" and not entrant.identity.get(SHUFFLED):
+                shown = run_bias_probes(
+                    partial(_ask, entrant), run.names.vocabulary, namings, run.seed
+                )
+                tables["biases"] += _bias_rows(entrant.label, shown)
         return findings.with_files({f"{name}.csv": as_csv(t) for name, t in tables.items() if t})
 
     condition = Condition(EXPERIMENT, "few_shot", decoder_cap=_CAP)
     design = {"people": paths.portable(data) if data is not None else None}
-    return run.evaluate(Experiment({condition: episodes}, design=design, analyse=analyse))
+    further = namings * (len(BIAS_PROBES) + len(OPEN_ENDED))
+    return run.evaluate(
+        Experiment({condition: episodes}, design=design, analyse=analyse, further_queries=further)
+    )
 
 
 def _add_people(tables: Mapping[str, Table], people: People) -> None:
@@ -154,7 +163,8 @@ def _chances(
 
 def _ask(entrant: Entrant, episodes: Sequence[Episode]) -> list[tuple[Episode, Words | None]]:
     spelt = as_seen_by(entrant.learner, episodes, entrant.label)
-    answers = [predictions[0].answer for predictions in score(entrant.learner, spelt, _CAP)]
+    scored = score_in_turn(entrant, spelt, _CAP)
+    answers = [predictions[0].answer for predictions in scored]
     if any(answer.status == UNASKED for answer in answers):
         raise IncompleteError("Some of the bias probes were not answered.")
     return [(e, a.words if a.status == OK else None) for e, a in zip(spelt, answers, strict=True)]

@@ -5,14 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias, TypedDict, Unpack
 
+from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.data.datasets import load_split
 from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
+from mlc_lab.data.episodes import Episode
+from mlc_lab.data.other_names import Names
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.evidence.entrants import Entrant
 from mlc_lab.evidence.evaluation import Experiment, Findings, evaluate
 from mlc_lab.evidence.results import Result
+from mlc_lab.experiments.costs import DryRun, estimate
+from mlc_lab.learners.language.settings import LanguageOptions
 from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE, Learner
-from mlc_lab.loading import load_entrants
+from mlc_lab.loading.entrants import load_entrants
 
 Models: TypeAlias = Sequence[str | Learner] | Mapping[str, str | Learner]
 """Items as `--models` takes them, or learners; a mapping gives them labels."""
@@ -28,6 +34,8 @@ class Options(TypedDict, total=False):
     batch_size: int
     architecture: str | None
     reference_model: str | None
+    vocabulary: str | Path | None
+    language: LanguageOptions
     shuffle_support: bool
     overwrite: bool
     command: Sequence[str]
@@ -41,17 +49,29 @@ class Run:
             )
         self._options, self.out_dir = options, Path(out_dir).expanduser()
         self.seed = options.get("seed", 0)
+        self._language = options.get("language", LanguageOptions())
         self.entrants = load_entrants(
             models,
             device=options.get("device", "auto"),
             batch_size=options.get("batch_size", DEFAULT_BATCH_SIZE),
             architecture=options.get("architecture"),
+            language=self._language,
+            out_dir=self.out_dir,
+            seed=self.seed,
         )
         if options.get("shuffle_support"):
             self.entrants = [entrant.with_shuffled_support() for entrant in self.entrants]
-        self.vocabulary = _reference_vocabulary(self.entrants, options.get("reference_model"))
+        reference = _reference_vocabulary(self.entrants, options.get("reference_model"))
+        self.names = Names(options.get("vocabulary"), self.seed, reference)
 
     def evaluate(self, experiment: Experiment) -> Result:
+        if self._language.dry_run:
+            raise DryRun(estimate(self.entrants, experiment))
+        if named := self._options.get("vocabulary"):
+            experiment = replace(
+                experiment, design={**experiment.design, "names": paths.portable(named)}
+            )
+
         from mlc_lab.report.figures import experiment_figure
         from mlc_lab.report.images import image_files
 
@@ -72,6 +92,12 @@ class Run:
 def check_count(name: str, count: object) -> None:
     if type(count) is not int or count < 1:
         raise UserError(f"{name} is {count!r}. Give a whole number of 1 or more.")
+
+
+def first_episodes(data: str | Path, limit: int | None) -> list[Episode]:
+    if limit is not None:
+        check_count("limit", limit)
+    return list(load_split(data, "val")[:limit])
 
 
 def _reference_vocabulary(entrants: Sequence[Entrant], reference: str | None) -> Vocabulary:

@@ -2,6 +2,8 @@
 
 import logging
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
@@ -9,10 +11,11 @@ from mlc_lab.evidence.entrants import SHORTCUTS
 from mlc_lab.evidence.results import Result
 from mlc_lab.experiments.benchmark import validation
 from mlc_lab.experiments.changes import consistency
+from mlc_lab.experiments.costs import DryRun
 from mlc_lab.experiments.designed import Drawing, battery, built_in_sweeps, sweep
 from mlc_lab.experiments.people import human
 from mlc_lab.experiments.running import Models, Options
-from mlc_lab.loading import labelled
+from mlc_lab.loading.entrants import labelled
 
 EPISODES = 50
 _VARIANTS = 2
@@ -33,27 +36,23 @@ def suite(
     taken = [*own, *own.values()]
     controls = {name: name for name in ("ideal_open", *SHORTCUTS) if name not in taken}
     everyone = own if options.get("shuffle_support") else {**own, **controls}
-    folder, drawing, sweeps = Path(out_dir), drawing or Drawing(), built_in_sweeps()
-    results: list[Result] = []
-
-    def place(name: str) -> Path:
-        _log.info("%d of %d: %s", len(results) + 1, len(sweeps) + 4, name)
-        return folder / re.sub(r"[^\w-]", "_", name)
-
-    results.append(validation(everyone, place("validation"), limit=4 * episodes, **options))
-    results.append(
-        battery(everyone, place("battery"), episodes=episodes, drawing=drawing, **options)
-    )
-    for name in sweeps:
-        results.append(
-            sweep(everyone, place(name), name=name, episodes=episodes, drawing=drawing, **options)
-        )
-    results.append(
-        consistency(
-            everyone, place("consistency"), limit=2 * episodes, variants=_VARIANTS, **options
-        )
-    )
-    results.append(
-        human(everyone, place("human"), data=human_data, namings=2 * episodes, **options)
-    )
+    drawing = drawing or Drawing()
+    steps: dict[str, Callable[..., Result]] = {
+        "validation": partial(validation, limit=4 * episodes),
+        "battery": partial(battery, episodes=episodes, drawing=drawing),
+        **{
+            n: partial(sweep, name=n, episodes=episodes, drawing=drawing) for n in built_in_sweeps()
+        },
+        "consistency": partial(consistency, limit=2 * episodes, variants=_VARIANTS),
+        "human": partial(human, data=human_data, namings=2 * episodes),
+    }
+    results, costs = [], []
+    for number, (name, step) in enumerate(steps.items(), start=1):
+        _log.info("%d of %d: %s", number, len(steps), name)
+        try:
+            results.append(step(everyone, Path(out_dir, re.sub(r"[^\w-]", "_", name)), **options))
+        except DryRun as dry:
+            costs += dry.costs
+    if not results:
+        raise DryRun(costs)
     return results

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
 
 from mlc_lab.base.errors import UserError
+from mlc_lab.base.user_code import use_neighbours_of
 from mlc_lab.data.episodes import Task
 from mlc_lab.learners.protocol import CAPPED, OK, UNASKED, Answer, BatchedLearner, Learner, NoAnswer
 
 
 def ask(learner: Learner, tasks: Sequence[Task], cap: int) -> list[list[Answer]]:
+    use_neighbours_of(type(learner))
     if isinstance(learner, BatchedLearner):
         return learner.answer_tasks(tasks, cap)
     who = f"{type(learner).__name__}.answer"
@@ -18,7 +20,7 @@ def ask(learner: Learner, tasks: Sequence[Task], cap: int) -> list[list[Answer]]
     for task in tasks:
         try:
             replies = _items(learner.answer(task.support, task.queries))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             raise UserError(
                 f"{who} raised {type(error).__name__}: {error} "

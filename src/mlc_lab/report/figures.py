@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mlc_lab.evidence.marks import seed_groups
+from mlc_lab.evidence.marks import model_of
 from mlc_lab.evidence.summaries import Summary
 from mlc_lab.plots.accuracy import (
     Point,
@@ -22,13 +22,12 @@ _ACCURACY = "Queries answered exactly, with 95% interval"
 
 
 def experiment_figure(run: Mapping[str, Any], summaries: Sequence[Summary]) -> Figure:
-    pooled = {
-        label
-        for own in seed_groups(s.model for s in summaries).values()
-        for label in own
-        if own[1:]
-    }
-    summaries = [summary for summary in summaries if summary.model not in pooled]
+    pooled = {(s.model, s.condition) for s in summaries if s.seed_sd is not None}
+    summaries = [
+        s
+        for s in summaries
+        if s.model == model_of(s.model) or (model_of(s.model), s.condition) not in pooled
+    ]
     if "sweep" in run.get("design", {}):
         return _sweep(run, summaries)
     if run["experiment"] == "consistency":

@@ -1,13 +1,13 @@
 """Each learner's score and verdict on each test."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mlc_lab.data.episodes import Episode
 from mlc_lab.evidence import consistency
 from mlc_lab.evidence.entrants import IDEALS, SHORTCUTS
-from mlc_lab.evidence.marks import Marks, Score, seeds_by_condition, where
+from mlc_lab.evidence.marks import Marks, Score, model_of, seeds_by_condition, where
 from mlc_lab.evidence.tables import Row
 from mlc_lab.report.sections import Section
 from mlc_lab.report.verdicts import Verdict, judge
@@ -18,6 +18,7 @@ class Outcome(NamedTuple):
     overall: Score
     determined: Score | None
     verdict: Verdict
+    seeds: int
 
     @property
     def shown(self) -> Score:
@@ -47,6 +48,7 @@ def judge_section(
     section: Section,
     episodes: Mapping[str, Sequence[Episode]],
     rows: Sequence[Row],
+    learners: Collection[str],
     threshold: float,
 ) -> list[Test]:
     """Under a change, a query counts as right only if it is so before and in every variant."""
@@ -55,6 +57,10 @@ def judge_section(
     changed = (
         seeds_by_condition(consistency.consistency_rows(rows, episodes)) if is_consistency else {}
     )
+
+    def name(model: str) -> str:
+        """A seed that is alone here may have others in another section."""
+        return model_of(model) if model_of(model) in learners else model
 
     def outcome(model: str, condition: str) -> Outcome:
         seeds, column = grouped[model][condition], "correct"
@@ -66,10 +72,12 @@ def judge_section(
         verdict = judge(marks.score(), threshold)
         if verdict.why and not judge(replace(marks, seeds=()).score(), threshold).why:
             verdict = verdict._replace(why=f"too few seeds: {len(seeds)}, and they differ")
-        return Outcome(model, overall, marks.score(), verdict)
+        return Outcome(name(model), overall, marks.score(), verdict, len(seeds))
 
     tests = [
-        Test(c, settings.get("expect"), {m: outcome(m, c) for m in grouped if c in grouped[m]})
+        Test(
+            c, settings.get("expect"), {name(m): outcome(m, c) for m in grouped if c in grouped[m]}
+        )
         for c, settings in section.run["settings"].items()
     ]
     return [test for test in tests if test.outcomes]
@@ -96,6 +104,7 @@ def verdict_rows(
             **{"verdict": outcome.verdict.word, "why": outcome.verdict.why, "expect": test.expect},
             **numbers(outcome.determined, "determined_"),
             **numbers(outcome.overall, "all_"),
+            "seeds": outcome.seeds,
             "drop": drop(outcome, baselines),
         }
         for test in tests

@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from mlc_lab.base.errors import UserError
 from mlc_lab.data.episodes import Episode
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.evidence.determinacy import determined
@@ -99,12 +100,19 @@ def load(section: Section, labels: Labels) -> tuple[dict[str, list[Episode]], li
                 for rows in conditions.values():
                     for row in rows:
                         row["model"] = model
-                groups.setdefault(model, {}).update(conditions)
+                known = groups.setdefault(model, {})
+                differ = any(known.get(name, rows) != rows for name, rows in conditions.items())
+                if differ and "object" in labels.models[model]["identity"]:
+                    raise UserError(
+                        f"{result.path} and another folder hold different answers under the label "
+                        f"{label!r}. Label them apart, as in {{'wide': one, 'deep': other}}."
+                    )
+                known.update(conditions)
     for condition, group in episodes.items():
-        known = [own[condition] for own in groups.values() if condition in own]
-        if not known:
+        answered = [own[condition] for own in groups.values() if condition in own]
+        if not answered:
             continue
-        verdicts = _verdicts(known, group)
+        verdicts = _verdicts(answered, group)
         has_ideal = condition in groups.get("ideal_open", ()) or (
             section.experiment == "validation" and condition in groups.get("ideal", ())
         )

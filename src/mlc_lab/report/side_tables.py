@@ -78,7 +78,10 @@ def _seeds(summaries: Sequence[Summary]) -> Table:
     body = [
         [
             *(s.model, s.condition, percent(s.accuracy), percent(s.seed_sd)),
-            ", ".join(percent(accuracies[label, s.condition]) for label in groups[s.model]),
+            ", ".join(
+                percent(accuracies.get((label, s.condition))) or "not run"
+                for label in groups[s.model]
+            ),
         ]
         for s in summaries
         if s.seed_sd is not None

@@ -87,7 +87,7 @@ def write_report(
             **_structure(section, name, files),
         }
         images = [_add_figure(files, own_name, figure) for own_name, figure in figures.items()]
-        tests = hierarchy.judge_section(section, episodes, rows, threshold)
+        tests = hierarchy.judge_section(section, episodes, rows, learners, threshold)
         chapters.append(
             Chapter(
                 section,
@@ -100,9 +100,8 @@ def write_report(
         browsed.add(section.title, episodes, rows, named)
     if not chapters:
         raise UserError("No model has finished in these folders. Run their commands again.")
-    baselines = next(
-        (c.tests[0].outcomes for c in chapters if c.section.experiment == "validation"), {}
-    )
+    validations = [c.tests[0].outcomes for c in chapters if c.section.experiment == "validation"]
+    baselines = {model: own for outcomes in validations[::-1] for model, own in outcomes.items()}
     files |= _table_files(chapters, learners, baselines)
     files[PAGE] = _render_page(
         chapters=chapters,
@@ -155,7 +154,7 @@ def _open(result: Result | str | Path) -> list[Result]:
     if isinstance(result, Result):
         return [result]
     path = Path(result).expanduser()
-    inner = [] if (path / "run.json").exists() else sorted(path.glob("*/run.json"))
+    inner = [] if (path / "run.json").exists() else sorted(path.glob("[!.]*/run.json"))
     return [Result(run.parent) for run in inner] or [Result(path)]
 
 

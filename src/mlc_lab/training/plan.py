@@ -12,7 +12,7 @@ from mlc_lab.base.provenance import file_hash
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import read_settings, validate
 from mlc_lab.data.vocabulary import Vocabulary
-from mlc_lab.loading import locate_checkpoint
+from mlc_lab.loading.registered import locate_checkpoint
 from mlc_lab.models import registry
 from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.checkpoints import Checkpoint, load_weights, read_checkpoint

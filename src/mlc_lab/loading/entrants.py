@@ -1,56 +1,18 @@
-"""What an item of `--models` means. Only a network makes this import torch."""
+"""Items of `--models`, and learners in memory, as entrants."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mlc_lab.base import paths
-from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import file_hash
-from mlc_lab.base.settings import Settings, read_object, validate
 from mlc_lab.base.user_code import import_class, names_a_class, source_hash
 from mlc_lab.evidence.entrants import CONTROLS, Entrant, control
+from mlc_lab.learners.language.settings import LOCAL, SERVED, LanguageOptions
 from mlc_lab.learners.protocol import Learner
-
-_REGISTRY = Path("configs", "models.json")
-
-
-class Registered(Settings):
-    checkpoint: str
-    architecture: str | None = None
-
-
-def registered_models() -> dict[str, Registered]:
-    """The shipped names, and those of `configs/models.json` in the working directory."""
-    models = {}
-    for root in (paths.shipped_root(), Path()):
-        path = root / _REGISTRY
-        for name, values in read_object(path).items() if path.exists() else ():
-            entry = validate(Registered, values, f"{paths.portable(path)}, entry {name!r}")
-            # Each from its own root, so that a user's file never passes for a shipped one.
-            checkpoint = str(root / Path(entry.checkpoint).expanduser())
-            models[name] = entry.model_copy(update={"checkpoint": checkpoint})
-    return models
-
-
-def locate_checkpoint(item: str) -> tuple[Path, str | None]:
-    """The file behind a name or a path, and where its entry says that its architecture is."""
-    models = registered_models()
-    entry = models.get(item, Registered(checkpoint=item))
-    path = paths.find(entry.checkpoint)
-    if path is None and item in models:
-        raise UserError(
-            f"The model {item!r} is registered as {entry.checkpoint}, which does not exist. "
-            f"Mend its entry in {_REGISTRY}."
-        )
-    if path is None:
-        raise UserError(
-            f"There is no model or checkpoint {item!r}. {suggest(item, [*models, *CONTROLS])} "
-            "A checkpoint's path works too, and so does file.py:Class."
-        )
-    if not path.is_file():
-        raise UserError(f"{path} is a folder. Name the checkpoint file in it.")
-    return path, entry.architecture
+from mlc_lab.loading.language_models import language_settings, load_language_model
+from mlc_lab.loading.registered import locate_checkpoint, registered_models
 
 
 def load_entrants(
@@ -59,18 +21,34 @@ def load_entrants(
     device: str,
     batch_size: int,
     architecture: str | None = None,
+    language: LanguageOptions | None = None,
+    out_dir: Path = Path(),
+    seed: int = 0,
 ) -> list[Entrant]:
+    language = language or LanguageOptions()
     if device not in ("auto", "cpu"):
         from mlc_lab.models.devices import choose_device
 
         choose_device(device)
     entrants: dict[str, Entrant] = {}
     for label, target in labelled(models).items():
+        if isinstance(target, type):
+            raise UserError(f"{target.__name__} is a class. Give a learner: {target.__name__}().")
         if not isinstance(target, str):
             identity = {"object": type(target).__name__}
             entrants[label] = Entrant(label, _checked(target), identity, can_change_unseen=True)
         elif target in CONTROLS:
             entrants[label] = control(target, label)
+        elif settings := language_settings(target, language):
+            entrants[label] = load_language_model(
+                label,
+                settings,
+                language,
+                out_dir=out_dir,
+                device=device,
+                batch_size=batch_size,
+                seed=seed,
+            )
         elif names_a_class(target):
             entrants[label] = _load_class(label, target)
         else:
@@ -127,6 +105,9 @@ def _label_and_target(item: str, items: Sequence[str]) -> tuple[str, str]:
 
 
 def _stem(item: str) -> str:
+    if item.startswith((LOCAL, SERVED)):
+        kind, _, name = item.partition(":")
+        return f"{kind}:{paths.portable(name)}" if Path(name).is_absolute() else item
     return item.rpartition(":")[2] if names_a_class(item) else Path(item).stem
 
 
@@ -135,7 +116,7 @@ def _load_class(label: str, reference: str) -> Entrant:
     _checked(kind)
     try:
         learner = kind()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(
             f"{kind.__name__}() failed with {type(error).__name__}: {error}. "
             "A learner's class must work without arguments."

@@ -1,0 +1,1 @@
+"""Language models as learners: a prompt for each query, and an answer read from each reply."""

@@ -1,0 +1,125 @@
+"""A language model as a learner, whatever runs it."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
+from mlc_lab.data.episodes import Task
+from mlc_lab.grammar.examples import MAX_OUTPUT_TOKENS, Example, Words
+from mlc_lab.learners.language.prompts import make_prompt, shown_colours
+from mlc_lab.learners.language.replies import Reply, read_answer
+from mlc_lab.learners.language.settings import LanguageOptions, LanguageSettings
+from mlc_lab.learners.language.store import ReplyStore
+from mlc_lab.learners.protocol import OK, UNASKED, Answer, NoAnswer
+
+_log = logging.getLogger(__name__)
+
+
+class Request(NamedTuple):
+    key: str
+    prompt: str
+    colours: Words
+    """Those that a constrained model may give."""
+
+
+class Backend(Protocol):
+    def ask(
+        self, groups: Sequence[Sequence[Request]], keep: Callable[[Request, Reply], None]
+    ) -> None:
+        """Call `keep` for each reply as it arrives. The requests of a group share a support."""
+
+
+class LanguageLearner:
+    def __init__(
+        self,
+        backend: Backend,
+        settings: LanguageSettings,
+        template: str,
+        identity: Mapping[str, Any],
+        store: ReplyStore,
+        options: LanguageOptions,
+    ) -> None:
+        self._backend, self._settings, self._template = backend, settings, template
+        self._store, self._options = store, options
+        self._identity = json.dumps(identity, sort_keys=True)
+        self._has_stopped = False
+
+    def answer(
+        self, support: Sequence[Example], queries: Sequence[Words]
+    ) -> list[Words | NoAnswer]:
+        (answers,) = self.answer_tasks([Task(tuple(support), tuple(queries))], MAX_OUTPUT_TOKENS)
+        return [a.words if a.status == OK else NoAnswer(a.status) for a in answers]
+
+    def answer_tasks(self, tasks: Sequence[Task], cap: int) -> list[list[Answer]]:
+        def keep(request: Request, reply: Reply) -> None:
+            # A server can send half of a character, which no file could hold.
+            self._store.keep(
+                request.key, reply._replace(text=reply.text.encode(errors="replace").decode())
+            )
+
+        if groups := self._within_the_limit(self.missing(tasks)):
+            self._backend.ask(groups, keep)
+        answers = []
+        for task in tasks:
+            requests = self._requests(task)
+            replies = self._store.find(request.key for request in requests)
+            shown = shown_colours(task.support)
+            folded = {colour.casefold() for colour in shown}
+            colours = {
+                *shown,
+                *(c for c in DEFAULT_VOCABULARY.colours if c.casefold() not in folded),
+            }
+            answers.append(
+                [
+                    read_answer(replies[r.key], query, colours, cap)
+                    if r.key in replies
+                    else Answer((), UNASKED)
+                    for r, query in zip(requests, task.queries, strict=True)
+                ]
+            )
+        return answers
+
+    def missing(self, tasks: Iterable[Task]) -> list[list[Request]]:
+        """For each task that has any, the requests that have no reply yet, each once."""
+        groups, seen = [], set[str]()
+        for task in tasks:
+            requests = {r.key: r for r in self._requests(task) if r.key not in seen}
+            seen.update(requests)
+            stored = self._store.find(requests)
+            groups.append([request for key, request in requests.items() if key not in stored])
+        return list(filter(None, groups))
+
+    @property
+    def token_limit(self) -> int:
+        return self._settings.token_limit
+
+    def prompt(self, support: Sequence[Example], query: Words) -> str:
+        return make_prompt(self._template, support, query, self._settings.support_order)
+
+    def _requests(self, task: Task) -> list[Request]:
+        colours = shown_colours(task.support) or DEFAULT_VOCABULARY.colours
+        prompts = (self.prompt(task.support, query) for query in task.queries)
+        return [
+            Request(
+                hashlib.sha256(f"{self._identity}\n{prompt}".encode()).hexdigest(), prompt, colours
+            )
+            for prompt in prompts
+        ]
+
+    def _within_the_limit(self, groups: Sequence[list[Request]]) -> list[list[Request]]:
+        options, allowed = self._options, []
+        for group in groups:
+            room = (
+                len(group)
+                if options.max_requests is None
+                else options.max_requests - options.requests
+            )
+            if room < len(group) and not self._has_stopped:
+                _log.warning("Stopping at --max-requests %d.", options.max_requests)
+                self._has_stopped = True
+            allowed.append(group[:room])
+            options.requests += len(allowed[-1])
+        return list(filter(None, allowed))

@@ -1,0 +1,67 @@
+"""From a support and one query to a prompt."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from random import Random
+from typing import Literal, TypeAlias
+
+from mlc_lab.base import paths
+from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.text import read_text
+from mlc_lab.grammar.examples import Example, Words
+
+SupportOrder: TypeAlias = Literal["given", "sorted", "shuffled"]
+
+DEFAULT_TEMPLATE = """\
+Each input below is turned into its output by the same hidden rules.
+
+{support}
+
+What is the output for the input "{query}"? Reply with that output alone."""
+
+_FIELD = re.compile(r"\{(\w+)\}")
+_FIELDS = ("support", "query", "colours")
+
+
+def read_template(name: str | Path) -> str:
+    path = paths.find(name, "configs")
+    if path is None:
+        raise UserError(f"There is no prompt file {name}. Check the path.")
+    template = read_text(path).strip()
+    fields = _FIELD.findall(template)
+    for field in fields:
+        if field not in _FIELDS:
+            raise UserError(f"{path} has the field {{{field}}}. {suggest(field, _FIELDS)}")
+    for field in ("support", "query"):
+        if field not in fields:
+            raise UserError(f"{path} lacks the field {{{field}}}. Add it.")
+    return template
+
+
+def make_prompt(
+    template: str, support: Sequence[Example], query: Words, order: SupportOrder
+) -> str:
+    """
+    >>> support = [Example(("dax", "fep"), ("RED", "RED")), Example(("dax",), ("RED",))]
+    >>> print(make_prompt("{support}\\n{query}: {colours}?", support, ("lug",), "sorted"))
+    IN: dax OUT: RED
+    IN: dax fep OUT: RED RED
+    lug: RED?
+    """
+    pairs = list(support)
+    if order == "sorted":
+        pairs.sort(key=lambda pair: (len(pair.input), len(pair.output)))
+    elif order == "shuffled":
+        # By the support itself, so that its queries share one prefix, and a run can resume.
+        Random(str(pairs)).shuffle(pairs)
+    values = {
+        "support": "\n".join(map(str, pairs)),
+        "query": " ".join(query),
+        "colours": " ".join(shown_colours(support)),
+    }
+    return _FIELD.sub(lambda match: values[match[1]], template)
+
+
+def shown_colours(support: Sequence[Example]) -> Words:
+    return tuple(sorted({colour for pair in support for colour in pair.output}))

@@ -1,0 +1,150 @@
+"""Asking an OpenAI-compatible server. The official client does the retries."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from threading import Event, Lock
+from typing import Any
+from urllib.parse import urlsplit
+
+import openai
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.learners.language.learner import Request
+from mlc_lab.learners.language.replies import Reply
+from mlc_lab.learners.language.settings import LanguageSettings
+
+# Each has had its retries. A server that is down would otherwise cost them for every query.
+_FAILURES_IN_A_ROW = 8
+_TOO_LONG = re.compile(
+    r"context[ _](length|size|window)|maximum model length|too long", re.IGNORECASE
+)
+_NO_USE_RETRYING = (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError)
+_ANSWERED = (None, "stop", "length", "eos", "eos_token", "content_filter", "tool_calls")
+_log = logging.getLogger(__name__)
+
+
+class Server:
+    def __init__(self, settings: LanguageSettings) -> None:
+        self._settings = settings
+        self._address = settings.base_url or os.environ.get("OPENAI_BASE_URL") or None
+        self._key = os.environ.get(settings.api_key_variable, "").strip()
+        self._limit_name = "max_tokens"
+        self._stopped, self._lock = Event(), Lock()
+        self._failures = 0
+        self._reported: set[str] = set()
+
+    @property
+    def address(self) -> str:
+        """As it may be recorded: without a password or a query."""
+        parts = urlsplit(self._address or "")
+        shown = parts._replace(
+            netloc=parts.netloc.rpartition("@")[2], query="", fragment=""
+        ).geturl()
+        return self._redacted(shown) or "OpenAI's own"
+
+    def ask(
+        self, groups: Sequence[Sequence[Request]], keep: Callable[[Request, Reply], None]
+    ) -> None:
+        client = self._client
+
+        def work(request: Request) -> None:
+            try:
+                if not self._stopped.is_set() and (reply := self._try(client, request)):
+                    with self._lock:
+                        keep(request, reply)
+            except BaseException:
+                self._stopped.set()
+                raise
+
+        pool = ThreadPoolExecutor(self._settings.concurrency)
+        try:
+            list(pool.map(work, [request for group in groups for request in group]))
+        finally:
+            # After Ctrl-C too, the replies that are on their way have been paid for.
+            pool.shutdown(cancel_futures=True)
+
+    @cached_property
+    def _client(self) -> openai.OpenAI:
+        variable = self._settings.api_key_variable
+        if not self._address and not self._key:
+            raise UserError(
+                f"Set OPENAI_BASE_URL to your server, as in http://127.0.0.1:8000/v1, or "
+                f"{variable} for OpenAI's own."
+            )
+        if self._address and not self._address.startswith(("http://", "https://")):
+            raise UserError("The server's address must start with http:// or https://. Mend it.")
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UserError(f"{variable} holds a character that no key has. Copy it again.")
+        return openai.OpenAI(
+            base_url=self._address,
+            api_key=self._key or "none",  # Local servers want none, and the client insists on one.
+            timeout=self._settings.timeout,
+            max_retries=self._settings.retries,
+        )
+
+    def _try(self, client: openai.OpenAI, request: Request) -> Reply | None:
+        limit_name = self._limit_name
+        try:
+            reply = self._complete(client, request.prompt, limit_name)
+        except (openai.OpenAIError, ValueError) as error:
+            message = self._redacted(
+                f"{type(error).__name__}: {getattr(error, 'body', None) or error}"
+            )[:400]
+            if isinstance(error, openai.BadRequestError):
+                # Ollama knows only the old name, and OpenAI's reasoning models only the new.
+                if limit_name == "max_tokens" and "use 'max_completion_tokens'" in message.lower():
+                    self._limit_name = "max_completion_tokens"
+                    return self._try(client, request)
+                if _TOO_LONG.search(message):
+                    raise UserError(
+                        f"The prompt and max_tokens {self._settings.token_limit} pass the model's "
+                        f"context. Shorten one of them. The server said: {message}"
+                    ) from None
+            self._note_failure(message, is_final=isinstance(error, _NO_USE_RETRYING))
+            return None
+        self._failures = 0
+        return reply
+
+    def _complete(self, client: openai.OpenAI, prompt: str, limit_name: str) -> Reply:
+        settings = self._settings
+        options: dict[str, Any] = {
+            limit_name: settings.token_limit,
+            "extra_body": settings.extra_body,
+        }
+        if settings.temperature is not None:
+            options["temperature"] = settings.temperature
+        messages: Any = [{"role": "user", "content": prompt}]
+        completion = client.chat.completions.create(
+            model=settings.name, messages=messages, **options
+        )
+        # The client does not check a response, and proxies send errors with the status 200.
+        choice = next(iter(getattr(completion, "choices", None) or ()), None)
+        message = getattr(choice, "message", None)
+        if choice is None or message is None or choice.finish_reason not in _ANSWERED:
+            raise ValueError(f"the server sent no completion: {str(completion)[:200]}")
+        content = message.content or message.refusal or ""
+        if not isinstance(content, str):
+            raise ValueError(f"the server sent no text: {str(content)[:200]}")
+        thought = getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None)
+        text = f"<think>{thought}</think>{content}" if thought else content
+        return Reply(self._redacted(text), choice.finish_reason in ("length", "content_filter"))
+
+    def _note_failure(self, message: str, *, is_final: bool) -> None:
+        with self._lock:
+            self._failures += 1
+            if (kind := message.partition(":")[0]) not in self._reported:
+                self._reported.add(kind)
+                _log.warning("A request to %s failed. %s", self.address, message)
+            if is_final or self._failures >= _FAILURES_IN_A_ROW:
+                self._stopped.set()
+
+    def _redacted(self, text: str) -> str:
+        for secret in (self._key, urlsplit(self._address or "").password):
+            # A placeholder such as "x" or "EMPTY" is no secret, and may be part of an answer.
+            if secret and len(secret) >= 8:
+                text = text.replace(secret, "[key]")
+        return text

@@ -1,0 +1,95 @@
+"""An `hf:` or `openai:` item, as an entrant."""
+
+import hashlib
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from mlc_lab.base import paths
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.settings import validate
+from mlc_lab.evidence.entrants import Entrant
+from mlc_lab.learners.language.learner import Backend, LanguageLearner
+from mlc_lab.learners.language.prompts import DEFAULT_TEMPLATE, read_template
+from mlc_lab.learners.language.settings import LOCAL, SERVED, LanguageOptions, LanguageSettings
+from mlc_lab.learners.language.store import STORE_FILE, ReplyStore
+from mlc_lab.loading.registered import registered_models
+
+
+def language_settings(item: str, options: LanguageOptions) -> LanguageSettings | None:
+    """None if the item is no language model."""
+    entry = registered_models().get(item)
+    if isinstance(entry, LanguageSettings):
+        return validate(LanguageSettings, entry.model_dump() | options.settings, item)
+    if item in (LOCAL, SERVED):
+        raise UserError(f"{item} needs a model's name after the colon.")
+    if item.startswith((LOCAL, SERVED)):
+        return validate(LanguageSettings, {"model": item} | options.settings, item)
+    return None
+
+
+def template_of(settings: LanguageSettings) -> str:
+    return read_template(settings.prompt) if settings.prompt else DEFAULT_TEMPLATE
+
+
+def load_language_model(
+    label: str,
+    settings: LanguageSettings,
+    options: LanguageOptions,
+    *,
+    out_dir: Path,
+    device: str,
+    batch_size: int,
+    seed: int,
+) -> Entrant:
+    template = template_of(settings)
+    source = f"{LOCAL}{paths.portable(settings.name)}" if settings.is_local else settings.model
+    # What a reply depends on, besides its prompt.
+    asking: dict[str, Any] = {
+        "model": source,
+        "temperature": settings.temperature,
+        "max_tokens": settings.token_limit,
+        "constrain": settings.constrain,
+    }
+    details: dict[str, Any] = {"source": source, "prompt": template}
+    backend: Backend
+    if settings.is_local:
+        _require("transformers", "hf")
+        from mlc_lab.models.devices import choose_device
+        from mlc_lab.models.pretrained import LocalModel
+
+        backend = local = LocalModel(settings, choose_device(device), batch_size, seed)
+        asking["revision"] = local.revision
+    elif settings.constrain:
+        raise UserError(
+            f"--constrain needs a local model, and {label!r} is served. Drop it, or use hf:."
+        )
+    else:
+        _require("openai", "openai")
+        from mlc_lab.learners.language.served import Server
+
+        backend = server = Server(settings)
+        asking["extra_body"], details["address"] = settings.extra_body, server.address
+    if settings.temperature != 0:
+        asking["seed"] = seed
+    facts = {
+        "its output was limited to the support's colours": settings.constrain,
+        f"its support was {settings.support_order}": settings.support_order != "given",
+        f"it sampled at temperature {settings.temperature}": bool(settings.temperature),
+    }
+    details["caveats"] = [fact for fact, holds in facts.items() if holds]
+    store = ReplyStore(Path(options.replies or out_dir / STORE_FILE).expanduser())
+    prompting = {
+        "prompt_sha256": hashlib.sha256(template.encode()).hexdigest(),
+        "support_order": settings.support_order,
+    }
+    learner = LanguageLearner(backend, settings, template, asking, store, options)
+    return Entrant(label, learner, asking | prompting, details)
+
+
+def _require(package: str, extra: str) -> None:
+    if find_spec(package) is None:
+        raise UserError(
+            f"{extra}: models need the package {package}. In the clone, run "
+            f"`uv sync --extra {extra}` or `pip install '.[{extra}]'`."
+        )

@@ -1,0 +1,55 @@
+"""The names in `configs/models.json`."""
+
+from pathlib import Path
+
+from mlc_lab.base import paths
+from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.settings import Settings, read_object, validate
+from mlc_lab.evidence.entrants import CONTROLS
+from mlc_lab.learners.language.settings import LanguageSettings
+
+_REGISTRY = Path("configs", "models.json")
+
+
+class Registered(Settings):
+    checkpoint: str
+    architecture: str | None = None
+
+
+def registered_models() -> dict[str, Registered | LanguageSettings]:
+    """The shipped names, and those of `configs/models.json` in the working directory."""
+    models: dict[str, Registered | LanguageSettings] = {}
+    for root in (paths.shipped_root(), Path()):
+        path = root / _REGISTRY
+        for name, values in read_object(path).items() if path.exists() else ():
+            source = f"{paths.portable(path)}, entry {name!r}"
+            if isinstance(values, dict) and "model" in values:
+                models[name] = validate(LanguageSettings, values, source)
+                continue
+            entry = validate(Registered, values, source)
+            # Each from its own root, so that a user's file never passes for a shipped one.
+            checkpoint = str(root / Path(entry.checkpoint).expanduser())
+            models[name] = entry.model_copy(update={"checkpoint": checkpoint})
+    return models
+
+
+def locate_checkpoint(item: str) -> tuple[Path, str | None]:
+    """The file behind a name or a path, and where its entry says that its architecture is."""
+    models = registered_models()
+    entry = models.get(item, Registered(checkpoint=item))
+    if isinstance(entry, LanguageSettings):
+        raise UserError(f"{item!r} is a language model, and no checkpoint. Name a network.")
+    path = paths.find(entry.checkpoint)
+    if path is None and item in models:
+        raise UserError(
+            f"The model {item!r} is registered as {entry.checkpoint}, which does not exist. "
+            f"Mend its entry in {_REGISTRY}."
+        )
+    if path is None:
+        raise UserError(
+            f"There is no model or checkpoint {item!r}. {suggest(item, [*models, *CONTROLS])} "
+            "A checkpoint's path works too, and so do file.py:Class, hf:MODEL and openai:MODEL."
+        )
+    if not path.is_file():
+        raise UserError(f"{path} is a folder. Name the checkpoint file in it.")
+    return path, entry.architecture

@@ -1,0 +1,225 @@
+"""Running a language model here, with transformers."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.utils.hub import cached_file
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.provenance import file_hash
+from mlc_lab.grammar.examples import Words
+from mlc_lab.learners.language.learner import Request
+from mlc_lab.learners.language.replies import Reply
+from mlc_lab.learners.language.settings import LanguageSettings
+
+_MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
+
+
+class LocalModel:
+    """Its weights are loaded only when there is something to ask."""
+
+    def __init__(
+        self, settings: LanguageSettings, device: torch.device, batch_size: int, seed: int
+    ) -> None:
+        self._settings, self._device, self._batch_size, self._seed = (
+            settings,
+            device,
+            batch_size,
+            seed,
+        )
+        self._name = (
+            str(Path(settings.name).expanduser()) if settings.name[0] == "~" else settings.name
+        )
+        with self._loading():
+            self._config = transformers.AutoConfig.from_pretrained(self._name)
+            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(self._name)
+
+    @property
+    def revision(self) -> str:
+        """The hub's commit, or a hash of the folder's files."""
+        if not Path(self._name).is_dir():
+            return Path(str(cached_file(self._name, "config.json"))).parent.name
+        files = sorted(path for path in Path(self._name).iterdir() if path.suffix in _MODEL_FILES)
+        return hashlib.sha256("".join(map(file_hash, files)).encode()).hexdigest()
+
+    @cached_property
+    def network(self) -> Any:
+        is_seq2seq = self._config.is_encoder_decoder
+        kind = (
+            transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
+        )
+        with self._loading():
+            # In half precision, rounding would let the batch change an answer far more often.
+            dtype = torch.float32 if self._device.type == "cpu" else "auto"
+            network: Any = kind.from_pretrained(self._name, dtype=dtype)
+        own = network.generation_config
+        ends = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
+        ends = [
+            end for end in dict.fromkeys([*ends, self.tokenizer.eos_token_id]) if end is not None
+        ]
+        # A model's own defaults may sample, or punish the repetition that the task asks for.
+        network.generation_config = transformers.GenerationConfig(
+            max_new_tokens=self._settings.token_limit,
+            eos_token_id=ends,
+            pad_token_id=ends[0],
+            decoder_start_token_id=own.decoder_start_token_id,
+            forced_bos_token_id=own.forced_bos_token_id,
+        )
+        return network.to(self._device).eval()
+
+    def ask(
+        self, groups: Sequence[Sequence[Request]], keep: Callable[[Request, Reply], None]
+    ) -> None:
+        encoded = [[self.encode(request.prompt) for request in group] for group in groups]
+        for group, prompts in zip(groups, encoded, strict=True):
+            shared, cache = self._read_prefix(prompts)
+            for start in range(0, len(group), self._batch_size):
+                batch = slice(start, start + self._batch_size)
+                replies = self._generate(group[batch], prompts[batch], shared, cache)
+                for request, reply in zip(group[batch], replies, strict=True):
+                    keep(request, reply)
+
+    def encode(self, prompt: str) -> list[int]:
+        if is_chat := bool(self.tokenizer.chat_template):
+            messages = [{"role": "user", "content": prompt}]
+            prompt = self.tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        ids: list[int] = self.tokenizer(
+            prompt, add_special_tokens=not is_chat, verbose=False
+        ).input_ids
+        stated = getattr(self._config.get_text_config(), "max_position_embeddings", None)
+        context = stated or self.tokenizer.model_max_length
+        for_reply = 0 if self._config.is_encoder_decoder else self._settings.token_limit
+        if len(ids) + for_reply > context:
+            raise UserError(
+                f"A prompt of {len(ids)} tokens{f' and max_tokens {for_reply}' * bool(for_reply)} "
+                f"cannot fit the model's context of {context}. Shorten the prompt or the support, "
+                "or lower --max-tokens."
+            )
+        return ids
+
+    @torch.no_grad()
+    def _read_prefix(self, prompts: Sequence[list[int]]) -> tuple[int, DynamicCache | None]:
+        """The length of what the prompts share, and the model's state after it."""
+        shared = min(len(commonprefix(prompts)), min(map(len, prompts)) - 1)  # noqa: RUF071
+        if self._config.is_encoder_decoder or len(prompts) < 2 or shared < 1:
+            return 0, None
+        cache = DynamicCache(config=self._config)
+        # Padding then lies inside the sequence, which a window or a recurrent state would count.
+        if not cache.layers or any(type(layer) is not DynamicLayer for layer in cache.layers):
+            return 0, None
+        prefix = torch.tensor([prompts[0][:shared]], device=self._device)
+        self.network.base_model(prefix, cache=cache, use_cache=True)
+        return (shared, cache) if cache.get_seq_length() == shared else (0, None)
+
+    @torch.no_grad()
+    def _generate(
+        self,
+        requests: Sequence[Request],
+        prompts: Sequence[list[int]],
+        shared: int,
+        cache: DynamicCache | None,
+    ) -> list[Reply]:
+        config, width = self.network.generation_config, max(map(len, prompts))
+        rows, masks = [], []
+        for ids in prompts:
+            at, gap = len(ids) if self._config.is_encoder_decoder else shared, width - len(ids)
+            rows.append(ids[:at] + [config.pad_token_id] * gap + ids[at:])
+            masks.append([1] * at + [0] * gap + [1] * (len(ids) - at))
+        if cache is not None:
+            cache = copy.deepcopy(cache)
+            cache.batch_repeat_interleave(len(prompts))
+        chooser = _Chooser(self._settings, self._seed, requests, self.tokenizer, config)
+        generated = self.network.generate(
+            torch.tensor(rows, device=self._device),
+            attention_mask=torch.tensor(masks, device=self._device),
+            logits_processor=transformers.LogitsProcessorList([chooser]),
+            **({} if cache is None else {"cache": cache}),
+        )
+        replies = []
+        for row in generated[:, 1 if self._config.is_encoder_decoder else width :].tolist():
+            end = next((i for i, token in enumerate(row) if token in config.eos_token_id), None)
+            text = self.tokenizer.decode(row[:end], skip_special_tokens=True)
+            replies.append(Reply(text, is_cut_off=end is None))
+        return replies
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        transformers.logging.disable_progress_bar()
+        try:
+            yield
+        except (OSError, ValueError, ImportError) as error:
+            raise UserError(
+                f"Cannot load {self._settings.model}: {' '.join(str(error).split())[:300]} Name a "
+                "causal or sequence-to-sequence model on the Hugging Face hub, or its folder."
+            ) from error
+
+
+class _Chooser(transformers.LogitsProcessor):
+    """Constrains and samples, with a stream for each prompt so that batches do not matter."""
+
+    def __init__(
+        self,
+        settings: LanguageSettings,
+        seed: int,
+        requests: Sequence[Request],
+        tokenizer: Any,
+        config: Any,
+    ) -> None:
+        self._temperature = settings.temperature or 0
+        self._ends: list[int] = config.eos_token_id
+        self._streams = [
+            torch.Generator().manual_seed(int(r.key[:15], 16) + seed) for r in requests
+        ]
+        self._spellings = _spellings(tokenizer, requests[0].colours) if settings.constrain else None
+        self._forced = int(config.forced_bos_token_id is not None)
+        self._start: int | None = None
+
+    def __call__(self, input_ids: Tensor, scores: Any) -> Any:
+        if self._start is None:
+            self._start = input_ids.shape[1] + self._forced
+        if self._spellings and input_ids.shape[1] >= self._start:
+            blocked = torch.full_like(scores, -torch.inf)
+            for row, given in enumerate(input_ids[:, self._start :].tolist()):
+                blocked[row, self._allowed(given, *self._spellings)] = 0
+            scores = scores + blocked
+        if self._temperature:
+            draws = torch.stack(
+                [torch.empty(scores.shape[1]).exponential_(generator=s) for s in self._streams]
+            )
+            scores = scores / self._temperature - draws.log().to(scores)
+        return scores
+
+    def _allowed(
+        self, given: Sequence[int], first: list[list[int]], later: list[list[int]]
+    ) -> list[int]:
+        """The tokens that go on with a sequence of colours, or end it after a whole one."""
+        rests = first
+        for token in given:
+            rests = [rest[1:] for rest in rests if rest[:1] == [token]]
+            if [] in rests:
+                rests = rests + later
+        may_end = not rests or [] in rests
+        return list({rest[0] for rest in rests if rest}) + self._ends * may_end
+
+
+def _spellings(tokenizer: Any, colours: Words) -> tuple[list[list[int]], list[list[int]]]:
+    """The tokens of each colour at the start of a reply, and after another colour."""
+
+    def encode(text: str) -> list[int]:
+        ids: list[int] = tokenizer.encode(text, add_special_tokens=False)
+        return ids
+
+    later = [encode(f"a {colour}")[len(encode("a")) :] for colour in colours]
+    return later + [encode(colour) for colour in colours], later
