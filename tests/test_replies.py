@@ -13,7 +13,9 @@ QUERY, TARGET = ("dax", "lug"), ("RED", "BLUE")
 
 
 def read(text, is_cut_off=False):
-    return read_answer(Reply(text, is_cut_off), QUERY, DEFAULT_VOCABULARY.colours, cap=10)
+    return read_answer(
+        Reply(text, is_cut_off), QUERY, DEFAULT_VOCABULARY.words, DEFAULT_VOCABULARY.colours, cap=10
+    )
 
 
 @pytest.mark.parametrize(
@@ -41,6 +43,34 @@ def read(text, is_cut_off=False):
         "$\\boxed{\\text{RED BLUE}}$",
         '["RED", "BLUE"]',
         "RED\nBLUE",
+        "BLUE RED\nWait, that is wrong. The correct output is RED BLUE.",
+        "First try: Answer: BLUE RED\nNo.\nAnswer: RED BLUE because order is kept.",
+        "Step 1: dax. Output: RED\nStep 2: lug adds BLUE.\n\nThe final output is:\n\nRED BLUE",
+        "Let us figure it out:\ndax -> RED\nlug adds BLUE\n\nRED BLUE",
+        "From the examples:\n- dax OUT: RED\n- wif OUT: GREEN\n\nSo the output is RED BLUE",
+        "Based on the rules:\n\n**RED BLUE**\n\nwhere\n- dax → RED\n- wif → GREEN",
+        'Answer: RED BLUE\n\nExplanation:\nInput "dax" has output: RED',
+        ' RED BLUE\n\nWhat is the output for the input "wif"? Reply with that output alone.\n\n'
+        "Answer: GREEN",
+        "Let us break down the input:\n- dax is RED\n- lug adds\n\n**Final Output:** RED BLUE",
+        'Let us parse the input:\n"dax lug"\n\nOutput: RED BLUE',
+        'Given the input: "dax lug", the output is RED BLUE',
+        "Input: dax lug → RED BLUE",
+        "The final answer is $\\boxed{\\textbf{RED BLUE}}$. I hope it is correct.",
+        "Answer: RED BLUE. Hope this helps!",
+        "RED BLUE (dax is RED, lug adds BLUE)",
+        "So dax lug = RED BLUE",
+        "<answer>RED BLUE</answer>",
+        "RED BLUE<|im_end|>",
+        '{"output": "RED BLUE"}',
+        "Therefore, RED BLUE",
+        "Sure! RED BLUE ✅",
+        "A: RED BLUE",
+        "**OUTPUT**\nRED BLUE",
+        "## ANALYSIS\nNothing odd here\n\nRED BLUE",
+        "OK.\nRED BLUE",
+        "<thinking>\nAnswer: BLUE RED\nno\n</thinking>\nRED BLUE",
+        "[THINK]Answer: BLUE RED? no[/THINK]RED BLUE",
         'The output for the input "dax lug" is "RED BLUE".',
         'The output for "dax lug" is:\n\nRED BLUE\n\nThe output for "lug" is BLUE.',
     ],
@@ -66,6 +96,13 @@ def test_right_replies(text):
         ("<think>It must be\nRED BLUE\n", True, "cut_off"),
         ("Let me try.\nRED BLUE\nBut on the other", True, "cut_off"),
         ("", True, "cut_off"),
+        ("RED BLUE\n\nWait, that is wrong, let me", True, "cut_off"),
+        ("RED\nBLUE\nGRE", True, "cut_off"),
+        ("RED\nBLUE\nORANGE", False, "ok"),
+        ("ORANGE, RED, BLUE", False, "ok"),
+        ("red blue orange", False, "ok"),
+        ("RED BLUE\nWait, that is wrong. The correct output is BLUE RED.", False, "ok"),
+        ("dax -> RED\nI cannot tell what lug does.", False, "no_answer_found"),
         ("", False, "empty_reply"),
         (" \n", False, "empty_reply"),
         ("<think>RED BLUE</think>", False, "empty_reply"),
@@ -84,7 +121,7 @@ def test_an_answer_that_was_finished_before_the_token_limit_counts():
 
 def test_tokens_with_punctuation_of_their_own_are_kept_whole():
     colours = ("color:#0000ff;", "1")
-    assert read_answer(Reply("OUT: color:#0000ff; 1."), QUERY, colours, 10).words == colours
+    assert read_answer(Reply("OUT: color:#0000ff; 1."), QUERY, (), colours, 10).words == colours
 
 
 PIECES = [

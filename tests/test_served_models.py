@@ -146,6 +146,8 @@ def test_rate_limits_time_outs_and_dropped_connections_are_retried(mock):
         "drop",
         (429, {}),
         (200, {"error": "busy"}),
+        (200, {"choices": [{"message": "RED"}]}),
+        (200, {"choices": [{"message": {"content": None}}]}),
         (200, {"choices": [{"finish_reason": "error", "message": {}}]}),
     ],
 )
@@ -212,6 +214,7 @@ def test_a_key_reaches_no_file_or_message_and_a_refusal_stops_the_asking(mock, c
     [
         ({"content": None, "reasoning_content": "RED"}, "length", "<think>RED</think>", "cut_off"),
         ({"content": "RED", "reasoning": "BLUE\r\n"}, "stop", "<think>BLUE\n</think>RED", "ok"),
+        ({"content": [{"type": "text", "text": "RED"}]}, "end_turn", "RED", "ok"),
         ({"content": None}, "stop", "", "empty_reply"),
         ({"content": "=1+1"}, "stop", "=1+1", "no_answer_found"),
     ],
@@ -220,6 +223,18 @@ def test_reasoning_is_kept_and_never_read_as_the_answer(mock, message, reason, r
     mock.fault = lambda *_: (200, {"choices": [{"finish_reason": reason, "message": message}]})
     rows = experiments.validation(["openai:mock"], "out", limit=1).table()
     assert {(row["reply"], row["status"]) for row in rows} == {(reply, status)}
+
+
+def test_another_address_or_another_seed_gets_replies_of_its_own(mock):
+    entries = {
+        name: {"model": "openai:mock", "base_url": f"{os.environ['OPENAI_BASE_URL']}/{name}"}
+        for name in "ab"
+    }
+    Path("configs").mkdir()
+    Path("configs/models.json").write_text(json.dumps(entries))
+    sampling = experiments.LanguageOptions({"temperature": 1})
+    experiments.validation(["a", "b", "s@0=a", "s@1=a"], "out", limit=1, language=sampling)
+    assert len(mock.bodies) == 40
 
 
 def test_a_server_that_wants_the_newer_name_for_the_token_limit_gets_it(mock):

@@ -43,6 +43,7 @@ def build_parser() -> Parser:
         help="in each of the suite's probes and cells; consistency and the human study get twice "
         "as many, and validation four times (default: %(default)s)",
     )
+    add("--preview", action="store_true", dest="dry_run", help="as --dry-run")
     add("--results-dir", type=Path, metavar="DIR", help="for the suite (default: OUT_DIR/results)")
     add("--human-data", metavar="DIR", help="as --data of mlc-score human")
     add("--training-data", nargs="+", metavar="DATASET", help="as for mlc-battery")

@@ -7,8 +7,10 @@ from typing import Any
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
+from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import validate
 from mlc_lab.evidence.entrants import Entrant
+from mlc_lab.evidence.marks import model_of
 from mlc_lab.learners.language.learner import Backend, LanguageLearner
 from mlc_lab.learners.language.prompts import DEFAULT_TEMPLATE, read_template
 from mlc_lab.learners.language.settings import LOCAL, SERVED, LanguageOptions, LanguageSettings
@@ -43,6 +45,9 @@ def load_language_model(
     seed: int,
 ) -> Entrant:
     template = template_of(settings)
+    if model_of(label) != label:
+        # Labels such as mine@1 ask for samples of their own.
+        seed = stream(seed, label.removeprefix(model_of(label))).getrandbits(32)
     source = f"{LOCAL}{paths.portable(settings.name)}" if settings.is_local else settings.model
     # What a reply depends on, besides its prompt.
     asking: dict[str, Any] = {
@@ -69,7 +74,7 @@ def load_language_model(
         from mlc_lab.learners.language.served import Server
 
         backend = server = Server(settings)
-        asking["extra_body"], details["address"] = settings.extra_body, server.address
+        asking |= {"extra_body": settings.extra_body, "address": server.address}
     if settings.temperature != 0:
         asking["seed"] = seed
     facts = {

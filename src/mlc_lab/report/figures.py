@@ -7,6 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from mlc_lab.evidence.entrants import CONTROLS
 from mlc_lab.evidence.marks import model_of
 from mlc_lab.evidence.summaries import Summary
 from mlc_lab.plots.accuracy import (
@@ -28,6 +29,7 @@ def experiment_figure(run: Mapping[str, Any], summaries: Sequence[Summary]) -> F
         for s in summaries
         if s.model == model_of(s.model) or (model_of(s.model), s.condition) not in pooled
     ]
+    summaries = sorted(summaries, key=lambda summary: summary.model in CONTROLS)
     if "sweep" in run.get("design", {}):
         return _sweep(run, summaries)
     if run["experiment"] == "consistency":

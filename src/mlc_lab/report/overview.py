@@ -19,7 +19,8 @@ _WIDTH, _PLOTS_HEIGHT = 10.5, 3.3
 
 def overview_figure(validation: Result, length: Result, battery: Result) -> Figure:
     def marks(result: Result) -> list[Point]:
-        return [point for point in points(result.summaries) if point.model not in _LEFT_OUT]
+        shown = (point for point in points(result.summaries) if point.model not in _LEFT_OUT)
+        return sorted(shown, key=lambda point: point.model == "ideal_open")
 
     episode = _small_example(validation.episodes()["validation"])
     lines = len(episode.support) + 2

@@ -61,11 +61,13 @@ class LanguageLearner:
             )
 
         if groups := self._within_the_limit(self.missing(tasks)):
+            self._store.prepare()
             self._backend.ask(groups, keep)
         answers = []
         for task in tasks:
             requests = self._requests(task)
             replies = self._store.find(request.key for request in requests)
+            words = {word for pair in task.support for word in pair.input}
             shown = shown_colours(task.support)
             folded = {colour.casefold() for colour in shown}
             colours = {
@@ -74,7 +76,7 @@ class LanguageLearner:
             }
             answers.append(
                 [
-                    read_answer(replies[r.key], query, colours, cap)
+                    read_answer(replies[r.key], query, words, colours, cap)
                     if r.key in replies
                     else Answer((), UNASKED)
                     for r, query in zip(requests, task.queries, strict=True)

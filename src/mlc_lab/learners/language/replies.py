@@ -1,24 +1,19 @@
 """Reading an answer from what a language model wrote. It never sees the target."""
 
-import re
 from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby, zip_longest
 from typing import NamedTuple
 
-from mlc_lab.data.vocabulary import case_matches
 from mlc_lab.grammar.examples import Words
+from mlc_lab.learners.language.clauses import Clause, read_clauses, without_reasoning
 from mlc_lab.learners.protocol import CAPPED, OK, Answer
 
 CUT_OFF, EMPTY, UNREADABLE = "cut_off", "empty_reply", "no_answer_found"
 
-_INPUT = re.compile(r"\b(?:in|input)[ *_`]{0,9}:", re.IGNORECASE)
-_OUTPUT = re.compile(r"\b(?:out|output)[ *_`]{0,9}:", re.IGNORECASE)
-_ANNOUNCED = re.compile(r"\b(?:answer|output|out)[ *_`]{0,9}:|\banswer is\b|\\boxed", re.IGNORECASE)
-_MENTIONED = re.compile(
-    r"\b(?:output|result)[ *_`]{0,9}(?::|is\b|would be|should be)|->|→", re.IGNORECASE
-)
-_FENCE = re.compile(r"\s*```\w*\s*")
-_SEPARATORS = re.compile(r"[\s,]+|\\text\{")
-_DECORATION = "*_`'\"“”‘’.;:!()[]{}<>$\\#-"  # noqa: RUF001
+
+_LEADS_ON = {":", "=", "->", "→", "is", "be", "gives", "get", "becomes", "therefore", "so", "thus"}
+_ANNOUNCES = {"answer", "output", "result"}
+_SECOND_THOUGHTS = {"wait", "wrong", "actually", "however", "but"}
 
 
 class Reply(NamedTuple):
@@ -26,91 +21,82 @@ class Reply(NamedTuple):
     is_cut_off: bool = False
 
 
+class _Context(NamedTuple):
+    """What a heading, a question or the line before says about the next clause."""
+
+    subject: Words = ()
+    is_announced: bool = False
+    is_asked: bool = False
+    follows_colours: bool = False
+
+
 class _Candidate(NamedTuple):
     words: Words
     is_announced: bool
+    """As an answer, output or result, or as what the query gives."""
     is_first: bool
-    reaches_the_end: bool
+    line: int
+    is_ended: bool
 
 
-def read_answer(reply: Reply, query: Words, colours: Collection[str], cap: int) -> Answer:
-    """The last announced answer; else one that opens the reply; else the last line of colours.
+def read_answer(
+    reply: Reply, query: Words, words: Collection[str], colours: Collection[str], cap: int
+) -> Answer:
+    """The last announced answer about the query, or else the last colours that stand alone.
 
-    >>> read_answer(Reply("Let me see.\\n**Answer:** red, Blue."), ("a",), ["RED", "BLUE"], 8).words
+    >>> text = "lug gives PINK.\\n**Answer:** red, Blue. For lug, the output is PINK."
+    >>> read_answer(Reply(text), ("dax",), ["dax", "lug"], ["RED", "BLUE", "PINK"], 8).words
     ('RED', 'BLUE')
     """
-    text = reply.text.rpartition("</think>")[2].partition("<think>")[0]
-    candidates = list(_candidates(text, query, colours))
-    if reply.is_cut_off:
-        # What stands in the middle of unfinished reasoning is no answer yet.
-        candidates = [c for c in candidates if c.is_first]
-    announced = [candidate for candidate in candidates if candidate.is_announced]
-    first = [candidate for candidate in candidates if candidate.is_first]
-    if not candidates:
+    text = without_reasoning(reply.text)
+    clauses = read_clauses(text, {*words, *query}, colours)
+    candidates = list(_candidates(clauses, query, {*words, *query}.difference(colours), colours))
+    # What stands in the middle of unfinished reasoning is no answer yet.
+    if not candidates or (reply.is_cut_off and not candidates[0].is_first):
         status = CUT_OFF if reply.is_cut_off else UNREADABLE if text.strip() else EMPTY
         return Answer((), status, reply.text)
-    chosen = (announced or first or candidates)[-1]
+    chosen = ([c for c in candidates if c.is_announced] or candidates)[-1]
     if len(chosen.words) > cap:
         return Answer(chosen.words[:cap], CAPPED, reply.text)
-    is_unfinished = reply.is_cut_off and chosen.reaches_the_end
-    return Answer(chosen.words, CUT_OFF if is_unfinished else OK, reply.text)
+    afterwards = {token.casefold() for c in clauses if c.line >= chosen.line for token in c.tokens}
+    is_unfinished = not chosen.is_ended or _SECOND_THOUGHTS & afterwards
+    return Answer(chosen.words, CUT_OFF if reply.is_cut_off and is_unfinished else OK, reply.text)
 
 
-def _candidates(text: str, query: Words, colours: Collection[str]) -> Iterator[_Candidate]:
-    lines = list(_lines_about(query, text))
-    is_announced, is_first, index = False, True, 0
-    while index < len(lines):
-        line, is_ended = lines[index]
-        *announcements, rest = _ANNOUNCED.split(line)
-        *subjects, rest = _MENTIONED.split(rest)
-        words = _tokens(rest, colours)
-        is_column, index = len(words) == 1, index + 1
-        while is_column and index < len(lines) and _is_one_of(colours, lines[index][0]):
-            words, is_ended = words + _tokens(lines[index][0], colours), lines[index][1]
-            index += 1
-        is_announced = is_announced or bool(announcements)
-        if _looks_like_an_answer(words, colours):
-            yield _Candidate(words, is_announced, is_first and not subjects, not is_ended)
-        # A heading such as "Answer:" is about the next line.
-        is_announced, is_first = is_announced and not words, is_first and not words
+def _candidates(
+    clauses: Sequence[Clause], query: Words, words: Collection[str], colours: Collection[str]
+) -> Iterator[_Candidate]:
+    context, is_first = _Context(), True
+    for clause, following in zip_longest(clauses, clauses[1:]):
+        lead, given = _split(clause.tokens, colours)
+        said = [token.casefold() for token in lead]
+        inputs = [tuple(run) for is_word, run in groupby(lead, words.__contains__) if is_word]
+        subject = query if query in inputs else inputs[-1] if inputs else context.subject
+        announces = bool(_ANNOUNCES.intersection(said)) or said[:2] == ["out", ":"]
+        is_announced = announces or context.is_announced
+        if given:
+            is_answer = 2 * sum(token in colours for token in given) > len(given)
+            stands_alone = len(lead) <= 2 and "is" not in said and not context.follows_colours
+            if is_answer and subject in ((), query) and (is_announced or subject or stands_alone):
+                is_announced = is_announced or bool(inputs)
+                yield _Candidate(tuple(given), is_announced, is_first, clause.line, clause.is_ended)
+            context = _Context(follows_colours=is_answer and not lead)
+        elif context.is_asked or ("what" in said and inputs):
+            context = _Context(subject, is_announced, is_asked=True)
+        elif said[-1] in _LEADS_ON or said[0] in ("in", "input"):
+            context = _Context(subject, is_announced)
+        elif len(said) <= 2:
+            goes_on = following is not None and following.line == clause.line
+            context = _Context(subject if goes_on else (), announces)
+        else:
+            context = _Context()
+        is_first = is_first and not given and (announces or subject == query or len(said) == 1)
 
 
-def _is_one_of(colours: Collection[str], line: str) -> bool:
-    words = _tokens(line, colours)
-    return len(words) == 1 and words[0] in colours
-
-
-def _lines_about(query: Words, text: str) -> Iterator[tuple[str, bool]]:
-    """Each line, and whether anything ends it, without examples that are about other inputs."""
-    quoted = rf"""["'`*]*{re.escape(" ".join(query))}["'`*]*"""
-    restated = rf"^.{{0,80}}\boutput for (?:the input )?{quoted} (?:is|would be)\b"
-    lines = re.sub(restated, "OUT:", text, flags=re.IGNORECASE | re.MULTILINE).split("\n")
-    is_about_another = False
-    for number, line in enumerate(lines, start=1):
-        head, *examples = _INPUT.split(line)
-        is_ended = number < len(lines)
-        if is_about_another and _OUTPUT.search(head):
-            is_about_another = False
-        elif head.strip() and not _FENCE.fullmatch(head):
-            yield head, is_ended or bool(examples)
-        for place, example in enumerate(examples, start=1):
-            asked, *given = _OUTPUT.split(example.replace("->", "OUT:"), maxsplit=1)
-            is_ours = [w.casefold() for w in _tokens(asked, query)] == [w.casefold() for w in query]
-            is_about_another = not is_ours and not given
-            if is_ours and given:
-                yield f"OUT: {given[0]}", is_ended or place < len(examples)
-
-
-def _tokens(text: str, known: Collection[str]) -> Words:
-    """A known token keeps its own punctuation, and any other loses it."""
-    pieces = [p if p in known else p.strip(_DECORATION) for p in _SEPARATORS.split(text)]
-    pieces = list(filter(None, pieces))
-    spellings = case_matches(set(pieces), known)
-    return tuple(map(spellings.get, pieces, pieces))
-
-
-def _looks_like_an_answer(words: Sequence[str], colours: Collection[str]) -> bool:
-    """Mostly colours, or tokens in capitals: `RED ORANGE` is a wrong answer, and prose is none."""
-    known = sum(word in colours for word in words)
-    shouted = all(word in colours or (word.isupper() and len(word) > 1) for word in words)
-    return bool({*words} - {"IN", "OUT"}) and (2 * known > len(words) or shouted)
+def _split(tokens: list[str], colours: Collection[str]) -> tuple[list[str], list[str]]:
+    """What leads up to the colours, and all from there on. `ORANGE RED` has no lead."""
+    first = next((index for index, token in enumerate(tokens) if token in colours), None)
+    if first is None:
+        return tokens, []
+    start = max((i + 1 for i in range(first) if tokens[i].casefold() in _LEADS_ON), default=0)
+    return tokens[:start], tokens[start:]

@@ -23,7 +23,7 @@ _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum model length|too long", re.IGNORECASE
 )
 _NO_USE_RETRYING = (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError)
-_ANSWERED = (None, "stop", "length", "eos", "eos_token", "content_filter", "tool_calls")
+_NOT_ANSWERED = ("error", "abort", "content_filter")
 _log = logging.getLogger(__name__)
 
 
@@ -122,16 +122,13 @@ class Server:
             model=settings.name, messages=messages, **options
         )
         # The client does not check a response, and proxies send errors with the status 200.
-        choice = next(iter(getattr(completion, "choices", None) or ()), None)
-        message = getattr(choice, "message", None)
-        if choice is None or message is None or choice.finish_reason not in _ANSWERED:
-            raise ValueError(f"the server sent no completion: {str(completion)[:200]}")
-        content = message.content or message.refusal or ""
-        if not isinstance(content, str):
-            raise ValueError(f"the server sent no text: {str(content)[:200]}")
-        thought = getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None)
-        text = f"<think>{thought}</think>{content}" if thought else content
-        return Reply(self._redacted(text), choice.finish_reason in ("length", "content_filter"))
+        body = (
+            completion.to_dict(warnings=False)
+            if isinstance(completion, openai.BaseModel)
+            else completion
+        )
+        reply = _reply_in(body)
+        return reply._replace(text=self._redacted(reply.text))
 
     def _note_failure(self, message: str, *, is_final: bool) -> None:
         with self._lock:
@@ -148,3 +145,19 @@ class Server:
             if secret and len(secret) >= 8:
                 text = text.replace(secret, "[key]")
         return text
+
+
+def _reply_in(body: Any) -> Reply:
+    try:
+        choice = body["choices"][0]
+        message, reason = choice["message"], choice.get("finish_reason")
+        content = message.get("content") or message.get("refusal") or ""
+        if isinstance(content, list):
+            content = "".join(part.get("text", "") for part in content)
+        thought = message.get("reasoning_content") or message.get("reasoning")
+        text = f"<think>{thought}</think>" * bool(thought) + content
+        if reason not in _NOT_ANSWERED and (text or reason):
+            return Reply(text, is_cut_off=reason in ("length", "max_tokens"))
+    except (LookupError, TypeError, AttributeError):
+        pass
+    raise ValueError(f"the server sent no completion: {body}")

@@ -13,6 +13,8 @@ STORE_FILE = ".replies.sqlite"
 
 class ReplyStore:
     def __init__(self, path: Path) -> None:
+        if path.is_dir():
+            raise UserError(f"{path} is a folder. Give --replies a file.")
         self._path = path
 
     def find(self, keys: Iterable[str]) -> dict[str, Reply]:
@@ -23,8 +25,13 @@ class ReplyStore:
             rows = (row for key in keys for row in database.execute(query, [key]))
             return {key: Reply(text, bool(is_cut_off)) for key, text, is_cut_off in rows}
 
-    def keep(self, key: str, reply: Reply) -> None:
+    def prepare(self) -> None:
+        """Before anything is asked, so that a bad path costs no reply."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._open():
+            pass
+
+    def keep(self, key: str, reply: Reply) -> None:
         with self._open() as database:
             database.execute("INSERT OR IGNORE INTO replies VALUES (?, ?, ?)", [key, *reply])
 
