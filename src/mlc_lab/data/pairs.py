@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from random import Random
 
@@ -11,7 +12,7 @@ from mlc_lab.data.datasets_grammar import Parameters
 from mlc_lab.data.inputs import ANY_FRAME, input_sampler
 from mlc_lab.grammar.examples import Example, Words
 from mlc_lab.grammar.grammars import Grammar, Interpreter, NoParseError, TooLongError
-from mlc_lab.grammar.prior import ANY_PRIMITIVE
+from mlc_lab.grammar.prior import ANY_PRIMITIVE, lone_words
 from mlc_lab.grammar.trees import Node, measure
 
 # Budgets count fruitless draws in a row, and not seconds, so that a seed gives the same episodes
@@ -62,16 +63,13 @@ class PairDrawer:
         frames = [frame for frame in wanted.frames if len(frame) <= longest]
         if not frames:
             return []
-        search = _Search(self.interpreter, wanted, {pair.input for pair in used})
+        search = _Search(self.grammar, self.interpreter, wanted, {pair.input for pair in used})
         draw = draw or input_sampler(self.rng, self.grammar, longest, frames)
         return list(islice(self._pairs(search, draw), count))
 
     def has(self, parameters: Parameters, count: int) -> bool:
         """Whether that many pairs meet the parameters. It leaves the random stream alone."""
-        search = _Search(self.interpreter, Wanted(parameters), set())
-        if can_aim(self.grammar):
-            return len(list(islice(self._aimed(search, Random(0)), count))) == count
-        return len(PairDrawer(Random(0), self.grammar).take(search.wanted, count)) == count
+        return len(PairDrawer(Random(0), self.grammar).take(Wanted(parameters), count)) == count
 
     def _pairs(self, search: "_Search", draw: Callable[[], Words]) -> Iterator[Example]:
         while True:
@@ -101,7 +99,7 @@ class PairDrawer:
 
     def _aimed(self, search: "_Search", rng: Random) -> Iterator[Example]:
         wanted, fruitless = search.wanted, 0
-        could_do = search.skeleton_test(self.grammar)
+        could_do = search.skeleton_test()
         for words in aimed_inputs(rng, self.grammar, wanted.parameters, wanted.frames, could_do):
             self._effort.draws += _COST_OF_AN_AIMED_DRAW
             if words and (pair := search.new_pair(words)):
@@ -125,14 +123,18 @@ class PairDrawer:
 class _Search:
     """The tests that a pair must pass, and the inputs that have been tried."""
 
-    def __init__(self, interpreter: Interpreter, wanted: Wanted, tried: set[Words]) -> None:
+    def __init__(
+        self, grammar: Grammar, interpreter: Interpreter, wanted: Wanted, tried: set[Words]
+    ) -> None:
+        self._grammar = grammar
+        self._suits_by_skeleton: dict[Words, bool] = {}
         self._interpreter, self.wanted, self._tried = interpreter, wanted, tried
         parameters = wanted.parameters
         self._inputs, self._outputs = parameters.input_lengths, parameters.output_lengths
         self._measures = parameters.measure_ranges
 
     def copy(self) -> "_Search":
-        return _Search(self._interpreter, self.wanted, set(self._tried))
+        return _Search(self._grammar, self._interpreter, self.wanted, set(self._tried))
 
     def new_pair(self, words: Words) -> Example | None:
         if words in self._tried or len(words) not in self._inputs:
@@ -146,10 +148,10 @@ class _Search:
             return None
         return pair if self.wanted.keeps is None or self.wanted.keeps(pair) else None
 
-    def skeleton_test(self, grammar: Grammar) -> Callable[[Words], bool]:
+    def skeleton_test(self) -> Callable[[Words], bool]:
         """Whether some choice of primitives might make a skeleton a pair that is wanted."""
-        by_width = sorted(grammar.primitives, key=lambda rule: len(rule.template))
-        narrowest, widest, suits = by_width[0], by_width[-1], self.wanted.suits
+        by_width = sorted(self._grammar.primitives, key=lambda rule: len(rule.template))
+        narrowest, widest = by_width[0], by_width[-1]
         interpret, nesting = self._interpreter.interpret, self._interpreter.nesting
 
         def could_do(skeleton: Words) -> bool:
@@ -162,7 +164,7 @@ class _Search:
                 return False
             longest = shortest * len(widest.template)
             fits = shortest <= self._outputs[-1] and longest >= self._outputs[0]
-            return fits and (suits is None or suits(self._interpreter.parse(words)))
+            return fits and (self.wanted.suits is None or self._parse_suits(words))
 
         return could_do
 
@@ -170,8 +172,16 @@ class _Search:
         suits = self.wanted.suits
         if not self._measures and suits is None:
             return True
-        tree = self._interpreter.parse(words)
-        if suits is not None and not suits(tree):
-            return False
-        measures = measure(tree)
-        return all(getattr(measures, name) in values for name, values in self._measures.items())
+        skeleton = tuple(map(self._placeholders.get, words, words))
+        if skeleton not in self._suits_by_skeleton:
+            tree = self._interpreter.parse(words)
+            self._suits_by_skeleton[skeleton] = (suits is None or suits(tree)) and all(
+                getattr(measure(tree), name) in values for name, values in self._measures.items()
+            )
+        return self._suits_by_skeleton[skeleton]
+
+    @cached_property
+    def _placeholders(self) -> dict[str, str]:
+        """For the primitives, unless a rule names one and so parses it in a way of its own."""
+        primitives = lone_words(self._grammar) if can_aim(self._grammar) else []
+        return dict.fromkeys(primitives, ANY_PRIMITIVE)
