@@ -21,6 +21,7 @@ def table(path):
     return list(csv.DictReader(Path(path).read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_shipped_results_are_those_of_the_shipped_checkpoints(root):
     shipped = root / "results" / "suite" / "validation"
     score(

@@ -151,6 +151,7 @@ def test_workers_do_not_change_the_weights(train_arguments, precision):
     assert_same_run("alone", "helped")
 
 
+@pytest.mark.slow
 def test_two_processes_have_the_loss_of_one(train_arguments):
     recipe = {"use_dropout": False, "precision": "float32", "batch_size": 5}
     train(train_arguments("one", **recipe))
