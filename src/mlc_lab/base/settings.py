@@ -87,3 +87,17 @@ def differences(was: Mapping[str, Any], now: Mapping[str, Any], prefix: str = ""
         elif old != new:
             found.append(f"{prefix}{key} was {old!r} and is now {new!r}")
     return found
+
+
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested records as one, in which the later win.
+
+    >>> merged({"train": {"epochs": 2, "rename": True}}, {"train": {"epochs": 1}})
+    {'train': {'epochs': 1, 'rename': True}}
+    """
+    whole: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            are_nested = isinstance(value, Mapping) and isinstance(whole.get(key), Mapping)
+            whole[key] = merged(whole[key], value) if are_nested else value
+    return whole

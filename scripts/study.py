@@ -1,0 +1,104 @@
+"""Compare training methods over arms and seeds. Run the same command again to resume."""
+
+import argparse
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlc_lab.base import paths
+from mlc_lab.studies.kinds import built_in
+from mlc_lab.studies.study import Mean, Request
+
+from .command_line import Parser, add_device, print_table, reporting, whole_number
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="mlc-study", description=__doc__)
+    add = parser.add_argument
+    add("study", nargs="?", metavar="STUDY", help="a built-in study, or a JSON config of your own")
+    add("--list", action="store_true", help="name the built-in studies")
+    add("--out-dir", type=_path, metavar="DIR", help="the folder for results and checkpoints")
+    add("--quick", action="store_true", help="a smoke run of under a minute")
+    add("--arms", nargs="+", default=(), metavar="ARM", help="only these (default: all)")
+    add(
+        "--seeds",
+        nargs="+",
+        type=whole_number(0, 2**32 - 1),
+        default=(),
+        metavar="N",
+        help="in place of the study's seeds",
+    )
+    add("--overwrite", action="store_true", help="start anew in a folder that holds a study")
+    add_device(parser)
+    add = parser.add_argument_group("studies on fixed splits").add_argument
+    add("--data", type=_path, metavar="DIR", help="a folder with scan/ (the MCD splits) or cogs/")
+    add(
+        "--splits",
+        nargs="+",
+        default=(),
+        metavar="SPLIT",
+        help="in place of the study's: add_jump, length, around_right, mcd1, mcd2, mcd3, cogs",
+    )
+    add("--train", type=_path, metavar="FILE", help="your own training pairs")
+    add("--test", type=_path, metavar="FILE", help="your own test pairs")
+    add = parser.add_argument_group("the transfer study").add_argument
+    add("--init-from", metavar="CHECKPOINT", help="the episode learner to fine-tune")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = build_parser()
+    args = parser.parse_args(argv)
+    if not args.list and not (args.study and args.out_dir):
+        parser.error("name a study and --out-dir, or give --list")
+    with reporting("mlc-study"):
+        if args.list:
+            print_table(("study", "about"), list(built_in().items()), text_columns=2)
+        else:
+            _run(args, sys.argv[1:] if argv is None else argv)
+
+
+def _run(args: argparse.Namespace, argv: Sequence[str]) -> None:
+    from mlc_lab.studies.running import run_study
+    from mlc_lab.training.hardware import tune_process
+
+    tune_process()
+    headlines, notes = run_study(
+        args.study,
+        Request(
+            args.out_dir, args.device, args.data, args.splits, args.train, args.test, args.init_from
+        ),
+        arms=args.arms,
+        seeds=args.seeds,
+        quick=args.quick,
+        overwrite=args.overwrite,
+        command=["mlc-study", *map(paths.portable, argv)],
+    )
+    header = ("split", "metric", "arm", "mean", "sd", "lead (95%)", "published", "steps", "CPU s")
+    print_table(header, list(map(_cells, headlines)), text_columns=3)
+    print(f"\nOver {headlines[0].seeds} seed(s). A lead is over the baseline arm, seed by seed.")
+    for note in notes:
+        print(textwrap.fill(note, 100))
+    print(f"Wrote runs.csv, summary.csv and figures to {args.out_dir}")
+
+
+def _cells(mean: Mean) -> list[str]:
+    def number(value: float | None, sign: str = "") -> str:
+        return "" if value is None else f"{value:{sign}.3f}"
+
+    lead = number(mean.lead, "+")
+    if mean.lead_ci_low is not None:
+        lead += f" ({number(mean.lead_ci_low, '+')} to {number(mean.lead_ci_high, '+')})"
+    return [
+        *(mean.split, mean.metric, mean.arm, number(mean.mean), number(mean.sd), lead),
+        *(number(mean.published), str(mean.steps), f"{mean.cpu_seconds:.0f}"),
+    ]
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""Study configs, built in or a user's, and the kind of study that each describes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from mlc_lab.base import paths
+from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.settings import merged, read_object, validate
+from mlc_lab.studies.study import Study, StudyConfig
+
+_FOLDER = "configs/studies"
+# By name, since they import torch and `--list` should not wait for that.
+_KINDS = {
+    "splits": "mlc_lab.studies.splits.study:SplitsStudy",
+    "transfer": "mlc_lab.studies.transfer:TransferStudy",
+}
+
+
+def built_in() -> dict[str, str]:
+    """What each is about, by name."""
+    files = sorted((paths.shipped_root() / _FOLDER).glob("*.json"))
+    return {file.stem: read_object(file).get("about", "") for file in files}
+
+
+def read_study(
+    name: str | Path, *, quick: bool = False, changes: Mapping[str, Any] | None = None
+) -> tuple[type[Study], StudyConfig]:
+    path = _find(name)
+    source, values = paths.portable(path), read_object(path)
+    kind = str(values.get("kind"))
+    if kind not in _KINDS:
+        raise UserError(f"{source}: 'kind' is {values.get('kind')!r}. {suggest(kind, _KINDS)}")
+    study: type[Study] = resolve_name(_KINDS[kind])
+    config = validate(study.Config, values, source)
+    if quick and not config.quick:
+        raise UserError(f"{source} has no 'quick' settings. Add them, or drop --quick.")
+    values = merged(values, config.quick if quick else {}, changes or {})
+    config = validate(study.Config, values, source)
+    if config.baseline is not None and config.baseline not in config.arms:
+        raise UserError(
+            f"{source}: 'baseline' is {config.baseline!r}, which is no arm. "
+            f"{suggest(config.baseline, config.arms)}"
+        )
+    return study, config
+
+
+def _find(name: str | Path) -> Path:
+    # Files only: a folder of results may well have its study's name.
+    for candidate in (name, f"{name}.json"):
+        if (path := paths.find(candidate, _FOLDER)) and path.is_file():
+            return path
+    raise UserError(f"There is no study or config file {name}. {suggest(str(name), built_in())}")

@@ -1,0 +1,69 @@
+"""From each seed's measurements to means, with intervals that take the seed as the unit."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean, stdev
+
+from scipy import stats
+
+from mlc_lab.studies.study import Job, Mean, Outcome, StudyConfig
+
+_DIGITS = 4
+
+
+def run_rows(outcomes: Mapping[Job, Outcome]) -> list[dict[str, object]]:
+    return [
+        {
+            **{"arm": job.arm, "seed": job.seed, "split": split, "metric": metric},
+            **{"value": round(value, 6), "steps": outcome.steps},
+            **{"seconds": round(outcome.seconds, 1), "cpu_seconds": round(outcome.cpu_seconds, 1)},
+        }
+        for job, outcome in outcomes.items()
+        for split, metric, value in outcome.measurements
+    ]
+
+
+def summarise(outcomes: Mapping[Job, Outcome], config: StudyConfig) -> list[Mean]:
+    values: dict[tuple[str, str], dict[str, dict[Job, float]]] = defaultdict(dict)
+    for job, outcome in outcomes.items():
+        for split, metric, value in outcome.measurements:
+            values[split, metric].setdefault(job.arm, {})[job] = value
+    published = {(p.arm, p.split, p.metric): p.value for p in config.published}
+    means = []
+    for (split, metric), by_arm in values.items():
+        baseline = {job.seed: v for job, v in by_arm.get(config.baseline or "", {}).items()}
+        for arm, by_job in by_arm.items():
+            own = list(by_job.values())
+            leads = [v - baseline[job.seed] for job, v in by_job.items() if job.seed in baseline]
+            is_compared = bool(leads) and arm != config.baseline
+            low, high = seed_interval(own)
+            lead_low, lead_high = seed_interval(leads) if is_compared else (None, None)
+            means.append(
+                Mean(
+                    *(arm, split, metric),
+                    seeds=len(own),
+                    mean=round(fmean(own), _DIGITS),
+                    sd=round(stdev(own), _DIGITS) if own[1:] else None,
+                    ci_low=low,
+                    ci_high=high,
+                    lead=round(fmean(leads), _DIGITS) if is_compared else None,
+                    lead_ci_low=lead_low,
+                    lead_ci_high=lead_high,
+                    published=published.get((arm, split, metric)),
+                    steps=round(fmean(outcomes[job].steps for job in by_job)),
+                    cpu_seconds=round(fmean(outcomes[job].cpu_seconds for job in by_job), 1),
+                )
+            )
+    return means
+
+
+def seed_interval(values: Sequence[float]) -> tuple[float, float] | tuple[None, None]:
+    """Student's 95% interval for the mean. It knows no bounds, so it may pass 0 or 1.
+
+    >>> seed_interval([0.1, 0.2, 0.3]), seed_interval([0.5])
+    ((-0.0484, 0.4484), (None, None))
+    """
+    if len(values) < 2:
+        return None, None
+    reach = float(stats.t.ppf(0.975, len(values) - 1)) * stdev(values) / len(values) ** 0.5
+    return round(fmean(values) - reach, _DIGITS), round(fmean(values) + reach, _DIGITS)
