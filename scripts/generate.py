@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import validate
 from mlc_lab.data.datasets_grammar import (
     PARSE_COUNTS,
@@ -14,6 +15,7 @@ from mlc_lab.data.datasets_grammar import (
     Parameters,
 )
 from mlc_lab.data.generation import DatasetPlan, generate_dataset
+from mlc_lab.data.tally import describe_tally
 
 from .command_line import Parser, add_seed, number_or_range, reporting, whole_number
 
@@ -39,6 +41,11 @@ def build_parser() -> Parser:
         default="fast",
         help="both draw from one distribution; original with seed 0 gives Lake & Baroni's "
         "dataset (default: fast)",
+    )
+    add(
+        "--mixture",
+        metavar="FILE",
+        help="draw both splits from the weighted items in this file, as docs/mixtures.md describes",
     )
     add_seed(parser)
     add(
@@ -68,6 +75,16 @@ def _parameters(args: argparse.Namespace, split: str) -> Parameters:
     return validate(Parameters, given, f"The flags for {split}/")
 
 
+def _mixed(plan: DatasetPlan, args: argparse.Namespace) -> DatasetPlan:
+    from mlc_lab.designs.mixed_datasets import MixedPlan
+    from mlc_lab.designs.mixture_items import read_mixture_file
+
+    for flag, value in vars(args).items():
+        if "_grammar_" in flag and value is not None:
+            raise UserError(f"--{flag} has no effect on a mixture. Set it in an item's params.")
+    return MixedPlan(**vars(plan), items=read_mixture_file(args.mixture))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
     with reporting("mlc-generate"):
@@ -79,11 +96,14 @@ def main(argv: Sequence[str] | None = None) -> None:
             training=_parameters(args, "train"),
             validation=_parameters(args, "val"),
         )
+        if args.mixture:
+            plan = _mixed(plan, args)
         folder = args.data_dir.expanduser()
         description = generate_dataset(folder, plan, workers=args.workers, overwrite=args.overwrite)
     print(f"Wrote {args.nsamp_train} training and {args.nsamp_val} validation episodes to {folder}")
+    print(*describe_tally(description["train"]["came_out"]), sep="\n")
     for split in ("train", "val"):
-        if share := description[split]["share_redrawn"]:
+        if share := description[split].get("share_redrawn"):
             print(f"For {split}/, {share:.1%} of grammars could not meet the parameters.")
 
 

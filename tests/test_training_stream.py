@@ -8,6 +8,8 @@ import pytest
 from mlc_lab import Example
 from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.data.episode_text import parse_episode
+from mlc_lab.data.sources import Longest, Stored
+from mlc_lab.designs.mixtures import Mixture
 from mlc_lab.grammar.grammars import Grammar
 from mlc_lab.grammar.rules import Rule
 from mlc_lab.training.config import DatasetConfig, TrainConfig
@@ -19,7 +21,7 @@ COLOURS = DEFAULT_VOCABULARY.colours
 
 
 def stream_of(episodes, condition="algebraic", seed=0, **recipe):
-    corpus = Corpus(episodes, [], DEFAULT_VOCABULARY, "", longest_input=8, longest_output=8)
+    corpus = Corpus(Mixture.of(Stored(episodes, Longest(8, 8))), [], DEFAULT_VOCABULARY, "")
     config = TrainConfig(**{"batch_size": 4, "curriculum_episodes": 0} | recipe)
     return EpisodeStream(corpus, config, condition, seed)
 
@@ -152,7 +154,10 @@ def test_biases_replace_a_fifth_of_the_targets(monkeypatch):
 
 
 def test_episodes_set_aside_are_never_trained_on(small_dataset):
-    corpus = load_corpus(DatasetConfig(data_dir=str(small_dataset)), held_out=200)
-    trained, aside = ({e.id for e in episodes} for episodes in (corpus.episodes, corpus.held_out))
+    corpus = load_corpus(DatasetConfig(data_dir=str(small_dataset)), TrainConfig())
+    trained, aside = (
+        {e.id for e in episodes}
+        for episodes in (corpus.mixture.parts[0].source.episodes, corpus.held_out)
+    )
     assert (len(trained), len(aside), trained & aside) == (54, 6, set())
     assert all("train" in episode.source for episode in corpus.held_out)

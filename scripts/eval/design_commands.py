@@ -33,9 +33,9 @@ def run_battery(
     args = _parse(parser, argv)
     with evaluating.running(parser.prog):
         from mlc_lab import experiments
-        from mlc_lab.designs.probes import read_probes
+        from mlc_lab.designs.probes import read_probe_file, read_probes
 
-        own = _read_probe_file(args.probe_file) if args.probe_file else []
+        own = read_probe_file(args.probe_file) if args.probe_file else []
         known = read_probes([*built_in, *own])
         if args.list:
             rows = [
@@ -196,18 +196,6 @@ def _drawing(args: argparse.Namespace) -> "Drawing":
     return Drawing(
         args.sampler, args.exclude, datasets, {**overrides, "decoder_cap": args.decoder_cap}
     )
-
-
-def _read_probe_file(path: Path) -> list[Any]:
-    from mlc_lab.base.settings import read_json
-
-    content = read_json(path.expanduser())
-    probes = [content] if isinstance(content, dict) else content
-    if not isinstance(probes, list) or not probes:
-        raise UserError(
-            f'{path} must hold a list of probes, as in [{{"name": ..., "entries": ...}}].'
-        )
-    return probes
 
 
 def _entry(entry: object) -> str:

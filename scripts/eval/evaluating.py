@@ -174,6 +174,7 @@ def print_summaries(result: "Result") -> None:
         "condition": [s.condition for s in summaries],
         "episodes": [str(s.episodes) for s in summaries],
         "queries": [str(s.queries) for s in summaries],
+        "trained on": [(s.trained_on or "").replace("_", " ") for s in summaries],
         "accuracy": [percent(s.accuracy, 2) for s in summaries],
         "95% interval": [interval(s.ci_low, s.ci_high) for s in summaries],
         "determined": [percent(_share_determined(s)) for s in summaries],

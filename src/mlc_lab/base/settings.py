@@ -54,7 +54,9 @@ def validate(kind: type[SettingsT], values: object, source: object) -> SettingsT
         raise UserError(f"{source}: {' '.join(_problems(kind, error))}") from None
 
 
-def read_settings(kind: type[SettingsT], name: str | Path) -> SettingsT:
+def read_settings(kind: type[SettingsT], name: str | Path | SettingsT) -> SettingsT:
+    if not isinstance(name, str | Path):
+        return name
     path = find_config(name)
     return validate(kind, read_object(path), paths.portable(path))
 

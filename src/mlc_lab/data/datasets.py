@@ -4,15 +4,17 @@ import hashlib
 import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
 from mlc_lab.base import atomic, paths
 from mlc_lab.base.errors import UserError
+from mlc_lab.base.settings import read_object
 from mlc_lab.data.episode_text import format_episode
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.generation import DatasetPlan, write_splits
-from mlc_lab.data.splits import open_split
+from mlc_lab.data.splits import DESCRIPTION_FILE, open_split
 
 BENCHMARK = "data_algebraic"
 BENCHMARK_PLAN = DatasetPlan(sampler="original", seed=0)
@@ -33,12 +35,22 @@ def load_split(dataset: str | Path, split: str) -> Sequence[Episode]:
     return open_split(found, split)
 
 
+def description_of(dataset: str | Path) -> dict[str, Any]:
+    """What `mlc-generate` recorded, if it wrote this dataset."""
+    folder = _find(dataset, "train")
+    if folder is None:
+        return {}
+    is_split = folder.name == "train" and not (folder / "train").is_dir()
+    description = (folder.parent if is_split else folder) / DESCRIPTION_FILE
+    return read_object(description) if description.is_file() else {}
+
+
 def is_unbuilt(dataset: str | Path, split: str) -> bool:
     """Whether this is the benchmark's training split, and nobody has built or copied it here."""
-    return split == "train" and _is_benchmark(Path(dataset), split) and not _find(dataset, split)
+    return split == "train" and is_benchmark(Path(dataset), split) and not _find(dataset, split)
 
 
-def _is_benchmark(name: Path, split: str) -> bool:
+def is_benchmark(name: Path, split: str) -> bool:
     homes = (Path(BENCHMARK), Path("datasets", BENCHMARK))
     return name in homes or name in (home / split for home in homes)
 
@@ -46,7 +58,7 @@ def _is_benchmark(name: Path, split: str) -> bool:
 def _find(dataset: str | Path, split: str) -> Path | None:
     name = Path(dataset)
     # The two splits may lie apart: `val/` in the package, `train/` where it was built.
-    is_whole = _is_benchmark(name, split) and name.name != split
+    is_whole = is_benchmark(name, split) and name.name != split
     return paths.find(name / split if is_whole else name, "datasets")
 
 

@@ -14,6 +14,9 @@ from mlc_lab.grammar.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Exampl
 from mlc_lab.grammar.grammars import Grammar
 from mlc_lab.grammar.rules import ARROW, Rule
 
+DESIGNED = ".designed"
+"""Before `.txt`, it marks an episode whose cut training must keep. The text has no room."""
+
 _HEADING = re.compile(r"\*+\s*(support|query|grammar|hypothesis)\s*\*+", re.IGNORECASE)
 _IN = re.compile(r"IN\s*:", re.IGNORECASE)
 _OUT = re.compile(r"OUT\s*:", re.IGNORECASE)
@@ -26,7 +29,8 @@ def format_episode(episode: Episode) -> str:
 
 
 def read_episode(path: Path) -> Episode:
-    return parse_episode(read_text(path), id=path.stem, source=str(path))
+    episode = parse_episode(read_text(path), id=path.stem, source=str(path))
+    return replace(episode, designed=True) if path.stem.lower().endswith(DESIGNED) else episode
 
 
 def read_grammar(path: Path) -> Grammar | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from tqdm import tqdm
 
@@ -18,12 +18,12 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.data.conflicts import check_constraints
 from mlc_lab.data.datasets_grammar import TRAINING_EPISODES, VALIDATION_EPISODES, Parameters
-from mlc_lab.data.episode_text import format_episode
-from mlc_lab.data.episodes import Episode
+from mlc_lab.data.episode_text import DESIGNED, format_episode
 from mlc_lab.data.exclusion import Exclusion
 from mlc_lab.data.fast_sampler import sample_episode
-from mlc_lab.data.rejection import Drawn, share_redrawn
-from mlc_lab.data.splits import DESCRIPTION_FILE, FORMAT_VERSION
+from mlc_lab.data.rejection import Drawn, Excluded, share_redrawn
+from mlc_lab.data.splits import DESCRIPTION_FILE
+from mlc_lab.data.tally import Tally
 
 _EPISODES_PER_JOB = 500
 
@@ -39,12 +39,22 @@ class DatasetPlan:
     training: Parameters = field(default_factory=Parameters)
     validation: Parameters = field(default_factory=Parameters)
 
+    def check(self) -> None:
+        check_constraints(self.training)
+        check_constraints(self.validation)
+
+    def draw(self, split: str, index: int, excluded: Excluded) -> tuple[str, Drawn]:
+        """By the fast sampler, with the name of the mixture's item if there is one."""
+        parameters = self.training if split == "train" else self.validation
+        rng = stream(self.seed, split, index)
+        return "", sample_episode(rng, parameters, excluded, is_first=not index)
+
     def describe(self, redrawn: Mapping[str, int]) -> dict[str, Any]:
         splits = {
             "train": (self.training_episodes, self.training),
             "val": (self.validation_episodes, self.validation),
         }
-        return {"format_version": FORMAT_VERSION, "sampler": self.sampler, "seed": self.seed} | {
+        return {"format_version": 1, "sampler": self.sampler, "seed": self.seed} | {
             split: {
                 "episodes": count,
                 "share_redrawn": share_redrawn(redrawn[split], count),
@@ -58,8 +68,7 @@ def generate_dataset(
     folder: Path, plan: DatasetPlan, *, workers: int = 1, overwrite: bool = False
 ) -> dict[str, Any]:
     """Write `train/`, `val/` and a description, all or nothing. Other files in `folder` stay."""
-    check_constraints(plan.training)
-    check_constraints(plan.validation)
+    plan.check()
     with atomic.sole_writer(folder / DESCRIPTION_FILE):
         for name in ("train", "val", DESCRIPTION_FILE):
             if (folder / name).exists() and not overwrite:
@@ -67,26 +76,30 @@ def generate_dataset(
                     f"{folder / name} exists. Choose another --data_dir, or give --overwrite."
                 )
         with atomic.new_folder(folder / "train") as train, atomic.new_folder(folder / "val") as val:
-            description = plan.describe(write_splits(plan, train, val, workers))
+            redrawn, tally = write_splits(plan, train, val, workers)
+        description = plan.describe(redrawn)
+        description["train"]["came_out"] = tally.record()
         atomic.write_text(folder / DESCRIPTION_FILE, json.dumps(description, indent=2) + "\n")
     return description
 
 
 def write_splits(
     plan: DatasetPlan, train: Path, val: Path | None, workers: int = 1
-) -> Counter[str]:
-    """Returns how many grammars were redrawn for each split."""
+) -> tuple[Counter[str], Tally]:
+    """Returns how many grammars were redrawn for each split, and what came out for training."""
     total = plan.validation_episodes + plan.training_episodes
-    redrawn = Counter[str]()
+    redrawn, tally = Counter[str](), Tally()
     with tqdm(total=total, desc="Sampling", unit=" episodes", disable=None) as bar:
         if plan.sampler == "original":
             pieces = _write_original(plan, train, val)
         else:
             pieces = _write_fast(plan, train, val, workers)
         for piece in pieces:
-            bar.update(piece.episodes)
+            bar.update(piece.tally.items.total())
             redrawn[piece.split] += piece.redrawn
-    return redrawn
+            if piece.split == "train":
+                tally.absorb(piece.tally)
+    return redrawn, tally
 
 
 def original_episodes(plan: DatasetPlan) -> Iterator[tuple[str, int, Drawn]]:
@@ -102,10 +115,20 @@ def original_episodes(plan: DatasetPlan) -> Iterator[tuple[str, int, Drawn]]:
         yield "train", index, sampler.episode(plan.training, excluded, is_first=not index)
 
 
-class _Piece(NamedTuple):
+@dataclass
+class _Piece:
     split: str
-    episodes: int
-    redrawn: int
+    redrawn: int = 0
+    tally: Tally = field(default_factory=Tally)
+
+    def write(self, folder: Path | None, index: int, drawn: Drawn, item: str = "") -> "_Piece":
+        episode = drawn.episode
+        if folder:
+            name = f"{index + 1:06}{DESIGNED * episode.designed}.txt"
+            (folder / name).write_bytes(format_episode(episode).encode())
+        self.redrawn += drawn.redrawn
+        self.tally.count(episode, item)
+        return self
 
 
 def _grammars_of(split: Sequence[Drawn]) -> Exclusion:
@@ -114,19 +137,15 @@ def _grammars_of(split: Sequence[Drawn]) -> Exclusion:
 
 def _write_original(plan: DatasetPlan, train: Path, val: Path | None) -> Iterator[_Piece]:
     for split, index, drawn in original_episodes(plan):
-        if folder := train if split == "train" else val:
-            _write(folder, index, drawn.episode)
-        yield _Piece(split, 1, drawn.redrawn)
+        yield _Piece(split).write(train if split == "train" else val, index, drawn)
 
 
 def _write_fast(plan: DatasetPlan, train: Path, val: Path | None, workers: int) -> Iterator[_Piece]:
     validation = []
     for index in range(plan.validation_episodes):
-        drawn = sample_episode(stream(plan.seed, "val", index), plan.validation, is_first=not index)
+        _, drawn = plan.draw("val", index, ())
         validation.append(drawn)
-        if val:
-            _write(val, index, drawn.episode)
-        yield _Piece("val", 1, drawn.redrawn)
+        yield _Piece("val").write(val, index, drawn)
     job = partial(_write_training_job, plan, train, _grammars_of(validation))
     everything = range(plan.training_episodes)
     # The first alone, so that constraints which nothing meets never reach the workers.
@@ -147,14 +166,8 @@ def _write_fast(plan: DatasetPlan, train: Path, val: Path | None, workers: int) 
 def _write_training_job(
     plan: DatasetPlan, folder: Path, excluded: Exclusion, indices: range
 ) -> _Piece:
-    redrawn = 0
+    piece = _Piece("train")
     for index in indices:
-        rng = stream(plan.seed, "train", index)
-        drawn = sample_episode(rng, plan.training, excluded, is_first=not index)
-        _write(folder, index, drawn.episode)
-        redrawn += drawn.redrawn
-    return _Piece("train", len(indices), redrawn)
-
-
-def _write(folder: Path, index: int, episode: Episode) -> None:
-    (folder / f"{index + 1:06}.txt").write_bytes(format_episode(episode).encode())
+        item, drawn = plan.draw("train", index, excluded)
+        piece.write(folder, index, drawn, item)
+    return piece

@@ -15,7 +15,8 @@ from mlc_lab.data.episode_text import read_episode, read_grammar
 from mlc_lab.data.episodes import Episode
 from mlc_lab.grammar.grammars import Grammar
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds designed episodes. A dataset without them is written as version 1."""
 DESCRIPTION_FILE = "dataset.json"
 
 _log = logging.getLogger(__name__)

@@ -16,6 +16,7 @@ from mlc_lab.data.grammar_index import INDEX_FILE, read_index
 from mlc_lab.data.splits import EpisodeFolder
 from mlc_lab.data.vocabulary import Vocabulary, case_matches
 from mlc_lab.grammar.grammars import Grammar, shape
+from mlc_lab.grammar.prior import has_synonyms
 from mlc_lab.grammar.rules import Rule
 
 _log = logging.getLogger(__name__)
@@ -44,8 +45,8 @@ class TrainingGrammars:
         counts = [
             sum(n for rule, n in self._rules.items() if shape(rule) == shape(e)) for e in entries
         ]
-        if _has_synonyms(entries):
-            counts.append(sum(_has_synonyms(grammar.rules) for grammar in self.grammars))
+        if has_synonyms(entries):
+            counts.append(sum(has_synonyms(grammar.rules) for grammar in self.grammars))
         return min(counts)
 
     @cached_property
@@ -71,8 +72,3 @@ def _load(dataset: str | Path) -> list[Grammar]:
     if lacking := len(split) - len(grammars):
         _log.warning("%d training episodes of %s have no grammar to leave out.", lacking, dataset)
     return grammars
-
-
-def _has_synonyms(rules: Sequence[Rule]) -> bool:
-    meanings = [rule.template for rule in rules if rule.is_primitive]
-    return len(set(meanings)) < len(meanings)

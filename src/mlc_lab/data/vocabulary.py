@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from random import Random
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.data.episodes import Episode
@@ -18,6 +19,14 @@ class Vocabulary:
         words = {} if any_words else self._spellings(episode, "word", owner)
         colours = self._spellings(episode, "colour", owner)
         return episode.rename(words, colours) if words or colours else episode
+
+    def permutation(self, rng: Random) -> tuple[dict[str, str], dict[str, str]]:
+        """New names for the words, and for the colours, as `Episode.rename` takes them."""
+        words, colours = (
+            dict(zip(tokens, rng.sample(tokens, len(tokens)), strict=True))
+            for tokens in (self.words, self.colours)
+        )
+        return words, colours
 
     def _spellings(self, episode: Episode, kind: str, owner: str) -> dict[str, str]:
         used = episode.words() if kind == "word" else episode.colours()

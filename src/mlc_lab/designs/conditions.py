@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.data.datasets_grammar import Parameters
@@ -10,6 +11,7 @@ from mlc_lab.designs.entries import Planting
 from mlc_lab.grammar.examples import MAX_OUTPUT_TOKENS
 
 _CAP_MARGIN = 2
+_PLAIN_OPTIONS = ("mode", "depth", "host_arity", "only_bare", "hold_out_bare", "demonstrations")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +27,20 @@ class Design:
     """The query constraints of every cell, in a sweep that varies nothing else."""
     nested_around: int | None = None
     """The usual support size, in a sweep that varies the size alone."""
+
+    def record(self) -> dict[str, Any]:
+        """As results and checkpoints keep it."""
+        record: dict[str, Any] = {
+            "support": self.support.model_dump(mode="json", exclude_none=True),
+            "query": self.query.model_dump(mode="json", exclude_none=True),
+        }
+        if planting := self.planting:
+            record["planting"] = {
+                "entries": list(map(str, planting.entries)),
+                "templates": list(map(" ".join, planting.templates)),
+                **{key: getattr(planting, key) for key in _PLAIN_OPTIONS},
+            }
+        return record
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
 
 from mlc_lab.base.errors import UserError, naming, suggest
-from mlc_lab.base.settings import Settings, validate
+from mlc_lab.base.settings import Settings, read_json, validate
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.designs.layers import Options, last_given, resolve
 
@@ -28,6 +29,16 @@ def check_name(name: str) -> None:
             f"{name!r} cannot be a name. Give up to 100 printable characters, without spaces "
             "at the ends."
         )
+
+
+def read_probe_file(path: Path) -> list[Any]:
+    content = read_json(path.expanduser())
+    probes = [content] if isinstance(content, dict) else content
+    if not isinstance(probes, list) or not probes:
+        raise UserError(
+            f'{path} must hold a list of probes, as in [{{"name": ..., "entries": ...}}].'
+        )
+    return probes
 
 
 def read_probes(definitions: Sequence[object]) -> dict[str, Probe]:

@@ -1,6 +1,6 @@
 """From conditions to episodes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
@@ -65,11 +65,11 @@ def sample_conditions(
 
 
 class ConditionSampler:
-    def __init__(self, condition: Condition, sampling: Sampling) -> None:
+    def __init__(self, condition: Condition, sampling: Sampling, name: str = "") -> None:
         assert condition.design is not None
         self.condition, self._design, self._sampling = condition, condition.design, sampling
         is_probe = condition.experiment == BATTERY
-        self._name = (
+        self._name = name or (
             f"The probe {condition.label!r}"
             if is_probe
             else f"The sweep {condition.experiment!r}, cell {condition.label}"
@@ -87,31 +87,28 @@ class ConditionSampler:
         label = "" if self._design.is_paired else condition.label
         # A stream for each attempt keeps paired cells in step after a grammar fails in one.
         streams = (stream(sampling.seed, condition.experiment, label, index, n) for n in count())
-        with naming(self._name):
-            drawn = first_admissible(
-                lambda effort: self._attempt(next(streams), effort),
-                sampling.excluded,
-                is_first=not index,
-            )
+        drawn = self.draw_from(streams, is_first=not index)
         episode = replace(drawn.episode, id=f"{self._id}_{index + 1:04}", designed=True)
         return drawn._replace(episode=episode)
+
+    def draw_from(self, streams: Iterator[Random], *, is_first: bool) -> Drawn:
+        with naming(self._name):
+            return first_admissible(
+                lambda effort: self._attempt(next(streams), effort),
+                self._sampling.excluded,
+                is_first=is_first,
+            )
 
     def record(self, drawn: Sequence[Drawn]) -> dict[str, Any]:
         design = self._design
         record: dict[str, Any] = {
-            "support": design.support.model_dump(mode="json", exclude_none=True),
-            "query": design.query.model_dump(mode="json", exclude_none=True),
+            **design.record(),
             "share_redrawn": share_redrawn(sum(d.redrawn for d in drawn), len(drawn)),
             "grammars_left_out": sum(d.left_out for d in drawn),
         }
         if design.peers:
             record["population"] = "common" if self._population else "cell by cell"
-        if planting := design.planting:
-            record["planting"] = {
-                "entries": list(map(str, planting.entries)),
-                "templates": list(map(" ".join, planting.templates)),
-                **{key: getattr(planting, key) for key in _PLAIN_OPTIONS},
-            }
+        if design.planting:
             record["misreadings_ruled_out"] = {
                 side: {str(entry): list(names) for entry, names in misreadings.items()}
                 for side, misreadings in self._standards._asdict().items()
@@ -162,6 +159,3 @@ class ConditionSampler:
             if effort.draws > _PILOT_DRAWS:
                 break
         return {entry: sorted(names) for entry, names in told.items()}
-
-
-_PLAIN_OPTIONS = ("mode", "depth", "host_arity", "only_bare", "hold_out_bare", "demonstrations")

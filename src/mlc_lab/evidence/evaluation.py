@@ -23,6 +23,7 @@ from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.scoring import Prediction, as_seen_by, score
 from mlc_lab.evidence.summaries import Summary, accuracy_table, count_errors, summarise
 from mlc_lab.evidence.tables import Row, as_csv
+from mlc_lab.evidence.trained_on import trained_on
 from mlc_lab.learners.protocol import UNASKED, BatchedLearner
 
 _EPISODES_PER_BATCH = 20
@@ -84,7 +85,12 @@ def evaluate(
         rows = folder.rows(model for model in folder.run["models"] if model not in lacking)
         findings = _findings(folder.run, rows)
         findings = experiment.analyse(findings) if rows else findings
-        folder.finish(findings.summaries, findings.files)
+        marks = trained_on(folder.run, by_label)
+        summaries = [
+            s._replace(trained_on=marks.get(s.model, {}).get(s.condition))
+            for s in findings.summaries
+        ]
+        folder.finish(summaries, findings.files)
     return Result(out_dir)
 
 

@@ -39,6 +39,7 @@ class Summary(NamedTuple):
     consistency_ci_low: float | None = None
     consistency_ci_high: float | None = None
     always_right: float | None = None
+    trained_on: str | None = None
 
     @staticmethod
     def from_row(row: Row) -> "Summary":
@@ -47,6 +48,8 @@ class Summary(NamedTuple):
                 return row[key]
             if key in Summary._field_defaults and not row.get(key):
                 return None
+            if key == "trained_on":
+                return row[key]
             return (int if key.endswith(("queries", "episodes", "seeds")) else float)(row[key])
 
         return Summary(*map(value, Summary._fields))

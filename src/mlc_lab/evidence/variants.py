@@ -17,8 +17,8 @@ from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.designs.plain_episodes import draw_support
 from mlc_lab.evidence.determinacy import determined
 from mlc_lab.evidence.predictions import ORIGINAL
-from mlc_lab.grammar.examples import Example, Words
-from mlc_lab.grammar.grammars import Grammar, NoParseError, TooLongError
+from mlc_lab.grammar.examples import Example
+from mlc_lab.grammar.grammars import Grammar
 from mlc_lab.grammar.rules import Rule
 
 QUERY, COLOURS, PART = "original_query", "colours_back", "part"
@@ -62,10 +62,7 @@ def _asking(
 
 def _rename(source: _Source) -> Episode | None:
     episode, vocabulary, rng = source
-    words, colours = (
-        dict(zip(tokens, rng.sample(tokens, len(tokens)), strict=True))
-        for tokens in (vocabulary.words, vocabulary.colours)
-    )
+    words, colours = vocabulary.permutation(rng)
     renamed = episode.rename(words, colours)
     back = {new: old for old, new in colours.items()}
     return _asking(renamed, episode, enumerate(renamed.queries), back)
@@ -116,7 +113,7 @@ def _localism(source: _Source) -> Episode | None:
         return None
     parts, places = [], []
     for index, query in enumerate(episode.queries):
-        if _gives(grammar, query):
+        if grammar.gives([query]):
             for place, child in enumerate(grammar.parse(query.input).children):
                 if child.output_spans:
                     words = query.input[slice(*child.input_span)]
@@ -175,15 +172,8 @@ def _new_and_true(
         (index, query)
         for index, query in enumerate(queries)
         if query.input != episode.queries[index].input and query not in episode.support
-        if grammar and _gives(grammar, query)
+        if grammar and grammar.gives([query])
     ]
-
-
-def _gives(grammar: Grammar, pair: Example) -> bool:
-    output: Words = ()
-    with suppress(NoParseError, TooLongError):
-        output = grammar.interpret(pair.input)
-    return output == pair.output
 
 
 CHANGES: Mapping[str, _Change] = {

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, Unpack
@@ -19,6 +18,7 @@ from mlc_lab.data.other_names import Names
 from mlc_lab.data.training_grammars import TrainingGrammars
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.designs import layers
+from mlc_lab.designs.built_in import built_in_probes, built_in_sweeps
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.designs.probes import probe_conditions, read_probes
 from mlc_lab.designs.sampling import Sample, Sampling, sample_conditions
@@ -103,7 +103,7 @@ def sweep(
 ) -> Result:
     """`mlc-sweep`. Without a definition, the name is that of a built-in sweep."""
     drawing = drawing or Drawing()
-    read = read_sweep(_built_in("sweep").SWEEPS if definition is None else {name: definition}, name)
+    read = read_sweep(built_in_sweeps() if definition is None else {name: definition}, name)
     conditions = sweep_conditions(name, read, drawing.layers, max_len)
     design = {"sweep": read.model_dump(mode="json", include={"about", "training_range"})}
     return _evaluate(Run(models, out_dir, **options), conditions, episodes, drawing, design)
@@ -136,7 +136,7 @@ def sample_sweep(
 ) -> dict[str, list[Episode]]:
     """The first episodes that `sweep` would ask, by cell."""
     drawing = drawing or Drawing()
-    read = read_sweep(_built_in("sweep").SWEEPS if definition is None else {name: definition}, name)
+    read = read_sweep(built_in_sweeps() if definition is None else {name: definition}, name)
     conditions = sweep_conditions(name, read, drawing.layers, max_len)
     return _sample(conditions, episodes, Names(vocabulary, seed), drawing)
 
@@ -151,7 +151,7 @@ def _sample(
 def battery_conditions(
     probes: Sequence[str | Definition] | None, drawing: Drawing
 ) -> list[Condition]:
-    built_in = read_probes(_built_in("battery").PROBES)
+    built_in = read_probes(built_in_probes())
     chosen = list(built_in) if probes is None else [probes] if isinstance(probes, str) else probes
     if not chosen:
         raise UserError("The list of probes is empty. Give one or more.")
@@ -161,15 +161,6 @@ def battery_conditions(
         if built_in.get(name, probe) != probe:
             raise UserError(f"2 probes are named {name!r}. Give each its own name.")
     return probe_conditions(built_in | own, names, drawing.layers)
-
-
-def built_in_sweeps() -> list[str]:
-    return list(_built_in("sweep").SWEEPS)
-
-
-def _built_in(command: str) -> Any:
-    # Users edit PROBES and SWEEPS in the commands' files, which are thus data, like configs.
-    return import_module(f"mlc_lab.scripts.eval.{command}")
 
 
 def _evaluate(

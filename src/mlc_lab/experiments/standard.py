@@ -7,12 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Unpack
 
+from mlc_lab.designs.built_in import built_in_sweeps
 from mlc_lab.evidence.entrants import SHORTCUTS
 from mlc_lab.evidence.results import Result
 from mlc_lab.experiments.benchmark import validation
 from mlc_lab.experiments.changes import consistency
 from mlc_lab.experiments.costs import DryRun
-from mlc_lab.experiments.designed import Drawing, battery, built_in_sweeps, sweep
+from mlc_lab.experiments.designed import Drawing, battery, sweep
 from mlc_lab.experiments.people import human
 from mlc_lab.experiments.running import Models, Options
 from mlc_lab.loading.entrants import labelled

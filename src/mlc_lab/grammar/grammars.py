@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import accumulate, groupby, permutations, product
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.grammar.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Words
+from mlc_lab.grammar.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Example, Words
 from mlc_lab.grammar.rules import Rule, Span, number_variables
 from mlc_lab.grammar.trees import Node
 
@@ -58,6 +58,13 @@ class Grammar:
 
     def parse(self, words: Words) -> Node:
         return Interpreter(self).parse(words)
+
+    def gives(self, pairs: Iterable[Example]) -> bool:
+        interpreter = Interpreter(self)
+        try:
+            return all(interpreter.interpret(pair.input) == pair.output for pair in pairs)
+        except (NoParseError, TooLongError):
+            return False
 
     def rename(self, words: Mapping[str, str], colours: Mapping[str, str]) -> "Grammar":
         return Grammar(tuple(rule.rename(words, colours) for rule in self.rules))

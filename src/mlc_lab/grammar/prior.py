@@ -52,6 +52,25 @@ def count_unary(operators: Sequence[Rule]) -> int:
     return sum(len(rule.variables) == 1 for rule in operators)
 
 
+def is_usual(rule: Rule) -> bool:
+    """Whether the prior has rules of this form. It says nothing of a long right side.
+
+    >>> [is_usual(Rule.parse(r)) for r in ("x1 f u1 -> [u1] [x1]", "x1 f u1 -> [u1] [u1]")]
+    [True, False]
+    """
+    if rule.is_primitive:
+        return len(rule.pattern) == len(rule.template) == 1
+    if rule.is_concatenation:
+        return shape(rule) == shape(CONCATENATION)
+    is_infix = rule.words == rule.pattern[1:2] and len(rule.pattern) <= 3
+    return is_infix and len(rule.slots) > 1 and {*rule.slots} == {*range(len(rule.variables))}
+
+
+def has_synonyms(rules: Sequence[Rule]) -> bool:
+    meanings = [rule.template for rule in rules if rule.is_primitive]
+    return len(set(meanings)) < len(meanings)
+
+
 def has_human_study_rules(grammar: Grammar) -> bool:
     return _HUMAN_STUDY_SHAPES.issubset(map(shape, grammar.operators))
 

@@ -61,6 +61,12 @@ class Architecture(nn.Module, ABC):
         Scores at `PAD` are ignored, and a query that decoding has finished is all `PAD`.
         """
 
+    def continue_decoding(
+        self, encoded: Any, prefixes: Int[Tensor, "query step"], state: Any
+    ) -> tuple[Float[Tensor, "query symbol"], Any]:
+        """The scores after the last step. To sample faster, return a state for the next call."""
+        return self.next_token_logits(encoded, prefixes)[:, -1], None
+
     def plant_heads(self, *, carry_tokens: bool) -> bool:
         """Start attention heads where training would take them. True if there were any."""
         return False

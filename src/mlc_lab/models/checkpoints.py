@@ -38,6 +38,7 @@ class Checkpoint:
             "also trained on drills or extra queries from the training grammars": any(
                 recipe.get("drill_share") or recipe.get("extra_queries") for recipe in recipes
             ),
+            "tuned by reinforcement learning": any(recipe.get("grpo") for recipe in recipes),
             "its support never sees the query, unlike the published model's": (
                 self.model_config.get("support_sees_query") is False
             ),

@@ -1,13 +1,28 @@
-"""Greedy decoding and log-likelihoods, for any architecture."""
+"""Greedy decoding, sampling and log-likelihoods, for any architecture."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
+from jaxtyping import Float, Int
+from torch import Tensor
 
-from mlc_lab.data.episodes import Task
+from mlc_lab.data.episodes import Episode, Task
 from mlc_lab.grammar.examples import Words
 from mlc_lab.learners.protocol import CAPPED, OK, Answer
 from mlc_lab.models.architecture import Architecture, to_device
+
+NOTHING = -1
+"""Stands after the last symbol of a sample. A network may well emit `PAD`."""
+_SAMPLING_MARGIN = 2
+
+
+class Decoded(NamedTuple):
+    """One sample for each query."""
+
+    answers: list[Answer]
+    symbols: Int[Tensor, "query step"]
+    log_probabilities: Float[Tensor, "query step"]
 
 
 @torch.no_grad()
@@ -29,6 +44,48 @@ def greedy(network: Architecture, tasks: Sequence[Task], cap: int) -> list[Answe
     return [_read(network, row, cap) for row in emitted[:, 1:].tolist()]
 
 
+@torch.no_grad()
+def sample_groups(
+    network: Architecture, batch: Any, episodes: Sequence[Episode], size: int
+) -> list[Decoded]:
+    """Several samples at temperature 1. `batch` is of these episodes, on the network's device."""
+    lengths = [len(query.output) for episode in episodes for query in episode.queries]
+    encoded = network.encode(batch)
+    return [
+        _sample(network, encoded, len(lengths), max(lengths) + _SAMPLING_MARGIN)
+        for _ in range(size)
+    ]
+
+
+def _sample(network: Architecture, encoded: Any, count: int, cap: int) -> Decoded:
+    target = network.target
+    emitted = torch.full((count, 1), target.start, device=network.device)
+    going = torch.ones_like(emitted, dtype=torch.bool)
+    state, chances = None, []
+    for _ in range(cap + 1):
+        logits, state = network.continue_decoding(encoded, emitted.where(going, target.pad), state)
+        scores = logits.float().where(going, 0).log_softmax(-1)
+        choice = scores.exp().multinomial(1)
+        chances.append(scores.gather(1, choice))
+        emitted = torch.cat([emitted, choice.where(going, NOTHING)], dim=1)
+        going &= choice < target.start
+        if not going.any():
+            break
+    answers = [_read(network, row, cap) for row in emitted[:, 1:].tolist()]
+    return Decoded(answers, emitted[:, 1:], torch.cat(chances, dim=1))
+
+
+def symbol_scores(
+    network: Architecture, encoded: Any, symbols: Int[Tensor, "query step"]
+) -> Float[Tensor, "query step"]:
+    """The log-probability of each sampled symbol, with its gradient."""
+    before = torch.cat([torch.full_like(symbols[:, :1], network.target.start), symbols[:, :-1]], 1)
+    logits = network.next_token_logits(
+        encoded, before.where(symbols != NOTHING, network.target.pad)
+    )
+    return logits.float().log_softmax(-1).gather(-1, symbols.clamp(min=0)[..., None])[..., 0]
+
+
 def _read(network: Architecture, symbols: list[int], cap: int) -> Answer:
     target = network.target
     length = next((i for i, symbol in enumerate(symbols) if symbol >= target.start), len(symbols))
@@ -45,11 +102,32 @@ def log_likelihoods(
     return [sum(row) for row in symbol_log_likelihoods(network, tasks, outputs)]
 
 
-@torch.no_grad()
 def symbol_log_likelihoods(
     network: Architecture, tasks: Sequence[Task], outputs: Sequence[Words]
 ) -> list[list[float]]:
+    chosen, _ = _teacher_forced(network, tasks, outputs)
+    return [row[: len(output) + 1] for row, output in zip(chosen.tolist(), outputs, strict=True)]
+
+
+def chances_of(
+    network: Architecture, tasks: Sequence[Task], outputs: Sequence[Words]
+) -> list[tuple[bool, float]]:
+    """Whether greedy decoding gives each output, and the chance that a sample does.
+
+    One pass tells both: greedy decoding gives an output if each of its symbols scores highest.
+    """
+    chosen, is_highest = _teacher_forced(network, tasks, outputs)
+    return list(
+        zip(is_highest.all(1).tolist(), chosen.cpu().double().sum(1).exp().tolist(), strict=True)
+    )
+
+
+@torch.no_grad()
+def _teacher_forced(
+    network: Architecture, tasks: Sequence[Task], outputs: Sequence[Words]
+) -> tuple[Tensor, Tensor]:
     inputs = (network.make_batch(tasks), *network.target.teacher_forcing(outputs))
     batch, prefixes, following = to_device(inputs, network.device)
-    chosen = network(batch, prefixes).log_softmax(-1).gather(-1, following[..., None])[..., 0]
-    return [row[: len(output) + 1] for row, output in zip(chosen.tolist(), outputs, strict=True)]
+    logits, is_padding = network(batch, prefixes), following == network.target.pad
+    chosen = logits.log_softmax(-1).gather(-1, following[..., None])[..., 0]
+    return chosen.where(~is_padding, 0), (logits.argmax(-1) == following) | is_padding

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -161,18 +161,28 @@ class MemoryLSTM(Architecture):
     def next_token_logits(
         self, encoded: Contexts, prefixes: Int[Tensor, "query step"]
     ) -> Float[Tensor, "query step symbol"]:
+        return self._decode(encoded, prefixes, None)[0]
+
+    def continue_decoding(
+        self, encoded: Contexts, prefixes: Int[Tensor, "query step"], state: Any
+    ) -> tuple[Float[Tensor, "query symbol"], Any]:
+        logits, state = self._decode(encoded, prefixes[:, -1:], state)
+        return logits[:, 0], state
+
+    def _decode(self, encoded: Contexts, tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
         contexts, present = encoded
-        last = contexts[torch.arange(len(contexts), device=contexts.device), present.sum(1) - 1]
-        embedded = self.dropout(self.target_embedding(prefixes))
-        start = last.to(embedded.dtype).expand(self.config.layers, -1, -1).contiguous()
-        states = self.decoder_states(self.decoder(embedded, (start, start))[0])
+        embedded = self.dropout(self.target_embedding(tokens))
+        if state is None:
+            last = contexts[torch.arange(len(contexts), device=contexts.device), present.sum(1) - 1]
+            state = (last.to(embedded.dtype).expand(self.config.layers, -1, -1).contiguous(),) * 2
+        states, state = self.decoder(embedded, state)
+        states = self.decoder_states(states)
         if self.config.decoder_attention:
             seen = contexts.to(states.dtype)[:, None]
             mask = additive_mask(present[:, None, None])
             attended = self.look_back(states[:, None], seen, seen, mask)[:, 0]
             states = self.emit(torch.cat([states, attended], dim=-1)).tanh()
-        logits: Tensor = self.readout(states)
-        return logits
+        return self.readout(states), state
 
     def _recall(
         self, cues: Float[Tensor, "task token width"], batch: LSTMBatch

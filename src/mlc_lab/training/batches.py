@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from mlc_lab.training.hardware import Cluster
-from mlc_lab.training.objectives import Objective
+from mlc_lab.training.objectives import Objective, Turn
 from mlc_lab.training.stream import EpisodeStream
 
 
@@ -29,7 +29,8 @@ class _Pools(Dataset[list[Any]]):
 
     def __getitem__(self, index: int) -> list[Any]:
         share = self._cluster.rank, self._cluster.processes
-        return [self._objective.prepare(self._stream.batch(s), *share) for s in self._pools[index]]
+        prepare = self._objective.prepare
+        return [prepare(self._stream.batch(s), Turn(s, *share)) for s in self._pools[index]]
 
 
 def prepared_batches(

@@ -1,10 +1,11 @@
 """The training config and the dataset config. docs/training.md explains each key."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, model_validator
 
+from mlc_lab.base import paths
 from mlc_lab.base.settings import Settings
 from mlc_lab.data.datasets import BENCHMARK
 
@@ -14,6 +15,27 @@ _Beta = Annotated[float, Field(ge=0, lt=1)]
 class DatasetConfig(Settings):
     data_dir: str = Field(default=BENCHMARK, min_length=1)
     condition: Literal["algebraic", "algebraic_noise", "algebraic+biases", "retrieve"] = "algebraic"
+    mixture: list[Any] | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.mixture is not None and "data_dir" in self.model_fields_set:
+            raise ValueError("Give data_dir or mixture. A dataset can be an item of the mixture")
+        return self
+
+    def record(self) -> dict[str, Any]:
+        """A mixture's items stand in the checkpoint's distribution."""
+        name = "mixture" if self.mixture else paths.portable(self.data_dir)
+        return {"data_dir": name, "condition": self.condition}
+
+
+class GRPOConfig(Settings):
+    reward: Literal["binary", "composite"] = "binary"
+    group_size: int = Field(default=8, ge=2, le=256)
+    clip: float = Field(default=0.2, gt=0, lt=1)
+    kl_weight: float = Field(default=0.02, ge=0)
+    steps_per_policy: int = Field(default=4, ge=1)
+    """How long one copy of the weights samples. At 1 every ratio is 1, and nothing is clipped."""
 
 
 class TrainConfig(Settings):
@@ -49,6 +71,14 @@ class TrainConfig(Settings):
     extra_queries: int = Field(default=0, ge=0, le=1000)
     average_steps: int = Field(default=100, ge=1)
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    grpo: GRPOConfig | None = None
+
+    @model_validator(mode="after")
+    def _samples_without_dropout(self) -> Self:
+        if self.grpo and self.use_dropout:
+            raise ValueError("GRPO samples with dropout off. Set use_dropout to false")
+        return self
 
     @property
     def steps_per_epoch(self) -> int:

@@ -1,82 +1,173 @@
-"""A dataset's training split, checked and with some episodes set aside."""
+"""What a run learns from: a dataset or a mixture, checked, and with some episodes set aside."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import hashlib
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from mlc_lab.base.errors import UserError
-from mlc_lab.data.datasets import content_hash, load_split
+from mlc_lab.base.errors import UserError, naming
+from mlc_lab.data.datasets import BENCHMARK, content_hash, load_split
 from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.data.episodes import Episode
+from mlc_lab.data.exclusion import Exclusion
+from mlc_lab.data.sources import Longest, Stored
+from mlc_lab.data.tally import Tally, describe_tally
 from mlc_lab.data.vocabulary import Vocabulary, case_matches
-from mlc_lab.training.config import DatasetConfig
+from mlc_lab.designs.distributions import Component, dataset_distribution, distribution_of
+from mlc_lab.designs.mixture_items import read_mixture
+from mlc_lab.designs.mixtures import Mixture, open_mixture
+from mlc_lab.designs.sampling import Sampling
+from mlc_lab.training.config import DatasetConfig, TrainConfig
+
+_EPISODES_TALLIED = 1000
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Corpus:
-    episodes: Sequence[Episode]
+    mixture: Mixture
     held_out: Sequence[Episode]
-    """For choosing a checkpoint. The `val/` split, which gets reported, is never read."""
+    """For choosing a checkpoint. The `val/` split, which gets reported, is never trained on."""
     vocabulary: Vocabulary
     sha256: str
-    longest_input: int
-    longest_output: int
+    distribution: Sequence[Component] = ()
+    came_out: Mapping[str, Any] = field(default_factory=dict)
+    primitives: frozenset[str] | None = None
+    """The output tokens that a composite reward counts as primitives. None is all."""
 
 
-def load_corpus(config: DatasetConfig, held_out: int, known: Vocabulary | None = None) -> Corpus:
+class _Dataset(NamedTuple):
+    trained: Stored
+    aside: Sequence[Episode]
+    words: set[str]
+    colours: set[str]
+    sha256: str
+    tally: Tally
+
+
+def load_corpus(
+    config: DatasetConfig, train: TrainConfig, seed: int = 0, known: Vocabulary | None = None
+) -> Corpus:
+    """`known` is the vocabulary of the network that the run starts from."""
+    if config.mixture is None:
+        dataset = _scan(config.data_dir, config.condition, train.held_out_episodes, known)
+        corpus = Corpus(
+            Mixture.of(dataset.trained),
+            dataset.aside,
+            known or _vocabulary(dataset.words, dataset.colours),
+            dataset.sha256,
+            dataset_distribution(config.data_dir),
+            dataset.tally.record(),
+        )
+    else:
+        corpus = _load_mixture(config, train, seed, known)
+    aside = [corpus.vocabulary.respell(episode, "the network") for episode in corpus.held_out]
+    if config.condition == "retrieve":
+        aside = [replace(episode, queries=episode.support, tags=()) for episode in aside]
+    which = "The dataset's" if config.mixture is None else "The first"
+    heading = f"{which} {corpus.came_out['episodes']} episodes, before any curriculum or drills:"
+    _log.info("\n".join([heading, *describe_tally(corpus.came_out)]))
+    return replace(corpus, held_out=aside)
+
+
+def _load_mixture(
+    config: DatasetConfig, train: TrainConfig, seed: int, known: Vocabulary | None
+) -> Corpus:
+    items, datasets = read_mixture(config.mixture), {}
+    for item in items:
+        if item.data_dir:
+            with naming(f"The mixture's item {item.name!r}"):
+                found = _scan(item.data_dir, config.condition, train.held_out_episodes, known)
+            datasets[item.data_dir] = found
+    reported = Exclusion(e.grammar for e in load_split(BENCHMARK, "val") if e.grammar)
+    sampling = Sampling(vocabulary=known or DEFAULT_VOCABULARY, excluded=reported)
+    mixture = open_mixture(items, "train", sampling, lambda name: datasets[name].trained)
+    others = open_mixture(items, "aside", sampling, lambda name: Stored(datasets[name].aside))
+    aside = [others.at(0, position)[1] for position in range(train.held_out_episodes)]
+    words = {word for dataset in datasets.values() for word in dataset.words}
+    colours = {colour for dataset in datasets.values() for colour in dataset.colours}
+    if len(datasets) < len(items):
+        words, colours = (
+            words | {*sampling.vocabulary.words},
+            colours | {*sampling.vocabulary.colours},
+        )
+    tally = Tally()
+    for position in range(min(_EPISODES_TALLIED, train.total_steps * train.batch_size)):
+        name, episode = mixture.at(seed, position)
+        with naming(f"The mixture's item {name!r}"):
+            _check_condition(episode, config.condition)
+        tally.count(episode, name)
+    contents = [
+        (item.share, (item.name, item.design.record()) if item.design else None) for item in items
+    ]
+    digest = hashlib.sha256(json.dumps([contents, [d.sha256 for d in datasets.values()]]).encode())
+    vocabulary = known or _vocabulary(words, colours)
+    return Corpus(
+        mixture, aside, vocabulary, digest.hexdigest(), distribution_of(items), tally.record()
+    )
+
+
+def _scan(data_dir: str, condition: str, held_out: int, known: Vocabulary | None) -> _Dataset:
     """Reads every episode once, so that a bad file stops the run now and not hours later."""
-    if Path(config.data_dir).name == "val":
+    if Path(data_dir).name == "val":
         raise UserError(
-            f"data_dir is {config.data_dir}, a validation split, and scores on it would mean "
+            f"data_dir is {data_dir}, a validation split, and scores on it would mean "
             "nothing after training on it. Name the dataset's folder instead."
         )
-    episodes = load_split(config.data_dir, "train")
+    episodes = load_split(data_dir, "train")
     if len(episodes) < 2:
         raise UserError(
-            f"{config.data_dir} has one training episode. Give it two or more, so that one can "
+            f"{data_dir} has one training episode. Give it two or more, so that one can "
             "be set aside."
         )
     words: set[str] = set()
     colours: set[str] = set()
     shapes: set[tuple[int, int]] = set()
+    designed: set[bool] = set()
+    tally = Tally()
 
     def checked() -> Iterator[Episode]:
         for episode in tqdm(episodes, "Checking", unit=" episodes", leave=False, disable=None):
-            _check_condition(episode, config)
+            _check_condition(episode, condition)
             if known:
                 known.respell(episode, "the checkpoint of --init-from")
             words.update(episode.words())
             colours.update(episode.colours())
-            shapes.update([(len(i), len(o)) for i, o in episode.support + episode.queries])
+            tally.count(episode)
+            designed.add(episode.designed)
+            if not episode.designed:
+                shapes.update([(len(i), len(o)) for i, o in episode.support + episode.queries])
             yield episode
 
     sha256 = content_hash(checked())
-    vocabulary = known or Vocabulary(
-        _tokens(words, DEFAULT_VOCABULARY.words), _tokens(colours, DEFAULT_VOCABULARY.colours)
-    )
     cut = len(episodes) - min(held_out, max(1, len(episodes) // 10))
-    aside = [vocabulary.respell(episode, "the network") for episode in episodes[cut:]]
-    if config.condition == "retrieve":
-        aside = [replace(episode, queries=episode.support, tags=()) for episode in aside]
-    longest_input, longest_output = map(max, zip(*shapes, strict=True))
-    return Corpus(episodes[:cut], aside, vocabulary, sha256, longest_input, longest_output)
+    longest = Longest(*map(max, zip(*shapes, strict=True))) if shapes else None
+    trained = Stored(episodes[:cut], longest, any(designed))
+    return _Dataset(trained, episodes[cut:], words, colours, sha256, tally)
 
 
-def _tokens(used: set[str], default: tuple[str, ...]) -> tuple[str, ...]:
-    is_default = used.issubset({*default, *case_matches(used, default)})
-    return default if is_default else tuple(sorted(used))
+def _vocabulary(words: set[str], colours: set[str]) -> Vocabulary:
+    def tokens(used: set[str], default: tuple[str, ...]) -> tuple[str, ...]:
+        is_default = used.issubset({*default, *case_matches(used, default)})
+        return default if is_default else tuple(sorted(used))
+
+    usual = DEFAULT_VOCABULARY
+    return Vocabulary(tokens(words, usual.words), tokens(colours, usual.colours))
 
 
-def _check_condition(episode: Episode, config: DatasetConfig) -> None:
-    if config.condition == "retrieve" and not episode.support:
+def _check_condition(episode: Episode, condition: str) -> None:
+    if condition == "retrieve" and not episode.support:
         lacking = "support"
-    elif config.condition == "algebraic+biases" and episode.grammar is None:
+    elif condition == "algebraic+biases" and episode.grammar is None:
         lacking = "grammar"
     else:
         return
     raise UserError(
-        f"{episode.where} has no {lacking}, which the training condition {config.condition} "
+        f"{episode.where} has no {lacking}, which the training condition {condition} "
         'needs. Add one, or set "condition" to "algebraic".'
     )

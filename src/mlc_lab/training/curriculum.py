@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 
-from mlc_lab.grammar.examples import Example
+from mlc_lab.grammar.examples import MAX_OUTPUT_TOKENS, Example
 
 _FIRST_SIZE = 3
 _FIRST_REPEATS = 4
@@ -35,3 +35,6 @@ class Stage:
     def repeats(self, support: Sequence[Example], rng: Random) -> list[Example]:
         """Support pairs to ask as queries, as looking an answer up is the first thing to learn."""
         return rng.sample(support, round(min(len(support), _FIRST_REPEATS) * (1 - self.progress)))
+
+
+FULL_SIZE = Stage(progress=1, longest=MAX_OUTPUT_TOKENS)

@@ -27,6 +27,8 @@ class Outcome:
     signal_number: int | None
     records: list[dict[str, float]]
     is_leader: bool
+    seconds: float
+    cpu_seconds: float
 
 
 def train(
@@ -52,8 +54,11 @@ def train(
         )
         if cluster.is_leader:
             run.save()
-    records = run.history.records
-    return Outcome(run.step, run.step == total, stopper.signal_number, records, cluster.is_leader)
+    history = run.history
+    return Outcome(
+        *(run.step, run.step == total, stopper.signal_number, history.records),
+        *(cluster.is_leader, history.seconds, history.cpu_seconds),
+    )
 
 
 def _run_steps(
@@ -67,13 +72,14 @@ def _run_steps(
     hidden = None if cluster.is_leader else True
     reported = len(history.records)
     last_save = time.monotonic()
-    start = last_save - history.seconds
+    start, cpu_start = last_save - history.seconds, time.process_time() - history.cpu_seconds
     with tqdm(
         desc="Training", total=config.total_steps, unit=" steps", initial=run.step, disable=hidden
     ) as bar:
         for prepared in prepared_batches(run.stream, run.objective, cluster, steps, workers):
             loss = run.trainer.step(prepared)
             history.seconds = time.monotonic() - start
+            history.cpu_seconds = time.process_time() - cpu_start
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
             bar.update()
             # Processes must agree, or some would wait for ever for a step that others skip.
@@ -81,6 +87,7 @@ def _run_steps(
             is_last = bool(signalled or late) or run.step == steps.stop
             if cluster.is_leader:
                 history.unlogged_losses.append(loss)
+                history.unlogged_measures.append(run.objective.measures())
                 ends_epoch = run.step % config.steps_per_epoch == 0
                 if ends_epoch or is_last or run.step % _STEPS_PER_RECORD == 0:
                     run.log_loss()

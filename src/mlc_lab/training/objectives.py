@@ -1,7 +1,8 @@
 """What the training loop minimises."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from jaxtyping import Float, Int
 from torch import Tensor, nn
@@ -11,12 +12,32 @@ from mlc_lab.data.episodes import Episode, Task
 from mlc_lab.models.architecture import Architecture
 
 
-class Objective(Protocol):
-    def prepare(self, episodes: Sequence[Episode], rank: int, processes: int) -> Any:
+class Turn(NamedTuple):
+    """A step, and which of the processes that share it this is."""
+
+    step: int = 0
+    rank: int = 0
+    processes: int = 1
+
+
+class Objective(ABC):
+    @abstractmethod
+    def prepare(self, episodes: Sequence[Episode], turn: Turn) -> Any:
         """One process's share of a step's episodes, as CPU tensors. It may run in a worker."""
 
+    @abstractmethod
     def loss(self, network: nn.Module, prepared: Any) -> Float[Tensor, ""]:
         """Scaled so that its mean over processes is the loss of the whole step."""
+
+    def measures(self) -> dict[str, float]:
+        """Of the latest step, for the log."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027 (most have no state)
+        pass
 
 
 class Supervised(NamedTuple):
@@ -26,29 +47,35 @@ class Supervised(NamedTuple):
     tokens_per_process: float
 
 
-class NextTokenLoss:
+class NextTokenLoss(Objective):
     """Cross-entropy, averaged over all target tokens of the step, end marks included."""
 
     def __init__(self, encoder: Architecture, *, share_support: bool) -> None:
         self._encoder = encoder
         self._share_support = share_support
 
-    def prepare(self, episodes: Sequence[Episode], rank: int, processes: int) -> Supervised:
-        tokens = sum(len(query.output) + 1 for episode in episodes for query in episode.queries)
-        own = episodes[rank::processes]
+    def batch_of(self, episodes: Sequence[Episode]) -> Any:
         if self._share_support:
-            batch = self._encoder.make_shared_batch([episode.task for episode in own])
-        else:
-            alone = [Task(e.support, (query.input,)) for e in own for query in e.queries]
-            batch = self._encoder.make_batch(alone)
-        outputs = [query.output for episode in own for query in episode.queries]
-        return Supervised(batch, *self._encoder.target.teacher_forcing(outputs), tokens / processes)
+            return self._encoder.make_shared_batch([episode.task for episode in episodes])
+        alone = [Task(e.support, (query.input,)) for e in episodes for query in e.queries]
+        return self._encoder.make_batch(alone)
 
-    def loss(self, network: nn.Module, prepared: Supervised) -> Float[Tensor, ""]:
+    def prepare(self, episodes: Sequence[Episode], turn: Turn) -> Supervised:
+        tokens = sum(len(query.output) + 1 for episode in episodes for query in episode.queries)
+        own = episodes[turn.rank :: turn.processes]
+        outputs = [query.output for episode in own for query in episode.queries]
+        prefixes, following = self._encoder.target.teacher_forcing(outputs)
+        return Supervised(self.batch_of(own), prefixes, following, tokens / turn.processes)
+
+    def loss(self, network: Callable[..., Tensor], prepared: Supervised) -> Float[Tensor, ""]:
         total = functional.cross_entropy(
-            network(prepared.batch, prepared.prefixes).flatten(0, 1).float(),
+            _at_least_float(network(prepared.batch, prepared.prefixes).flatten(0, 1)),
             prepared.following.flatten(),
             ignore_index=self._encoder.target.pad,
             reduction="sum",
         )
         return total / prepared.tokens_per_process
+
+
+def _at_least_float(logits: Tensor) -> Tensor:
+    return logits.float() if logits.element_size() < 4 else logits

@@ -1,5 +1,7 @@
 """What a training run is: everything that its weights depend on."""
 
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,10 @@ from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.checkpoints import Checkpoint, load_weights, read_checkpoint
 from mlc_lab.models.contract import blaming
 from mlc_lab.training.config import DatasetConfig, TrainConfig
+from mlc_lab.training.corpus import Corpus
+from mlc_lab.training.grpo import PolicyLoss
+from mlc_lab.training.objectives import NextTokenLoss, Objective
+from mlc_lab.training.rewards import Reward
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,10 @@ class Parent:
     path: Path
     sha256: str
     checkpoint: Checkpoint
+
+    @staticmethod
+    def at(path: Path) -> "Parent":
+        return Parent(path, file_hash(path), read_checkpoint(path))
 
     def record(self) -> dict[str, Any]:
         return {"sha256": self.sha256, "training": dict(self.checkpoint.training)}
@@ -39,6 +49,9 @@ class Plan:
     dataset: DatasetConfig
     seed: int
     parent: Parent | None = None
+    corpus: Corpus | None = None
+    """What a study made in memory, in place of the dataset."""
+    wrap_loss: Callable[[NextTokenLoss], Objective] | None = None
 
     def identity(self) -> dict[str, Any]:
         """What may not change between a stop and `--resume`. The data may move, but not change."""
@@ -62,13 +75,20 @@ class Plan:
         train = self.train
         return network, train.plant_heads and network.plant_heads(carry_tokens=train.carry_tokens)
 
+    def objective(self, start: Architecture, corpus: Corpus) -> Objective:
+        # A copy that stays on the CPU, for workers to make batches with.
+        supervised = NextTokenLoss(copy.deepcopy(start), share_support=self.train.share_support)
+        if grpo := self.train.grpo:
+            return PolicyLoss(start, supervised, grpo, Reward(grpo.reward, corpus.primitives))
+        return self.wrap_loss(supervised) if self.wrap_loss else supervised
+
 
 def make_plan(
     *,
     model_name: str | None = None,
     model_config_file: str | None = None,
-    train_config_file: str | None = None,
-    dataset_config_file: str = "dataset_config.json",
+    train_config_file: str | TrainConfig | None = None,
+    dataset_config_file: str | DatasetConfig = "dataset_config.json",
     additional_context: bool | None = None,
     seed: int = 0,
     init_from: str | None = None,
@@ -77,7 +97,7 @@ def make_plan(
     parent = None
     if init_from is not None:
         path, parent_architecture = locate_checkpoint(init_from)
-        parent = Parent(path, file_hash(path), read_checkpoint(path))
+        parent = Parent.at(path)
         model_name = model_name or parent_architecture or _built_in_name(parent)
     model_name = model_name or "mlc_transformer"
     entry = registry.look_up(model_name)
@@ -91,6 +111,10 @@ def make_plan(
         inherited = dict(parent.checkpoint.model_config)
         model = inherited | {"dropout": inherited.get("dropout") or model["dropout"]}
     train = read_settings(TrainConfig, train_config_file or entry.train_config_file)
+    if train.grpo and not parent:
+        raise UserError(
+            "GRPO tunes a network that already gives some right answers. Name one with --init-from."
+        )
     if additional_context is not None:
         model["additional_context"] = additional_context
     if not train.use_dropout:

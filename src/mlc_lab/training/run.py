@@ -1,6 +1,5 @@
 """A run in progress: its trainer, its history and its best weights, and how they are saved."""
 
-import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import package_versions
 from mlc_lab.data.episodes import Episode
@@ -21,7 +19,6 @@ from mlc_lab.models.contract import check_contract
 from mlc_lab.models.learner import NetworkLearner
 from mlc_lab.training.corpus import load_corpus
 from mlc_lab.training.hardware import Cluster
-from mlc_lab.training.objectives import NextTokenLoss
 from mlc_lab.training.plan import Plan
 from mlc_lab.training.run_files import RunFiles
 from mlc_lab.training.stream import EpisodeStream
@@ -33,8 +30,10 @@ _log = logging.getLogger(__name__)
 @dataclass
 class History:
     seconds: float = 0.0
+    cpu_seconds: float = 0.0
     records: list[dict[str, float]] = field(default_factory=list)
     unlogged_losses: list[float] = field(default_factory=list)
+    unlogged_measures: list[dict[str, float]] = field(default_factory=list)
     best: dict[str, Any] | None = None
     """The snapshot that scored highest at the end of an epoch."""
 
@@ -57,16 +56,16 @@ class Run:
                 f"batch_size {plan.train.batch_size} cannot be shared among {cluster.processes} "
                 "processes. Raise it, or start fewer."
             )
+        if plan.train.grpo and cluster.processes > 1:
+            raise UserError("GRPO runs in one process. Start it without torchrun.")
         known = plan.parent.checkpoint.vocabulary if plan.parent else None
-        self.corpus = load_corpus(plan.dataset, plan.train.held_out_episodes, known)
+        self.corpus = plan.corpus or load_corpus(plan.dataset, plan.train, plan.seed, known)
         if state:
             files.check_unchanged(state["data"], self._data)
         network, self._is_planted = plan.initial_network(self.corpus.vocabulary)
         check_contract(network, self.corpus.held_out)
         self.stream = EpisodeStream(self.corpus, plan.train, plan.dataset.condition, plan.seed)
-        # A copy that stays on the CPU, for workers to make batches with.
-        encoder = copy.deepcopy(network)
-        self.objective = NextTokenLoss(encoder, share_support=plan.train.share_support)
+        self.objective = plan.objective(network, self.corpus)
         self.trainer = Trainer(network, self.objective, plan.train, cluster, plan.seed)
         self.history = History(**state["history"]) if state else History()
         if state:
@@ -94,8 +93,10 @@ class Run:
         if history.unlogged_losses:
             rate = self.plan.train.rate_factor(self.step - 1)
             loss = fmean(history.unlogged_losses)
-            history.records.append({**self._now(), "loss": loss, "rate_factor": rate})
-            history.unlogged_losses = []
+            steps = history.unlogged_measures
+            means = {key: fmean(step[key] for step in steps) for key in self.objective.measures()}
+            history.records.append({**self._now(), "loss": loss, "rate_factor": rate, **means})
+            history.unlogged_losses, history.unlogged_measures = [], []
 
     def validate(self, *, may_be_best: bool) -> None:
         """Only scheduled validations may be best, or stopping would change the final choice."""
@@ -147,10 +148,9 @@ class Run:
             "finished": self.step == plan.train.total_steps,
             "seed": plan.seed,
             "train_config": identity["train_config"],
-            "dataset_config": {
-                **plan.dataset.model_dump(),
-                "data_dir": paths.portable(plan.dataset.data_dir),
-            },
+            "dataset_config": plan.dataset.record(),
+            "distribution": list(self.corpus.distribution),
+            "came_out": dict(self.corpus.came_out),
             "data_sha256": self.corpus.sha256,
             "planted_heads": self._is_planted,
             "hardware": {**self.cluster.describe(), "precision": str(self.trainer.dtype)},

@@ -80,12 +80,14 @@ class Trainer:
             "network": self._network.state_dict(),
             "averaged": self.averaged.state_dict(),
             "optimisers": [optimiser.state_dict() for optimiser in self._optimisers],
+            "objective": self._objective.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps_done = state["steps_done"]
         self._network.load_state_dict(state["network"])
         self.averaged.load_state_dict(state["averaged"])
+        self._objective.load_state_dict(state.get("objective", {}))
         for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
             optimiser.load_state_dict(saved)
 

@@ -1,0 +1,59 @@
+"""A mixture as a dataset on disk."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.data.datasets import load_split
+from mlc_lab.data.exclusion import Exclusion
+from mlc_lab.data.generation import DatasetPlan
+from mlc_lab.data.rejection import Drawn, Excluded
+from mlc_lab.data.sources import Source, Stored
+from mlc_lab.data.splits import FORMAT_VERSION
+from mlc_lab.designs.distributions import distribution_of
+from mlc_lab.designs.mixture_items import Item
+from mlc_lab.designs.mixtures import Mixture, open_mixture
+from mlc_lab.designs.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class MixedPlan(DatasetPlan):
+    items: Sequence[Item] = ()
+
+    def check(self) -> None:
+        if self.sampler != "fast":
+            raise UserError("A mixture is drawn by the fast sampler. Drop --sampler.")
+        for split in ("train", "val"):
+            self._mixture(split, ())
+
+    def draw(self, split: str, index: int, excluded: Excluded) -> tuple[str, Drawn]:
+        name, episode = self._mixture(split, excluded).at(self.seed, index)
+        return name, Drawn(episode, 0, 0)
+
+    def describe(self, redrawn: Mapping[str, int]) -> dict[str, Any]:
+        distribution = distribution_of(self.items)
+        return {
+            **{"format_version": FORMAT_VERSION, "sampler": self.sampler, "seed": self.seed},
+            "train": {"episodes": self.training_episodes, "distribution": distribution},
+            "val": {"episodes": self.validation_episodes},
+        }
+
+    def _mixture(self, split: str, excluded: Excluded) -> Mixture:
+        def stored(dataset: str) -> Source:
+            return Stored(load_split(dataset, split))
+
+        key = split, isinstance(excluded, Exclusion)
+        if key not in self._opened:
+            sampling = Sampling(excluded=excluded)
+            self._opened[key] = open_mixture(self.items, split, sampling, stored)
+        return self._opened[key]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Workers open their own, which is cheaper than sending them with every job.
+        return {key: value for key, value in vars(self).items() if key != "_opened"}
+
+    @cached_property
+    def _opened(self) -> dict[tuple[str, bool], Mixture]:
+        return {}

@@ -1,0 +1,19 @@
+"""A study's training run, by the one loop."""
+
+from pathlib import Path
+
+import torch
+
+from mlc_lab.training import loop
+from mlc_lab.training.plan import Plan
+from mlc_lab.training.run_files import RunFiles
+
+CHECKPOINT = "net.pt"
+
+
+def train_to_the_end(plan: Plan, folder: Path, device: torch.device) -> loop.Outcome:
+    """From where it stopped, if it did."""
+    outcome = loop.train(plan, RunFiles(folder / CHECKPOINT), device, resume=True)
+    if outcome.signal_number:
+        raise KeyboardInterrupt
+    return outcome

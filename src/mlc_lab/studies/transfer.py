@@ -1,0 +1,169 @@
+"""Does training on a failure cure it, or only move the edge? Each arm is a mixture."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from pydantic import Field
+
+from mlc_lab.base import atomic
+from mlc_lab.base.errors import UserError, naming
+from mlc_lab.base.settings import validate
+from mlc_lab.base.text import read_text
+from mlc_lab.data.datasets import BENCHMARK, content_hash
+from mlc_lab.data.episodes import Episode
+from mlc_lab.designs.conditions import Condition
+from mlc_lab.designs.distributions import distribution_of, whole_distribution
+from mlc_lab.designs.mixture_items import read_mixture
+from mlc_lab.designs.mixtures import Sampled
+from mlc_lab.designs.sampling import Sampling
+from mlc_lab.evidence.intervals import accuracy_interval, difference_interval
+from mlc_lab.evidence.scoring import Scorable, score
+from mlc_lab.evidence.tables import as_csv
+from mlc_lab.evidence.trained_on import mark
+from mlc_lab.experiments import Drawing
+from mlc_lab.learners.ideal import IdealOpen
+from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
+from mlc_lab.models.checkpoints import load_weights, read_checkpoint
+from mlc_lab.models.devices import choose_device
+from mlc_lab.models.learner import NetworkLearner
+from mlc_lab.report.images import image_files
+from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Request, Study, StudyConfig
+from mlc_lab.studies.training import CHECKPOINT, train_to_the_end
+from mlc_lab.studies.transfer_figure import Cell, transfer_figure
+from mlc_lab.training.config import DatasetConfig, TrainConfig
+from mlc_lab.training.plan import Plan, make_plan
+
+_RIGHT = "right.json"
+_PARENT, _IDEAL = "(parent)", "(ideal_open)"
+_TEST_SEED = 0
+
+Right = Mapping[str, Sequence[int]]
+"""For each test, the number of right answers in each episode."""
+
+
+class TransferConfig(StudyConfig):
+    arms: dict[str, list[Any]] = Field(min_length=1)
+    init_from: str = "transformer"
+    train: TrainConfig
+    tests: list[dict[str, Any]] = Field(min_length=1)
+    """Written as the items of a mixture, without weights."""
+    episodes: int = Field(default=100, ge=1)
+    training_data: list[str] = Field(default=[BENCHMARK])
+    """The tests leave out the grammars of these datasets."""
+
+
+class TransferStudy(Study):
+    Config = TransferConfig
+    config: TransferConfig
+    flags = ("init_from",)
+
+    def __init__(self, config: TransferConfig, request: Request) -> None:
+        super().__init__(config, request)
+        self._device = choose_device(request.device)
+        self._start = make_plan(
+            init_from=request.init_from or config.init_from, train_config_file=config.train
+        )
+        assert self._start.parent is not None
+        self._parent = self._start.parent
+        sampling = Sampling(vocabulary=self._parent.checkpoint.vocabulary)
+        self._distributions = {}
+        for arm, mixture in config.arms.items():
+            with naming(f"The arm {arm!r}"):
+                items = read_mixture(mixture)
+                for item in items:
+                    if item.design:
+                        Sampled(item.name, item.design, "train", sampling)
+                self._distributions[arm] = distribution_of(items)
+        self._tests = self._sample_tests()
+
+    def identity(self, job: Job) -> Mapping[str, Any]:
+        return {
+            "parent_sha256": self._parent.sha256,
+            "train": self.config.train.model_dump(mode="json"),
+            "distribution": {part["name"]: part for part in self._distributions[job.arm]},
+            "tests": {test.label: content_hash(group) for test, group in self._tests.items()},
+        }
+
+    def run(self, job: Job) -> Outcome:
+        folder = self.folder_of(job)
+        dataset = validate(DatasetConfig, {"mixture": self.config.arms[job.arm]}, job.arm)
+        plan = replace(self._start, dataset=dataset, seed=job.seed)
+        trained = train_to_the_end(plan, folder, self._device)
+        right = self._right(self._learner(plan, folder / CHECKPOINT))
+        atomic.write_text(folder / _RIGHT, json.dumps(right))
+        measurements = [
+            Measurement(label, "accuracy", sum(right[label]) / sum(asked))
+            for label, asked in self._asked.items()
+        ]
+        return Outcome(measurements, trained.steps, trained.seconds, trained.cpu_seconds)
+
+    def files(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Mapping[str, bytes]:
+        by_arm: dict[str, list[Right]] = {
+            _PARENT: [self._right(self._learner(self._start, self._parent.path))]
+        }
+        for job in outcomes:
+            right = json.loads(read_text(self.folder_of(job) / _RIGHT))
+            by_arm.setdefault(job.arm, []).append(right)
+        by_arm[_IDEAL] = [self._right(IdealOpen())]
+        cells = [self._cell(arm, test, by_arm) for arm in by_arm for test in self._tests]
+        figure = transfer_figure(cells, self.config.baseline)
+        table = as_csv([cell._asdict() for cell in cells])
+        return {"transfer.csv": table, **image_files(figure, "transfer")}
+
+    def _sample_tests(self) -> dict[Condition, list[Episode]]:
+        with naming("The tests"):
+            items = read_mixture([{"weight": 1, **test} for test in self.config.tests])
+            if any(item.data_dir for item in items):
+                raise UserError("A test is sampled, and cannot be a data_dir. Use mlc-score.")
+        conditions = [Condition("transfer", item.name, item.design) for item in items]
+        datasets = self.config.training_data
+        drawing = Drawing(training_data=datasets) if datasets else Drawing(exclude="none")
+        vocabulary = self._parent.checkpoint.vocabulary
+        samples = drawing.sample(conditions, self.config.episodes, _TEST_SEED, vocabulary)
+        return {condition: sample.episodes for condition, sample in samples.items()}
+
+    @cached_property
+    def _asked(self) -> dict[str, list[int]]:
+        return {test.label: [len(e.queries) for e in group] for test, group in self._tests.items()}
+
+    def _learner(self, plan: Plan, path: Path) -> NetworkLearner:
+        checkpoint = read_checkpoint(path)
+        network = plan.architecture(plan.model, checkpoint.vocabulary)
+        load_weights(network, checkpoint.weights, path)
+        return NetworkLearner(network.to(self._device), DEFAULT_BATCH_SIZE)
+
+    def _right(self, learner: Scorable) -> Right:
+        return {
+            test.label: [
+                sum(prediction.correct for prediction in predictions)
+                for predictions in score(learner, group, test.cap_for(group))
+            ]
+            for test, group in self._tests.items()
+        }
+
+    def _cell(self, arm: str, test: Condition, by_arm: Mapping[str, Sequence[Right]]) -> Cell:
+        asked = self._asked[test.label]
+
+        def pooled(name: str) -> tuple[list[float], list[float]]:
+            seeds = [right[test.label] for right in by_arm[name]]
+            return list(map(fmean, zip(*seeds, strict=True))), [sum(s) / sum(asked) for s in seeds]
+
+        right, seeds = pooled(arm)
+        numbers = [fmean(seeds), *accuracy_interval(right, asked, seeds)]
+        if (baseline := self.config.baseline) and baseline in by_arm and arm != baseline:
+            usual, usual_seeds = pooled(baseline)
+            lead = [ours - theirs for ours, theirs in zip(right, usual, strict=True)]
+            interval = difference_interval(lead, asked, [seeds, usual_seeds])
+            numbers += [sum(lead) / sum(asked), *interval]
+        assert test.design is not None
+        seen = [
+            *whole_distribution(self._parent.checkpoint.training),
+            *self._distributions.get(arm, ()),
+        ]
+        marked = "" if arm == _IDEAL else mark(seen, test.design.record(), self._tests[test])
+        return Cell(arm, test.label, marked, len(asked), *(round(n, 4) for n in numbers))

@@ -1,0 +1,140 @@
+"""Group relative policy optimisation: learning from the rewards of sampled answers."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from mlc_lab.data.episodes import Episode
+from mlc_lab.learners.protocol import Answer
+from mlc_lab.models import decoding
+from mlc_lab.models.architecture import Architecture, to_device
+from mlc_lab.training.config import GRPOConfig
+from mlc_lab.training.objectives import NextTokenLoss, Objective, Turn
+from mlc_lab.training.rewards import Reward
+
+_SMALL = 1e-4
+
+
+@dataclass(frozen=True)
+class Prompts:
+    batch: Any
+    episodes: Sequence[Episode]
+
+
+def advantages(rewards: Float[Tensor, "member query"]) -> Float[Tensor, "member query"]:
+    return (rewards - rewards.mean(0)) / (rewards.std(0, correction=0) + _SMALL)
+
+
+def share_without_variance(rewards: Float[Tensor, "member query"]) -> float:
+    """Such groups teach nothing: all their advantages are 0."""
+    return float((rewards == rewards[0]).all(0).float().mean())
+
+
+def sample_losses(
+    now: Float[Tensor, "sample step"],
+    old: Float[Tensor, "sample step"],
+    reference: Float[Tensor, "sample step"],
+    present: Bool[Tensor, "sample step"],
+    advantage: Float[Tensor, " sample"],
+    config: GRPOConfig,
+) -> Float[Tensor, " sample"]:
+    """From each token's log-probability under the three policies, as a mean over its tokens."""
+    ratio = (now - old).where(present, 0).exp()
+    clipped = ratio.clamp(1 - config.clip, 1 + config.clip)
+    gain = torch.minimum(ratio * advantage[:, None], clipped * advantage[:, None])
+    drift = (reference - now).where(present, 0)
+    per_token = config.kl_weight * (drift.exp() - drift - 1) - gain
+    return (per_token * present).sum(1) / present.sum(1).clamp(min=1)
+
+
+def rewards_of(
+    groups: Sequence[Sequence[Answer]], episodes: Sequence[Episode], reward: Reward
+) -> Float[Tensor, "member query"]:
+    queries = [(query, episode.grammar) for episode in episodes for query in episode.queries]
+    columns = []
+    for answers, query in zip(zip(*groups, strict=True), queries, strict=True):
+        earned = {answer: reward(answer, *query) for answer in set(answers)}
+        columns.append([earned[answer] for answer in answers])
+    return torch.tensor(columns).T
+
+
+class PolicyLoss(Objective):
+    def __init__(
+        self, start: Architecture, supervised: NextTokenLoss, config: GRPOConfig, reward: Reward
+    ) -> None:
+        self._supervised, self._config, self._reward = supervised, config, reward
+        self._reference, self._old = (
+            copy.deepcopy(start).eval().requires_grad_(False) for _ in range(2)
+        )
+        self._steps_done = 0
+        self._measures: dict[str, float] = {}
+
+    def prepare(self, episodes: Sequence[Episode], turn: Turn) -> Prompts:
+        return Prompts(self._supervised.batch_of(episodes), episodes)
+
+    def loss(self, network: nn.Module, prepared: Prompts) -> Float[Tensor, ""]:
+        assert isinstance(network, Architecture)
+        config, device = self._config, network.device
+        reference, old = self._reference.to(device), self._old.to(device)
+        if self._steps_done % config.steps_per_policy == 0:
+            old.load_state_dict(network.state_dict())
+        self._steps_done += 1
+        batch = to_device(prepared.batch, device)
+        members = decoding.sample_groups(old, batch, prepared.episodes, config.group_size)
+        rewards = rewards_of([m.answers for m in members], prepared.episodes, self._reward)
+        self._measures = {
+            "reward": float(rewards.mean()),
+            "no_variance": share_without_variance(rewards),
+        }
+        encoded, by_reference = network.encode(batch), reference.encode(batch)
+        total = torch.zeros((), device=device)
+        for symbols, chances, advantage, copies in _distinct(members, advantages(rewards)):
+            present = symbols != decoding.NOTHING
+            now = decoding.symbol_scores(network, encoded, symbols)
+            before = decoding.symbol_scores(reference, by_reference, symbols)
+            losses = sample_losses(now, chances, before, present, advantage, config)
+            total = total + (losses * copies).sum()
+        return total / rewards.numel()
+
+    def measures(self) -> dict[str, float]:
+        return self._measures
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps_done": self._steps_done, "old": self._old.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._steps_done = state["steps_done"]
+        self._old.load_state_dict(state["old"])
+
+
+def _distinct(
+    members: Sequence[decoding.Decoded], advantage: Float[Tensor, "member query"]
+) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """Rounds that hold each query's different samples once, with their numbers of copies.
+
+    Most samples of a group are alike, and so the loss needs only a few passes.
+    """
+    symbols, chances = (
+        pad_sequence([getattr(m, key).T for m in members], True, fill).mT
+        for key, fill in (("symbols", decoding.NOTHING), ("log_probabilities", 0))
+    )
+    are_alike = (symbols[:, None] == symbols[None]).all(-1)
+    firsts = are_alike.int().argmax(1)
+    is_first = firsts == torch.arange(len(members), device=firsts.device)[:, None]
+    copies = are_alike.sum(1) * is_first
+    order = copies.argsort(dim=0, descending=True, stable=True)
+    query = torch.arange(order.shape[1], device=order.device)
+    rounds = []
+    for member in order[: int(is_first.sum(0).max())]:
+        count = copies[member, query]
+        own = symbols[member, query].where(count[:, None] > 0, decoding.NOTHING)
+        steps = int((own != decoding.NOTHING).sum(1).max())
+        gains = advantage.to(own.device)[member, query]
+        rounds.append((own[:, :steps], chances[member, query, :steps], gains, count))
+    return rounds
