@@ -54,7 +54,7 @@ def parse_episode(text: str, *, id: str, source: str) -> Episode:
         for number, line in lines:
             try:
                 if name in pairs:
-                    pairs[name].append(_parse_pair(line))
+                    pairs[name].append(parse_pair(line))
                 elif _IN.match(line):
                     raise UserError("A pair stands among the rules. Move it under *QUERY*.")
                 elif has_rules:
@@ -92,7 +92,7 @@ def make_example(input_text: str, output_text: str) -> Example:
 
 
 @lru_cache(maxsize=2**16)  # Short pairs recur throughout a dataset.
-def _parse_pair(line: str) -> Example:
+def parse_pair(line: str) -> Example:
     start = _IN.match(line)
     sides = _OUT.split(line[start.end() :]) if start else []
     if len(sides) != 2:

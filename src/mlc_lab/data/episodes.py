@@ -57,16 +57,9 @@ class Episode:
 
     def rename(self, words: Mapping[str, str], colours: Mapping[str, str]) -> "Episode":
         """Two maps, since one token can be both a word and a colour."""
-
-        def renamed(pair: Example) -> Example:
-            return Example(
-                tuple(map(words.get, pair.input, pair.input)),
-                tuple(map(colours.get, pair.output, pair.output)),
-            )
-
         return replace(
             self,
-            support=tuple(map(renamed, self.support)),
-            queries=tuple(map(renamed, self.queries)),
+            support=tuple(pair.rename(words, colours) for pair in self.support),
+            queries=tuple(pair.rename(words, colours) for pair in self.queries),
             grammar=self.grammar.rename(words, colours) if self.grammar else None,
         )

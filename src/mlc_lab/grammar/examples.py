@@ -1,5 +1,6 @@
 """The pairs that a learner sees."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 Words: TypeAlias = tuple[str, ...]
@@ -17,6 +18,12 @@ class Example(NamedTuple):
 
     input: Words
     output: Words
+
+    def rename(self, words: Mapping[str, str], colours: Mapping[str, str]) -> "Example":
+        return Example(
+            tuple(map(words.get, self.input, self.input)),
+            tuple(map(colours.get, self.output, self.output)),
+        )
 
     def __str__(self) -> str:
         return f"IN: {' '.join(self.input)} OUT: {' '.join(self.output)}"

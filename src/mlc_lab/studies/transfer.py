@@ -27,13 +27,11 @@ from mlc_lab.evidence.tables import as_csv
 from mlc_lab.evidence.trained_on import mark
 from mlc_lab.experiments import Drawing
 from mlc_lab.learners.ideal import IdealOpen
-from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
-from mlc_lab.models.checkpoints import load_weights, read_checkpoint
 from mlc_lab.models.devices import choose_device
 from mlc_lab.models.learner import NetworkLearner
 from mlc_lab.report.images import image_files
 from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Request, Study, StudyConfig
-from mlc_lab.studies.training import CHECKPOINT, train_to_the_end
+from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, trained_network
 from mlc_lab.studies.transfer_figure import Cell, transfer_figure
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.plan import Plan, make_plan
@@ -132,10 +130,7 @@ class TransferStudy(Study):
         return {test.label: [len(e.queries) for e in group] for test, group in self._tests.items()}
 
     def _learner(self, plan: Plan, path: Path) -> NetworkLearner:
-        checkpoint = read_checkpoint(path)
-        network = plan.architecture(plan.model, checkpoint.vocabulary)
-        load_weights(network, checkpoint.weights, path)
-        return NetworkLearner(network.to(self._device), DEFAULT_BATCH_SIZE)
+        return NetworkLearner(trained_network(plan, path, self._device))
 
     def _right(self, learner: Scorable) -> Right:
         return {

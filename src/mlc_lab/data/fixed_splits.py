@@ -1,0 +1,153 @@
+"""Fixed splits into training and test pairs: SCAN's, COGS's, or a user's."""
+
+import hashlib
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.randomness import stream
+from mlc_lab.data import cogs, scan
+from mlc_lab.data.item_trees import Tree
+from mlc_lab.data.pair_files import Item, read_items
+from mlc_lab.data.vocabulary import Vocabulary, case_matches
+from mlc_lab.grammar.examples import Example
+
+GENERATED = {"add_jump": scan.add_jump, "length": scan.length, "around_right": scan.around_right}
+FILES = {
+    **{
+        f"mcd{n}": [f"scan/tasks_{part}_mcd{n}.txt" for part in ("train", "test")]
+        for n in (1, 2, 3)
+    },
+    "cogs": ["cogs/train.tsv", "cogs/gen.tsv", "cogs/gen_dev.tsv"],
+}
+OWN = "own"
+
+_USES_THAT_SPARE_ONE = 5
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FixedSplit:
+    name: str
+    train: Sequence[Example]
+    test: Sequence[Item]
+    held_out: Sequence[Example] = ()
+    """For choosing settings: a dev file, or pairs taken out of the training set."""
+
+    def holding_out(self, count: int) -> "FixedSplit":
+        """Never a pair that is repeated or has a rare word, since a split may hinge on those."""
+        if self.held_out:
+            return self
+        uses = Counter(word for pair in set(self.train) for word in set(pair.input))
+        inputs = Counter(pair.input for pair in self.train)
+        once = [pair for pair in self.train if inputs[pair.input] == 1]
+        spare = [
+            pair
+            for pair in once
+            if pair.input[1:] and min(map(uses.__getitem__, pair.input)) >= _USES_THAT_SPARE_ONE
+        ] or once
+        if not spare or len(inputs) < 2:
+            raise UserError("No training pair can be set aside. Give more distinct inputs.")
+        count = min(count, len(spare), max(1, len(inputs) // 10))
+        aside = dict.fromkeys(stream(0, "held out").sample(sorted(spare), count))
+        return replace(self, train=[p for p in self.train if p not in aside], held_out=list(aside))
+
+    @cached_property
+    def pairs(self) -> list[Example]:
+        return [*self.train, *self.held_out, *(item.pair for item in self.test)]
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        words, colours = (tuple(sorted(tokens)) for tokens in _tokens(self.pairs))
+        return Vocabulary(words, colours)
+
+    @cached_property
+    def sha256(self) -> str:
+        parts = (self.train, self.held_out, [(*item.pair, item.case) for item in self.test])
+        return hashlib.sha256(repr([list(map(tuple, part)) for part in parts]).encode()).hexdigest()
+
+    @cached_property
+    def language(self) -> Literal["scan", "cogs"] | None:
+        """Whatever the files are called, since it decides what trees and primitives there are."""
+        if all(pair.input in scan.commands() for pair in self.pairs):
+            return "scan"
+        has_terms = any("(" in pair.output for pair in self.train)
+        return "cogs" if has_terms and all(map(self._cogs_tree, self.pairs)) else None
+
+    @property
+    def primitives(self) -> frozenset[str] | None:
+        """The output tokens that are no mere structure. None if that is not known."""
+        if self.language == "cogs":
+            return frozenset(filter(cogs.is_lexical, self.vocabulary.colours))
+        return frozenset(scan.ACTIONS.values()) if self.language else None
+
+    def tree(self, pair: Example) -> Tree:
+        tree = (
+            scan.commands()[pair.input].tree if self.language == "scan" else self._cogs_tree(pair)
+        )
+        assert tree is not None
+        return tree
+
+    def depth(self, pair: Example) -> int | None:
+        if self.language == "cogs":
+            return cogs.depth_of(self.tree(pair))
+        return scan.commands()[pair.input].depth if self.language else None
+
+    def overlap(self) -> str:
+        """A sentence on what the test set shares with training, and on what it does not."""
+        trained, tested = set(self.train), [item.pair for item in self.test]
+        known = _tokens(self.train)
+        unseen = [tokens - own for tokens, own in zip(_tokens(tested), known, strict=True)]
+        affected = sum(bool({*i} & unseen[0] or {*o} & unseen[1]) for i, o in tested)
+        names = sorted(unseen[0]) + sorted(unseen[1])
+        shown = f" ({' '.join(names[:8])}{' …' * (len(names) > 8)})" * bool(names)
+        inputs = {pair.input for pair in trained}
+        return (
+            f"{self.name}: {len(self.train)} training pairs, {len(self.held_out)} held out and "
+            f"{len(tested)} test items. Test items that also stand in training: "
+            f"{sum(pair in trained for pair in tested)}, and with another output there: "
+            f"{sum(pair.input in inputs and pair not in trained for pair in tested)}. Test tokens "
+            f"never seen in training: {len(names)}{shown}, in {affected} items."
+        )
+
+    @staticmethod
+    def _cogs_tree(pair: Example) -> Tree | None:
+        return cogs.dependency_tree(pair.output)
+
+
+def load_fixed_split(name: str, data: Path | None) -> FixedSplit | None:
+    """None if it is read from files, and `data` lacks them."""
+    if name in GENERATED:
+        train, test = GENERATED[name]()
+        return FixedSplit(name, train, list(map(Item, test)))
+    if name not in FILES:
+        raise UserError(f"There is no split {name!r}. {suggest(name, [*GENERATED, *FILES])}")
+    if data is None or not (data / FILES[name][0]).exists():
+        return None
+    return read_fixed_split(name, *(data / file for file in FILES[name]))
+
+
+def read_fixed_split(name: str, train: Path, test: Path, dev: Path | None = None) -> FixedSplit:
+    trained = [item.pair for item in read_items(train)]
+    tuned_on = dict.fromkeys(item.pair for item in read_items(dev)) if dev else {}
+    tested = [item for item in read_items(test) if item.pair not in tuned_on]
+    if not tested:
+        raise UserError(f"Every item of {test} also stands in {dev}. Check both files.")
+    words, colours = (
+        case_matches(tokens, known)
+        for tokens, known in zip(_tokens([i.pair for i in tested]), _tokens(trained), strict=True)
+    )
+    if respelt := words | colours:
+        examples = ", ".join(f"{old} as {new}" for old, new in sorted(respelt.items())[:3])
+        _log.warning("%s is read in the letter case of training: %s.", test, examples)
+        tested = [item._replace(pair=item.pair.rename(words, colours)) for item in tested]
+    return FixedSplit(name, trained, tested, list(tuned_on))
+
+
+def _tokens(pairs: Sequence[Example]) -> tuple[set[str], set[str]]:
+    return {w for pair in pairs for w in pair.input}, {c for pair in pairs for c in pair.output}

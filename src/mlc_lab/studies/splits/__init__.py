@@ -1,0 +1,1 @@
+"""Studies on fixed splits: MAML, GRPO and augmentation."""

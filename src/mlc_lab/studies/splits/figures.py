@@ -1,0 +1,86 @@
+"""Each arm's seeds as dots, beside their mean and any published figure."""
+
+from collections.abc import Mapping, Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from mlc_lab.plots.palette import COLOURS, model_styles
+from mlc_lab.studies.study import Job, Mean, Outcome
+
+_BREAKDOWNS = {
+    "depth": "Depth of the test item",
+    "frequency": "Its rarest three words, in training",
+    "kind": "Kind of generalisation",
+}
+_FREQUENCIES = ("unseen", "rare", "frequent")
+
+
+def splits_figure(outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Figure:
+    splits = list(dict.fromkeys(job.task for job in outcomes))
+    figure = Figure(figsize=(10, 6.4 * len(splits)), layout="constrained")
+    for name, part in zip(splits, figure.subfigures(len(splits), squeeze=False).flat, strict=True):
+        part.suptitle(name)
+        upper, lower = part.subfigures(2)
+        for axes, where in zip(
+            upper.subplots(1, 2, sharey=True), ("held_out", "test"), strict=True
+        ):
+            _draw_arms(axes, f"{name}/{where}", outcomes, means)
+            axes.set_xlabel(f"Accuracy on the {where.replace('_', '-')} pairs")
+        groups = {key: _of_breakdown(means, f"{name}/test/{key}=") for key in _BREAKDOWNS}
+        keys = [key for key, group in groups.items() if group]
+        panels = lower.subplots(1, len(keys), sharey=True, squeeze=False)[0]
+        for axes, key in zip(panels, keys, strict=True):
+            _draw_breakdown(axes, groups[key], _BREAKDOWNS[key])
+        panels[0].set_ylabel("Test accuracy, mean of seeds")
+        legend = lower.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
+        legend.set_frame_on(False)
+    return figure
+
+
+def _draw_arms(
+    axes: Axes, split: str, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]
+) -> None:
+    own = [mean for mean in means if (mean.split, mean.metric) == (split, "accuracy")]
+    row = {mean.arm: index for index, mean in enumerate(own)}
+    seeds = [
+        (measurement.value, row[job.arm])
+        for job, outcome in outcomes.items()
+        for measurement in outcome.measurements
+        if measurement[:2] == (split, "accuracy")
+    ]
+    axes.barh(list(row.values()), [m.mean for m in own], 0.6, color="#C9DFEE", label="mean")
+    x, y = zip(*seeds, strict=True)
+    axes.scatter(x, y, s=16, c=COLOURS[0], label="a seed", clip_on=False)
+    if quoted := [(m.published, row[m.arm]) for m in own if m.published is not None]:
+        x, y = zip(*quoted, strict=True)
+        axes.scatter(x, y, s=220, c=COLOURS[1], marker="|", label="published", clip_on=False)
+    axes.set_yticks(list(row.values()), list(row))
+    axes.set(xlim=(0, 1), ylim=(len(own) - 0.5, -0.5))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.spines[["top", "right"]].set_visible(False)
+    if split.endswith("test"):
+        axes.legend(frameon=False, ncols=3, loc="lower right", bbox_to_anchor=(1, 1))
+
+
+def _of_breakdown(means: Sequence[Mean], prefix: str) -> dict[str, dict[str, float]]:
+    by_arm: dict[str, dict[str, float]] = {}
+    for mean in means:
+        if mean.split.startswith(prefix):
+            by_arm.setdefault(mean.arm, {})[mean.split.removeprefix(prefix)] = mean.mean
+    return by_arm
+
+
+def _draw_breakdown(axes: Axes, by_arm: Mapping[str, Mapping[str, float]], label: str) -> None:
+    for arm, style in model_styles(by_arm).items():
+        values = by_arm[arm]
+        names = [name for name in _FREQUENCIES if name in values] or list(values)
+        accuracies = [values[name] for name in names]
+        axes.plot(
+            names, accuracies, color=style.colour, marker=style.marker, label=arm, clip_on=False
+        )
+    axes.set(xlabel=label, ylim=(0, 1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)

@@ -1,0 +1,91 @@
+"""The config of a study on fixed splits, and the recipe that it gives each arm on each split."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.settings import Settings, merged, validate
+from mlc_lab.data.fixed_splits import FixedSplit
+from mlc_lab.models import registry
+from mlc_lab.models.architecture import ModelConfig
+from mlc_lab.studies.splits.neighbours import MAMLConfig
+from mlc_lab.studies.study import StudyConfig
+from mlc_lab.training.config import GRPOConfig, TrainConfig
+
+# What the episode recipe does by default, and what has no meaning for a fixed split.
+_FOR_EPISODES_ONLY = {
+    **{"rename": False, "recut": False, "plant_heads": False},
+    **{"curriculum_episodes": 0, "checkpoint": "last"},
+}
+
+
+class SplitsConfig(StudyConfig):
+    arms: dict[str, dict[str, Any]] = Field(min_length=1)
+    splits: list[str] = Field(min_length=1)
+    recipe: dict[str, Any] = Field(default={})
+    by_split: dict[str, dict[str, Any]] = Field(default={})
+    """Changes to the recipe. An arm's own come after them."""
+    for_all: dict[str, Any] = Field(default={})
+    """Changes that come even after an arm's own, as a smoke run needs."""
+    held_out_pairs: int = Field(default=300, ge=1)
+    most_pairs: int | None = Field(default=None, ge=10)
+    """For a smoke run: only this many of each part of a split."""
+
+
+class Recipe(Settings):
+    method: Literal[
+        "supervised", "maml", "grpo", "curriculum", "recombination", "meta_training", "parent"
+    ] = "supervised"
+    model_name: str = "mlc_lstm"
+    models: dict[str, dict[str, Any]] = Field(default={})
+    """The model config, for each `model_name`."""
+    train: TrainConfig
+    parent: TrainConfig | None = None
+    """Supervised training that comes first, once for each seed, and that the arms share."""
+    maml: MAMLConfig = MAMLConfig()
+    grpo: GRPOConfig = GRPOConfig()
+    curriculum_share: float = Field(default=0.5, gt=0, le=1)
+    bare_share: float = Field(default=0.0, ge=0, le=1)
+
+    def model(self, train: TrainConfig) -> ModelConfig:
+        kind = registry.look_up(self.model_name).architecture.Config
+        values = {"additional_context": False, **self.models.get(self.model_name, {})}
+        return validate(kind, values | ({} if train.use_dropout else {"dropout": 0.0}), "models")
+
+
+def recipe_for(config: SplitsConfig, split: FixedSplit, arm: str) -> Recipe:
+    layers = [config.recipe, config.by_split.get(split.name, {}), config.arms[arm], config.for_all]
+    values = merged({"train": _FOR_EPISODES_ONLY}, *layers)
+    if isinstance(values.get("parent"), dict):
+        values["parent"] = _FOR_EPISODES_ONLY | values["parent"]
+    recipe = validate(Recipe, values, f"The arm {arm!r}")
+    recipe.model(recipe.train)
+    _check(recipe, split, arm)
+    return recipe
+
+
+def _check(recipe: Recipe, split: FixedSplit, arm: str) -> None:
+    method, runs = recipe.method, [recipe.train, *filter(None, [recipe.parent])]
+    problems = {
+        f"{method} needs 'parent', the supervised training to start from": (
+            method in ("grpo", "parent") and not recipe.parent
+        ),
+        "GRPO samples with dropout off, so set use_dropout to false": (
+            method == "grpo" and recipe.train.use_dropout
+        ),
+        "GRPO's settings go beside 'train', with the method grpo": any(run.grpo for run in runs),
+        "rename would scramble a fixed split, so leave it out": any(run.rename for run in runs),
+        "the tree kernel needs SCAN commands or COGS logical forms": (
+            method == "maml" and recipe.maml.similarity == "tree" and not split.language
+        ),
+        "meta-training makes SCAN episodes, and needs SCAN's pairs": (
+            method == "meta_training" and split.language != "scan"
+        ),
+    }
+    for problem, is_the_case in problems.items():
+        if is_the_case:
+            raise UserError(
+                f"The arm {arm!r} cannot run on the split {split.name}: {problem}. Change it, or "
+                "name the others with --arms."
+            )
