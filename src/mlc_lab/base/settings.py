@@ -1,8 +1,8 @@
 """Config files: JSON with comments, checked against a type."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import json5
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -66,13 +66,23 @@ def _problems(kind: type[Settings], error: ValidationError) -> Iterator[str]:
         key = ".".join(map(str, problem["loc"]))
         message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
-            yield f"Unknown key {key!r}. {suggest(key, kind.model_fields)}"
+            known = _keys_at(kind, problem["loc"])
+            yield f"Unknown key {key!r}. {suggest(str(problem['loc'][-1]), known)}"
         elif problem["type"] == "missing":
             yield f"The key {key!r} is missing; add it."
         elif key:
             yield f"{key!r} is {problem['input']!r}. {message}."
         else:
             yield f"{message}."
+
+
+def _keys_at(kind: type[Settings], place: Sequence[str | int]) -> list[str]:
+    """The keys that may stand where the last of these does."""
+    for name in place[:-1]:
+        if field := kind.model_fields.get(str(name)):
+            within = (field.annotation, *get_args(field.annotation))
+            kind = next((k for k in within if k and hasattr(k, "model_fields")), kind)
+    return list(kind.model_fields)
 
 
 def differences(was: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> list[str]:

@@ -21,7 +21,7 @@ YES, IN_RANGE, PARTLY, NO, UNKNOWN = "yes", "in_range", "partly", "no", "unknown
 def trained_on(
     run: Mapping[str, Any], episodes: Mapping[str, Sequence[Episode]]
 ) -> dict[str, dict[str, str]]:
-    """A mark for each checkpoint in `run.json` and each condition; results/README.md has them."""
+    """A mark for each checkpoint in `run.json` and each condition; docs/mixtures.md has them."""
     marks = {}
     for label, model in run["models"].items():
         if "training" in model:

@@ -10,7 +10,12 @@ from mlc_lab.plots.palette import COLOURS
 
 
 def draw_loss(axes: Axes, records: Sequence[Mapping[str, float]]) -> None:
-    _draw(axes, records, "loss", marker="" if len(records) > 20 else "o")
+    """Or the reward, under GRPO, whose loss stays near 0 however well it goes."""
+    key = "reward" if any("reward" in record for record in records) else "loss"
+    _draw(axes, records, key, marker="" if len(records) > 20 else "o")
+    if key == "reward":
+        axes.set_ylabel("Mean reward")
+        return
     axes.set(ylabel="Training loss (nats a token)", yscale="log")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter(_PlainLogFormatter(minor_thresholds=(2, 0.5)))

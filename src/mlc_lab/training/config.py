@@ -52,7 +52,7 @@ class TrainConfig(Settings):
     weight_decay: float = Field(default=0.01, ge=0)
     clip_norm: float | None = Field(default=1.0, gt=0)
 
-    schedule: Literal["linear", "step"] = "linear"
+    schedule: Literal["linear", "square_root", "step"] = "linear"
     warmup_episodes: int = Field(default=800, ge=0)
     flat_fraction: float = Field(default=0.4, ge=0, le=1)
     final_rate_fraction: float = Field(default=0.0, ge=0, le=1)
@@ -112,5 +112,6 @@ class TrainConfig(Settings):
         if progress < self.flat_fraction:
             return warmth
         fallen = (progress - self.flat_fraction) / (1 - self.flat_fraction)
-        drop = (1 - self.final_rate_fraction) * (fallen if self.schedule == "linear" else 1)
+        shares = {"linear": fallen, "square_root": 1 - math.sqrt(1 - fallen), "step": 1}
+        drop = (1 - self.final_rate_fraction) * shares[self.schedule]
         return warmth * (1 - drop)

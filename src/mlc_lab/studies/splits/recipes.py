@@ -45,8 +45,8 @@ class Recipe(Settings):
     """Supervised training that comes first, once for each seed, and that the arms share."""
     maml: MAMLConfig = MAMLConfig()
     grpo: GRPOConfig = GRPOConfig()
-    curriculum_share: float = Field(default=0.5, gt=0, le=1)
-    bare_share: float = Field(default=0.0, ge=0, le=1)
+    curriculum_share: float = Field(default=0.5, ge=0, le=1)
+    """Of the run, for the methods `curriculum` and `meta_training`."""
 
     def model(self, train: TrainConfig) -> ModelConfig:
         kind = registry.look_up(self.model_name).architecture.Config

@@ -19,51 +19,52 @@ def as_episodes(pairs: Iterable[Example], support: tuple[Example, ...] = ()) -> 
     return [Episode(support, (pair,), id=str(n), designed=True) for n, pair in enumerate(pairs, 1)]
 
 
-class _Drawn:
-    longest = None
-    has_designed = True
-
-    def anywhere(self, rng: Random) -> Episode:
-        raise NotImplementedError
-
-    def at(self, seed: int, position: int) -> Episode:
-        return self.anywhere(stream(seed, "source", position))
-
-
-class ShortToLong(_Drawn):
+class ShortToLong:
     """Draws from the shortest pairs, whose share grows evenly until `span` have been drawn."""
+
+    longest, has_designed = None, True
 
     def __init__(self, pairs: Sequence[Example], span: int) -> None:
         shuffled = stream(0, "ties").sample(pairs, len(pairs))
         self._episodes = as_episodes(sorted(shuffled, key=lambda p: len(p.input) + len(p.output)))
         self._span = span
 
-    def anywhere(self, rng: Random) -> Episode:
-        return rng.choice(self._episodes)
-
     def at(self, seed: int, position: int) -> Episode:
         share = min(1, _FIRST_SHARE + (1 - _FIRST_SHARE) * position / max(1, self._span))
         allowed = max(1, round(share * len(self._episodes)))
         return self._episodes[stream(seed, "source", position).randrange(allowed)]
 
+    def anywhere(self, rng: Random) -> Episode:
+        return rng.choice(self._episodes)
 
-class PermutedScan(_Drawn):
+
+class PermutedScan:
     """Lake's (2019) episodes: SCAN's four primitives with any meanings but their true ones.
 
-    Commands come from all of SCAN, test inputs included.
+    Commands come from all of SCAN, test inputs included. With a `span`, every support holds the
+    bare primitives, and grows from those alone to its full size over that many episodes.
     """
 
-    def __init__(self, avoided: Collection[Example], bare_share: float) -> None:
-        left_out = {*avoided, *BARE_PRIMITIVES}
+    longest, has_designed = None, True
+
+    def __init__(self, avoided: Collection[Example], span: int = 0) -> None:
+        self._bare, self._span = BARE_PRIMITIVES if span else (), span
+        left_out = {*avoided, *self._bare}
         self._pairs = [c.pair for c in scan.commands().values() if c.pair not in left_out]
-        self._bare_share = bare_share
         actions = tuple(scan.ACTIONS.values())
         orders = [order for order in permutations(actions) if order != actions]
         self._meanings = [dict(zip(actions, order, strict=True)) for order in orders]
 
+    def at(self, seed: int, position: int) -> Episode:
+        grown = min(1, position / self._span) if self._span else 1
+        return self._draw(stream(seed, "source", position), grown)
+
     def anywhere(self, rng: Random) -> Episode:
-        pairs = rng.sample(self._pairs, _SUPPORT_SIZE + _QUERY_COUNT)
-        if rng.random() < self._bare_share:
-            pairs[: len(BARE_PRIMITIVES)] = BARE_PRIMITIVES
-        episode = Episode(tuple(pairs[:_SUPPORT_SIZE]), tuple(pairs[_SUPPORT_SIZE:]), designed=True)
-        return episode.rename({}, rng.choice(self._meanings))
+        return self._draw(rng, grown=1)
+
+    def _draw(self, rng: Random, grown: float) -> Episode:
+        # Slowly at first: the network must find the memory while little else is in it.
+        others = round(grown**3 * (_SUPPORT_SIZE - len(self._bare)))
+        pairs = rng.sample(self._pairs, _QUERY_COUNT + others)
+        support, queries = (*self._bare, *pairs[:others]), tuple(pairs[others:])
+        return Episode(support, queries, designed=True).rename({}, rng.choice(self._meanings))

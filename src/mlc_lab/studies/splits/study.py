@@ -125,11 +125,11 @@ class SplitsStudy(Study):
         return plan
 
     def _source(self, split: FixedSplit, recipe: Recipe) -> Source:
+        span = round(recipe.curriculum_share * recipe.train.total_steps * recipe.train.batch_size)
         if recipe.method == "curriculum":
-            total = recipe.train.total_steps * recipe.train.batch_size
-            return ShortToLong(split.train, round(recipe.curriculum_share * total))
+            return ShortToLong(split.train, span)
         if recipe.method == "meta_training":
-            return PermutedScan(split.held_out, recipe.bare_share)
+            return PermutedScan(split.held_out, span)
         more = self._recombined(split.name) if recipe.method == "recombination" else []
         return Stored(as_episodes([*split.train, *more]))
 

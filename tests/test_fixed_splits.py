@@ -1,0 +1,140 @@
+import json
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from mlc_lab import Example, UserError
+from mlc_lab.data import cogs, scan
+from mlc_lab.data.fixed_splits import GENERATED, load_fixed_split, read_fixed_split
+from mlc_lab.data.item_trees import Tree
+from mlc_lab.data.pair_files import read_items
+
+ROWS = [("A cat ran .", "* cat ( x _ 1 ) ; run . agent ( x _ 2 , x _ 1 )"), ("Zoë", "Zoë")]
+PAIRS = [Example(tuple(i.split()), tuple(o.split())) for i, o in ROWS]
+
+
+def saved(text, name="pairs.txt"):
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return Path(name)
+
+
+def laid_out(template):
+    return "".join(template.format(i=i, o=o) for i, o in ROWS)
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [("add_jump", "addprim_jump"), ("length", "length"), ("around_right", "template_around_right")],
+)
+def test_generated_splits_equal_the_published_files(shared, name, file):
+    for ours, part in zip(GENERATED[name](), ("train", "test"), strict=True):
+        theirs = read_items(shared / "scan" / f"tasks_{part}_{file}.txt")
+        assert Counter(ours) == Counter(item.pair for item in theirs)
+
+
+def test_the_sizes_of_scan():
+    assert len(scan.commands()) == 20_910
+    sizes = {name: tuple(map(len, split())) for name, split in GENERATED.items()}
+    assert sizes == {
+        "add_jump": (14670, 7706),
+        "length": (16990, 3920),
+        "around_right": (15225, 4476),
+    }
+    depths = {"walk": 0, "turn left": 1, "walk around left twice": 3, "run and look left": 2}
+    assert {text: scan.commands()[tuple(text.split())].depth for text in depths} == depths
+
+
+def test_holding_out_spares_the_bare_jump():
+    split = load_fixed_split("add_jump", None).holding_out(1400)
+    assert Counter(split.train)[Example(("jump",), ("I_JUMP",))] == 1467
+    assert len(split.held_out) == 1320
+    assert set(split.held_out).isdisjoint(split.train)
+
+
+@pytest.mark.slow
+def test_cogs_is_tuned_on_its_dev_file_and_scored_without_it(shared):
+    split = load_fixed_split("cogs", shared).holding_out(300)
+    assert (len(split.train), len(split.held_out), split.language) == (24_155, 2100, "cogs")
+    assert 18_890 <= len(split.test) <= 18_900
+    assert {item.pair for item in split.test}.isdisjoint(split.held_out)
+    cases = {item.case for item in split.test}
+    assert len(cases) == 21
+    assert cases > cogs.STRUCTURAL_CASES
+    assert {"cat", "Emma"} < split.primitives
+    assert split.primitives.isdisjoint({"agent", "AND", "3", "x"})
+
+
+def test_a_logical_form_becomes_its_dependency_tree():
+    form = "want . agent ( x _ 1 , Ava ) AND want . xcomp ( x _ 1 , x _ 3 )"
+    form += " AND run . agent ( x _ 3 , Ava )"
+    agent = Tree("agent", (Tree("Ava"),))
+    tree = cogs.dependency_tree(tuple(form.split()))
+    assert tree == Tree("want", (agent, Tree("xcomp", (Tree("run", (agent,)),))))
+    assert cogs.depth_of(tree) == 2
+    for malformed in ("I_JUMP I_JUMP", "f . r ( a , b ) AND g . r ( b , b )"):
+        assert cogs.dependency_tree(tuple(malformed.split())) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", laid_out("IN: {i} OUT: {o}\n")),
+        ("a.TXT", "\ufeffMy pairs\r\n# mine\r\n" + laid_out("in:\t{i}\u00a0 Out:{o} \r\n\r\n")),
+        ("a.tsv", laid_out("{i}\t{o}\tin_distribution\n")),
+        ("a.txt", laid_out('{i}\t"{o}"\t\r\n\t\t\r\n')),
+        ("a.csv", laid_out('{i},"{o}"\n')),
+        ("a.csv", laid_out('{i};"{o}"\r')),
+        (
+            "a.csv",
+            "\ufeffsep=;\r\nMy pairs;;\r\n;;\r\nOutput ;id;INPUT\r\n"
+            + laid_out('"{o}";7;{i}\r\n;;\r\n'),
+        ),
+        ("é b.CSV", ",sentence,logical_form\n" + laid_out('0,{i},"{o}"\n')),
+        ("a.jsonl", "\r\n".join(json.dumps({"input": i, "output": o}) for i, o in ROWS)),
+        ("a.json", "\n".join(json.dumps({"Target": o.split(), "source": i}) for i, o in ROWS)),
+    ],
+)
+def test_files_as_people_save_them_give_the_same_pairs(name, text):
+    assert [item.pair for item in read_items(saved(text, name))] == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("IN: a OUT: A\n\nIN: b B\n", "line 3"),
+        ("IN: a\nIN: b OUT: B\n", "line 1"),
+        ("IN: a OUT: A\nIN: b OUT:\n", "line 2: The output is empty"),
+        ("a\tA\nb\tB\nc\n", "line 3"),
+        ("a,A\nb,B\nc,C , D\n", "line 3"),
+        ("input;output\na;A\n;B\n", "line 3: The input is empty"),
+        ('{"input": "a", "output": "A"}\n{"input": "b"}\n', "line 2"),
+        ('{"input": "a", "output": "A"}\n{"input": "b", "output": null}\n', "line 2"),
+        ("a;b,A\n", "commas or by semicolons"),
+        ("\n# nothing\n", "no pairs"),
+        ("a\tA\n".encode("utf-16"), "Save it as UTF-8"),
+    ],
+)
+def test_a_malformed_line_names_its_file_and_number(text, message):
+    with pytest.raises(UserError, match=f"pairs.txt.*{message}"):
+        read_items(saved(text))
+
+
+@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.sampled_from(["IN:", "OUT:", "input", "output", *'a \n\r\t,;"{}[]:#\0'])))
+def test_any_text_gives_pairs_or_a_clear_error(pieces):
+    with suppress(UserError):
+        assert all(
+            item.pair.input and item.pair.output for item in read_items(saved("".join(pieces)))
+        )
+
+
+def test_what_a_test_set_shares_with_training_and_what_it_lacks_is_counted():
+    train = saved("a\tA\nb\tB\nb a\tB A\n", "train.tsv")
+    test = saved("A\ta\nb\tA\nc a\tC A\nc\tC\na b\tA B\n", "test.tsv")
+    overlap = read_fixed_split("own", train, test).overlap()
+    assert "also stand in training: 1, and with another output there: 1" in overlap
+    assert "never seen in training: 2 (c C), in 2 items" in overlap

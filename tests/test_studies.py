@@ -1,0 +1,146 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+from mlc_lab.scripts.study import main as study
+
+from mlc_lab.studies import training
+from mlc_lab.studies.kinds import built_in, read_study
+from mlc_lab.studies.study import Job, Measurement, Outcome, StudyConfig
+from mlc_lab.studies.summary import summarise
+from mlc_lab.training.trainer import Trainer
+
+TRAIN = {"epochs": 2, "episodes_per_epoch": 4, "batch_size": 2, "sort_by_length": False}
+CONFIG = {
+    "kind": "splits",
+    "splits": ["add_jump", "mcd1"],
+    "seeds": [0],
+    "recipe": {"models": {"mlc_lstm": {"width": 16, "memory": False}}, "train": TRAIN},
+    "arms": {"plain": {}, "meta": {"method": "maml", "maml": {"inner_rate": 0.5}}},
+    "baseline": "plain",
+}
+OWN = ["--train", "train.csv", "--test", "test.csv"]
+
+
+@pytest.fixture(autouse=True)
+def own_pairs(empty_working_directory):
+    pairs = [f"{a} {b},{b.upper()} {a.upper()}\n" for a in "abcde" for b in "abcde"]
+    Path("train.csv").write_text("".join(pairs[:20]))
+    Path("test.csv").write_text("".join(pairs[19:]))
+
+
+def arguments(out_dir="out", **changes):
+    Path("study.json").write_text(json.dumps(CONFIG | changes))
+    return ["study.json", "--out-dir", out_dir, "--device", "cpu"]
+
+
+def values(folder, file="runs.csv"):
+    rows = csv.DictReader(Path(folder, file).read_text().splitlines())
+    return [{key: cell for key, cell in row.items() if "seconds" not in key} for row in rows]
+
+
+def test_a_killed_study_goes_on_and_ends_as_an_unbroken_one(monkeypatch, capsys, refusal):
+    study([*arguments("whole"), *OWN])
+    assert "also stand in training" in capsys.readouterr().out
+    header = Path("whole/runs.csv").read_text().splitlines()[0]
+    assert header == "arm,seed,split,metric,value,steps,seconds,cpu_seconds"
+    steps, step = [], Trainer.step
+
+    def dying_once(trainer, prepared):
+        steps.append(trainer.steps_done)
+        if len(steps) == 7:
+            raise MemoryError
+        return step(trainer, prepared)
+
+    monkeypatch.setattr(Trainer, "step", dying_once)
+    with pytest.raises(MemoryError):
+        study([*arguments(), *OWN])
+    study([*arguments(), *OWN])
+    assert steps == [0, 1, 2, 3, 0, 1, 2, 2, 3]
+    assert values("out") == values("whole")
+    one, other = (
+        Path(f, "runs/own/meta/seed_0/net.log.jsonl").read_text() for f in ("out", "whole")
+    )
+    assert json.loads(one.splitlines()[-2])["loss"] == json.loads(other.splitlines()[-2])["loss"]
+
+    monkeypatch.setattr(training.loop, "train", None)
+    assert "it has own/meta" in refusal(study, *arguments(), *OWN, "--arms", "plain")
+    assert "it has seed 0" in refusal(study, *arguments(), *OWN, "--seeds", "1")
+    changed = {**CONFIG["arms"], "meta": {"method": "maml"}}
+    assert "inner_rate was 0.5" in refusal(study, *arguments(arms=changed), *OWN)
+    Path("test.csv").write_text("a a,A A\n")
+    assert "data_sha256" in refusal(study, *arguments(), *OWN)
+    assert values("out") == values("whole")
+
+
+def test_the_summary_pairs_arms_by_seed():
+    scores = {"base": [0.1, 0.5, 0.9], "new": [0.2, 0.6, 1.0]}
+    outcomes = {
+        Job("", arm, seed): Outcome([Measurement("test", "accuracy", value)], 10, 1.0, 1.0)
+        for arm, own in scores.items()
+        for seed, value in enumerate(own)
+    }
+    base, new = summarise(outcomes, StudyConfig(kind="any", arms=scores, baseline="base"))
+    assert (base.mean, base.sd, base.ci_high, base.lead) == (0.5, 0.4, 1.4937, None)
+    assert (new.lead, new.lead_ci_low, new.lead_ci_high) == (0.1, 0.1, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "message"),
+    [
+        ({"kind": "splts"}, [], "Did you mean 'splits'"),
+        ({"baseline": "none"}, [], "no arm"),
+        ({"arms": {"plain": {}, "../x": {}}}, [], "cannot name an arm"),
+        ({"arms": {"plain": {"train": {"epoch": 1}}}}, OWN, "Did you mean 'epochs'"),
+        ({"arms": {"plain": {"method": "grpo"}}}, OWN, "needs 'parent'"),
+        ({"arms": {"plain": {"method": "meta_training"}}}, OWN, "needs SCAN"),
+        (
+            {"arms": {"plain": {"method": "maml", "maml": {"similarity": "tree"}}}},
+            OWN,
+            "tree kernel",
+        ),
+        ({}, ["--arms", "plan"], "Did you mean 'plain'"),
+        ({}, ["--splits", "mcd1"], "scan/tasks_train_mcd1.txt"),
+        ({}, ["--splits", "mdc1"], "Did you mean 'mcd1'"),
+        ({}, ["--data", "nowhere"], "holds neither"),
+        ({}, OWN[:2], "go together"),
+        ({}, ["--init-from", "lstm"], "not for this study"),
+        ({}, ["--quick"], "no 'quick' settings"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(refusal, changes, flags, message):
+    assert message in refusal(study, *arguments(**changes), *flags)
+    assert not Path("out").exists()
+
+
+def test_the_built_in_studies_are_listed_and_valid(capsys):
+    study(["--list"])
+    listed = capsys.readouterr().out
+    for name in ("maml", "grpo", "augmentation", "transfer"):
+        assert f"\n{name} " in listed
+    assert all(len(read_study(name)[1].seeds) >= 3 for name in built_in())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["maml", "grpo", "augmentation", "transfer"])
+def test_a_quick_run_measures_every_arm(name, capsys):
+    study([name, "--quick", "--out-dir", "out"])
+    assert {row["arm"] for row in values("out")} == read_study(name)[1].arms.keys()
+    assert ("mcd1 is left out" in capsys.readouterr().out) == (name in ("maml", "grpo"))
+    assert len([*Path("out").glob("*.png")]) == 1
+
+
+@pytest.mark.slow
+def test_a_transformer_takes_a_meta_step_on_cogs(shared):
+    flags = ["--data", str(shared), "--splits", "cogs", "--arms", "tree", "--out-dir", "out"]
+    study(["maml", "--quick", *flags])
+    assert {"cogs/test/kind=lexical", "cogs/held_out"} < {row["split"] for row in values("out")}
+
+
+@pytest.mark.parametrize("name", ["maml", "grpo", "augmentation", "transfer"])
+def test_shipped_studies_ran_their_present_configs(root, name):
+    folder, (_, config) = root / "results/studies" / name, read_study(name)
+    recorded = json.loads((folder / "study.json").read_text())["config"]
+    assert recorded == config.model_dump(mode="json", exclude={"quick"})
+    assert {row["seeds"] for row in values(folder, "summary.csv")} == {"3"}
