@@ -195,6 +195,8 @@ def test_the_mark_says_whether_training_held_a_condition(test, on_default, on_mo
     assert mark(whole_distribution(parent), *tested) == on_default
     assert mark(whole_distribution(child), *tested) == on_more
     assert mark(whole_distribution({}), *tested) == "unknown"
+    parent["dataset_config"]["condition"] = "retrieve"
+    assert mark(whole_distribution(parent), *tested) == "no"
 
 
 def test_results_mark_what_a_checkpoint_and_its_parent_trained_on(train_arguments, drawing):

@@ -74,7 +74,7 @@ class FixedSplit:
     @cached_property
     def language(self) -> Literal["scan", "cogs"] | None:
         """Whatever the files are called, since it decides what trees and primitives there are."""
-        if all(pair.input in scan.commands() for pair in self.pairs):
+        if scan.pairs().issuperset(self.pairs):
             return "scan"
         has_terms = any("(" in pair.output for pair in self.train)
         return "cogs" if has_terms and all(map(self._cogs_tree, self.pairs)) else None

@@ -175,8 +175,9 @@ class _Search:
         skeleton = tuple(map(self._placeholders.get, words, words))
         if skeleton not in self._suits_by_skeleton:
             tree = self._interpreter.parse(words)
+            measures = measure(tree)
             self._suits_by_skeleton[skeleton] = (suits is None or suits(tree)) and all(
-                getattr(measure(tree), name) in values for name, values in self._measures.items()
+                getattr(measures, name) in values for name, values in self._measures.items()
             )
         return self._suits_by_skeleton[skeleton]
 

@@ -48,6 +48,10 @@ def commands() -> Mapping[Words, Command]:
     return {command.pair.input: command for command in whole}
 
 
+def pairs() -> set[Example]:
+    return {command.pair for command in commands().values()}
+
+
 def _verb_phrases() -> list[Command]:
     verbs = [_command(f"U -> {word}", (word,), (action,)) for word, action in ACTIONS.items()]
     phrases = [_command("V -> U", *verb.pair, verb) for verb in verbs]
@@ -86,5 +90,5 @@ def around_right() -> tuple[list[Example], list[Example]]:
 
 
 def _cut(is_test: Callable[[Example], bool]) -> tuple[list[Example], list[Example]]:
-    pairs = [command.pair for command in commands().values()]
-    return [pair for pair in pairs if not is_test(pair)], list(filter(is_test, pairs))
+    every = [command.pair for command in commands().values()]
+    return [pair for pair in every if not is_test(pair)], list(filter(is_test, every))

@@ -42,10 +42,13 @@ def whole_distribution(training: Mapping[str, Any] | None) -> list[Component]:
     components: list[Component] = []
     while training is not None:
         # A checkpoint without the record still names its dataset.
-        name = training.get("dataset_config", {}).get("data_dir", "unknown")
+        dataset = training.get("dataset_config", {})
+        name = dataset.get("data_dir", "unknown")
         is_usual = is_benchmark(Path(name), "train")
         named = _plain(BENCHMARK, Parameters()) if is_usual else {"name": name, "share": 1.0}
-        components += training.get("distribution", [named])
+        # Under `retrieve`, no query is ever trained on.
+        if dataset.get("condition") != "retrieve":
+            components += training.get("distribution", [named])
         training = (training.get("parent") or {}).get("training")
     return components
 

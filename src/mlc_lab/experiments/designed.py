@@ -22,7 +22,7 @@ from mlc_lab.designs.built_in import built_in_probes, built_in_sweeps
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.designs.probes import probe_conditions, read_probes
 from mlc_lab.designs.sampling import Sample, Sampling, sample_conditions
-from mlc_lab.designs.sweeps import read_sweep, sweep_conditions
+from mlc_lab.designs.sweeps import Sweep, read_sweep, sweep_conditions
 from mlc_lab.evidence.evaluation import Experiment, Findings
 from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.tables import as_csv
@@ -103,7 +103,7 @@ def sweep(
 ) -> Result:
     """`mlc-sweep`. Without a definition, the name is that of a built-in sweep."""
     drawing = drawing or Drawing()
-    read = read_sweep(built_in_sweeps() if definition is None else {name: definition}, name)
+    read = _read_sweep(name, definition)
     conditions = sweep_conditions(name, read, drawing.layers, max_len)
     design = {"sweep": read.model_dump(mode="json", include={"about", "training_range"})}
     return _evaluate(Run(models, out_dir, **options), conditions, episodes, drawing, design)
@@ -136,9 +136,13 @@ def sample_sweep(
 ) -> dict[str, list[Episode]]:
     """The first episodes that `sweep` would ask, by cell."""
     drawing = drawing or Drawing()
-    read = read_sweep(built_in_sweeps() if definition is None else {name: definition}, name)
+    read = _read_sweep(name, definition)
     conditions = sweep_conditions(name, read, drawing.layers, max_len)
     return _sample(conditions, episodes, Names(vocabulary, seed), drawing)
+
+
+def _read_sweep(name: str, definition: Definition | None) -> Sweep:
+    return read_sweep(built_in_sweeps() if definition is None else {name: definition}, name)
 
 
 def _sample(

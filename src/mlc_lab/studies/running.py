@@ -60,7 +60,7 @@ def run_study(
         "config": config.model_dump(mode="json", exclude={"quick"}),
         "notes": notes + study.notes(),
         "versions": package_versions(),
-        "jobs": {str(job._replace(seed=0)).rpartition("/")[0]: study.identity(job) for job in jobs},
+        "jobs": {job.series: study.identity(job) for job in jobs},
     }
     record = json.loads(json.dumps(record))
     with _guard(request.out_dir):

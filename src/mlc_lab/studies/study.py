@@ -55,8 +55,13 @@ class Job(NamedTuple):
     arm: str
     seed: int
 
+    @property
+    def series(self) -> str:
+        """What the seeds have in common."""
+        return f"{self.task}/{self.arm}" if self.task else self.arm
+
     def __str__(self) -> str:
-        return "/".join(filter(None, (self.task, self.arm, f"seed_{self.seed}")))
+        return f"{self.series}/seed_{self.seed}"
 
 
 class Measurement(NamedTuple):

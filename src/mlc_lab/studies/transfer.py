@@ -12,15 +12,12 @@ from pydantic import Field
 
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError, naming
-from mlc_lab.base.settings import validate
 from mlc_lab.base.text import read_text
 from mlc_lab.data.datasets import BENCHMARK, content_hash
 from mlc_lab.data.episodes import Episode
 from mlc_lab.designs.conditions import Condition
-from mlc_lab.designs.distributions import distribution_of, whole_distribution
+from mlc_lab.designs.distributions import whole_distribution
 from mlc_lab.designs.mixture_items import read_mixture
-from mlc_lab.designs.mixtures import Sampled
-from mlc_lab.designs.sampling import Sampling
 from mlc_lab.evidence.intervals import accuracy_interval, difference_interval
 from mlc_lab.evidence.scoring import Scorable, score
 from mlc_lab.evidence.tables import as_csv
@@ -34,6 +31,7 @@ from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Request, Stud
 from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, trained_network
 from mlc_lab.studies.transfer_figure import Cell, transfer_figure
 from mlc_lab.training.config import DatasetConfig, TrainConfig
+from mlc_lab.training.corpus import Corpus, load_corpus
 from mlc_lab.training.plan import Plan, make_plan
 
 _RIGHT = "right.json"
@@ -68,28 +66,23 @@ class TransferStudy(Study):
         )
         assert self._start.parent is not None
         self._parent = self._start.parent
-        sampling = Sampling(vocabulary=self._parent.checkpoint.vocabulary)
-        self._distributions = {}
-        for arm, mixture in config.arms.items():
-            with naming(f"The arm {arm!r}"):
-                items = read_mixture(mixture)
-                for item in items:
-                    if item.design:
-                        Sampled(item.name, item.design, "train", sampling)
-                self._distributions[arm] = distribution_of(items)
+        self._corpora = {arm: self._try_out(arm) for arm in config.arms}
         self._tests = self._sample_tests()
 
     def identity(self, job: Job) -> Mapping[str, Any]:
+        corpus = self._corpora[job.arm]
+        reads_files = any("data_dir" in item for item in self.config.arms[job.arm])
         return {
             "parent_sha256": self._parent.sha256,
             "train": self.config.train.model_dump(mode="json"),
-            "distribution": {part["name"]: part for part in self._distributions[job.arm]},
+            "distribution": {part["name"]: part for part in corpus.distribution},
+            **({"data_sha256": corpus.sha256} if reads_files else {}),
             "tests": {test.label: content_hash(group) for test, group in self._tests.items()},
         }
 
     def run(self, job: Job) -> Outcome:
         folder = self.folder_of(job)
-        dataset = validate(DatasetConfig, {"mixture": self.config.arms[job.arm]}, job.arm)
+        dataset = DatasetConfig(mixture=self.config.arms[job.arm])
         plan = replace(self._start, dataset=dataset, seed=job.seed)
         trained = train_to_the_end(plan, folder, self._device)
         right = self._right(self._learner(plan, folder / CHECKPOINT))
@@ -112,6 +105,12 @@ class TransferStudy(Study):
         figure = transfer_figure(cells, self.config.baseline)
         table = as_csv([cell._asdict() for cell in cells])
         return {"transfer.csv": table, **image_files(figure, "transfer")}
+
+    def _try_out(self, arm: str) -> Corpus:
+        one_step = TrainConfig(epochs=1, episodes_per_epoch=1, batch_size=1, held_out_episodes=1)
+        with naming(f"The arm {arm!r}"):
+            dataset = DatasetConfig(mixture=self.config.arms[arm])
+            return load_corpus(dataset, one_step, known=self._parent.checkpoint.vocabulary)
 
     def _sample_tests(self) -> dict[Condition, list[Episode]]:
         with naming("The tests"):
@@ -158,7 +157,7 @@ class TransferStudy(Study):
         assert test.design is not None
         seen = [
             *whole_distribution(self._parent.checkpoint.training),
-            *self._distributions.get(arm, ()),
+            *(self._corpora[arm].distribution if arm in self._corpora else ()),
         ]
         marked = "" if arm == _IDEAL else mark(seen, test.design.record(), self._tests[test])
         return Cell(arm, test.label, marked, len(asked), *(round(n, 4) for n in numbers))

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.exclusion import Exclusion
 from mlc_lab.data.sources import Longest, Stored
-from mlc_lab.data.tally import Tally, describe_tally
+from mlc_lab.data.tally import Tally
 from mlc_lab.data.vocabulary import Vocabulary, case_matches
 from mlc_lab.designs.distributions import Component, dataset_distribution, distribution_of
 from mlc_lab.designs.mixture_items import read_mixture
@@ -25,7 +24,6 @@ from mlc_lab.designs.sampling import Sampling
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 
 _EPISODES_TALLIED = 1000
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -69,9 +67,6 @@ def load_corpus(
     aside = [corpus.vocabulary.respell(episode, "the network") for episode in corpus.held_out]
     if config.condition == "retrieve":
         aside = [replace(episode, queries=episode.support, tags=()) for episode in aside]
-    which = "The dataset's" if config.mixture is None else "The first"
-    heading = f"{which} {corpus.came_out['episodes']} episodes, before any curriculum or drills:"
-    _log.info("\n".join([heading, *describe_tally(corpus.came_out)]))
     return replace(corpus, held_out=aside)
 
 

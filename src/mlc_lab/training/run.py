@@ -11,6 +11,7 @@ from torch import Tensor
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import package_versions
 from mlc_lab.data.episodes import Episode
+from mlc_lab.data.tally import describe_tally
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.evidence.scoring import score
 from mlc_lab.models.architecture import Architecture
@@ -62,6 +63,10 @@ class Run:
         self.corpus = plan.corpus or load_corpus(plan.dataset, plan.train, plan.seed, known)
         if state:
             files.check_unchanged(state["data"], self._data)
+        if came_out := self.corpus.came_out:
+            which = "The first" if plan.dataset.mixture else "The dataset's"
+            heading = f"{which} {came_out['episodes']} episodes, before any curriculum or drills:"
+            _log.info("\n".join([heading, *describe_tally(came_out)]))
         network, self._is_planted = plan.initial_network(self.corpus.vocabulary)
         check_contract(network, self.corpus.held_out)
         self.stream = EpisodeStream(self.corpus, plan.train, plan.dataset.condition, plan.seed)

@@ -181,6 +181,5 @@ def _what_was_made(made: Sequence[Example], split: FixedSplit) -> Iterator[Measu
     where, pairs = f"{split.name}/recombined", set(made)
     yield Measurement(where, "new_pairs", len(made))
     if split.language == "scan":
-        true = {command.pair for command in scan.commands().values()}
-        yield Measurement(where, "true_pairs", len(pairs & true))
+        yield Measurement(where, "true_pairs", len(pairs & scan.pairs()))
     yield Measurement(where, "test_items_recreated", sum(item.pair in pairs for item in split.test))
