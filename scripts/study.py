@@ -89,7 +89,7 @@ def _run(args: argparse.Namespace, argv: Sequence[str]) -> None:
 
 def _cells(mean: Mean) -> list[str]:
     def number(value: float | None, sign: str = "") -> str:
-        return "" if value is None else f"{value:{sign}.3f}"
+        return "" if value is None else f"{value:{sign}.4f}"
 
     lead = number(mean.lead, "+")
     if mean.lead_ci_low is not None:

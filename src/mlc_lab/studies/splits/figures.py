@@ -29,7 +29,8 @@ def splits_figure(outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Fig
             _draw_arms(axes, f"{name}/{where}", outcomes, means)
             axes.set_xlabel(f"Accuracy on the {where.replace('_', '-')} pairs")
         groups = {key: _of_breakdown(means, f"{name}/test/{key}=") for key in _BREAKDOWNS}
-        keys = [key for key, group in groups.items() if group]
+        varied = [key for key, group in groups.items() if any(len(v) > 1 for v in group.values())]
+        keys = varied or ["frequency"]
         panels = lower.subplots(1, len(keys), sharey=True, squeeze=False)[0]
         for axes, key in zip(panels, keys, strict=True):
             _draw_breakdown(axes, groups[key], _BREAKDOWNS[key])
