@@ -14,6 +14,7 @@ _FOLDER = "configs/studies"
 # By name, since they import torch and `--list` should not wait for that.
 _KINDS = {
     "splits": "mlc_lab.studies.splits.study:SplitsStudy",
+    "support": "mlc_lab.studies.support.study:SupportStudy",
     "transfer": "mlc_lab.studies.transfer:TransferStudy",
 }
 
