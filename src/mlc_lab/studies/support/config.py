@@ -30,7 +30,7 @@ class Arm(Settings):
 
 
 class Checks(Settings):
-    distance: float = Field(default=0.15, ge=0)
+    distance: float = Field(default=0.175, ge=0)
     singular_value: float = Field(default=1e-6, ge=0)
     values: int = Field(default=32, ge=1)
     resolution: int = Field(default=16, ge=4, le=48)
