@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from mlc_lab.base.settings import Settings
 from mlc_lab.studies.study import StudyConfig
+from mlc_lab.studies.support.sprites import FRONT_ANCHORS
 
 _MAX_GIB = 8
 
@@ -24,8 +25,11 @@ class Arm(Settings):
                 raise ValueError(f"The support {support!r} needs the key {key!r}")
             if getattr(self, key) is not None and self.support != support:
                 raise ValueError(f"The key {key!r} is only for the support {support!r}")
-        if self.gap and (not 0 <= self.gap[0] < self.gap[1] <= 1 or self.gap == (0, 1)):
+        if self.gap and not 0 <= self.gap[0] < self.gap[1] <= 1:
             raise ValueError("'gap' must be a part of the range from 0 to 1, as [0.3, 0.7]")
+        for x, *_ in FRONT_ANCHORS:
+            if self.gap and self.gap[0] < x < self.gap[1]:
+                raise ValueError(f"'gap' holds the front anchor at x = {x}. Move it off that")
         return self
 
 

@@ -24,9 +24,11 @@ def jacobian(compose: Compose, parts: Sequence[Tensor], slot: int) -> Float[Tens
         raise UserError(f"{_CANNOT_FOLLOW}: its result has no gradient. {_REMEDY}")
     if not output.isfinite().all():
         raise UserError("`compose` gives a result that is not finite. Mend it, or the parts.")
+    if min(output.itemsize, parts[slot].itemsize) < 4:
+        raise UserError("half precision is too coarse to judge a rank. Use float32 or float64.")
     if len(output) * max(len(output), parts[slot].numel()) > MAX_ENTRIES:
         raise UserError(
-            f"With {len(output):,} outputs and a part of {parts[slot].numel():,} numbers, the "
+            f"with {len(output):,} outputs and a part of {parts[slot].numel():,} numbers, the "
             f"Jacobian passes the limit of {MAX_ENTRIES:,} entries. Check at a lower resolution."
         )
     try:

@@ -31,7 +31,7 @@ class Decoder(nn.Module):
         standardised = (latents - 0.5) * math.sqrt(12)
         logits: Tensor = self.readout(self.hidden(standardised))
         # No part can be negative, so a black pixel ties both learned parts to the true ones.
-        return logits.float().sigmoid().unflatten(1, self.shape)
+        return logits.float().sigmoid().view(-1, *self.shape)
 
 
 class Compositional(nn.Module):

@@ -9,6 +9,9 @@ from torch import Tensor
 
 SLOTS = ("front", "back")
 LATENTS = ("x", "y", "shape", "size", "hue")
+# The front anchors share no pixel, so what one hides, the other shows.
+FRONT_ANCHORS = ((0.25, 0.25, 0.5, 0.5, 0.0), (0.75, 0.75, 0.5, 0.5, 1 / 3))
+BACK_ANCHOR = (0.75, 0.25, 0.5, 0.5, 2 / 3)
 
 Images = Float[Tensor, "*point channel row column"]
 Composition = Callable[[Tensor, Tensor], Tensor]

@@ -3,15 +3,19 @@
 import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from mlc_lab.base import atomic
-from mlc_lab.base.errors import UserError, naming
-from mlc_lab.evidence.tables import as_csv, read_csv
+from mlc_lab.base.errors import naming
+from mlc_lab.evidence.tables import Row, as_csv, read_csv
 from mlc_lab.models.devices import choose_device
+from mlc_lab.report.images import image_files
 from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Request, Study
+from mlc_lab.studies.support import figures
 from mlc_lab.studies.support.config import SupportConfig
 from mlc_lab.studies.support.coverage import check_compositional_support
 from mlc_lab.studies.support.networks import build_network, count_parameters
@@ -25,9 +29,11 @@ from mlc_lab.studies.support.supports import (
     sample_cube,
     sample_support,
 )
+from mlc_lab.studies.support.verdicts import Verdict
 from mlc_lab.studies.support.views import Views, look_at
 
 _STATE, _CHECKS, _VIEWS = "training.state", "checks.csv", "views.npz"
+_POINTS_SHOWN = 1500
 _log = logging.getLogger(__name__)
 
 
@@ -57,7 +63,26 @@ class SupportStudy(Study):
 
     def files(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Mapping[str, bytes]:
         checks = [row for job in outcomes for row in read_csv(self.folder_of(job) / _CHECKS)]
-        return {_CHECKS: as_csv(checks)}
+        views: dict[str, list[Views]] = {}
+        for job in outcomes:
+            views.setdefault(job.arm, []).append(Views.read(self.folder_of(job) / _VIEWS))
+        rng = partial(generator, self.config.seeds[0], "shown")
+        supports = {
+            name: sample_support(arm, _POINTS_SHOWN, rng()).numpy()
+            for name, arm in self.config.arms.items()
+        }
+        errors = {arm: np.mean([v.errors for v in own], axis=0) for arm, own in views.items()}
+        verdicts = {arm: _in_words([row for row in checks if row["arm"] == arm]) for arm in views}
+        drawn = {
+            "r2": figures.scores_figure(means),
+            "supports": figures.supports_figure(supports, verdicts),
+            "images": figures.images_figure({arm: own[0] for arm, own in views.items()}),
+            "errors": figures.errors_figure(errors),
+        }
+        files = {_CHECKS: as_csv(checks)}
+        for name, figure in drawn.items():
+            files |= image_files(figure, name)
+        return files
 
     def notes(self) -> list[str]:
         sizes = {arm.model: count_parameters(arm, self.config) for arm in self.config.arms.values()}
@@ -84,7 +109,7 @@ class SupportStudy(Study):
 
     def _check(self, job: Job, train: Latents, cube: Latents) -> None:
         settings = self.config.checks
-        verdicts = {
+        verdicts: dict[str, Verdict[Any]] = {
             "compositional": check_compositional_support(train, cube, tolerance=settings.distance),
             "sufficient": check_sufficient_support(
                 train,
@@ -106,3 +131,13 @@ class SupportStudy(Study):
                     | {"worst": str(failures[0]) if failures else ""}
                 )
         atomic.write_bytes(self.folder_of(job) / _CHECKS, as_csv(rows))
+
+
+def _in_words(checks: Sequence[Row]) -> str:
+    """One arm's verdicts, over its seeds."""
+    seeds, lines = {row["seed"] for row in checks}, []
+    for condition in dict.fromkeys(row["condition"] for row in checks):
+        failed = {r["seed"] for r in checks if r["condition"] == condition and int(r["failing"])}
+        some = f" in {len(failed)} of {len(seeds)} seeds" * (failed != seeds)
+        lines.append(f"{condition} support: {f'FAILS{some}' if failed else 'passes'}")
+    return "\n".join(lines)

@@ -1,14 +1,15 @@
 """Sufficient support: no part stays hidden in all the training points that have its value."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float, Shaped
 from numpy.typing import ArrayLike
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError, naming
@@ -40,7 +41,7 @@ def check_sufficient_support(
     `max_values` examines only so many of each slot's values: those of randomly drawn points.
 
     >>> check_sufficient_support([[[0], [5]], [[2], [5]], [[0], [7]]], lambda a, b: a * b)
-    Sufficient support fails (singular values above 1e-06 count; points with the same value).
+    Sufficient support fails (singular values over 1e-06 and rounding error; points at each value).
       Slot 0: 0 of 2 values fail.
       Slot 1: 1 of 2 values fail.
         (7) reaches rank 0 of 1 over 1 point(s)
@@ -59,10 +60,10 @@ def check_sufficient_support(
         counts.append(len(distinct))
         examined.append(len(distinct[:max_values]))
         failures += _failures(process, slot, distinct[:max_values], tolerance, radius)
-    sharing = f"within {radius:g} of a value" if radius else "with the same value"
+    sharing = f"within {radius:g} of each value" if radius else "at each value"
     return Verdict(
         condition="Sufficient support",
-        standard=f"singular values above {tolerance:g} count; points {sharing}",
+        standard=f"singular values over {tolerance:g} and rounding error; points {sharing}",
         tolerance=tolerance,
         values=tuple(counts),
         examined=tuple(examined),
@@ -103,11 +104,12 @@ def _one_for_each(parts: Part | Sequence[Part] | None, slots: int) -> list[Part]
     if parts is None:
         return [torch.clone] * slots
     # A ModuleList is callable too, but is meant as a list.
-    is_list = isinstance(parts, Sequence | torch.nn.ModuleList)
-    functions = list(parts) if is_list and isinstance(parts, Iterable) else [parts] * slots
+    functions: list[Any] = (
+        list(parts) if isinstance(parts, Sequence | nn.ModuleList) else [parts] * slots
+    )
     if len(functions) != slots or not all(map(callable, functions)):
         raise UserError(f"`parts` must be one function, or a list of {slots}: one for each slot.")
-    return functions  # type: ignore[return-value]
+    return functions
 
 
 def _distinct_in_random_order(

@@ -8,11 +8,15 @@ from torch import Generator, Tensor
 
 from mlc_lab.base.randomness import stream
 from mlc_lab.studies.support.config import Arm
-from mlc_lab.studies.support.sprites import LATENTS, SLOTS, Composition, blend, occlude
-
-# The front anchors share no pixel, so what one hides, the other shows.
-FRONT_ANCHORS = ((0.25, 0.25, 0.5, 0.5, 0.0), (0.75, 0.75, 0.5, 0.5, 1 / 3))
-BACK_ANCHOR = (0.75, 0.25, 0.5, 0.5, 2 / 3)
+from mlc_lab.studies.support.sprites import (
+    BACK_ANCHOR,
+    FRONT_ANCHORS,
+    LATENTS,
+    SLOTS,
+    Composition,
+    blend,
+    occlude,
+)
 
 Latents = Float[Tensor, "point slot latent"]
 
@@ -34,16 +38,12 @@ def sample_support(arm: Arm, points: int, rng: Generator) -> Latents:
         return sample_cube(points, rng)
     if arm.delta is not None:
         return _diagonal(points, arm.delta, rng)
-    anchors = FRONT_ANCHORS[: arm.front_anchors]
-    if arm.gap is None:
-        return _orthogonal(sample_cube(points, rng), anchors)
-    low, high = arm.gap
     latents = sample_cube(points, rng)
-    x = latents[:, 0, 0] * (1 - (high - low))
-    latents[:, 0, 0] = torch.where(x < low, x, x + (high - low))
-    latents = _orthogonal(latents, anchors)
-    # An anchor is no exception, or the gap would not be empty.
-    return latents[(latents[:, 0, 0] <= low) | (latents[:, 0, 0] >= high)]
+    if arm.gap is not None:
+        low, high = arm.gap
+        x = latents[:, 0, 0] * (1 - (high - low))
+        latents[:, 0, 0] = torch.where(x < low, x, x + (high - low))
+    return _orthogonal(latents, FRONT_ANCHORS[: arm.front_anchors])
 
 
 def _orthogonal(latents: Latents, front_anchors: tuple[tuple[float, ...], ...]) -> Latents:

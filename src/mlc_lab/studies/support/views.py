@@ -7,14 +7,14 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from jaxtyping import Float, UInt8
+from jaxtyping import Bool, Float, UInt8
 from torch import nn
 
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
 from mlc_lab.studies.support.regression import Scenes, predict, relative_errors
-from mlc_lab.studies.support.sprites import Composition, draw_scenes
-from mlc_lab.studies.support.supports import BACK_ANCHOR, FRONT_ANCHORS, Latents
+from mlc_lab.studies.support.sprites import BACK_ANCHOR, FRONT_ANCHORS, Composition, draw_scenes
+from mlc_lab.studies.support.supports import Latents
 
 # In steps of 0.05, which meet the anchors.
 _GRID = 21
@@ -24,7 +24,7 @@ _TRAINING_IMAGES, _CUBE_IMAGES = 3, 8
 class Views(NamedTuple):
     true: UInt8[np.ndarray, "point row column channel"]
     predicted: UInt8[np.ndarray, "point row column channel"]
-    is_in_distribution: np.ndarray
+    is_in_distribution: Bool[np.ndarray, " point"]
     errors: Float[np.ndarray, "back_x front_x"]
 
     def write(self, path: Path) -> None:
