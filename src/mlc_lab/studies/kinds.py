@@ -37,7 +37,9 @@ def read_study(
     config = validate(study.Config, values, source)
     if quick and not config.quick:
         raise UserError(f"{source} has no 'quick' settings. Add them, or drop --quick.")
-    values = merged(values, config.quick if quick else {}, changes or {})
+    # Beside a smoke run's numbers, published ones would only mislead.
+    smaller = {"published": [], **config.quick} if quick else {}
+    values = merged(values, smaller, changes or {})
     config = validate(study.Config, values, source)
     if config.baseline is not None and config.baseline not in config.arms:
         raise UserError(
