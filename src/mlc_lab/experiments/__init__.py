@@ -8,6 +8,7 @@ from mlc_lab.experiments.benchmark import structure, validation
 from mlc_lab.experiments.changes import consistency
 from mlc_lab.experiments.costs import DryRun
 from mlc_lab.experiments.designed import Drawing, battery, sample_probe, sample_sweep, sweep
+from mlc_lab.experiments.inspection import inspect
 from mlc_lab.experiments.people import human
 from mlc_lab.experiments.standard import suite
 from mlc_lab.learners.language.settings import LanguageOptions
@@ -23,6 +24,7 @@ __all__ = [
     "consistency",
     "episode_figure",
     "human",
+    "inspect",
     "sample_probe",
     "sample_sweep",
     "structure",

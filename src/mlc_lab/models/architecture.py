@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mlc_lab.base.settings import Settings
 from mlc_lab.data.episodes import Task
 from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.models.sites import Site
 from mlc_lab.models.symbols import SourceSymbols, TargetSymbols
 
 
@@ -70,6 +71,10 @@ class Architecture(nn.Module, ABC):
     def plant_heads(self, *, carry_tokens: bool) -> bool:
         """Start attention heads where training would take them. True if there were any."""
         return False
+
+    def sites(self) -> dict[str, Site]:
+        """The activations that `mlc-inspect` may read and replace, by name, earliest first."""
+        return {}
 
     def forward(
         self, batch: Any, prefixes: Int[Tensor, "query step"]

@@ -15,6 +15,7 @@ from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.attention import Attend, HookPoint, additive_mask
 from mlc_lab.models.packing import Packing
+from mlc_lab.models.sites import Layout, Site, attention_sites
 from mlc_lab.models.symbols import padded, round_up
 
 _NO_PAIR = -1
@@ -99,8 +100,10 @@ class MemoryLSTM(Architecture):
         super().__init__(config, vocabulary)
         width = config.width
         self.input_reader = Reader(self.source.size, config)
+        self.reader_states = HookPoint()
         if config.memory:
             self.output_reader = Reader(self.target.size, config)
+            self.stored_keys, self.stored_values = HookPoint(), HookPoint()
             self.recall = Attend()
             self.mix = nn.Linear(2 * width, width)
         self.contexts = HookPoint()
@@ -148,7 +151,7 @@ class MemoryLSTM(Architecture):
         longest = batch.sources[-1].tokens.shape[1]
         states = [self.input_reader(bucket)[0] for bucket in batch.sources]
         steps = torch.cat([functional.pad(s, (0, 0, 0, longest - s.shape[1])) for s in states])
-        steps = steps.index_select(0, batch.source_of_query)
+        steps = self.reader_states(steps.index_select(0, batch.source_of_query))
         lengths = torch.cat([bucket.lengths for bucket in batch.sources])[batch.source_of_query]
         present = torch.arange(longest, device=lengths.device) < lengths[:, None]
         if self.config.memory:
@@ -184,6 +187,20 @@ class MemoryLSTM(Architecture):
             states = self.emit(torch.cat([states, attended], dim=-1)).tanh()
         return self.readout(states), state
 
+    def sites(self) -> dict[str, Site]:
+        source: Layout = ("query", "mark")
+        source += ("support",) if self.config.additional_context else ()
+        sites = {"encoder.states": Site(self.reader_states, source)}
+        if self.config.memory:
+            sites["memory.keys"] = Site(self.stored_keys, ("pairs",))
+            sites["memory.values"] = Site(self.stored_values, ("pairs",))
+            sites |= attention_sites("memory", self.recall, source, ("pairs",))
+        sites["encoder.contexts"] = Site(self.contexts, source)
+        sites["decoder.states"] = Site(self.decoder_states, ("answer",))
+        if self.config.decoder_attention:
+            sites |= attention_sites("decoder.cross", self.look_back, ("answer",), source)
+        return sites
+
     def _recall(
         self, cues: Float[Tensor, "task token width"], batch: LSTMBatch
     ) -> Float[Tensor, "task token width"]:
@@ -192,10 +209,10 @@ class MemoryLSTM(Architecture):
         stored = (batch.keys != _NO_PAIR)[:, None, None]
         # `embedding` sums its gradient in a fixed order; plain indexing does not on two threads.
         keys, values = (
-            functional.embedding(indices.clamp(min=0), reader.final_states(buckets))[:, None]
-            for indices, reader, buckets in (
-                (batch.keys, self.input_reader, batch.inputs),
-                (batch.values, self.output_reader, batch.outputs),
+            point(functional.embedding(indices.clamp(min=0), reader.final_states(buckets)))[:, None]
+            for point, indices, reader, buckets in (
+                (self.stored_keys, batch.keys, self.input_reader, batch.inputs),
+                (self.stored_values, batch.values, self.output_reader, batch.outputs),
             )
         )
         recalled: Tensor = self.recall(cues[:, None], keys, values, additive_mask(stored))

@@ -17,6 +17,7 @@ from mlc_lab.grammar.examples import Words
 from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.attention import HookPoint, KeysValues, MultiHeadAttention, additive_mask
 from mlc_lab.models.packing import WIDTH_STEP, Packing
+from mlc_lab.models.sites import Site, attention_sites
 from mlc_lab.models.symbols import padded
 
 _SUPPORT_INPUT, _SUPPORT_OUTPUT, _QUERY_INPUT, _ANSWER = _SIDES = range(4)
@@ -111,6 +112,7 @@ class Relational(Architecture):
         self.embeddings = nn.ModuleList(nn.Embedding(size, config.width) for size in self._sizes)
         for weight in self.embeddings.parameters():
             nn.init.normal_(weight, std=0.5)
+        self.embedded = HookPoint()
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.final_norm = nn.LayerNorm(config.width)
         self.readout = nn.Linear(config.width, self.target.size)
@@ -162,13 +164,28 @@ class Relational(Architecture):
             x, _ = block(x, *masks, KeysValues(*map(packing.remaining, support)))
         return packing.unpack(self.readout(self.final_norm(x)))[:, words.shape[1] :]
 
+    def sites(self) -> dict[str, Site]:
+        """The same blocks read the support and then the query, so each point has two names."""
+        support = ("mark", "unmarked_support")
+        sites = {}
+        for side, layout in (("support", support), ("query", ("query", "answer"))):
+            sites[f"{side}.embedding"] = Site(self.embedded, layout)
+            for index, block in enumerate(b for b in self.blocks if isinstance(b, Block)):
+                name, own, same = f"{side}.{index}", block.within_example, block.same_symbol
+                sites |= attention_sites(f"{name}.example", own.attend, layout, layout)
+                sites |= attention_sites(f"{name}.symbol", same.attend, layout, support)
+                sites[f"{name}.residual"] = Site(block.residual, layout)
+        return sites
+
     def _number(self, words: Words, numbers: dict[str, int]) -> list[int]:
         return [numbers.setdefault(word, self._first_word + len(numbers)) for word in words]
 
     def _embed(self, tokens: Tokens) -> Tensor:
         # Clamping is what gives every word the same embedding.
         features = zip(self.embeddings, self._sizes, tokens[: len(self._sizes)], strict=True)
-        return torch.stack([e(ids.clamp(0, size - 1)) for e, size, ids in features]).sum(0)
+        parts = [e(ids.clamp(0, size - 1)) for e, size, ids in features]
+        embedded: Tensor = self.embedded(torch.stack(parts).sum(0))
+        return embedded
 
     def _masks(self, tokens: Tokens, support_symbol: Tensor) -> tuple[Tensor, Tensor]:
         order = torch.arange(tokens.symbol.shape[1], device=support_symbol.device)

@@ -15,6 +15,7 @@ from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.attention import HookPoint, KeysValues, MultiHeadAttention, additive_mask
 from mlc_lab.models.packing import WIDTH_STEP, Packing
 from mlc_lab.models.positions import sinusoids
+from mlc_lab.models.sites import Site, attention_sites
 from mlc_lab.models.symbols import padded
 
 # Owners of source tokens, besides a query's index.
@@ -94,6 +95,7 @@ class Transformer(Architecture):
         self.source_embedding = nn.Embedding(self.source.size, config.width)
         self.target_embedding = nn.Embedding(self.target.size, config.width)
         self.dropout = nn.Dropout(config.dropout)
+        self.embedded_source, self.embedded_target = HookPoint(), HookPoint()
         self.encoder = nn.ModuleList(
             Layer(config, reads_memory=False) for _ in range(config.encoder_layers)
         )
@@ -129,7 +131,7 @@ class Transformer(Architecture):
             if self.config.support_sees_query:
                 allowed |= (seeing == _SUPPORT) & (seen == owners[:, :1, None])
         mask = additive_mask(allowed[:, None])
-        x = self._embed(self.source_embedding, batch.tokens, batch.positions)
+        x = self.embedded_source(self._embed(self.source_embedding, batch.tokens, batch.positions))
         for layer in self.encoder:
             x = layer(x, mask)
         x = self.encoder_norm(x)
@@ -144,13 +146,13 @@ class Transformer(Architecture):
         owners = packing.remaining(encoded.sources.owners)[:, None]
         own_source = additive_mask(((owners == _SUPPORT) | (owners == query))[:, None])
         tokens = packing.pack(prefixes, self.target.pad)
-        x = self._embed(self.target_embedding, tokens, packing.step)
+        x = self.embedded_target(self._embed(self.target_embedding, tokens, packing.step))
         for layer, memory in zip(self.decoder, encoded.per_layer, strict=True):
             x = layer(x, own_past, KeysValues(*map(packing.remaining, memory)), own_source)
         return packing.unpack(self.readout(self.decoder_norm(x)))
 
     def plant_heads(self, *, carry_tokens: bool) -> bool:
-        encoder = [layer for layer in self.encoder if isinstance(layer, Layer)]
+        encoder = self._encoder_layers
         planting.plant(
             embeddings=(self.source_embedding, self.target_embedding),
             encoder=[layer.attention for layer in encoder],
@@ -160,6 +162,27 @@ class Transformer(Architecture):
             carry_tokens=carry_tokens,
         )
         return True
+
+    def sites(self) -> dict[str, Site]:
+        source = ("query", "mark", "support" if self.config.additional_context else "mark")
+        sites = {}
+        for stack, embedded, layers, layout in (
+            ("encoder", self.embedded_source, self._encoder_layers, source),
+            ("decoder", self.embedded_target, self._decoder_layers, ("answer",)),
+        ):
+            sites[f"{stack}.embedding"] = Site(embedded, layout)
+            for index, layer in enumerate(layers):
+                name = f"{stack}.{index}"
+                sites |= attention_sites(f"{name}.self", layer.attention.attend, layout, layout)
+                if stack == "decoder":
+                    cross = layer.cross_attention.attend
+                    sites |= attention_sites(f"{name}.cross", cross, layout, source)
+                sites[f"{name}.residual"] = Site(layer.residual, layout)
+        return sites
+
+    @property
+    def _encoder_layers(self) -> list[Layer]:
+        return [layer for layer in self.encoder if isinstance(layer, Layer)]
 
     @property
     def _decoder_layers(self) -> list[Layer]:

@@ -18,6 +18,7 @@ from mlc_lab.plots.accuracy import (
     mark_training_range,
 )
 from mlc_lab.plots.palette import model_styles
+from mlc_lab.report.mechanism_files import EXPERIMENT as MECHANISM
 
 _ACCURACY = "Queries answered exactly, with 95% interval"
 
@@ -35,6 +36,8 @@ def experiment_figure(run: Mapping[str, Any], summaries: Sequence[Summary]) -> F
     if run["experiment"] == "consistency":
         title = "Answers that stay the same, with 95% interval"
         return _by_condition(points(summaries, "consistency"), "Consistency", title)
+    if MECHANISM in run.get("design", {}):
+        return _by_condition(points(summaries), f"Inspected: {_size(summaries)}", _ACCURACY)
     if run["experiment"] == "battery":
         familiar = [
             name for name, s in run["settings"].items() if s.get("rules_like_it_in_training")

@@ -1,0 +1,123 @@
+"""Level 3: the analyses of `mlc_lab.mechanism`, on validation episodes and on harder ones."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack
+
+from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.data.datasets import BENCHMARK
+from mlc_lab.data.episodes import Episode
+from mlc_lab.designs.conditions import Condition
+from mlc_lab.designs.sweeps import read_sweep, sweep_conditions
+from mlc_lab.evidence.evaluation import Experiment, Findings
+from mlc_lab.evidence.results import Result
+from mlc_lab.experiments.benchmark import VALIDATION
+from mlc_lab.experiments.designed import (
+    EPISODES,
+    Definition,
+    Drawing,
+    _built_in,
+    battery_conditions,
+)
+from mlc_lab.experiments.running import Models, Options, Run, check_count, first_episodes
+from mlc_lab.report.images import image_files
+from mlc_lab.report.mechanism_figures import analysis_figure
+from mlc_lab.report.mechanism_files import EXPERIMENT
+
+QUERIES = 5
+
+
+def inspect(
+    models: Models,
+    out_dir: str | Path,
+    *,
+    analyses: Sequence[str] | None = None,
+    episodes: int = EPISODES,
+    queries: int = QUERIES,
+    data: str | Path = BENCHMARK,
+    probes: Sequence[str | Definition] = (),
+    cells: Sequence[str] = (),
+    sweeps: Mapping[str, Definition] | None = None,
+    drawing: Drawing | None = None,
+    **options: Unpack[Options],
+) -> Result:
+    """`mlc-inspect`. `data` is its `--validation`, and `sweeps` the content of a `--sweep-file`."""
+    from mlc_lab.mechanism.analyses import ANALYSES, Material, check_request, run_analyses
+    from mlc_lab.mechanism.store import Store, clear_waiting_pieces
+
+    check_count("episodes", episodes)
+    check_count("queries", queries)
+    named = [analyses] if isinstance(analyses, str) else analyses
+    for name in set(named or ()) - ANALYSES.keys():
+        raise UserError(f"There is no analysis {name!r}. {suggest(name, ANALYSES)}")
+    if options.get("shuffle_support"):
+        raise UserError("--shuffle-support would part each query from its true parse. Drop it.")
+    chosen = [name for name in ANALYSES if name in (named or ANALYSES)]
+    drawing = drawing or Drawing()
+    designed = _designed(probes, cells, sweeps or {}, drawing)
+    groups = {Condition(EXPERIMENT, VALIDATION): first_episodes(data, episodes)}
+    run = Run(models, out_dir, **options)
+    for label, condition in designed.items():
+        (sample,) = drawing.sample([condition], episodes, run.seed, run.names.for_sampling).values()
+        groups[replace(condition, experiment=EXPERIMENT, label=label)] = sample.episodes
+    groups = {c: run.names.given_to(_shortened(e, queries) for e in g) for c, g in groups.items()}
+    check_request(run.entrants, list(groups.values()), named)
+
+    def analyse(findings: Findings) -> Findings:
+        store = Store(run.out_dir, findings.run, overwrite=options.get("overwrite", False))
+        answered = [e for e in run.entrants if e.label not in findings.run.get("incomplete", ())]
+        materials = {c.label: Material(g, c.cap_for(g)) for c, g in groups.items()}
+        run_analyses(answered, materials, chosen, store, run.seed)
+        for name in chosen:
+            if rows := store.rows(name):
+                findings = findings.with_files(image_files(analysis_figure(name, rows), name))
+        return findings.with_files(store.files(chosen))
+
+    left_out = sum(len(e.support) * len(e.queries) for group in groups.values() for e in group)
+    result = run.evaluate(
+        Experiment(
+            groups,
+            # One key each, so that a folder refuses a run that would drop an analysis.
+            design=dict.fromkeys((EXPERIMENT, *chosen), True),
+            analyse=analyse,
+            further_queries=left_out * ("attribute" in chosen),
+        )
+    )
+    clear_waiting_pieces(run.out_dir)
+    return result
+
+
+def _shortened(episode: Episode, queries: int) -> Episode:
+    return replace(episode, queries=episode.queries[:queries], tags=episode.tags[:queries])
+
+
+def _designed(
+    probes: Sequence[str | Definition],
+    cells: Sequence[str],
+    sweeps: Mapping[str, Definition],
+    drawing: Drawing,
+) -> dict[str, Condition]:
+    """By their labels here. They keep their own, so their episodes are those of their commands."""
+    conditions = {c.label: c for c in battery_conditions(probes, drawing)} if probes else {}
+    if VALIDATION in conditions:
+        raise UserError(f"A probe is named {VALIDATION!r}, like the first condition. Rename it.")
+    built_in = _built_in("sweep").SWEEPS
+    for taken in sweeps.keys() & built_in.keys():
+        raise UserError(f"2 sweeps are named {taken!r}. Rename yours.")
+    for cell in [cells] if isinstance(cells, str) else cells:
+        conditions[cell] = _cell(cell, {**built_in, **sweeps}, drawing)
+    return conditions
+
+
+def _cell(cell: str, definitions: Mapping[str, Definition], drawing: Drawing) -> Condition:
+    name, equals, value = cell.partition("=")
+    if not equals:
+        raise UserError(f"{cell!r} names no cell. Give SWEEP=VALUE, as in length_x=10.")
+    sweep = read_sweep(definitions, name)
+    is_past_end = sweep.max_len and value.isdecimal() and int(value) > sweep.max_len
+    values = [str(own.get("value")) for own in sweep.cells]
+    if value not in values:
+        raise UserError(f"The sweep {name!r} has no cell {value!r}. It has {', '.join(values)}.")
+    conditions = sweep_conditions(name, sweep, drawing.layers, int(value) if is_past_end else None)
+    return next(condition for condition in conditions if condition.label == value)

@@ -1,0 +1,152 @@
+"""The five analyses: what each needs, what kind of evidence it gives, and running them in turn."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.data.episodes import Episode
+from mlc_lab.evidence.entrants import Entrant
+from mlc_lab.evidence.scoring import as_seen_by
+from mlc_lab.mechanism.ablate import ablate
+from mlc_lab.mechanism.attention import attention
+from mlc_lab.mechanism.attribute import attribute, pair_groups
+from mlc_lab.mechanism.decode import decode
+from mlc_lab.mechanism.estimates import Tables
+from mlc_lab.mechanism.passes import Batch, sites_of
+from mlc_lab.mechanism.patch import patch
+from mlc_lab.mechanism.store import Address, Piece, Store
+from mlc_lab.mechanism.subjects import Subject
+from mlc_lab.mechanism.tokens import cases_of, true_parse
+from mlc_lab.mechanism.untrained import first_run, untrained_twin
+from mlc_lab.models.learner import NetworkLearner
+
+_FEWEST_EPISODES = 4
+
+
+class Analysis(NamedTuple):
+    evidence: str
+    lacking: str
+    """What was missing, if it ends with no finding."""
+    kind_of_site: str | None = None
+    look_inside: Callable[[Subject], Tables] | None = None
+
+
+ANALYSES = {
+    "decode": Analysis("correlation", "no label varies at a named token", "states", decode),
+    "attention": Analysis(
+        "correlation", "no pattern leads to the query or the support", "pattern", attention
+    ),
+    "ablate": Analysis("cause", "too few answers are right for any to be lost", "heads", ablate),
+    "patch": Analysis(
+        "cause", "no change of a colour or a rule reaches a named token", "states", patch
+    ),
+    "attribute": Analysis("input", "the ideal learner needs no single pair"),
+}
+
+
+class Material:
+    """The episodes of one condition."""
+
+    def __init__(self, episodes: Sequence[Episode], cap: int) -> None:
+        self.episodes, self.cap = episodes, cap
+
+    @cached_property
+    def pair_groups(self) -> list[list[list[str]]]:
+        return [pair_groups(episode, self.cap) for episode in self.episodes]
+
+
+def obstacle(analysis: str, entrant: Entrant, episodes: Sequence[Episode]) -> str | None:
+    """Why the analysis does not apply, if it does not."""
+    for episode in episodes:
+        if not episode.support:
+            return f"{episode.where} has no support, so there is nothing to trace an answer to"
+    if (kind := ANALYSES[analysis].kind_of_site) is None:
+        return None
+    if not isinstance(entrant.learner, NetworkLearner):
+        return "it is no network with a checkpoint, so it has no activations to look at"
+    if not sites_of(network := entrant.learner.network, kind):
+        return (
+            f"{type(network).__name__}.sites names no activation of the kind {kind!r} "
+            "(see docs/own-architecture.md)"
+        )
+    for episode in episodes:
+        if episode.grammar is None:
+            return f"{episode.where} has no grammar, so the true parse of its queries is unknown"
+        for pair in (*episode.support, *episode.queries):
+            if true_parse(episode.grammar, pair) is None:
+                return f"the grammar of {episode.where} does not give its pair '{pair}'"
+    if len(episodes) < _FEWEST_EPISODES:
+        return (
+            "it chooses on some episodes and reports on others, "
+            f"which takes {_FEWEST_EPISODES} or more"
+        )
+    return None
+
+
+def check_request(
+    entrants: Sequence[Entrant], groups: Sequence[Sequence[Episode]], named: Sequence[str] | None
+) -> None:
+    """An analysis that was asked for by name must apply. Otherwise, one at least."""
+    for entrant, episodes in product(entrants, groups):
+        obstacles = {name: obstacle(name, entrant, episodes) for name in named or ANALYSES}
+        for name, reason in obstacles.items():
+            if reason and (named or all(obstacles.values())):
+                raise UserError(
+                    f"{name} does not apply to {entrant.label!r}: {reason}. "
+                    "Change --analyses, --models or the episodes."
+                )
+        if isinstance(learner := entrant.learner, NetworkLearner) and all(
+            episode.support for episode in episodes
+        ):
+            # A wrong Site should fail now, and not after the other learners' work.
+            cases = cases_of(as_seen_by(learner, episodes[:2], entrant.label))
+            Batch(learner.network, [cases[0], cases[-1]]).read(sites_of(learner.network))
+
+
+def run_analyses(
+    entrants: Sequence[Entrant],
+    materials: Mapping[str, Material],
+    names: Sequence[str],
+    store: Store,
+    seed: int,
+) -> None:
+    """Those that the store lacks."""
+    jobs = list(product(entrants, materials, names))
+    for entrant, condition, name in (bar := tqdm(jobs, leave=False, disable=None)):
+        address = Address(entrant.label, condition, name)
+        bar.set_description(" ".join(address))
+        if entrant.can_change_unseen or not store.has(address):
+            store.add(address, _piece(name, entrant, materials[condition], seed))
+
+
+def _piece(name: str, entrant: Entrant, material: Material, seed: int) -> Piece:
+    analysis, episodes = ANALYSES[name], material.episodes
+    if reason := obstacle(name, entrant, episodes):
+        return Piece([], [], [], [f"{name} does not apply: {reason}"])
+    if analysis.look_inside and isinstance(learner := entrant.learner, NetworkLearner):
+        network = learner.network
+        untrained = untrained_twin(network, entrant.details.get("training", {}), seed)
+        cases = cases_of(as_seen_by(learner, episodes, entrant.label))
+        tables = analysis.look_inside(Subject(network, untrained, cases, seed, learner.batch_size))
+        notes = list(_caveats(entrant))
+    else:
+        tables, notes = attribute(entrant, episodes, material.pair_groups, material.cap), []
+    if not tables.findings:
+        notes.append(f"{name} has no finding: {analysis.lacking}")
+    findings = [{"evidence": analysis.evidence, **row} for row in tables.findings]
+    return Piece(tables.estimates, findings, tables.answers, notes)
+
+
+def _caveats(entrant: Entrant) -> Iterator[str]:
+    run = first_run(entrant.details.get("training", {}))
+    if "seed" not in run:
+        yield "its initial weights are not on record, so the untrained network has fresh ones"
+    if run.get("planted_heads"):
+        yield (
+            "its heads started from a planted pattern, which the untrained network has too; "
+            "what is found in it says nothing certain of the published model"
+        )

@@ -1,0 +1,106 @@
+"""Which support pairs an answer rests on. It changes the input, and so works for any learner."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from mlc_lab.base.errors import IncompleteError
+from mlc_lab.data.episodes import Episode
+from mlc_lab.evidence.entrants import Entrant, control
+from mlc_lab.evidence.evaluation import score_in_turn
+from mlc_lab.evidence.scoring import as_seen_by
+from mlc_lab.grammar.examples import Example
+from mlc_lab.grammar.families import is_searchable
+from mlc_lab.learners.ideal import training_family
+from mlc_lab.learners.protocol import OK, UNASKED, Answer
+from mlc_lab.mechanism.estimates import ALL, Tables, Tally
+
+NEEDED, RELATED, UNRELATED, UNKNOWN = GROUPS = (
+    "ideal needs it",
+    "shares a word",
+    "shares no word",
+    "ideal cannot tell",
+)
+_QUESTION = "answer changes without the pair"
+
+
+def with_each_pair_left_out(episode: Episode) -> list[Episode]:
+    """The episode itself comes first."""
+    support = episode.support
+    shorter = [support[:index] + support[index + 1 :] for index in range(len(support))]
+    return [episode, *(replace(episode, support=rest) for rest in shorter)]
+
+
+def pair_groups(episode: Episode, cap: int) -> list[list[str]]:
+    """For each query, the group of each support pair."""
+    grammar = episode.grammar
+    is_usual = grammar is not None and is_searchable(grammar) and training_family().holds(grammar)
+    by_query = _answers(control("ideal" if is_usual else "ideal_open"), episode, cap)
+    return [
+        [_group(query, *both, whole) for both in zip(episode.support, without, strict=True)]
+        for query, (whole, without) in zip(episode.queries, by_query, strict=True)
+    ]
+
+
+def _group(query: Example, pair: Example, without: Answer, whole: Answer) -> str:
+    if whole.status != OK or without.status == "unknown":
+        return UNKNOWN
+    if _differ(whole, without):
+        return NEEDED
+    return UNRELATED if set(pair.input).isdisjoint(query.input) else RELATED
+
+
+def attribute(
+    entrant: Entrant,
+    episodes: Sequence[Episode],
+    groups: Sequence[Sequence[Sequence[str]]],
+    cap: int,
+) -> Tables:
+    """`groups` holds `pair_groups` of each episode. Nothing is chosen, so all episodes count."""
+    tables, by_group = Tables(), defaultdict[str, Tally](Tally)
+    needed, related = Tally(), Tally()
+    for index, episode in enumerate(as_seen_by(entrant.learner, episodes, entrant.label)):
+        answers = _answers(entrant, episode, cap)
+        for query, own, (whole, without) in zip(
+            episode.queries, groups[index], answers, strict=True
+        ):
+            changes = [_differ(whole, answer) for answer in without]
+            found = {g: [c for c, of in zip(changes, own, strict=True) if of == g] for g in GROUPS}
+            for group, changed in found.items():
+                by_group[group].add(index, sum(changed), len(changed))
+            # Within one query, so that hard queries weigh the same on both sides.
+            if found[NEEDED] and found[RELATED]:
+                needed.add(index, fmean(found[NEEDED]))
+                related.add(index, fmean(found[RELATED]))
+            tables.answers.append(
+                {
+                    **{"episode": episode.id, "input": " ".join(query.input)},
+                    "correct": int(whole.is_right(query.output)),
+                    "rests_on": _indices(changes),
+                    "ideal_needs": _indices([group == NEEDED for group in own]),
+                }
+            )
+    for group in GROUPS:
+        tables.estimate(_QUESTION, "learner", by_group[group], ("", group), ALL)
+    controls = {"other pairs that share a word": related}
+    tables.finding(_QUESTION, "pairs that ideal needs", needed, controls, half=ALL)
+    return tables
+
+
+def _answers(entrant: Entrant, episode: Episode, cap: int) -> Iterator[tuple[Answer, list[Answer]]]:
+    """For each query: the answer from the whole support, and those without each pair."""
+    scored = score_in_turn(entrant, with_each_pair_left_out(episode), cap)
+    for predictions in zip(*scored, strict=True):
+        whole, *without = (prediction.answer for prediction in predictions)
+        if any(answer.status == UNASKED for answer in (whole, *without)):
+            raise IncompleteError(f"{entrant.label} lacks replies. Those that it gave are kept.")
+        yield whole, without
+
+
+def _differ(one: Answer, other: Answer) -> bool:
+    return (one.words, one.status == OK) != (other.words, other.status == OK)
+
+
+def _indices(flags: Sequence[bool]) -> str:
+    return " ".join(str(index) for index, flag in enumerate(flags) if flag)

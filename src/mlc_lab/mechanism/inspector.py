@@ -1,0 +1,116 @@
+"""Reading and replacing the activations of one query, from Python."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.data.episodes import Episode
+from mlc_lab.designs.conditions import Condition
+from mlc_lab.grammar.examples import Words
+from mlc_lab.learners.protocol import CAPPED, NoAnswer
+from mlc_lab.loading.entrants import load_entrants
+from mlc_lab.mechanism.passes import Batch, Edit, sites_of
+from mlc_lab.mechanism.tokens import Case, Token
+from mlc_lab.mechanism.untrained import untrained_twin
+from mlc_lab.models.architecture import Architecture
+from mlc_lab.models.learner import NetworkLearner
+
+
+class Activation(NamedTuple):
+    values: Tensor
+    """Without padding: (token, width), (head, token, width), or a pattern's (head, token, seen)."""
+    tokens: list[Token]
+    seen: list[Token]
+
+
+Replacement: TypeAlias = Callable[[Activation], Tensor]
+
+
+class Inspector:
+    """A network, with its activations by name. No hook outlasts a call."""
+
+    def __init__(self, network: Architecture, training: Mapping[str, Any] | None = None) -> None:
+        self.network, self._training = network.eval(), training or {}
+        self.names = list(sites_of(network))
+        if not self.names:
+            raise UserError(f"{type(network).__name__} names no activations. Give it `sites`.")
+
+    @classmethod
+    def load(
+        cls, model: str | Path, *, architecture: str | None = None, device: str = "auto"
+    ) -> "Inspector":
+        """`model` is an item of `--models`."""
+        (entrant,) = load_entrants(
+            [str(model)], device=device, batch_size=1, architecture=architecture
+        )
+        if not isinstance(entrant.learner, NetworkLearner):
+            raise UserError(f"{model} is no network, so it has no activations. Name a checkpoint.")
+        return cls(entrant.learner.network, entrant.details["training"])
+
+    def untrained(self) -> "Inspector":
+        return Inspector(untrained_twin(self.network, self._training, seed=0), self._training)
+
+    def read(
+        self,
+        episode: Episode,
+        query: int = 0,
+        names: Iterable[str] | None = None,
+        *,
+        answer: Words | None = None,
+    ) -> dict[str, Activation]:
+        """While the decoder reads `answer`, or else the query's target."""
+        case = self._case(episode, query)
+        for colour in set(answer or ()).difference(self.network.vocabulary.colours):
+            raise UserError(f"The answer has the colour {colour!r}, which this network lacks.")
+        batch = Batch(self.network, [case], None if answer is None else [tuple(answer)])
+        names = self.names if names is None else [names] if isinstance(names, str) else names
+        found, _ = batch.read(names)
+        return {name: _aligned(batch, name, values) for name, values in found.items()}
+
+    def answer(
+        self, episode: Episode, query: int = 0, replace: Mapping[str, Replacement] | None = None
+    ) -> Words | NoAnswer:
+        """The greedy answer. Each replacement is called at every step, with the tokens so far."""
+        case, target = self._case(episode, query), self.network.target
+        answer: Words = ()
+        for _ in range(Condition("", "").cap_for([episode]) + 1):
+            batch = Batch(self.network, [case], [answer])
+            edits: dict[str, Edit] = {
+                name: partial(_replaced, batch, name, change)
+                for name, change in (replace or {}).items()
+            }
+            symbol = int(batch.run(edits).logits[0, len(answer)].argmax())
+            if symbol >= target.start:
+                return answer if symbol == target.end else NoAnswer("special_token")
+            answer += (target.names[symbol],)
+        return NoAnswer(CAPPED)
+
+    def _case(self, episode: Episode, query: int) -> Case:
+        if query not in range(len(episode.queries)):
+            raise UserError(f"query is {query!r}. Give an index below {len(episode.queries)}.")
+        return Case(NetworkLearner(self.network).respell(episode, "this network"), query)
+
+
+def _aligned(batch: Batch, name: str, rows: Tensor) -> Activation:
+    """Its values are a view of `rows`."""
+    site = batch.sites[name]
+    (tokens,), (seen,) = batch.tokens(site.layout), batch.tokens(site.seen)
+    return Activation(rows[0, ..., : len(tokens), : len(seen) or None], tokens, seen)
+
+
+def _replaced(batch: Batch, name: str, change: Replacement, rows: Tensor) -> Tensor:
+    rows = rows.clone()
+    activation = _aligned(batch, name, rows)
+    new: object = change(activation)
+    if not isinstance(new, Tensor) or new.shape != activation.values.shape:
+        found = tuple(new.shape) if isinstance(new, Tensor) else type(new).__name__
+        raise UserError(
+            f"The replacement for {name!r} must return a tensor of the shape "
+            f"{tuple(activation.values.shape)}, but returned {found}."
+        )
+    activation.values.copy_(new.clone())
+    return rows

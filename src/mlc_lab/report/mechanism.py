@@ -1,0 +1,111 @@
+"""Level 3 of the report: the findings of `mlc-inspect`, with correlation and cause kept apart."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mlc_lab.evidence.results import SUMMARY, Result
+from mlc_lab.evidence.tables import Row
+from mlc_lab.report.mechanism_figures import TITLES
+from mlc_lab.report.mechanism_files import FINDINGS, notes_of, table_of, verdict
+from mlc_lab.report.sections import Labels
+from mlc_lab.report.side_tables import Table, percent, with_interval
+
+
+class Evidence(NamedTuple):
+    title: str
+    meaning: str
+
+
+EVIDENCE = {
+    "correlation": Evidence(
+        "Correlation",
+        "What can be read from it, and where its heads look. It may make no use of either.",
+    ),
+    "cause": Evidence("Cause", "What happens to its answers when its activations are changed."),
+    "input": Evidence(
+        "Input only", "Which support pairs its answers rest on. This says nothing of its inside."
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """The folders of `mlc-inspect` that agree on their episodes, under the report's labels."""
+
+    title: str
+    name: str
+    findings: Sequence[Row]
+    """With their verdicts."""
+    estimates: Mapping[str, Sequence[Row]]
+    accuracies: Sequence[Row]
+    notes: Sequence[tuple[str, str]]
+
+    @property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys(row["model"] for row in self.accuracies))
+
+    @property
+    def conditions(self) -> list[str]:
+        return list(dict.fromkeys(row["condition"] for row in self.accuracies))
+
+    def analyses(self, evidence: str) -> list[str]:
+        found = {row["analysis"] for row in self.findings if row["evidence"] == evidence}
+        return [analysis for analysis in TITLES if analysis in found]
+
+    def of(self, analysis: str, condition: str, model: str) -> list[Row]:
+        key = analysis, condition, model
+        return [r for r in self.findings if (r["analysis"], r["condition"], r["model"]) == key]
+
+    def accuracy_table(self) -> Table:
+        cells = {
+            (row["model"], row["condition"]): _with_interval(row, "accuracy")
+            for row in self.accuracies
+        }
+        rows = [[m, *(cells.get((m, c), "") for c in self.conditions)] for m in self.models]
+        return Table("accuracy", "Accuracy on these queries", ["", *self.conditions], rows)
+
+    def table(self, analysis: str) -> Table:
+        own = [row for row in self.findings if row["analysis"] == analysis]
+        questions = list(dict.fromkeys(row["question"] for row in own))
+        rows = [
+            [
+                *(row["question"], row["model"], row["condition"], row["where"], row["control"]),
+                *(row["verdict"], row["episodes"], _with_interval(row, "value")),
+                *(percent(row["control_value"]), percent(row["untrained_value"])),
+            ]
+            for row in sorted(own, key=lambda row: questions.index(row["question"]))
+        ]
+        header = ["question", "model", "condition", "where", "hardest control", "verdict"]
+        header += ["episodes", "share (95% interval)", "control", "untrained"]
+        return Table(analysis, f"The findings of {analysis}", header, rows, text_columns=6)
+
+
+def merge(results: Sequence[Result], labels: Labels, title: str, name: str) -> Inspection:
+    def merged(file: str) -> list[Row]:
+        """What several folders hold of one model and condition counts once."""
+        groups: dict[tuple[str, ...], list[Row]] = {}
+        for result in results:
+            own: dict[tuple[str, ...], list[Row]] = {}
+            for row in result.table(file) if file == SUMMARY else table_of(result, file):
+                # The summary's means over seeds belong to no one network.
+                if row["model"] in result.run["models"]:
+                    row["model"] = labels.of(result, row["model"])
+                    key = tuple(row.get(k, "") for k in ("model", "condition", "analysis"))
+                    own.setdefault(key, []).append(row)
+            groups |= own
+        return [row for rows in groups.values() for row in rows]
+
+    notes = {(labels.of(r, model), note): None for r in results for model, note in notes_of(r)}
+    return Inspection(
+        title,
+        name,
+        findings=[row | {"verdict": verdict(row)} for row in merged(FINDINGS)],
+        estimates={analysis: rows for analysis in TITLES if (rows := merged(f"{analysis}.csv"))},
+        accuracies=merged(SUMMARY),
+        notes=list(notes),
+    )
+
+
+def _with_interval(row: Row, column: str) -> str:
+    return with_interval(*(float(row[key]) for key in (column, "ci_low", "ci_high")))

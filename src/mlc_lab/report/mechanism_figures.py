@@ -1,0 +1,205 @@
+"""The figure of each analysis of `mlc-inspect`, from the rows of its table."""
+
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from mlc_lab.evidence.tables import Row
+from mlc_lab.plots.palette import COLOURS, Style
+from mlc_lab.plots.profiles import Share, draw_level, draw_profile, label_places
+
+TITLES = {
+    "decode": "Labels that a linear classifier reads rightly (correlation)",
+    "attention": "Each head's attention that falls on the target (correlation)",
+    "ablate": "Right answers that are lost without a head (cause)",
+    "patch": "Whole answers that follow the changed grammar (cause)",
+    "attribute": "Answers that change when a support pair is left out (input only)",
+}
+_GREY = "#666666"
+_TRAINED = Style(_GREY, "o")
+_UNTRAINED = Style(_GREY, "s", "--", is_control=True)
+_LEVELS = {
+    "nothing": Style(_GREY, "", ":", is_control=True),
+    "everything": Style(_GREY, "", "--", is_control=True),
+}
+_CHOSEN = ("chosen heads", "random heads", "untrained")
+_OVERVIEW = "the chosen heads together"
+
+
+def analysis_figure(analysis: str, rows: Sequence[Row]) -> Figure:
+    figure, legend = _DRAWINGS[analysis](rows)
+    figure.suptitle(f"{TITLES[analysis]}, with 95% intervals", fontsize="medium")
+    lines = [
+        Line2D(
+            [], [], color=s.colour, marker=s.marker, ls=s.line, mfc="none" if s.is_control else None
+        )
+        for s in legend.values()
+    ]
+    columns = max(2, int(figure.get_figwidth() / 1.6))
+    box = figure.legend(
+        lines, [" "] * len(lines), loc="outside lower center", ncols=columns, frameon=False
+    )
+    for text, label in zip(box.get_texts(), legend, strict=True):
+        text.set(text=label, parse_math=False, fontsize="small")
+    return figure
+
+
+def _decode(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
+    styles = {
+        "trained": _TRAINED,
+        "untrained": _UNTRAINED,
+        "shuffled labels": Style(_GREY, "", ":", is_control=True),
+    }
+    return _by_condition(rows, styles, width=1.7, size=3.5)
+
+
+def _attention(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
+    styles = {
+        "uniform attention": Style(_GREY, "_", "", is_control=True),
+        "untrained": _UNTRAINED._replace(line=""),
+        "trained": _TRAINED._replace(line=""),
+    }
+    return _by_condition(rows, styles, width=4.4, size=3)
+
+
+def _by_condition(
+    rows: Sequence[Row], styles: Mapping[str, Style], width: float, size: float
+) -> tuple[Figure, dict[str, Style]]:
+    """A panel for each model and question, and a colour for each condition."""
+    colours = _colours(rows, "condition")
+    figure, panels = _grid([row for row in rows if row["series"] in styles], "question", width)
+    for axes, own in panels:
+        places = _label(axes, own)
+        for shift, (condition, colour) in zip(_shifts(colours), colours.items(), strict=True):
+            for series, style in styles.items():
+                shares = _shares(_where(own, condition=condition, series=series), places)
+                draw_profile(axes, shares, style._replace(colour=colour), shift=shift, size=size)
+    return figure, {**styles, **{c: Style(colour, "") for c, colour in colours.items()}}
+
+
+def _ablate(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
+    styles = {
+        "one head": _TRAINED._replace(line=""),
+        "chosen heads": Style(_GREY, "D", ""),
+        "random heads": Style(_GREY, "x", "", is_control=True),
+        "untrained": _UNTRAINED._replace(line=""),
+    }
+    alone = [
+        row | {"question": f"{row['question']} (choosing half)"}
+        for row in _where(rows, series="one head")
+    ]
+    together = [
+        row | {"question": _OVERVIEW, "site": row["question"]}
+        for row in rows
+        if row["series"] in _CHOSEN
+    ]
+    return _by_condition([*alone, *together], styles, width=2.8, size=3)
+
+
+def _patch(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
+    whole = [
+        row | {"panel": f"{row['question'].partition(':')[0]} changed, {row['condition']}"}
+        for row in rows
+        if row["question"].endswith("whole answer")
+    ]
+    colours = _colours(_where(whole, series="trained"), "part")
+    controls = {
+        "trained": _TRAINED,
+        "random place": Style(_GREY, "x", "", is_control=True),
+        "untrained": _UNTRAINED._replace(line=""),
+    }
+    figure, panels = _grid(whole, "panel", width=3.2)
+    for axes, own in panels:
+        places = _label(axes, [row | {"part": ""} for row in _where(own, series="trained")])
+        for shift, (group, colour) in zip(_shifts(colours), colours.items(), strict=True):
+            for series, style in controls.items():
+                marks = [row | {"part": ""} for row in _where(own, series=series, part=group)]
+                draw_profile(
+                    axes, _shares(marks, places), style._replace(colour=colour), shift=shift
+                )
+        for row in own:
+            if row["series"] in _LEVELS:
+                draw_level(axes, _share(row), _LEVELS[row["series"]])
+    return figure, {
+        **{g: Style(colour, "") for g, colour in colours.items()},
+        **controls,
+        **_LEVELS,
+    }
+
+
+def _attribute(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
+    colours = _colours(rows, "model")
+    marks = [row | {"learner": row["model"], "model": "", "site": row["part"]} for row in rows]
+    figure, panels = _grid(marks, "condition", width=3.2, height=2.4)
+    styles = {model: Style(colour, "o", "") for model, colour in colours.items()}
+    for axes, own in panels:
+        places = _label(axes, own)
+        for shift, (model, style) in zip(_shifts(colours), styles.items(), strict=True):
+            draw_profile(axes, _shares(_where(own, learner=model), places), style, shift=shift)
+    return figure, styles
+
+
+_DRAWINGS: dict[str, Callable[[Sequence[Row]], tuple[Figure, dict[str, Style]]]] = {
+    "decode": _decode,
+    "attention": _attention,
+    "ablate": _ablate,
+    "patch": _patch,
+    "attribute": _attribute,
+}
+
+
+def _grid(
+    rows: Sequence[Row], column: str, width: float, height: float = 1.9
+) -> tuple[Figure, list[tuple[Axes, list[Row]]]]:
+    """A row of panels for each model, and the rows of the table that belong in each panel."""
+    models, titles = _distinct(rows, "model") or [""], _distinct(rows, column) or [""]
+    size = max(7, 0.8 + width * len(titles)), 1.1 + height * len(models)
+    figure, panels = Figure(figsize=size, layout="constrained"), []
+    grid = figure.subplots(len(models), len(titles), squeeze=False)
+    for model, line in zip(models, grid, strict=True):
+        for title, axes in zip(titles, line, strict=True):
+            if model == models[0]:
+                wrapped = textwrap.fill(title, int(13 * width))
+                axes.set_title(wrapped, fontsize="small", parse_math=False)
+            if own := _where(rows, model=model, **{column: title}):
+                panels.append((axes, own))
+            else:
+                axes.set(xticks=(), yticks=(), frame_on=False)
+                axes.text(0.5, 0.5, "not measured", ha="center", color=_GREY, fontsize="small")
+        line[0].set_ylabel(model, parse_math=False)
+    return figure, panels
+
+
+def _label(axes: Axes, rows: Sequence[Row]) -> list[tuple[str, str]]:
+    places = list(dict.fromkeys((row["site"], row["part"]) for row in rows))
+    label_places(axes, [re.sub(r"\.(residual|pattern|heads)$", "", site) for site, _ in places])
+    return places
+
+
+def _shares(rows: Iterable[Row], places: Sequence[tuple[str, str]]) -> dict[float, Share]:
+    return {places.index((row["site"], row["part"])): _share(row) for row in rows}
+
+
+def _share(row: Row) -> Share:
+    return Share(*(float(row[key]) for key in ("value", "ci_low", "ci_high")))
+
+
+def _where(rows: Iterable[Row], **cells: str) -> list[Row]:
+    return [row for row in rows if all(row[key] == cell for key, cell in cells.items())]
+
+
+def _distinct(rows: Iterable[Row], column: str) -> list[str]:
+    return list(dict.fromkeys(row[column] for row in rows))
+
+
+def _colours(rows: Iterable[Row], column: str) -> dict[str, str]:
+    return {name: COLOURS[i % len(COLOURS)] for i, name in enumerate(_distinct(rows, column))}
+
+
+def _shifts(series: Mapping[str, str]) -> Iterator[float]:
+    """So that marks at one place do not hide each other."""
+    return (0.5 * ((index + 0.5) / len(series) - 0.5) for index in range(len(series)))
