@@ -24,6 +24,8 @@ def draw_profile(
     size: float = 4,
 ) -> None:
     """A mark at each place. Controls go without intervals."""
+    if not shares:
+        return
     xs = [place + shift for place in shares]
     if not style.is_control:
         lows, highs = [s.low for s in shares.values()], [s.high for s in shares.values()]
@@ -49,12 +51,14 @@ def label_places(axes: Axes, places: Sequence[str]) -> None:
     """Neighbours with one name, such as the heads of a layer, share a label and a band."""
     starts = [i for i, name in enumerate(places) if not i or name != places[i - 1]]
     spans = list(zip(starts, [*starts[1:], len(places)], strict=True))
+    is_crowded = len(spans) > 14
     axes.set_xticks(
         [(start + end - 1) / 2 for start, end in spans],
         [places[start] for start in starts],
-        rotation=40,
+        rotation=90 if is_crowded else 40,
         rotation_mode="anchor",
         ha="right",
+        va="center" if is_crowded else "top",
         fontsize="x-small",
         parse_math=False,
     )
