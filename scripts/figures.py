@@ -11,6 +11,7 @@ from mlc_lab.evidence.results import Result
 from mlc_lab.plots.curves import draw_accuracy_against_time, draw_held_out_accuracy, draw_loss
 from mlc_lab.report.figures import experiment_figure
 from mlc_lab.report.images import save
+from mlc_lab.report.mechanism_figures import TITLES, analysis_figure
 from mlc_lab.report.overview import overview_figure
 from mlc_lab.report.structure_figure import structure_figure
 
@@ -45,6 +46,9 @@ def _figures(results: Path) -> Iterator[tuple[str, Figure]]:
         analysis.table(f"{name}.csv") for name in ("overlap", "distributions", "accuracy_by_group")
     )
     yield "structure", structure_figure(*tables)
+    inspected = Result(results / "mechanism")
+    for name in TITLES:
+        yield name, analysis_figure(name, inspected.table(f"{name}.csv"))
     yield "accuracy_against_time", _accuracy_against_time(results)
 
 

@@ -11,6 +11,7 @@ from mlc_lab.scripts.eval.score import main as score
 
 import mlc_lab
 import mlc_lab.experiments
+import mlc_lab.mechanism
 import mlc_lab.models
 from mlc_lab.base.provenance import file_hash
 
@@ -38,7 +39,8 @@ def test_shipped_results_are_those_of_the_shipped_checkpoints(root):
     )
     hashes = {name: file_hash(root / "out_models" / f"{name}.pt") for name in MODELS}
     runs = [*root.glob("results/suite/*/run.json"), root / "results/benchmark_analysis/run.json"]
-    assert len(runs) == 17
+    runs.append(root / "results/mechanism/run.json")
+    assert len(runs) == 18
     for run in runs:
         models = json.loads(run.read_text())["models"]
         assert {name: models[name]["identity"]["sha256"] for name in MODELS} == hashes
@@ -77,6 +79,7 @@ def test_figures_are_redrawn_from_the_results(root):
         "eval.battery --preview --probes swap_span --exclude none",
         "eval.sweep --preview --sweep nprims --exclude none",
         "eval.report --help",
+        "eval.inspect --help",
         "generate --data_dir d --nsamp_train 2 --nsamp_val 2",
     ],
 )
@@ -90,9 +93,10 @@ def test_what_needs_no_network_does_not_import_torch(command):
 
 def test_the_public_names():
     assert " ".join(mlc_lab.__all__) == "Example Learner NoAnswer Task UserError Vocabulary Words"
-    assert " ".join(mlc_lab.models.__all__) == "Architecture ModelConfig padded"
+    assert " ".join(mlc_lab.models.__all__) == "Architecture HookPoint ModelConfig Site padded"
+    assert " ".join(mlc_lab.mechanism.__all__) == "Activation Inspector Token"
     assert " ".join(mlc_lab.experiments.__all__) == (
-        "Drawing DryRun LanguageOptions Result battery consistency episode_figure human "
+        "Drawing DryRun LanguageOptions Result battery consistency episode_figure human inspect "
         "sample_probe sample_sweep structure suite sweep validation write_report"
     )
 

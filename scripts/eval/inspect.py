@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from ..command_line import Parser, print_table, whole_number
 from . import evaluating
-from .design_commands import _read_probe_file
 
 if TYPE_CHECKING:
     from mlc_lab.evidence.results import Result
@@ -86,9 +85,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _probes(args: argparse.Namespace) -> list[Any]:
     """Without --probes, all of a file's."""
-    from mlc_lab.designs.probes import read_probes
+    from mlc_lab.designs.probes import read_probe_file, read_probes
 
-    own = read_probes(_read_probe_file(args.probe_file)) if args.probe_file else {}
+    own = read_probes(read_probe_file(args.probe_file)) if args.probe_file else {}
     names = dict.fromkeys(args.probes or own)
     return [own[name].model_dump() if name in own else name for name in names]
 
@@ -114,7 +113,8 @@ def _print_findings(result: "Result") -> None:
         if rows:
             print(f"\n{analysis}: {title}")
             print_table((*header, "untrained", "where"), rows, text_columns=4)
-    print("\nshown: its lead over the control and the untrained network is above 0, at 95%.")
+    if findings:
+        print("\nshown: the 95% intervals of its leads over the controls lie above 0.")
     for model, note in notes_of(result):
         print(f"{model}: {note}.")
 

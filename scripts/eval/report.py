@@ -11,6 +11,7 @@ from . import evaluating
 
 if TYPE_CHECKING:
     from mlc_lab.evidence.results import Result
+    from mlc_lab.report.mechanism import Inspection
     from mlc_lab.report.writing import Report
 
 _WORDS = ("holds", "unclear", "fails")
@@ -103,8 +104,24 @@ def _print(report: "Report") -> None:
         ]
         for chapter in report.chapters
     ]
-    print_table([" / ".join(_WORDS), *report.learners], rows, text_columns=1)
+    if rows:
+        print_table([" / ".join(_WORDS), *report.learners], rows, text_columns=1)
+    for inspection in report.inspections:
+        _print_inspection(inspection)
     print(f"\nOpen {report.page}")
+
+
+def _print_inspection(inspection: "Inspection") -> None:
+    asked = Counter((row["evidence"], row["model"]) for row in inspection.findings)
+    shown = Counter(
+        (row["evidence"], row["model"]) for row in inspection.findings if row["verdict"] == "shown"
+    )
+    rows = [
+        [kind, *(f"{shown[kind, m]} of {asked[kind, m]}" for m in inspection.models)]
+        for kind in dict.fromkeys(kind for kind, _ in asked)
+    ]
+    print()
+    print_table([f"{inspection.title}: shown", *inspection.models], rows, text_columns=1)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Unpack
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.data.datasets import BENCHMARK
 from mlc_lab.data.episodes import Episode
+from mlc_lab.designs.built_in import built_in_sweeps
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.designs.sweeps import read_sweep, sweep_conditions
 from mlc_lab.evidence.evaluation import Experiment, Findings
@@ -17,7 +18,6 @@ from mlc_lab.experiments.designed import (
     EPISODES,
     Definition,
     Drawing,
-    _built_in,
     battery_conditions,
 )
 from mlc_lab.experiments.running import Models, Options, Run, check_count, first_episodes
@@ -58,9 +58,11 @@ def inspect(
     designed = _designed(probes, cells, sweeps or {}, drawing)
     groups = {Condition(EXPERIMENT, VALIDATION): first_episodes(data, episodes)}
     run = Run(models, out_dir, **options)
-    for label, condition in designed.items():
-        (sample,) = drawing.sample([condition], episodes, run.seed, run.names.for_sampling).values()
-        groups[replace(condition, experiment=EXPERIMENT, label=label)] = sample.episodes
+    records = {}
+    for label, own in designed.items():
+        (sample,) = drawing.sample([own], episodes, run.seed, run.names.for_sampling).values()
+        condition = replace(own, experiment=EXPERIMENT, label=label)
+        groups[condition], records[condition] = sample.episodes, sample.record
     groups = {c: run.names.given_to(_shortened(e, queries) for e in g) for c, g in groups.items()}
     check_request(run.entrants, list(groups.values()), named)
 
@@ -80,6 +82,7 @@ def inspect(
             groups,
             # One key each, so that a folder refuses a run that would drop an analysis.
             design=dict.fromkeys((EXPERIMENT, *chosen), True),
+            records=records,
             analyse=analyse,
             further_queries=left_out * ("attribute" in chosen),
         )
@@ -102,7 +105,7 @@ def _designed(
     conditions = {c.label: c for c in battery_conditions(probes, drawing)} if probes else {}
     if VALIDATION in conditions:
         raise UserError(f"A probe is named {VALIDATION!r}, like the first condition. Rename it.")
-    built_in = _built_in("sweep").SWEEPS
+    built_in = built_in_sweeps()
     for taken in sweeps.keys() & built_in.keys():
         raise UserError(f"2 sweeps are named {taken!r}. Rename yours.")
     for cell in [cells] if isinstance(cells, str) else cells:
@@ -115,9 +118,9 @@ def _cell(cell: str, definitions: Mapping[str, Definition], drawing: Drawing) ->
     if not equals:
         raise UserError(f"{cell!r} names no cell. Give SWEEP=VALUE, as in length_x=10.")
     sweep = read_sweep(definitions, name)
-    is_past_end = sweep.max_len and value.isdecimal() and int(value) > sweep.max_len
     values = [str(own.get("value")) for own in sweep.cells]
     if value not in values:
         raise UserError(f"The sweep {name!r} has no cell {value!r}. It has {', '.join(values)}.")
+    is_past_end = sweep.max_len and value.isdecimal() and int(value) > sweep.max_len
     conditions = sweep_conditions(name, sweep, drawing.layers, int(value) if is_past_end else None)
     return next(condition for condition in conditions if condition.label == value)

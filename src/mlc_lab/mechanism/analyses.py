@@ -20,7 +20,7 @@ from mlc_lab.mechanism.passes import Batch, sites_of
 from mlc_lab.mechanism.patch import patch
 from mlc_lab.mechanism.store import Address, Piece, Store
 from mlc_lab.mechanism.subjects import Subject
-from mlc_lab.mechanism.tokens import cases_of, true_parse
+from mlc_lab.mechanism.tokens import cases_of
 from mlc_lab.mechanism.untrained import first_run, untrained_twin
 from mlc_lab.models.learner import NetworkLearner
 
@@ -77,7 +77,7 @@ def obstacle(analysis: str, entrant: Entrant, episodes: Sequence[Episode]) -> st
         if episode.grammar is None:
             return f"{episode.where} has no grammar, so the true parse of its queries is unknown"
         for pair in (*episode.support, *episode.queries):
-            if true_parse(episode.grammar, pair) is None:
+            if not episode.grammar.gives([pair]):
                 return f"the grammar of {episode.where} does not give its pair '{pair}'"
     if len(episodes) < _FEWEST_EPISODES:
         return (

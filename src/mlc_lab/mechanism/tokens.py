@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from mlc_lab.data.episodes import Episode
 from mlc_lab.grammar.examples import Example, Words
-from mlc_lab.grammar.grammars import Grammar, NoParseError, TooLongError
 from mlc_lab.grammar.trees import Node
 from mlc_lab.models.sites import Layout
 
@@ -54,19 +53,10 @@ def cases_of(episodes: Sequence[Episode]) -> list[Case]:
     ]
 
 
-def true_parse(grammar: Grammar | None, example: Example) -> Node | None:
-    """None unless the grammar gives this output for this input."""
-    try:
-        if grammar and grammar.interpret(example.input) == example.output:
-            return grammar.parse(example.input)
-    except (NoParseError, TooLongError):
-        pass
-    return None
-
-
 class Alignment:
     """The tokens of one case, while the network reads `answer` as its own.
 
+    >>> from mlc_lab.grammar.grammars import Grammar
     >>> grammar = Grammar.from_rules(["a -> A", "b -> B", "u1 f u2 -> [u2] [u1]"])
     >>> case = Case(Episode((), (Example(("a", "f", "b"), ("B", "A")),), grammar), 0)
     >>> [(t.text, t.node and str(t.node.rule)) for t in Alignment(case, ("B", "A")).answer]
@@ -122,7 +112,8 @@ class Alignment:
     def _parsed(self, example: Example, pair: int | None = None) -> tuple[list[Token], list[Token]]:
         words: list[tuple[Node, ...]] = [()] * len(example.input)
         colours: list[tuple[Node, ...]] = [()] * len(example.output)
-        root = true_parse(self._case.episode.grammar, example)
+        grammar = self._case.episode.grammar
+        root = grammar.parse(example.input) if grammar and grammar.gives([example]) else None
         # Children come after their parent, which so keeps only the tokens of its own rule.
         for path in _paths((root,)) if root else ():
             node = path[-1]

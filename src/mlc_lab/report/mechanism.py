@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mlc_lab.evidence.marks import model_of
 from mlc_lab.evidence.results import SUMMARY, Result
 from mlc_lab.evidence.tables import Row
 from mlc_lab.report.mechanism_figures import TITLES
@@ -20,7 +21,7 @@ class Evidence(NamedTuple):
 EVIDENCE = {
     "correlation": Evidence(
         "Correlation",
-        "What can be read from it, and where its heads look. It may make no use of either.",
+        "What can be read from a network, and where its heads look. It may use neither.",
     ),
     "cause": Evidence("Cause", "What happens to its answers when its activations are changed."),
     "input": Evidence(
@@ -54,8 +55,13 @@ class Inspection:
         return [analysis for analysis in TITLES if analysis in found]
 
     def of(self, analysis: str, condition: str, model: str) -> list[Row]:
-        key = analysis, condition, model
-        return [r for r in self.findings if (r["analysis"], r["condition"], r["model"]) == key]
+        """Seeds are different networks, so each keeps its own findings."""
+        return [
+            row
+            for row in self.findings
+            if (row["analysis"], row["condition"]) == (analysis, condition)
+            and model in (row["model"], model_of(row["model"]))
+        ]
 
     def accuracy_table(self) -> Table:
         cells = {

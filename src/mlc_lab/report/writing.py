@@ -22,12 +22,15 @@ from mlc_lab.evidence.marks import seed_groups
 from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.summaries import summarise
 from mlc_lab.evidence.tables import as_csv
-from mlc_lab.report import hierarchy
+from mlc_lab.report import hierarchy, mechanism
 from mlc_lab.report.failures import Failures
 from mlc_lab.report.figures import experiment_figure
 from mlc_lab.report.hierarchy import Outcome, Test
 from mlc_lab.report.images import render
 from mlc_lab.report.latex import latex_table
+from mlc_lab.report.mechanism import Inspection
+from mlc_lab.report.mechanism_figures import TITLES, analysis_figure
+from mlc_lab.report.mechanism_files import is_inspection
 from mlc_lab.report.sections import Labels, Section, group_into_sections, load
 from mlc_lab.report.side_tables import Table, side_tables, with_interval
 from mlc_lab.report.structure_figure import structure_figure
@@ -52,6 +55,7 @@ class Report:
     page: Path
     learners: Sequence[str]
     chapters: Sequence[Chapter]
+    inspections: Sequence[Inspection] = ()
 
 
 def write_report(
@@ -72,7 +76,8 @@ def write_report(
     named = named or list(labels.models)
     learners = list(seed_groups(named))
     chapters: list[Chapter] = []
-    for section in tqdm(group_into_sections(opened), "Report", leave=False, disable=None):
+    scored = [result for result in opened if not is_inspection(result)]
+    for section in tqdm(group_into_sections(scored), "Report", leave=False, disable=None):
         episodes, rows = load(section, labels)
         if not rows:
             continue
@@ -98,13 +103,19 @@ def write_report(
             )
         )
         browsed.add(section.title, episodes, rows, named)
-    if not chapters:
+    inspections = _inspections(opened, labels, [chapter.name for chapter in chapters])
+    inspection_images = {own.name: _add_inspection(files, own) for own in inspections}
+    if not chapters and not inspections:
         raise UserError("No model has finished in these folders. Run their commands again.")
     validations = [c.tests[0].outcomes for c in chapters if c.section.experiment == "validation"]
     baselines = {model: own for outcomes in validations[::-1] for model, own in outcomes.items()}
     files |= _table_files(chapters, learners, baselines)
     files[PAGE] = _render_page(
         chapters=chapters,
+        inspections=inspections,
+        inspection_images=inspection_images,
+        evidence=mechanism.EVIDENCE,
+        titles=TITLES,
         learners=learners,
         models=labels.models,
         baselines=baselines,
@@ -122,7 +133,7 @@ def write_report(
     for name in set(earlier) - files.keys():
         if (folder / name).resolve().is_relative_to(folder.resolve()):
             (folder / name).unlink(missing_ok=True)
-    return Report(folder / PAGE, learners, chapters)
+    return Report(folder / PAGE, learners, chapters, inspections)
 
 
 def check_request(
@@ -177,6 +188,27 @@ def _structure(section: Section, name: str, files: dict[str, bytes]) -> dict[str
             }
             return {f"{name}.structure": structure_figure(*tables.values())}
     return {}
+
+
+def _inspections(results: Sequence[Result], labels: Labels, taken: list[str]) -> list[Inspection]:
+    inspections = []
+    for section in group_into_sections(list(filter(is_inspection, results))):
+        taken.append(_unused_name(section.title, taken))
+        inspections.append(mechanism.merge(section.results, labels, section.title, taken[-1]))
+    return [inspection for inspection in inspections if inspection.accuracies]
+
+
+def _add_inspection(files: dict[str, bytes], inspection: Inspection) -> dict[str, str]:
+    """Returns the figure of each analysis, as an address for the page."""
+    name, images = inspection.name, {}
+    for analysis, rows in inspection.estimates.items():
+        files[f"figures/{name}.{analysis}.csv"] = as_csv(rows)
+        images[analysis] = _add_figure(files, f"{name}.{analysis}", analysis_figure(analysis, rows))
+    for table in (inspection.accuracy_table(), *map(inspection.table, inspection.estimates)):
+        text = latex_table(table.header, table.rows, table.text_columns)
+        files[f"tables/{name}.{table.name}.tex"] = text.encode()
+    files[f"tables/{name}.findings.csv"] = as_csv(inspection.findings)
+    return images
 
 
 def _add_figure(files: dict[str, bytes], name: str, figure: Figure) -> str:
