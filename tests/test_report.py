@@ -130,6 +130,10 @@ def test_other_episodes_are_kept_apart_and_old_or_zipped_folders_open(written):
     assert not Path("out/figures/validation_2.png").exists()
 
 
+def test_level_3_is_not_tested_without_an_inspection(written):
+    assert "Not tested. Answers alone cannot show this" in (written / "out/index.html").read_text()
+
+
 @pytest.mark.parametrize(
     ("arguments", "part"),
     [

@@ -114,7 +114,7 @@ def _print_findings(result: "Result") -> None:
             print(f"\n{analysis}: {title}")
             print_table((*header, "untrained", "where"), rows, text_columns=4)
     if findings:
-        print("\nshown: the 95% intervals of its leads over the controls lie above 0.")
+        print("\nshown: above the highest control and the untrained network, at 95%.")
     for model, note in notes_of(result):
         print(f"{model}: {note}.")
 

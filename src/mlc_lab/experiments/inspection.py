@@ -44,7 +44,7 @@ def inspect(
 ) -> Result:
     """`mlc-inspect`. `data` is its `--validation`, and `sweeps` the content of a `--sweep-file`."""
     from mlc_lab.mechanism.analyses import ANALYSES, Material, check_request, run_analyses
-    from mlc_lab.mechanism.store import Store, clear_waiting_pieces
+    from mlc_lab.mechanism.store import Store, tidy
 
     check_count("episodes", episodes)
     check_count("queries", queries)
@@ -87,7 +87,7 @@ def inspect(
             further_queries=left_out * ("attribute" in chosen),
         )
     )
-    clear_waiting_pieces(run.out_dir)
+    tidy(result)
     return result
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.text import read_text, stored
+from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.tables import as_csv, read_csv
 from mlc_lab.report.mechanism_files import ANSWERS, FINDINGS, FORMAT_VERSION, INDEX, read_index
 
@@ -118,8 +119,11 @@ class Store:
         return self._folder / _WAITING / f"{self._key(address)}.json"
 
 
-def clear_waiting_pieces(folder: Path) -> None:
-    shutil.rmtree(folder / _WAITING, ignore_errors=True)
+def tidy(result: Result) -> None:
+    """Once the folder is complete: the waiting pieces, and zipped copies that are now outdated."""
+    shutil.rmtree(result.path / _WAITING, ignore_errors=True)
+    for name in result.run["more_files"]:
+        (result.path / f"{name}.gz").unlink(missing_ok=True)
 
 
 def _file_names(address: Address) -> tuple[str, str, str]:

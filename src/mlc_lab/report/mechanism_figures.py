@@ -16,7 +16,7 @@ TITLES = {
     "decode": "Labels that a linear classifier reads rightly (correlation)",
     "attention": "Each head's attention that falls on the target (correlation)",
     "ablate": "Right answers that are lost without a head (cause)",
-    "patch": "Whole answers that follow the changed grammar (cause)",
+    "patch": "Answers that follow the changed grammar (cause)",
     "attribute": "Answers that change when a support pair is left out (input only)",
 }
 _GREY = "#666666"
@@ -102,7 +102,10 @@ def _ablate(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
 
 def _patch(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
     whole = [
-        row | {"panel": f"{row['question'].partition(':')[0]} changed, {row['condition']}"}
+        row
+        | {
+            "panel": f"{row['question'].partition(':')[0]} changed, {row['condition']}: whole answers"
+        }
         for row in rows
         if row["question"].endswith("whole answer")
     ]
