@@ -19,7 +19,7 @@ from mlc_lab.mechanism import Inspector, analyses
 from mlc_lab.models.checkpoints import Checkpoint, write_checkpoint
 
 ARCHITECTURE = f"{hand_built.__file__}:LookUp"
-HOSTILE = "<script>window.ran=1</script>$x_"
+HOSTILE = "<script>window.ran</script>$x_"
 
 
 def save_episodes(path, episodes):
@@ -53,6 +53,7 @@ def test_the_known_mechanism_reaches_the_report_with_cause_apart_from_correlatio
     shown = {(r["evidence"], r["where"]) for r in rows if r["verdict"] == "shown"}
     assert {("correlation", "glance.pattern 0"), ("cause", "meanings, word in query")} < shown
     assert not any("glance" in where for evidence, where in shown if evidence == "cause")
+    assert ",-0." in Path("report/tables/mechanism.findings.csv").read_text()
     page = Path("report/index.html").read_text()
     correlation, cause = re.split('<h3 id="mechanism-', page)[1:3]
     assert "glance.pattern 0" in correlation

@@ -15,7 +15,14 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.base.text import read_text, stored
 from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.tables import as_csv, read_csv
-from mlc_lab.report.mechanism_files import ANSWERS, FINDINGS, FORMAT_VERSION, INDEX, read_index
+from mlc_lab.report.mechanism_files import (
+    ANSWERS,
+    FINDINGS,
+    FORMAT_VERSION,
+    INDEX,
+    read_index,
+    with_signed_leads,
+)
 
 _WAITING = ".analyses"
 
@@ -96,7 +103,7 @@ class Store:
                 )
             for row in read_csv(path):
                 address = Address(*(row.pop(field) for field in Address._fields))
-                by_address.setdefault((name, address), []).append(row)
+                by_address.setdefault((name, address), []).append(with_signed_leads(row))
         for entry in index["pieces"]:
             address = Address(*(entry[field] for field in Address._fields))
             if entry["key"] == self._key(address):

@@ -102,10 +102,7 @@ def _ablate(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
 
 def _patch(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
     whole = [
-        row
-        | {
-            "panel": f"{row['question'].partition(':')[0]} changed, {row['condition']}: whole answers"
-        }
+        row | {"panel": f"{row['question'].replace(':', ' changed:')}, {row['condition']}"}
         for row in rows
         if row["question"].endswith("whole answer")
     ]

@@ -41,6 +41,11 @@ def table_of(result: Result, name: str) -> list[Row]:
     return result.table(name) if name in read_index(result.path)["sha256"] else []
 
 
+def with_signed_leads(row: Row) -> dict[str, object]:
+    """For writing a row again: as text, a negative number would be escaped like a formula."""
+    return {key: float(cell) if cell and "_lead" in key else cell for key, cell in row.items()}
+
+
 def notes_of(result: Result) -> list[tuple[str, str]]:
     """Each model's notes, once. One that holds for only some conditions names them."""
     conditions: dict[tuple[str, str], dict[str, None]] = {}

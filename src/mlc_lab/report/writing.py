@@ -30,7 +30,7 @@ from mlc_lab.report.images import render
 from mlc_lab.report.latex import latex_table
 from mlc_lab.report.mechanism import Inspection
 from mlc_lab.report.mechanism_figures import TITLES, analysis_figure
-from mlc_lab.report.mechanism_files import is_inspection
+from mlc_lab.report.mechanism_files import is_inspection, with_signed_leads
 from mlc_lab.report.sections import Labels, Section, group_into_sections, load
 from mlc_lab.report.side_tables import Table, side_tables, with_interval
 from mlc_lab.report.structure_figure import structure_figure
@@ -207,7 +207,7 @@ def _add_inspection(files: dict[str, bytes], inspection: Inspection) -> dict[str
     for table in (inspection.accuracy_table(), *map(inspection.table, inspection.estimates)):
         text = latex_table(table.header, table.rows, table.text_columns)
         files[f"tables/{name}.{table.name}.tex"] = text.encode()
-    files[f"tables/{name}.findings.csv"] = as_csv(inspection.findings)
+    files[f"tables/{name}.findings.csv"] = as_csv([*map(with_signed_leads, inspection.findings)])
     return images
 
 
