@@ -113,7 +113,7 @@ def _designed(
     return conditions
 
 
-def _cell(cell: str, definitions: Mapping[str, Definition], drawing: Drawing) -> Condition:
+def _cell(cell: str, definitions: Mapping[str, object], drawing: Drawing) -> Condition:
     name, equals, value = cell.partition("=")
     if not equals:
         raise UserError(f"{cell!r} names no cell. Give SWEEP=VALUE, as in length_x=10.")
