@@ -220,4 +220,5 @@ def test_the_tutorial_runs_at_a_small_size(root):
         smaller = {"battery": "--episodes 2", "train": "--max-steps 2"}.get(command, "")
         module = "train" if command == "train" else f"eval.{command}"
         import_module(f"mlc_lab.scripts.{module}").main(shlex.split(f"{flags} {smaller}"))
-    assert "trained on" in Path("results_new/tutorial/report/index.html").read_text()
+    page = Path("results_new/tutorial/report/index.html").read_text()
+    assert (page.count("<small>trained on<"), page.count("<small>not trained on<")) == (1, 3)

@@ -85,7 +85,7 @@ def evaluate(
         rows = folder.rows(model for model in folder.run["models"] if model not in lacking)
         findings = _findings(folder.run, rows)
         findings = experiment.analyse(findings) if rows else findings
-        marks = trained_on(folder.run, by_label)
+        marks = trained_on(folder.run["models"], folder.run["settings"], by_label)
         summaries = [
             s._replace(trained_on=marks.get(s.model, {}).get(s.condition))
             for s in findings.summaries

@@ -16,21 +16,24 @@ from mlc_lab.grammar.rules import Rule
 from mlc_lab.grammar.trees import measure
 
 YES, IN_RANGE, PARTLY, NO, UNKNOWN = "yes", "in_range", "partly", "no", "unknown"
+"""docs/mixtures.md defines them."""
 
 
 def trained_on(
-    run: Mapping[str, Any], episodes: Mapping[str, Sequence[Episode]]
+    models: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    episodes: Mapping[str, Sequence[Episode]],
 ) -> dict[str, dict[str, str]]:
-    """A mark for each checkpoint in `run.json` and each condition; docs/mixtures.md has them."""
+    """A mark for each checkpoint and condition, from those two parts of a `run.json`."""
     marks = {}
-    for label, model in run["models"].items():
+    for label, model in models.items():
         if "training" in model:
             components = whole_distribution(model["training"])
             marks[label] = {
-                condition: mark(components, run["settings"][condition], group)
+                condition: mark(components, settings[condition], group)
                 for condition, group in episodes.items()
             }
-    for model, seeds in seed_groups(run["models"]).items():
+    for model, seeds in seed_groups(models).items():
         if seeds[1:] and marks.keys() >= {*seeds}:
             found = {c: {marks[seed][c] for seed in seeds} for c in episodes}
             marks[model] = {c: own.pop() if len(own) == 1 else PARTLY for c, own in found.items()}

@@ -19,6 +19,7 @@ class Outcome(NamedTuple):
     determined: Score | None
     verdict: Verdict
     seeds: int
+    trained_on: str | None = None
 
     @property
     def shown(self) -> Score:
@@ -50,6 +51,7 @@ def judge_section(
     rows: Sequence[Row],
     learners: Collection[str],
     threshold: float,
+    trained_on: Mapping[str, Mapping[str, str]],
 ) -> list[Test]:
     """Under a change, a query counts as right only if it is so before and in every variant."""
     grouped = seeds_by_condition(rows)
@@ -72,7 +74,8 @@ def judge_section(
         verdict = judge(marks.score(), threshold)
         if verdict.why and not judge(replace(marks, seeds=()).score(), threshold).why:
             verdict = verdict._replace(why=f"too few seeds: {len(seeds)}, and they differ")
-        return Outcome(name(model), overall, marks.score(), verdict, len(seeds))
+        training = trained_on.get(model, {}).get(condition)
+        return Outcome(name(model), overall, marks.score(), verdict, len(seeds), training)
 
     tests = [
         Test(
@@ -106,6 +109,7 @@ def verdict_rows(
             **numbers(outcome.overall, "all_"),
             "seeds": outcome.seeds,
             "drop": drop(outcome, baselines),
+            "trained_on": outcome.trained_on,
         }
         for test in tests
         for outcome in test.outcomes.values()

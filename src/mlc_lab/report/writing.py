@@ -22,6 +22,7 @@ from mlc_lab.evidence.marks import seed_groups
 from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.summaries import summarise
 from mlc_lab.evidence.tables import as_csv
+from mlc_lab.evidence.trained_on import trained_on
 from mlc_lab.report import hierarchy, mechanism
 from mlc_lab.report.failures import Failures
 from mlc_lab.report.figures import experiment_figure
@@ -92,7 +93,8 @@ def write_report(
             **_structure(section, name, files),
         }
         images = [_add_figure(files, own_name, figure) for own_name, figure in figures.items()]
-        tests = hierarchy.judge_section(section, episodes, rows, learners, threshold)
+        training = trained_on(labels.models, section.run["settings"], episodes)
+        tests = hierarchy.judge_section(section, episodes, rows, learners, threshold, training)
         chapters.append(
             Chapter(
                 section,
