@@ -80,6 +80,7 @@ def test_figures_are_redrawn_from_the_results(root):
         "eval.sweep --preview --sweep nprims --exclude none",
         "eval.report --help",
         "eval.inspect --help",
+        "study --list",
         "generate --data_dir d --nsamp_train 2 --nsamp_val 2",
     ],
 )
