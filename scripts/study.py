@@ -33,7 +33,11 @@ def build_parser() -> Parser:
         metavar="N",
         help="in place of the study's seeds",
     )
-    add("--overwrite", action="store_true", help="start anew in a folder that holds a study")
+    add(
+        "--overwrite",
+        action="store_true",
+        help="replace the folder's runs that differ from this study's",
+    )
     add_device(parser)
     add = parser.add_argument_group("studies on fixed splits").add_argument
     add("--data", type=_path, metavar="DIR", help="a folder with scan/ (the MCD splits) or cogs/")
@@ -89,7 +93,7 @@ def _run(args: argparse.Namespace, argv: Sequence[str]) -> None:
 
 def _cells(mean: Mean) -> list[str]:
     def number(value: float | None, sign: str = "") -> str:
-        return "" if value is None else f"{value:{sign}.4f}"
+        return "" if value is None else f"{value:{sign}z.4f}"
 
     lead = number(mean.lead, "+")
     if mean.lead_ci_low is not None:

@@ -126,7 +126,7 @@ def test_a_written_mixture_keeps_its_designs_whatever_the_workers(monkeypatch, c
     assert [episode.designed for episode in episodes] == is_wide
     assert f"prim_w2: {sum(is_wide) / 30:.1%}" in capsys.readouterr().out
     corpus = load_corpus(DatasetConfig(data_dir="1"), TrainConfig())
-    assert [part["name"] for part in corpus.distribution] == ["1: default", "1: prim_w2"]
+    assert [part["name"] for part in corpus.distribution()] == ["1: default", "1: prim_w2"]
 
 
 @pytest.mark.parametrize(
@@ -150,12 +150,26 @@ def test_a_written_mixture_keeps_its_designs_whatever_the_workers(monkeypatch, c
             "item 'nprims 7, nrules 1'.*6 colours",
         ),
         ({"weight": 1, "params": {"nprims": 1, "maxlen": 1}}, "item 'nprims 1, maxlen 1'.*too few"),
+        ({"weight": 1, "data_dir": "data_algebraic/val"}, "Item 2.*a validation split"),
         ({"weight": 1, "data_dir": "nowhere"}, "item 'nowhere'.*no dataset"),
     ],
 )
 def test_a_bad_item_is_refused_by_name_before_training(train_arguments, refusal, item, message):
     assert re.search(message, refusal(train, *on_mixture(train_arguments(), "net", DEFAULT, item)))
     assert not Path("runs/net.pt").exists()
+
+
+def test_an_item_that_was_never_drawn_is_not_recorded_as_trained_on(small_dataset, refusal):
+    items = [DEFAULT | {"weight": 1e6}, KEEP_LEFT]
+    Path("mix.json").write_text(json.dumps(items))
+    flags = ["--mixture", "mix.json", "--nsamp_train", "4", "--nsamp_val", "1", "--data_dir"]
+    generate([*flags, "rare"])
+    config = TrainConfig(epochs=1, episodes_per_epoch=4, held_out_episodes=1)
+    for dataset in (DatasetConfig(data_dir="rare"), DatasetConfig(mixture=items)):
+        (only,) = load_corpus(dataset, config).distribution(seed=0, episodes=4)
+        assert only["name"].endswith("default")
+    Path("mix.json").write_text(json.dumps([{"weight": 1, "data_dir": f"{small_dataset}/train"}]))
+    assert "no val/ of its own" in refusal(generate, *flags, "leaky")
 
 
 def test_an_item_that_needs_tokens_which_the_parent_lacks_is_refused(small_dataset):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from mlc_lab.scripts.study import main as study
 
-from mlc_lab.studies import training
+from mlc_lab.studies import folder, training
 from mlc_lab.studies.kinds import built_in, read_study
 from mlc_lab.studies.study import Job, Measurement, Outcome, StudyConfig
 from mlc_lab.studies.summary import summarise
@@ -35,8 +35,8 @@ def arguments(out_dir="out", **changes):
     return ["study.json", "--out-dir", out_dir, "--device", "cpu"]
 
 
-def values(folder, file="runs.csv"):
-    rows = csv.DictReader(Path(folder, file).read_text().splitlines())
+def values(out_dir, file="runs.csv"):
+    rows = csv.DictReader(Path(out_dir, file).read_text().splitlines())
     return [{key: cell for key, cell in row.items() if "seconds" not in key} for row in rows]
 
 
@@ -74,6 +74,23 @@ def test_a_killed_study_goes_on_and_ends_as_an_unbroken_one(monkeypatch, capsys,
     assert values("out") == values("whole")
 
 
+def test_only_runs_that_differ_are_removed_and_finished_ones_only_by_overwrite():
+    def record(**jobs):
+        return {
+            "config": {"seeds": [0]},
+            "jobs": {arm: {"rate": rate} for arm, rate in jobs.items()},
+        }
+
+    folder.claim(Path("out"), record(kept=1, changed=1, failed=1), overwrite=False)
+    for arm in ("kept", "changed"):
+        folder.write_outcome(Path("out/runs", arm, "seed_0"), Outcome([], 1, 1, 1))
+    Path("out/runs/failed/seed_0").mkdir(parents=True)
+    folder.claim(Path("out"), record(kept=1, changed=1), overwrite=False)
+    assert {run.parent.name for run in Path("out/runs").glob("*/seed_0")} == {"kept", "changed"}
+    folder.claim(Path("out"), record(kept=1, changed=2), overwrite=True)
+    assert {run.parent.name for run in Path("out/runs").glob("*/seed_0")} == {"kept"}
+
+
 def test_the_summary_pairs_arms_by_seed():
     scores = {"base": [0.1, 0.5, 0.9], "new": [0.2, 0.6, 1.0]}
     outcomes = {
@@ -100,6 +117,9 @@ def test_the_summary_pairs_arms_by_seed():
             OWN,
             "tree kernel",
         ),
+        ({"arms": {"plain": {"maml": {"inner_rate": 1}}}}, OWN, "does not use"),
+        ({"arms": {"plain": {"models": {"mlc_transformer": {}}}}}, OWN, "not for its model_name"),
+        ({"arms": {"plain": {"models": {"mlc_lsmt": {}}}}}, OWN, "Did you mean 'mlc_lstm'"),
         ({}, ["--arms", "plan"], "Did you mean 'plain'"),
         ({}, ["--splits", "mcd1"], "scan/tasks_train_mcd1.txt"),
         ({}, ["--splits", "mdc1"], "Did you mean 'mcd1'"),
@@ -140,7 +160,7 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
 
 @pytest.mark.parametrize("name", ["maml", "grpo", "augmentation", "transfer"])
 def test_shipped_studies_ran_their_present_configs(root, name):
-    folder, (_, config) = root / "results/studies" / name, read_study(name)
-    recorded = json.loads((folder / "study.json").read_text())["config"]
+    shipped, (_, config) = root / "results/studies" / name, read_study(name)
+    recorded = json.loads((shipped / "study.json").read_text())["config"]
     assert recorded == config.model_dump(mode="json", exclude={"quick"})
-    assert {row["seeds"] for row in values(folder, "summary.csv")} == {"3"}
+    assert {row["seeds"] for row in values(shipped, "summary.csv")} == {"3"}

@@ -35,6 +35,14 @@ def load_split(dataset: str | Path, split: str) -> Sequence[Episode]:
     return open_split(found, split)
 
 
+def check_is_for_training(data_dir: str) -> None:
+    if Path(data_dir).name == "val":
+        raise UserError(
+            f"data_dir is {data_dir}, a validation split, and scores on it would mean "
+            "nothing after training on it. Name the dataset's folder instead."
+        )
+
+
 def description_of(dataset: str | Path) -> dict[str, Any]:
     """What `mlc-generate` recorded, if it wrote this dataset."""
     folder = _find(dataset, "train")

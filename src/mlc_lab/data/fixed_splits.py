@@ -50,7 +50,9 @@ class FixedSplit:
             pair
             for pair in once
             if pair.input[1:] and min(map(uses.__getitem__, pair.input)) >= _USES_THAT_SPARE_ONE
-        ] or once
+        ]
+        if not spare and (spare := once):
+            _log.warning("Every pair has a rare word, so those held out may be missed in training.")
         if not spare or len(inputs) < 2:
             raise UserError("No training pair can be set aside. Give more distinct inputs.")
         count = min(count, len(spare), max(1, len(inputs) // 10))

@@ -1,5 +1,6 @@
 """A mixture as a dataset on disk."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +18,8 @@ from mlc_lab.designs.mixture_items import Item
 from mlc_lab.designs.mixtures import Mixture, open_mixture
 from mlc_lab.designs.sampling import Sampling
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class MixedPlan(DatasetPlan):
@@ -25,20 +28,39 @@ class MixedPlan(DatasetPlan):
     def check(self) -> None:
         if self.sampler != "fast":
             raise UserError("A mixture is drawn by the fast sampler. Drop --sampler.")
-        for split in ("train", "val"):
+        for split in ("train", "val") if self.validation_episodes else ("train",):
             self._mixture(split, ())
+        for name in filter(None, (item.data_dir for item in self.items)):
+            self._check_dataset(name)
 
     def draw(self, split: str, index: int, excluded: Excluded) -> tuple[str, Drawn]:
         name, episode = self._mixture(split, excluded).at(self.seed, index)
         return name, Drawn(episode, 0, 0)
 
     def describe(self, redrawn: Mapping[str, int]) -> dict[str, Any]:
-        distribution = distribution_of(self.items)
+        drawn = self._mixture("train", ()).drawn(self.seed, self.training_episodes)
+        for name in (item.name for item in self.items if item.name not in drawn):
+            _log.warning("No training episode is of the item %r. Raise its weight.", name)
+        distribution = distribution_of([item for item in self.items if item.name in drawn])
         return {
             **{"format_version": FORMAT_VERSION, "sampler": self.sampler, "seed": self.seed},
             "train": {"episodes": self.training_episodes, "distribution": distribution},
             "val": {"episodes": self.validation_episodes},
         }
+
+    def _check_dataset(self, name: str) -> None:
+        train = load_split(name, "train")
+        if self.validation_episodes and load_split(name, "val")[0].source == train[0].source:
+            raise UserError(
+                f"The mixture's item {name!r} has no val/ of its own, so training episodes would "
+                "stand in validation. Name a dataset's folder, or give --nsamp_val 0."
+            )
+        if len(train) < self.training_episodes:
+            _log.warning(
+                "%s has only %d episodes, so some may be written twice. Those that mlc-train sets "
+                "aside would then be trained on too; streaming the mixture avoids that.",
+                *(name, len(train)),
+            )
 
     def _mixture(self, split: str, excluded: Excluded) -> Mixture:
         def stored(dataset: str) -> Source:

@@ -11,6 +11,7 @@ from pydantic import Field
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.settings import Settings, find_config, read_json, read_object, validate
+from mlc_lab.data.datasets import check_is_for_training
 from mlc_lab.designs.built_in import built_in_probes, built_in_sweeps
 from mlc_lab.designs.conditions import Design
 from mlc_lab.designs.layers import Options, resolve
@@ -110,7 +111,10 @@ def _read(item: _Written, number: int) -> list[Item]:
     }.items():
         if key in given and (kinds or key not in options) and not {*kinds} & {*homes}:
             raise UserError(f"{key} goes with {' or '.join(homes)}, and not here. Drop it.")
+    if item.file and isinstance(item.probe, dict):
+        raise UserError("This probe is written in place, and needs no file. Drop it.")
     if item.data_dir:
+        check_is_for_training(item.data_dir)
         return [Item(paths.portable(item.data_dir), item.weight, data_dir=item.data_dir)]
     layers = [Options(**options)]
     changes = ", ".join(

@@ -36,6 +36,15 @@ class Mixture:
         shares = [part.share for part in self.parts]
         return stream(seed, "item", position).choices(self.parts, shares)[0]
 
+    def drawn(self, seed: int, episodes: int) -> set[str]:
+        """The names of the parts that gave any of the first episodes."""
+        names: set[str] = set()
+        for position in range(episodes):
+            names.add(self.part_at(seed, position).name)
+            if len(names) == len(self.parts):
+                break
+        return names
+
     def at(self, seed: int, position: int) -> tuple[str, Episode]:
         """With the name of the item that gave it."""
         part = self.part_at(seed, position)

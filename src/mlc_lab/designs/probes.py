@@ -38,6 +38,8 @@ def read_probe_file(path: Path) -> list[Any]:
         raise UserError(
             f'{path} must hold a list of probes, as in [{{"name": ..., "entries": ...}}].'
         )
+    with naming(str(path)):
+        read_probes(probes)
     return probes
 
 

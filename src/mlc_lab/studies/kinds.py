@@ -37,8 +37,8 @@ def read_study(
     config = validate(study.Config, values, source)
     if quick and not config.quick:
         raise UserError(f"{source} has no 'quick' settings. Add them, or drop --quick.")
-    # Beside a smoke run's numbers, published ones would only mislead.
-    smaller = {"published": [], **config.quick} if quick else {}
+    # Beside a smoke run's numbers, published ones and notes on scale would only mislead.
+    smaller = {"published": [], "notes": [], **config.quick} if quick else {}
     values = merged(values, smaller, changes or {})
     config = validate(study.Config, values, source)
     if config.baseline is not None and config.baseline not in config.arms:

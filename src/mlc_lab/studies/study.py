@@ -10,6 +10,8 @@ from pydantic import Field, NonNegativeInt
 
 from mlc_lab.base.settings import Settings
 
+RUNS = "runs"
+
 
 class Published(Settings):
     """A figure quoted from a paper, to stand beside ours."""
@@ -117,7 +119,7 @@ class Study(ABC):
         return {**own, "arms": own["arms"][job.arm]}
 
     def folder_of(self, job: Job) -> Path:
-        return self.request.out_dir / "runs" / str(job)
+        return self.request.out_dir / RUNS / str(job)
 
     @abstractmethod
     def run(self, job: Job) -> Outcome:

@@ -75,7 +75,7 @@ class TransferStudy(Study):
         return {
             "parent_sha256": self._parent.sha256,
             "train": self.config.train.model_dump(mode="json"),
-            "distribution": {part["name"]: part for part in corpus.distribution},
+            "distribution": {part["name"]: part for part in corpus.distribution()},
             **({"data_sha256": corpus.sha256} if reads_files else {}),
             "tests": {test.label: content_hash(group) for test, group in self._tests.items()},
         }
@@ -157,7 +157,7 @@ class TransferStudy(Study):
         assert test.design is not None
         seen = [
             *whole_distribution(self._parent.checkpoint.training),
-            *(self._corpora[arm].distribution if arm in self._corpora else ()),
+            *(self._corpora[arm].distribution() if arm in self._corpora else ()),
         ]
         marked = "" if arm == _IDEAL else mark(seen, test.design.record(), self._tests[test])
         return Cell(arm, test.label, marked, len(asked), *(round(n, 4) for n in numbers))

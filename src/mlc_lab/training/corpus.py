@@ -4,13 +4,12 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError, naming
-from mlc_lab.data.datasets import BENCHMARK, content_hash, load_split
+from mlc_lab.data.datasets import BENCHMARK, check_is_for_training, content_hash, load_split
 from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.exclusion import Exclusion
@@ -33,10 +32,16 @@ class Corpus:
     """For choosing a checkpoint. The `val/` split, which gets reported, is never trained on."""
     vocabulary: Vocabulary
     sha256: str
-    distribution: Sequence[Component] = ()
+    components: Mapping[str, Sequence[Component]] = field(default_factory=dict)
+    """For each part of the mixture, by its name."""
     came_out: Mapping[str, Any] = field(default_factory=dict)
     primitives: frozenset[str] | None = None
     """The output tokens that a composite reward counts as primitives. None is all."""
+
+    def distribution(self, seed: int = 0, episodes: int | None = None) -> list[Component]:
+        """Without the items that so many episodes never drew."""
+        names = self.components if episodes is None else self.mixture.drawn(seed, episodes)
+        return [part for name, own in self.components.items() if name in names for part in own]
 
 
 class _Dataset(NamedTuple):
@@ -59,7 +64,7 @@ def load_corpus(
             dataset.aside,
             known or _vocabulary(dataset.words, dataset.colours),
             dataset.sha256,
-            dataset_distribution(config.data_dir),
+            {"": dataset_distribution(config.data_dir)},
             dataset.tally.record(),
         )
     else:
@@ -102,18 +107,13 @@ def _load_mixture(
     ]
     digest = hashlib.sha256(json.dumps([contents, [d.sha256 for d in datasets.values()]]).encode())
     vocabulary = known or _vocabulary(words, colours)
-    return Corpus(
-        mixture, aside, vocabulary, digest.hexdigest(), distribution_of(items), tally.record()
-    )
+    components = {item.name: distribution_of([item]) for item in items}
+    return Corpus(mixture, aside, vocabulary, digest.hexdigest(), components, tally.record())
 
 
 def _scan(data_dir: str, condition: str, held_out: int, known: Vocabulary | None) -> _Dataset:
     """Reads every episode once, so that a bad file stops the run now and not hours later."""
-    if Path(data_dir).name == "val":
-        raise UserError(
-            f"data_dir is {data_dir}, a validation split, and scores on it would mean "
-            "nothing after training on it. Name the dataset's folder instead."
-        )
+    check_is_for_training(data_dir)
     episodes = load_split(data_dir, "train")
     if len(episodes) < 2:
         raise UserError(

@@ -154,7 +154,7 @@ class Run:
             "seed": plan.seed,
             "train_config": identity["train_config"],
             "dataset_config": plan.dataset.record(),
-            "distribution": list(self.corpus.distribution),
+            "distribution": self.corpus.distribution(plan.seed, snapshot["episodes"]),
             "came_out": dict(self.corpus.came_out),
             "data_sha256": self.corpus.sha256,
             "planted_heads": self._is_planted,

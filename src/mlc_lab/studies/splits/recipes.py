@@ -1,5 +1,6 @@
 """The config of a study on fixed splits, and the recipe that it gives each arm on each split."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import Field
@@ -56,13 +57,39 @@ class Recipe(Settings):
 
 def recipe_for(config: SplitsConfig, split: FixedSplit, arm: str) -> Recipe:
     layers = [config.recipe, config.by_split.get(split.name, {}), config.arms[arm], config.for_all]
+    if not all(isinstance(layer.get("train", {}), dict) for layer in layers):
+        raise UserError(f"The arm {arm!r}: 'train' must be a training config, as in {{}}.")
     values = merged({"train": _FOR_EPISODES_ONLY}, *layers)
     if isinstance(values.get("parent"), dict):
         values["parent"] = _FOR_EPISODES_ONLY | values["parent"]
     recipe = validate(Recipe, values, f"The arm {arm!r}")
     recipe.model(recipe.train)
+    _check_has_effect(config.arms[arm], recipe, arm)
     _check(recipe, split, arm)
     return recipe
+
+
+def _check_has_effect(own: Mapping[str, Any], recipe: Recipe, arm: str) -> None:
+    """An arm whose settings were passed over would pass for a null result."""
+    for name in recipe.models:
+        if name != recipe.model_name and ":" not in name:
+            registry.look_up(name)
+    readers = {
+        "maml": ["maml"],
+        "grpo": ["grpo"],
+        "curriculum_share": ["curriculum", "meta_training"],
+    }
+    for key, methods in readers.items():
+        if key in own and recipe.method not in methods:
+            raise UserError(
+                f"The arm {arm!r} sets {key!r}, which its method {recipe.method} does not use. "
+                f'Give it "method": "{methods[0]}", or drop that.'
+            )
+    if "models" in own and recipe.model_name not in own["models"]:
+        raise UserError(
+            f"The arm {arm!r} sets 'models', but not for its model_name {recipe.model_name}. "
+            "Change one of them."
+        )
 
 
 def _check(recipe: Recipe, split: FixedSplit, arm: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from mlc_lab.base.errors import naming
 from mlc_lab.data import scan
 from mlc_lab.data.fixed_splits import (
     FILES,
@@ -24,11 +25,11 @@ from mlc_lab.report.images import image_files
 from mlc_lab.studies.splits import measuring
 from mlc_lab.studies.splits.choosing import choose_splits
 from mlc_lab.studies.splits.figures import splits_figure
-from mlc_lab.studies.splits.neighbours import Neighbours
+from mlc_lab.studies.splits.neighbours import Neighbours, similarity
 from mlc_lab.studies.splits.recipes import Recipe, SplitsConfig, recipe_for
 from mlc_lab.studies.splits.recombination import recombine
 from mlc_lab.studies.splits.sources import BARE_PRIMITIVES, PermutedScan, ShortToLong, as_episodes
-from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Request, Study
+from mlc_lab.studies.study import RUNS, Job, Mean, Measurement, Outcome, Request, Study
 from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, trained_network
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus
@@ -52,6 +53,7 @@ class SplitsStudy(Study):
             for name, split in self._splits.items()
             for arm in config.arms
         }
+        self._check_kernels()
         self._recombined = cache(self._recombine)
         for note in self._data_notes():
             _log.info(note)
@@ -94,11 +96,20 @@ class SplitsStudy(Study):
 
     def notes(self) -> list[str]:
         privileged = dict.fromkeys(
-            f"The arm {arm} is privileged: it trains on the test inputs, with other meanings."
+            f"The arm {arm} is privileged: it trains on the test inputs. Only the true assignment "
+            "of all four primitives is held out, so some test items come with their true output."
             for (_, arm), recipe in self._recipes.items()
             if recipe.method == "meta_training"
         )
         return [*self._data_notes(), *privileged, *super().notes()]
+
+    def _check_kernels(self) -> None:
+        """Making a kernel's features is quick, and refuses data that are past its limits."""
+        for (name, arm), recipe in self._recipes.items():
+            if recipe.method == "maml" and recipe.maml.similarity in ("string", "tree"):
+                split = self._splits[name]
+                with naming(f"The arm {arm!r}"):
+                    similarity(recipe.maml.similarity, list(dict.fromkeys(split.train)), split)
 
     def _data_notes(self) -> list[str]:
         lacking = [
@@ -114,9 +125,7 @@ class SplitsStudy(Study):
         source = self._source(split, recipe)
         plan = _plain_plan(split, recipe, train, source, _support_for(recipe), job.seed)
         if recipe.method == "maml":
-            neighbours = Neighbours(
-                split, recipe.maml, self.request.out_dir / "runs" / ".neighbours"
-            )
+            neighbours = Neighbours(split, recipe.maml, self.request.out_dir / RUNS / ".neighbours")
             rate = recipe.maml.inner_rate
             wrap = partial(MetaLoss, neighbour=neighbours, inner_rate=rate, seed=job.seed)
             plan = replace(plan, wrap_loss=wrap)
@@ -141,7 +150,7 @@ class SplitsStudy(Study):
         split = self._splits[job.task]
         plan = _plain_plan(split, recipe, train, Stored(as_episodes(split.train)), (), job.seed)
         # Named by what it depends on, so that arms share it exactly when they may.
-        digest = hashlib.sha256(repr(plan.identity()).encode()).hexdigest()[:12]
+        digest = hashlib.sha256(repr((plan.identity(), split.sha256)).encode()).hexdigest()[:12]
         folder = self.folder_of(job._replace(arm=f".parent_{digest}"))
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".parent.lock"):
@@ -167,7 +176,7 @@ def _plain_plan(
     watched = as_episodes(split.held_out[: train.held_out_episodes], support)
     corpus = Corpus(
         *(Mixture.of(source), watched, split.vocabulary, split.sha256),
-        distribution=[{"name": split.name, "share": 1.0}],
+        components={"": [{"name": split.name, "share": 1.0}]},
         primitives=split.primitives,
     )
     architecture = registry.look_up(recipe.model_name).architecture

@@ -1,0 +1,115 @@
+"""A study's folder: its record, and the runs in it that still hold."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from mlc_lab.base import atomic
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.provenance import check_format_version
+from mlc_lab.base.settings import differences
+from mlc_lab.base.text import read_text
+from mlc_lab.studies.study import RUNS, Measurement, Outcome
+
+FORMAT_VERSION = 1
+_RECORD, _OUTCOME = "study.json", "outcome.json"
+
+
+def claim(folder: Path, record: Mapping[str, Any], *, overwrite: bool) -> None:
+    """Remove the runs that are not this study's. For finished ones, that takes `overwrite`."""
+    files: list[str] = []
+    with _guard(folder):
+        if (folder / _RECORD).exists():
+            earlier = _read_json(folder / _RECORD)
+            check_format_version(earlier.get("format_version"), FORMAT_VERSION, folder / _RECORD)
+            outdated, files = dict(_outdated(folder, earlier, record)), earlier.get("files", [])
+            _remove(outdated, folder, overwrite)
+            while outdated and files:
+                (folder / Path(files.pop()).name).unlink(missing_ok=True)
+        # Even --overwrite removes only what a study wrote.
+        elif found := [n for n in (RUNS, "runs.csv", "summary.csv") if (folder / n).exists()]:
+            raise UserError(f"{folder} holds {found[0]}, but no study. Choose another --out-dir.")
+        _write_record(folder, record, files)
+
+
+def publish(folder: Path, record: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
+    with _guard(folder):
+        _write_record(folder, record, sorted(files))
+        for name, content in files.items():
+            atomic.write_bytes(folder / name, content)
+
+
+def run_lock(run: Path) -> FileLock:
+    run.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(run.with_name(f".{run.name}.lock"))
+
+
+def is_finished(run: Path) -> bool:
+    return (run / _OUTCOME).exists()
+
+
+def write_outcome(run: Path, outcome: Outcome) -> None:
+    _write_json(run / _OUTCOME, outcome._asdict())
+
+
+def read_outcome(run: Path) -> Outcome:
+    stored = _read_json(run / _OUTCOME)
+    return Outcome(**{**stored, "measurements": [Measurement(*m) for m in stored["measurements"]]})
+
+
+def _outdated(
+    folder: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]
+) -> Iterator[tuple[Path, str]]:
+    """Each such run, with the reason."""
+    seeds = {f"seed_{seed}" for seed in now["config"]["seeds"]}
+    for run in sorted(path for path in (folder / RUNS).glob("**/seed_*") if path.is_dir()):
+        series = run.parent.relative_to(folder / RUNS).as_posix()
+        if series not in earlier["jobs"]:
+            continue
+        if series not in now["jobs"]:
+            yield run, f"it has {series}, which this one lacks"
+        elif changes := differences(earlier["jobs"][series], now["jobs"][series], f"{series}: "):
+            yield run, "; ".join(changes[:3])
+        elif run.name not in seeds:
+            yield run, f"it has {run.name.replace('_', ' ')}, which this one lacks"
+
+
+def _remove(runs: Mapping[Path, str], folder: Path, overwrite: bool) -> None:
+    for run, reason in runs.items():
+        if is_finished(run) and not overwrite:
+            raise UserError(
+                f"{folder} holds another study: {reason}. Choose another --out-dir, or give "
+                "--overwrite to replace the runs that differ."
+            )
+    for run in runs:
+        try:
+            with run_lock(run).acquire(blocking=False):
+                shutil.rmtree(run)
+        except Timeout:
+            raise UserError(f"Another process is writing {run}. Wait for it to end.") from None
+
+
+def _guard(folder: Path) -> FileLock:
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Give --out-dir a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder / ".study.lock")
+
+
+def _write_record(folder: Path, record: Mapping[str, Any], files: list[str]) -> None:
+    _write_json(folder / _RECORD, {"format_version": FORMAT_VERSION, **record, "files": files})
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(read_text(path)))
+    except (ValueError, TypeError):
+        raise UserError(f"{path} is damaged. Remove it, or choose another --out-dir.") from None
+
+
+def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+    atomic.write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
