@@ -312,7 +312,7 @@ def test_the_curriculum_goes_from_short_pairs_to_all():
     assert max(late) == 22
 
 
-def test_test_items_are_grouped_by_their_rarest_phrase_and_their_case():
+def test_test_items_are_grouped_by_their_phrases_frequency_and_their_case():
     train = [pair("a b c", "A")] * 5 + [pair("b c d", "A")]
     test = [
         Item(pair("a b c", "A"), "cp_recursion"),
@@ -326,5 +326,5 @@ def test_test_items_are_grouped_by_their_rarest_phrase_and_their_case():
             "kind=structural": [0],
             "kind=lexical": [1],
         },
-        **{"frequency=frequent": [0], "frequency=rare": [1], "frequency=unseen": [2]},
+        **{"frequency=high": [0], "frequency=middle": [1], "frequency=low": [2]},
     }

@@ -7,14 +7,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from mlc_lab.plots.palette import COLOURS, model_styles
+from mlc_lab.studies.splits.measuring import FREQUENCIES
 from mlc_lab.studies.study import Job, Mean, Outcome
 
 _BREAKDOWNS = {
     "depth": "Depth of the test item",
-    "frequency": "Its rarest three words, in training",
+    "frequency": "Frequency of its phrases in training",
     "kind": "Kind of generalisation",
 }
-_FREQUENCIES = ("unseen", "rare", "frequent")
 
 
 def splits_figure(outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Figure:
@@ -66,18 +66,21 @@ def _draw_arms(
 
 
 def _of_breakdown(means: Sequence[Mean], prefix: str) -> dict[str, dict[str, float]]:
+    """Each arm's accuracies, by a label that says how many items a group has."""
+    own = [mean for mean in means if mean.split.startswith(prefix)]
+    order = {prefix + name: index for index, name in enumerate(FREQUENCIES)}
+    sizes = {mean.split: mean.mean for mean in own if mean.metric == "items"}
     by_arm: dict[str, dict[str, float]] = {}
-    for mean in means:
-        if mean.split.startswith(prefix):
-            by_arm.setdefault(mean.arm, {})[mean.split.removeprefix(prefix)] = mean.mean
+    for mean in sorted(own, key=lambda mean: order.get(mean.split, 0)):
+        if mean.metric == "accuracy":
+            label = f"{mean.split.removeprefix(prefix)}\nn = {sizes[mean.split]:.0f}"
+            by_arm.setdefault(mean.arm, {})[label] = mean.mean
     return by_arm
 
 
 def _draw_breakdown(axes: Axes, by_arm: Mapping[str, Mapping[str, float]], label: str) -> None:
     for arm, style in model_styles(by_arm).items():
-        values = by_arm[arm]
-        names = [name for name in _FREQUENCIES if name in values] or list(values)
-        accuracies = [values[name] for name in names]
+        names, accuracies = list(by_arm[arm]), list(by_arm[arm].values())
         axes.plot(
             names, accuracies, color=style.colour, marker=style.marker, label=arm, clip_on=False
         )

@@ -1,8 +1,9 @@
 """What is measured of a network that was trained on a fixed split."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from statistics import fmean, median
+from statistics import fmean
 
 import torch
 
@@ -16,6 +17,8 @@ from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.studies.study import Measurement
 from mlc_lab.training.grpo import rewards_of, share_without_variance
 from mlc_lab.training.rewards import Reward
+
+FREQUENCIES = ("low", "middle", "high")
 
 _PAIRS_AT_ONCE = 128
 _TRIES = 8
@@ -37,19 +40,20 @@ def accuracies(
         for metric, values in metrics.items():
             yield Measurement(f"{split.name}/{name}", metric, fmean(values))
     for name, members in breakdown(split).items():
-        yield Measurement(
-            f"{split.name}/test/{name}", "accuracy", fmean(tested[i][0] for i in members)
-        )
+        where = f"{split.name}/test/{name}"
+        yield Measurement(where, "accuracy", fmean(tested[index][0] for index in members))
+        yield Measurement(where, "items", len(members))
 
 
 def breakdown(split: FixedSplit) -> dict[str, list[int]]:
     """The test items of each depth, frequency and case."""
     counts = Counter(phrase for pair in split.train for phrase in set(_phrases(pair.input)))
-    rarest = [min(counts[phrase] for phrase in _phrases(item.pair.input)) for item in split.test]
-    usual = median([count for count in rarest if count] or [0])
+    usage = [fmean(counts[phrase] for phrase in _phrases(item.pair.input)) for item in split.test]
+    ranked = sorted(usage)
+    ends_of_thirds = [ranked[(third * len(ranked) - 1) // 3] for third in (1, 2)]
     groups: dict[tuple[str, int | str], list[int]] = defaultdict(list)
-    for index, ((pair, case), count) in enumerate(zip(split.test, rarest, strict=True)):
-        frequency = "unseen" if not count else "rare" if count <= usual else "frequent"
+    for index, ((pair, case), count) in enumerate(zip(split.test, usage, strict=True)):
+        frequency = FREQUENCIES[bisect_left(ends_of_thirds, count)]
         kind = "structural" if case in cogs.STRUCTURAL_CASES else "lexical"
         labels = {
             "depth": split.depth(pair),

@@ -89,7 +89,7 @@ class SplitsStudy(Study):
 
     def is_headline(self, mean: Mean) -> bool:
         is_sampled = any(recipe.parent for recipe in self._recipes.values())
-        is_whole = "=" not in mean.split or "/kind=" in mean.split
+        is_whole = "=" not in mean.split or ("/kind=" in mean.split and mean.metric != "items")
         return is_whole and (
             not mean.metric.startswith("pass@") or (is_sampled and mean.split.endswith("test"))
         )
