@@ -9,10 +9,12 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from mlc_lab.base import paths
 from mlc_lab.base.errors import IncompleteError, UserError
 
 
@@ -32,6 +34,16 @@ class Parser(argparse.ArgumentParser):
         return super().parse_known_args(
             [re.sub(r"^--[\w-]+", respell, a) for a in given], namespace
         )
+
+    def as_recorded(self, argv: Sequence[str] | None) -> list[str]:
+        """The command, as results that get shared keep it."""
+        given = sys.argv[1:] if argv is None else argv
+        return [*self.prog.split(), *map(_portable_argument, given)]
+
+
+def _portable_argument(argument: str) -> str:
+    parts = re.split("(=|^hf:|(?<==)hf:)", argument, maxsplit=2)
+    return "".join(paths.portable(part) if Path(part).is_absolute() else part for part in parts)
 
 
 def whole_number(least: int, most: int = sys.maxsize) -> Callable[[str], int]:

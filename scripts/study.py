@@ -1,12 +1,10 @@
 """Compare training methods over arms and seeds. Run the same command again to resume."""
 
 import argparse
-import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlc_lab.base import paths
 from mlc_lab.studies.kinds import built_in
 from mlc_lab.studies.study import Mean, Request
 
@@ -64,10 +62,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.list:
             print_table(("study", "about"), list(built_in().items()), text_columns=2)
         else:
-            _run(args, sys.argv[1:] if argv is None else argv)
+            _run(args, parser.as_recorded(argv))
 
 
-def _run(args: argparse.Namespace, argv: Sequence[str]) -> None:
+def _run(args: argparse.Namespace, command: Sequence[str]) -> None:
     from mlc_lab.studies.running import run_study
     from mlc_lab.training.hardware import tune_process
 
@@ -81,7 +79,7 @@ def _run(args: argparse.Namespace, argv: Sequence[str]) -> None:
         seeds=args.seeds,
         quick=args.quick,
         overwrite=args.overwrite,
-        command=["mlc-study", *map(paths.portable, argv)],
+        command=command,
     )
     header = ("split", "metric", "arm", "mean", "sd", "lead (95%)", "published", "steps", "CPU s")
     print_table(header, list(map(_cells, headlines)), text_columns=3)

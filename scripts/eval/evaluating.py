@@ -1,14 +1,11 @@
 """What the evaluation commands share: their flags, and the table that they print."""
 
 import argparse
-import re
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlc_lab.base import paths
 from mlc_lab.base.errors import IncompleteError
 from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
 
@@ -146,9 +143,8 @@ def add_decoder_cap(parser: Parser) -> None:
 
 
 def parse(parser: Parser, argv: Sequence[str] | None) -> argparse.Namespace:
-    arguments = list(sys.argv[1:] if argv is None else argv)
-    args = parser.parse_args(arguments)
-    args.command = [*parser.prog.split(), *map(_portable_argument, arguments)]
+    args = parser.parse_args(argv)
+    args.command = parser.as_recorded(argv)
     return args
 
 
@@ -216,8 +212,3 @@ def interval(low: float, high: float) -> str:
 
 def _share_determined(summary: "Summary") -> float | None:
     return summary.determined_queries / summary.queries if summary.determined_queries else None
-
-
-def _portable_argument(argument: str) -> str:
-    parts = re.split("(=|^hf:|(?<==)hf:)", argument, maxsplit=2)
-    return "".join(paths.portable(part) if Path(part).is_absolute() else part for part in parts)

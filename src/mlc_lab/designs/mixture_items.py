@@ -136,7 +136,8 @@ def _read(item: _Written, number: int) -> list[Item]:
 
 
 def _cells(name: str, item: _Written, layers: Sequence[Options]) -> dict[str, Design]:
-    sweep = read_sweep(read_object(Path(item.file)) if item.file else built_in_sweeps(), name)
+    known = read_object(Path(item.file).expanduser()) if item.file else built_in_sweeps()
+    sweep = read_sweep(known, name)
     if item.values:
         sweep = sweep.model_copy(update={"max_len": None})
     cells = {c.label: c.design for c in sweep_conditions(name, sweep, layers) if c.design}

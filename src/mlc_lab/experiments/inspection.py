@@ -14,12 +14,7 @@ from mlc_lab.designs.sweeps import read_sweep, sweep_conditions
 from mlc_lab.evidence.evaluation import Experiment, Findings
 from mlc_lab.evidence.results import Result
 from mlc_lab.experiments.benchmark import VALIDATION
-from mlc_lab.experiments.designed import (
-    EPISODES,
-    Definition,
-    Drawing,
-    battery_conditions,
-)
+from mlc_lab.experiments.designed import EPISODES, Definition, Drawing, battery_conditions
 from mlc_lab.experiments.running import Models, Options, Run, check_count, first_episodes
 from mlc_lab.report.images import image_files
 from mlc_lab.report.mechanism_figures import analysis_figure
