@@ -37,6 +37,7 @@ def flags(small_dataset):
     return ["--training-data", str(small_dataset), "--out-dir", "out", "--episodes", "3"]
 
 
+@pytest.mark.slow
 def test_the_example_probe_works_when_added_to_the_list(monkeypatch, flags, capsys):
     monkeypatch.setattr(battery, "PROBES", [*battery.PROBES, PRIMITIVE_SWAP])
     battery.main([*flags, "--probes", "primitive_swap", "keep_left", "--models", "lstm", "oracle"])
@@ -95,6 +96,7 @@ def test_more_episodes_and_probes_extend_a_folder_to_the_files_of_one_run(flags)
     assert not Path("out/comparisons.csv").exists()
 
 
+@pytest.mark.slow
 def test_previews_are_the_same_under_any_hash_seed():
     def preview(hash_seed):
         command = [

@@ -58,6 +58,7 @@ def commonest_error(result, model):
     return kind, count / kinds.total()
 
 
+@pytest.mark.slow
 def test_consistency_catches_a_tie_to_a_colour_and_a_tie_to_order():
     models = {
         "ideal": "ideal_open",

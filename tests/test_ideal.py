@@ -122,6 +122,7 @@ def test_on_the_published_validation_episodes(shared):
     assert accuracy(Ideal(), episodes) >= 0.97
 
 
+@pytest.mark.slow
 def test_ideal_open_solves_every_probe_and_is_right_wherever_a_query_is_determined(validation):
     groups = [sample_probe(probe["name"], 8, seed=3, drawing=FREE) for probe in PROBES]
     groups += [

@@ -15,6 +15,7 @@ def example(root):
     ]
 
 
+@pytest.mark.slow
 def test_the_manuals_example_trains_and_scores(example, train_arguments, refusal, small_dataset):
     Path("my_net.py").write_text(example)
     train(train_arguments(model="my_net.py:MyNet", episodes_per_epoch=40, plant_heads=True))

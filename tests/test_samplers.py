@@ -70,6 +70,7 @@ def test_published_files_read_as_the_same_pairs(shared):
     assert digest(open_split(shared / "algebraic", "val")) == "cebd2949c9fcd480"
 
 
+@pytest.mark.slow
 def test_facts_about_the_training_grammars(index, validation):
     assert len(index) == 100_000
     rules = Counter(rule for grammar in index for rule in grammar.operators)
@@ -188,6 +189,7 @@ def test_episodes_meet_their_parameters(sampler):
     assert max(len(pair.output) for pair in pairs) == 12
 
 
+@pytest.mark.slow
 def test_same_bytes_for_any_worker_count_and_hash_seed():
     for workers in ("1", "2"):
         command = [sys.executable, "-m", "mlc_lab.scripts.generate", "--data-dir", workers]

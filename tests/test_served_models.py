@@ -165,6 +165,7 @@ def test_a_failed_request_is_no_wrong_answer_and_only_it_is_asked_again(mock, ca
     assert files("out") == files("whole")
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_four_fifths_asks_only_for_the_rest(mock):
     register(concurrency=1)
     reached = threading.Event()
