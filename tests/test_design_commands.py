@@ -216,6 +216,7 @@ def test_a_sweep_that_few_grammars_can_meet_whole_draws_cell_by_cell(flags, caps
     assert Result("out").run["settings"]["unary"]["population"] == "cell by cell"
 
 
+@pytest.mark.slow
 def test_the_analysis_counts_overlap_and_distances(small_dataset):
     generate(["--data_dir=d", "--nsamp_train=30", "--nsamp_val=4", "--nrules_grammar_train=2"])
     Path("d/val/copy.txt").write_text(Path("d/train/000001.txt").read_text())

@@ -10,6 +10,8 @@ from mlc_lab import UserError, experiments
 from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.learners.language.prompts import DEFAULT_TEMPLATE, make_prompt
 
+pytestmark = pytest.mark.slow
+
 TOKENS = [
     "<end>",
     "<unknown>",

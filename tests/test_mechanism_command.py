@@ -18,6 +18,8 @@ from mlc_lab.evidence.tables import read_csv
 from mlc_lab.mechanism import Inspector, analyses
 from mlc_lab.models.checkpoints import Checkpoint, write_checkpoint
 
+pytestmark = pytest.mark.slow
+
 ARCHITECTURE = f"{hand_built.__file__}:LookUp"
 HOSTILE = "<script>window.ran</script>$x_"
 
@@ -39,7 +41,6 @@ def files(folder):
     return {p.name: p.read_bytes() for p in Path(folder).iterdir() if p.name != "run.json"}
 
 
-@pytest.mark.slow
 def test_the_known_mechanism_reaches_the_report_with_cause_apart_from_correlation(capsys):
     flags = [save_episodes("e.jsonl", hand_built.episodes(40)), save_network("net.pt")]
     inspect(["--models", f"{HOSTILE}=net.pt", "nearest", *flags, "--out-dir=out"])
@@ -63,7 +64,6 @@ def test_the_known_mechanism_reaches_the_report_with_cause_apart_from_correlatio
     assert "<script>window" not in page
 
 
-@pytest.mark.slow
 def test_a_folder_resumes_and_extends_to_the_files_of_one_run(monkeypatch, refusal):
     flags = [save_episodes("e.jsonl", hand_built.episodes(6)), save_network("net.pt")]
     flags += ["--analyses", "patch", "attribute"]
@@ -98,7 +98,6 @@ def test_a_folder_resumes_and_extends_to_the_files_of_one_run(monkeypatch, refus
     assert "Upgrade mlc-lab" in refusal(report, "out", "--out-dir=report")
 
 
-@pytest.mark.slow
 def test_further_conditions_have_the_episodes_of_their_own_commands(drawing):
     few = {"episodes": 2, "drawing": drawing}
     result = experiments.inspect(
@@ -116,7 +115,6 @@ def test_further_conditions_have_the_episodes_of_their_own_commands(drawing):
         ]
 
 
-@pytest.mark.slow
 def test_the_manuals_architecture_is_inspected(root, train_arguments, validation, capsys):
     manual = (root / "docs/own-architecture.md").read_text()
     Path("my_net.py").write_text(re.search("```python\n(.*?)```", manual, re.S)[1])
@@ -137,7 +135,6 @@ def test_the_manuals_architecture_is_inspected(root, train_arguments, validation
     assert texts == [name for name in given if name != "PAD"]
 
 
-@pytest.mark.slow
 def test_the_manuals_python_runs(root, capsys):
     manual = (root / "docs/mechanism.md").read_text()
     code, printed = re.search(r"```python\n(.*?)```\s*```text\n(.*?)```", manual, re.S).groups()

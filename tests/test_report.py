@@ -90,6 +90,7 @@ def test_names_stay_text_and_inside_the_folder(written):
     assert ">$a_<" in (written / "out/figures/up.svg").read_text()
 
 
+@pytest.mark.slow
 def test_seeds_are_drawn_as_one_model_and_count_wherever_they_ran(drawing):
     few = {"episodes": 2, "drawing": drawing}
     seeds = {"m@0": WordByWord(), "m@1": Nearest()}

@@ -151,6 +151,7 @@ def least_p_value(one, other):
     return min(values)
 
 
+@pytest.mark.slow
 def test_fast_sampler_has_the_original_distribution(regenerated):
     _, original = regenerated
 

@@ -84,6 +84,7 @@ def test_figures_are_redrawn_from_the_results(root):
         "generate --data_dir d --nsamp_train 2 --nsamp_val 2",
     ],
 )
+@pytest.mark.slow
 def test_what_needs_no_network_does_not_import_torch(command):
     arguments = [sys.executable, "-X", "importtime", "-m", *f"mlc_lab.scripts.{command}".split()]
     report = subprocess.run(arguments, capture_output=True, text=True, check=True).stderr

@@ -75,6 +75,7 @@ def test_resumed_run_equals_uninterrupted_run(train_arguments, model):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow
 def test_a_signal_stops_cleanly_and_the_same_line_goes_on(train_arguments, monkeypatch, number):
     train(train_arguments("whole"))
     after_step(monkeypatch, 8, lambda: os.kill(os.getpid(), number))
@@ -166,6 +167,7 @@ def test_two_processes_have_the_loss_of_one(train_arguments):
     assert log("two") == pytest.approx(log("one"), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_init_from_takes_the_weights_and_records_the_parent(train_arguments):
     train(train_arguments("parent", "mlc_lstm", use_dropout=False))
     still = {"learning_rate": 1e-9, "muon_learning_rate": 1e-9, "rename": False}
