@@ -57,8 +57,8 @@ def trained(network, objective, steps, rate=0.01):
         learning_rate=rate, optimizer="adam", warmup_episodes=0, precision="float32"
     )
     trainer = Trainer(network, objective, config, Cluster(torch.device("cpu")), seed=0)
-    for _ in range(steps):
-        trainer.step(objective.prepare(as_episodes(TOY * 8), Turn()))
+    for step in range(steps):
+        trainer.step(objective.prepare(as_episodes(TOY * 8), Turn(step)))
     return network.eval()
 
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import platform
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from mlc_lab.base.errors import UserError
 
@@ -16,6 +18,14 @@ def file_hash(path: Path) -> str:
 def package_versions() -> dict[str, str]:
     packages = {name: version(name) for name in ("mlc-lab", "torch", "numpy")}
     return {"python": platform.python_version(), **packages}
+
+
+def lineage(training: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """A checkpoint's record of its training, and then those behind each `--init-from`."""
+    runs = [training]
+    while parent := runs[-1].get("parent"):
+        runs.append(parent["training"])
+    return runs
 
 
 def check_format_version(found: object, newest: int, path: Path) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from mlc_lab.base import paths
+from mlc_lab.base.provenance import lineage
 from mlc_lab.base.settings import validate
 from mlc_lab.data.datasets import BENCHMARK, description_of, is_benchmark
 from mlc_lab.data.datasets_grammar import Parameters
@@ -37,19 +38,18 @@ def dataset_distribution(dataset: str | Path) -> list[Component]:
     return [_plain(name, validate(Parameters, given, f"The description of {name}"))]
 
 
-def whole_distribution(training: Mapping[str, Any] | None) -> list[Component]:
+def whole_distribution(training: Mapping[str, Any]) -> list[Component]:
     """From a checkpoint's record of its training, that of its parents included."""
     components: list[Component] = []
-    while training is not None:
+    for run in lineage(training):
         # A checkpoint without the record still names its dataset.
-        dataset = training.get("dataset_config", {})
+        dataset = run.get("dataset_config", {})
         name = dataset.get("data_dir", "unknown")
         is_usual = is_benchmark(Path(name), "train")
         named = _plain(BENCHMARK, Parameters()) if is_usual else {"name": name, "share": 1.0}
         # Under `retrieve`, no query is ever trained on.
         if dataset.get("condition") != "retrieve":
-            components += training.get("distribution", [named])
-        training = (training.get("parent") or {}).get("training")
+            components += run.get("distribution", [named])
     return components
 
 

@@ -15,7 +15,7 @@ from mlc_lab.data.sources import Source, Stored
 from mlc_lab.data.splits import FORMAT_VERSION
 from mlc_lab.designs.distributions import distribution_of
 from mlc_lab.designs.mixture_items import Item
-from mlc_lab.designs.mixtures import Mixture, open_mixture
+from mlc_lab.designs.mixtures import Mixture, about_item, open_mixture
 from mlc_lab.designs.sampling import Sampling
 
 _log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class MixedPlan(DatasetPlan):
         train = load_split(name, "train")
         if self.validation_episodes and load_split(name, "val")[0].source == train[0].source:
             raise UserError(
-                f"The mixture's item {name!r} has no val/ of its own, so training episodes would "
+                f"{about_item(name)} has no val/ of its own, so training episodes would "
                 "stand in validation. Name a dataset's folder, or give --nsamp_val 0."
             )
         if len(train) < self.training_episodes:

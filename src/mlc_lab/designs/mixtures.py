@@ -56,11 +56,14 @@ class Sampled:
 
     def __init__(self, name: str, design: Design, split: str, sampling: Sampling) -> None:
         self._name, self._split = name, split
-        self._sampler = ConditionSampler(Condition("mixture", name, design), sampling, _about(name))
+        self._sampler = ConditionSampler(
+            Condition("mixture", name, design), sampling, about_item(name)
+        )
         limits = design.query
         is_default = design == resolve([], [])
         longest = Longest(limits.input_lengths[-1], limits.output_lengths[-1])
-        self.longest, self.has_designed = longest if is_default else None, not is_default
+        self.longest = longest if is_default else None
+        self.has_designed = not is_default
         # With a first episode's small budget, so that the impossible fails now, and soon.
         self._sampler.draw_from(repeat(stream(0, "trial")), is_first=True)
 
@@ -81,11 +84,11 @@ def open_mixture(
     def source(item: Item) -> Source:
         if item.design:
             return Sampled(item.name, item.design, split, sampling)
-        with naming(_about(item.name)):
+        with naming(about_item(item.name)):
             return stored(str(item.data_dir))
 
     return Mixture([Part(item.name, item.share, source(item)) for item in items])
 
 
-def _about(name: str) -> str:
+def about_item(name: str) -> str:
     return f"The mixture's item {name!r}"

@@ -7,6 +7,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,13 +59,7 @@ class Store:
         atomic.write_text(self._waiting(address), json.dumps(piece))
 
     def files(self, analyses: Sequence[str]) -> dict[str, bytes]:
-        addresses = [
-            address
-            for model in self._run["models"]
-            for condition in self._run["settings"]
-            for analysis in analyses
-            if (address := Address(model, condition, analysis)) in self._pieces
-        ]
+        addresses = self._addresses(analyses)
         tables: dict[str, list[Mapping[str, object]]] = {}
         for address in addresses:
             for name, rows in zip(_file_names(address), self._pieces[address][:3], strict=True):
@@ -86,11 +81,14 @@ class Store:
         """Its estimates as they will read back from their file."""
         return [
             {key: str(cell) for key, cell in {**address._asdict(), **row}.items()}
-            for model in self._run["models"]
-            for condition in self._run["settings"]
-            if (address := Address(model, condition, analysis)) in self._pieces
+            for address in self._addresses([analysis])
             for row in self._pieces[address].estimates
         ]
+
+    def _addresses(self, analyses: Sequence[str]) -> list[Address]:
+        """Of the pieces that it has, in the order of the files' rows."""
+        every = product(self._run["models"], self._run["settings"], analyses)
+        return [address for address in map(Address._make, every) if address in self._pieces]
 
     def _take_over(self) -> None:
         index, by_address = read_index(self._folder), dict[tuple[str, Address], list[Any]]()

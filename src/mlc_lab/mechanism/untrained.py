@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from mlc_lab.base.provenance import lineage
 from mlc_lab.models.architecture import Architecture
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.plan import Plan
@@ -12,9 +13,7 @@ from mlc_lab.training.plan import Plan
 
 def first_run(training: Mapping[str, Any]) -> Mapping[str, Any]:
     """The record of the run that began with random weights, behind any `--init-from`."""
-    while parent := training.get("parent"):
-        training = parent["training"]
-    return training
+    return lineage(training)[-1]
 
 
 def untrained_twin(network: Architecture, training: Mapping[str, Any], seed: int) -> Architecture:

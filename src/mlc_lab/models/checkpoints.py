@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.provenance import check_format_version
+from mlc_lab.base.provenance import check_format_version, lineage
 from mlc_lab.base.settings import validate
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.models import published, registry, torch_files
@@ -28,12 +28,10 @@ class Checkpoint:
 
     def caveats(self) -> list[str]:
         """What a reader of its scores should know about how it was trained."""
-        lineage = [self.training]
-        while parent := lineage[-1].get("parent"):
-            lineage.append(parent["training"])
-        recipes = [run.get("train_config", {}) for run in lineage]
+        runs = lineage(self.training)
+        recipes = [run.get("train_config", {}) for run in runs]
         facts = {
-            "started from planted heads": any(run.get("planted_heads") for run in lineage),
+            "started from planted heads": any(run.get("planted_heads") for run in runs),
             "trained on renamed episodes": any(recipe.get("rename") for recipe in recipes),
             "also trained on drills or extra queries from the training grammars": any(
                 recipe.get("drill_share") or recipe.get("extra_queries") for recipe in recipes

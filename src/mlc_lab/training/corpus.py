@@ -18,7 +18,7 @@ from mlc_lab.data.tally import Tally
 from mlc_lab.data.vocabulary import Vocabulary, case_matches
 from mlc_lab.designs.distributions import Component, dataset_distribution, distribution_of
 from mlc_lab.designs.mixture_items import read_mixture
-from mlc_lab.designs.mixtures import Mixture, open_mixture
+from mlc_lab.designs.mixtures import Mixture, about_item, open_mixture
 from mlc_lab.designs.sampling import Sampling
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 
@@ -81,7 +81,7 @@ def _load_mixture(
     items, datasets = read_mixture(config.mixture), {}
     for item in items:
         if item.data_dir:
-            with naming(f"The mixture's item {item.name!r}"):
+            with naming(about_item(item.name)):
                 found = _scan(item.data_dir, config.condition, train.held_out_episodes, known)
             datasets[item.data_dir] = found
     reported = Exclusion(e.grammar for e in load_split(BENCHMARK, "val") if e.grammar)
@@ -99,7 +99,7 @@ def _load_mixture(
     tally = Tally()
     for position in range(min(_EPISODES_TALLIED, train.total_steps * train.batch_size)):
         name, episode = mixture.at(seed, position)
-        with naming(f"The mixture's item {name!r}"):
+        with naming(about_item(name)):
             _check_condition(episode, config.condition)
         tally.count(episode, name)
     contents = [

@@ -25,6 +25,7 @@ _SMALL = 1e-4
 class Prompts:
     batch: Any
     episodes: Sequence[Episode]
+    step: int
 
 
 def advantages(rewards: Float[Tensor, "member query"]) -> Float[Tensor, "member query"]:
@@ -72,19 +73,17 @@ class PolicyLoss(Objective):
         self._reference, self._old = (
             copy.deepcopy(start).eval().requires_grad_(False) for _ in range(2)
         )
-        self._steps_done = 0
         self._measures: dict[str, float] = {}
 
     def prepare(self, episodes: Sequence[Episode], turn: Turn) -> Prompts:
-        return Prompts(self._supervised.batch_of(episodes), episodes)
+        return Prompts(self._supervised.batch_of(episodes), episodes, turn.step)
 
     def loss(self, network: nn.Module, prepared: Prompts) -> Float[Tensor, ""]:
         assert isinstance(network, Architecture)
         config, device = self._config, network.device
         reference, old = self._reference.to(device), self._old.to(device)
-        if self._steps_done % config.steps_per_policy == 0:
+        if prepared.step % config.steps_per_policy == 0:
             old.load_state_dict(network.state_dict())
-        self._steps_done += 1
         batch = to_device(prepared.batch, device)
         members = decoding.sample_groups(old, batch, prepared.episodes, config.group_size)
         rewards = rewards_of([m.answers for m in members], prepared.episodes, self._reward)
@@ -106,10 +105,9 @@ class PolicyLoss(Objective):
         return self._measures
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps_done": self._steps_done, "old": self._old.state_dict()}
+        return {"old": self._old.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._steps_done = state["steps_done"]
         self._old.load_state_dict(state["old"])
 
 

@@ -88,7 +88,7 @@ def make_plan(
     model_name: str | None = None,
     model_config_file: str | None = None,
     train_config_file: str | TrainConfig | None = None,
-    dataset_config_file: str | DatasetConfig = "dataset_config.json",
+    dataset_config_file: str = "dataset_config.json",
     additional_context: bool | None = None,
     seed: int = 0,
     init_from: str | None = None,
