@@ -1,0 +1,137 @@
+"""What a release wrote opens, whole, in every later one. Nothing in `formats/` is ever rewritten."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from mlc_lab.scripts import figures
+from mlc_lab.scripts.eval.inspect import main as inspect
+from mlc_lab.scripts.eval.report import main as report
+from mlc_lab.scripts.eval.score import main as score
+from mlc_lab.scripts.study import main as study
+from mlc_lab.scripts.train import main as train
+
+from mlc_lab.data.splits import open_split
+from mlc_lab.experiments import Result
+from mlc_lab.models.checkpoints import build_network, read_checkpoint
+from mlc_lab.models.decoding import log_likelihoods
+from mlc_lab.report.mechanism_files import FINDINGS, table_of
+from mlc_lab.studies import training
+
+RESUME = (
+    "--model_name mlc_lstm --model_config_file tiny_lstm.json --train_config_file tiny_train.json "
+    "--dataset_config_file tiny_data.json --dir_model . --fn_out_model lstm.pt --device cpu --resume"
+)
+STUDY = "tiny_study.json --train pairs.csv --test pairs.csv --out-dir study --device cpu"
+SCORE = "validation --validation dataset --models"
+
+
+@pytest.fixture(autouse=True)
+def release_1_0(root, empty_working_directory):
+    shutil.copytree(root / "tests/formats/1.0.0", ".", dirs_exist_ok=True)
+
+
+def files():
+    return {p: p.read_bytes() for p in Path().rglob("*") if p.is_file() and p.suffix != ".lock"}
+
+
+def test_a_dataset_opens_whole():
+    for split, count in (("train", 5), ("val", 4)):
+        episodes = list(open_split(Path("dataset"), split))
+        assert [(len(e.support), len(e.queries)) for e in episodes] == [(14, 10)] * count
+        for episode in episodes:
+            pairs = episode.support + episode.queries
+            assert all(episode.grammar.interpret(pair.input) == pair.output for pair in pairs)
+
+
+def test_a_dataset_from_a_mixture_keeps_its_designs():
+    episodes = open_split(Path("mixed_dataset"), "train")
+    assert [episode.designed for episode in episodes] == [True, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("transformer", -75.9036), ("lstm", -85.4034), ("relational", -66.2820)]
+)
+def test_a_checkpoint_computes_what_it_did(name, expected):
+    path, episode = Path(f"{name}.pt"), open_split(Path("dataset"), "val")[0]
+    network = build_network(read_checkpoint(path), path, None).eval()
+    targets = [query.output for query in episode.queries]
+    total = sum(log_likelihoods(network, [episode.task], targets))
+    assert total == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_stopped_run_goes_on(monkeypatch):
+    monkeypatch.setattr(figures, "save_training_curve", lambda *_, **__: None)
+    train(RESUME.split())
+    records = list(map(json.loads, Path("lstm.log.jsonl").read_text().splitlines()))
+    assert [r["step"] for r in records if "held_out_accuracy" in r] == [50, 98, 100]
+    assert read_checkpoint(Path("lstm.pt")).training["finished"]
+
+
+def test_a_result_folder_opens_whole():
+    result = Result("result")
+    assert [(s.model, s.queries) for s in result.summaries] == [
+        (model, 40) for model in ("t", "l", "r", "word_by_word")
+    ]
+    for summary in result.summaries:
+        marks = [int(row["correct"]) for row in result.table() if row["model"] == summary.model]
+        assert summary.accuracy == sum(marks) / 40
+    assert result.summaries[-1].accuracy == 0.35
+    assert result.episodes() == {"validation": list(open_split(Path("dataset"), "val"))}
+    assert "its training was stopped early" in result.caveats()["t"]
+
+
+def test_an_inspection_keeps_its_findings():
+    findings = table_of(Result("inspection"), FINDINGS)
+    assert len(findings) == 7
+    assert {row["model"] for row in findings} == {"r"}
+
+
+@pytest.mark.slow
+def test_old_folders_make_a_report():
+    report(["result", "inspection", "--out-dir", "report"])
+    assert "word_by_word" in Path("report/tables/verdicts.csv").read_text()
+    assert "decode" in Path("report/tables/mechanism.findings.csv").read_text()
+
+
+def test_a_finished_study_is_summarised_without_training(monkeypatch):
+    monkeypatch.setattr(training.loop, "train", None)
+    before = Path("study/runs.csv").read_text()
+    Path("study/runs.csv").unlink()
+    study(STUDY.split())
+    assert Path("study/runs.csv").read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "command", "arguments"),
+    [
+        ("dataset/dataset.json", score, f"{SCORE} oracle --out-dir out"),
+        ("dataset/dataset.json", train, RESUME),
+        ("lstm.pt", score, f"{SCORE} lstm.pt --out-dir out"),
+        ("lstm.state", train, RESUME),
+        ("result/run.json", score, f"{SCORE} oracle --out-dir result"),
+        ("result/run.json", report, "result --out-dir out"),
+        ("inspection/analyses.json", report, "inspection --out-dir out"),
+        (
+            "inspection/analyses.json",
+            inspect,
+            "--validation dataset --models r=relational.pt --out-dir inspection",
+        ),
+        ("study/study.json", study, STUDY),
+        ("out/report.json", report, "result --out-dir out"),
+    ],
+)
+def test_a_newer_format_asks_for_an_upgrade_and_is_left_alone(refusal, name, command, arguments):
+    path, newer = Path(name), {"format_version": 99}
+    path.parent.mkdir(exist_ok=True)
+    if path.suffix == ".json":
+        path.write_text(json.dumps(newer))
+    else:
+        torch.save(newer, path)
+    before = files()
+    message = refusal(command, *arguments.split())
+    assert f"{path.name} has format version 99" in message
+    assert "Upgrade mlc-lab" in message
+    assert files() == before
