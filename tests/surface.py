@@ -1,0 +1,107 @@
+"""The commands' flags and the public Python names. Run it to rewrite them in docs/reference.md."""
+
+import argparse
+import inspect
+import re
+from collections import defaultdict
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from unittest.mock import patch
+
+from mlc_lab.scripts.command_line import Parser
+
+PAGE = Path(__file__).parents[1] / "docs/reference.md"
+MARK = "<!-- `uv run python tests/surface.py` writes the rest of this page. -->"
+SHARED = "Each command's own flags come first, and then those that several share."
+SCRIPTS = (
+    "eval.score eval.battery eval.sweep eval.report eval.inspect eval.benchmark_analysis "
+    "eval.battery_accuracy generate train study"
+)
+MODULES = "mlc_lab mlc_lab.experiments mlc_lab.mechanism mlc_lab.models mlc_lab.studies.support"
+METHODS = {
+    "Learner": "answer",
+    "Result": "table episodes caveats",
+    "Inspector": "load untrained read answer",
+    "Architecture": "make_batch make_shared_batch encode next_token_logits continue_decoding sites",
+}
+UNCALLED = {"Learner", "UserError", "Words", "HookPoint"}
+
+
+def parser_of(script):
+    with patch.object(Parser, "parse_known_args", autospec=True, side_effect=SystemExit) as parse:
+        with suppress(SystemExit):
+            import_module(f"mlc_lab.scripts.{script}").main([])
+        return parse.call_args.args[0]
+
+
+def parsers():
+    for parser in map(parser_of, SCRIPTS.split()):
+        groups = [a for a in parser._actions if isinstance(a, argparse._SubParsersAction)]
+        yield from groups[0].choices.values() if groups else [parser]
+
+
+def flags():
+    """For each command, the help of each flag."""
+    return {
+        parser.prog: {
+            ", ".join(action.option_strings) or action.dest: (
+                parser._get_formatter()._expand_help(action) if action.help else ""
+            )
+            for action in parser._actions
+            if action.dest != "help"
+        }
+        for parser in parsers()
+    }
+
+
+def arguments_of(function):
+    signature = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    return str(inspect.Signature([p for p in bare if p.name != "self"]))[1:-1]
+
+
+def names():
+    """For each module, the arguments of each name, or None."""
+    found = defaultdict(dict)
+    for module in map(import_module, MODULES.split()):
+        for name in module.__all__:
+            value = getattr(module, name)
+            found[module.__name__][name] = None if name in UNCALLED else arguments_of(value)
+            for method in METHODS.get(name, "").split():
+                found[module.__name__][f"{name}.{method}"] = arguments_of(getattr(value, method))
+    return dict(found)
+
+
+def flag_tables():
+    """A flag that means the same in several commands stands once, under all of them."""
+    takers = defaultdict(dict)
+    for command, helps in flags().items():
+        for flag, text in helps.items():
+            either_split = re.sub("_grammar_(train|val)", "_grammar_{train,val}", flag)
+            takers[either_split, text][f"`{command.rpartition('.')[2]}`"] = None
+    tables = defaultdict(list)
+    for (flag, text), commands in takers.items():
+        escaped = re.sub(r"[|*<]", r"\\\g<0>", text)
+        tables[tuple(commands)].append(f"| `{flag}` | {escaped} |")
+    for commands in sorted(tables, key=len):
+        title = re.sub(
+            "`mlc-score validation`.*`mlc-score human`", "`mlc-score`", ", ".join(commands)
+        )
+        yield "\n".join([f"### {title}", "", "| Flag | |", "|---|---|", *tables[commands]])
+
+
+def name_lists():
+    for module, own in names().items():
+        lines = [name if args is None else f"{name}({args})" for name, args in own.items()]
+        yield "\n".join([f"### `{module}`", "", "```text", *lines, "```"])
+
+
+def page():
+    written = PAGE.read_text().partition(MARK)[0] + MARK
+    parts = [written, "## Python names", *name_lists(), "## Flags", SHARED, *flag_tables()]
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

@@ -1,0 +1,53 @@
+import json
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+import surface
+
+
+@pytest.fixture(scope="module")
+def released(root):
+    return json.loads((root / "tests/formats/1.0.0/surface.json").read_text())
+
+
+def test_the_reference_lists_todays_names_and_flags():
+    assert surface.PAGE.read_text() == surface.page(), "Run tests/surface.py."
+
+
+def test_every_released_name_still_takes_its_arguments(released):
+    now = surface.names()
+    for module, names in released["names"].items():
+        for name, arguments in names.items():
+            # New arguments may follow the released ones.
+            start = (arguments or "").removesuffix("**options")
+            assert (now[module][name] or "").startswith(start), name
+
+
+def test_every_released_flag_is_still_taken(released):
+    now = surface.flags()
+    for command, flags in released["flags"].items():
+        assert set(flags.split()) <= set(re.split(",? ", " ".join(now[command]))), command
+
+
+def test_the_citation_names_this_version(root):
+    version = tomllib.loads((root / "pyproject.toml").read_text())["project"]["version"]
+    assert f"\nversion: {version}\n" in (root / "CITATION.cff").read_text()
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere_and_every_page_is_in_the_readme(root):
+    broken = []
+    for page in (*root.glob("*.md"), *root.glob("[a-z]*/*.md")):
+        for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / link if link else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, link, anchor))
+    assert broken == []
+    listed = re.findall(r"\(docs/([\w-]+\.md)\)", (root / "README.md").read_text())
+    assert set(listed) == {path.name for path in Path(root, "docs").glob("*.md")}
