@@ -1,4 +1,4 @@
-"""What a release wrote opens, whole, in every later one. Nothing in `formats/` is ever rewritten."""
+"""What a release wrote opens, whole, in every later one. `formats/` is never rewritten."""
 
 import json
 import shutil
@@ -22,7 +22,8 @@ from mlc_lab.studies import training
 
 RESUME = (
     "--model_name mlc_lstm --model_config_file tiny_lstm.json --train_config_file tiny_train.json "
-    "--dataset_config_file tiny_data.json --dir_model . --fn_out_model lstm.pt --device cpu --resume"
+    "--dataset_config_file tiny_data.json --dir_model . --fn_out_model lstm.pt "
+    "--device cpu --resume"
 )
 STUDY = "tiny_study.json --train pairs.csv --test pairs.csv --out-dir study --device cpu"
 SCORE = "validation --validation dataset --models"
