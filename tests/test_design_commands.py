@@ -1,3 +1,4 @@
+import argparse
 import json
 import os
 import subprocess
@@ -5,7 +6,15 @@ import sys
 from pathlib import Path
 
 import pytest
-from mlc_lab.scripts.eval import battery, battery_accuracy, benchmark_analysis, sweep
+from mlc_lab.scripts.eval import (
+    battery,
+    battery_accuracy,
+    benchmark_analysis,
+    inspect,
+    report,
+    score,
+    sweep,
+)
 from mlc_lab.scripts.generate import main as generate
 
 from mlc_lab import UserError, experiments
@@ -15,6 +24,7 @@ from mlc_lab.evidence.structure import parse_shapes
 from mlc_lab.experiments import Drawing, Result, sample_probe
 from mlc_lab.grammar.grammars import shape
 from mlc_lab.grammar.trees import measure
+from mlc_lab.learners.language.settings import LanguageSettings
 
 PRIMITIVE_SWAP = {
     "name": "primitive_swap",
@@ -262,3 +272,46 @@ def test_shared_parses_give_what_plain_parsing_gives(validation):
 def test_the_shipped_analysis_has_the_published_overlap(root):
     overlap = Result(root / "results/benchmark_analysis").table("overlap.csv")
     assert [row["seen"] for row in overlap[:3]] == ["0", "147", "178"]
+
+
+def actions_of(parser):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command in action.choices.values():
+                yield from actions_of(command)
+        elif action.help != argparse.SUPPRESS:
+            yield action
+
+
+@pytest.mark.parametrize(
+    "command", [score, battery, sweep, report, inspect, battery_accuracy, benchmark_analysis]
+)
+def test_every_flag_that_takes_a_value_gives_its_default(command):
+    files_of_ones_own = ("probe_file", "sweep_file", "architecture")
+    for action in actions_of(command.build_parser()):
+        assert action.help
+        if action.nargs != 0 and action.dest not in files_of_ones_own:
+            assert "(default: " in action.help or "(required" in action.help, action.dest
+
+
+def test_defaults_that_only_a_help_text_holds_are_the_true_ones():
+    helps = {action.dest: action.help for action in actions_of(sweep.build_parser())}
+    local, served = (LanguageSettings(model=f"{kind}:m") for kind in ("hf", "openai"))
+    expected = {
+        **{key: getattr(local, key) for key in ("support_order", "temperature", "concurrency")},
+        "max_tokens": f"{local.token_limit} for hf:, {served.token_limit} for openai:",
+        "max_len": sweep.SWEEPS["length_x"]["max_len"],
+        "training_data": Drawing().training_data[0],
+    }
+    for key, default in expected.items():
+        assert f"(default: {default})" in helps[key]
+
+
+@pytest.mark.slow
+def test_a_preview_does_not_wait_for_matplotlib():
+    code = (
+        "import sys; from mlc_lab.scripts.eval.battery import main; "
+        "main('--preview --probes identity --exclude none'.split()); "
+        "assert 'matplotlib' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)

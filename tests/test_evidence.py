@@ -16,6 +16,7 @@ from mlc_lab.evidence.errors import constituent_score, error_type
 from mlc_lab.evidence.intervals import sign_flip_test
 from mlc_lab.evidence.people import People
 from mlc_lab.evidence.summaries import summarise
+from mlc_lab.experiments import DryRun, LanguageOptions
 from mlc_lab.grammar.grammars import Grammar
 from mlc_lab.learners.ideal import Ideal
 from mlc_lab.learners.protocol import Answer
@@ -379,3 +380,25 @@ def test_the_bias_tasks_tell_a_learner_with_the_biases_from_one_without():
     assert {r["task"] for r in rows if r["model"] == "copier" and r["shown"] != "0"} == {
         "default_testp3"
     }
+
+
+@pytest.mark.slow
+def test_a_dry_run_counts_a_shared_request_once(monkeypatch):
+    for variable in ("OPENAI_BASE_URL", "OPENAI_API_KEY"):
+        monkeypatch.delenv(variable, raising=False)
+
+    def dry_run(folder="out", replies=None, **settings):
+        language = LanguageOptions(settings, dry_run=True, replies=replies)
+        with pytest.raises(DryRun) as dry:
+            experiments.validation(
+                ["m@0=openai:m", "m@1=openai:m"], folder, limit=1, language=language
+            )
+        return dry.value
+
+    def requests(*runs):
+        return [cost.requests for cost in DryRun.of([d for r in runs for d in r.demands]).costs]
+
+    assert [cost.requests for cost in dry_run().costs] == [10, 0]
+    assert [cost.requests for cost in dry_run(temperature=1).costs] == [10, 10]
+    assert requests(dry_run("a"), dry_run("b")) == [10, 0, 10, 0]
+    assert requests(dry_run("a", "replies"), dry_run("b", "replies")) == [10, 0, 0, 0]

@@ -1,5 +1,6 @@
 import csv
 import gzip
+import json
 import shutil
 from pathlib import Path
 
@@ -7,11 +8,14 @@ import pytest
 from mlc_lab.scripts.eval.report import main as report
 
 from mlc_lab import UserError, experiments
-from mlc_lab.evidence.marks import Score
+from mlc_lab.base.text import read_text
+from mlc_lab.evidence.marks import Score, seed_groups
+from mlc_lab.evidence.saved_tables import text_hash
 from mlc_lab.evidence.tables import read_csv
 from mlc_lab.learners.ideal import IdealOpen
 from mlc_lab.learners.shortcuts import Nearest, WordByWord
 from mlc_lab.report.figures import experiment_figure
+from mlc_lab.report.sections import Labels
 from mlc_lab.report.verdicts import judge
 
 HOSTILE = "<script>window.ran=1</script>$x_=1+1"
@@ -80,16 +84,6 @@ def test_folders_merge_and_each_score_stands_beside_the_controls_and_its_drop(wr
     assert float(rows["battery", "word_by_word"]["drop"]) == pytest.approx(own - there)
 
 
-def test_names_stay_text_and_inside_the_folder(written):
-    assert {path.name for path in written.iterdir()} == {"in", "out"}
-    assert "<script>window" not in (written / "out/index.html").read_text()
-    table = (written / "out/tables/battery.verdicts.tex").read_text()
-    assert r"\textless{}/script\textgreater{}\$x\_=1+1" in table
-    figures = {path.name for path in (written / "out/figures").glob("up.*")}
-    assert figures == {"up.csv", "up.pdf", "up.png", "up.svg"}
-    assert ">$a_<" in (written / "out/figures/up.svg").read_text()
-
-
 @pytest.mark.slow
 def test_seeds_are_drawn_as_one_model_and_count_wherever_they_ran(drawing):
     few = {"episodes": 2, "drawing": drawing}
@@ -104,6 +98,15 @@ def test_seeds_are_drawn_as_one_model_and_count_wherever_they_ran(drawing):
     rows = [row for row in read_csv(Path("out/tables/verdicts.csv")) if row["model"] == "m"]
     found = [(row["condition"], row["seeds"], bool(row["drop"])) for row in rows]
     assert found == [("validation", "1", False), ("identity", "2", True), ("keep_left", "1", True)]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_model_is_never_taken_for_one_more_seed_of_its_namesake(written, order):
+    namesake = experiments.Result(written / "in/a")
+    namesake.run["models"] = {"seeded": namesake.run["models"]["good"]}
+    seeds = [experiments.Result(written / f"in/seed{seed}") for seed in (0, 1)]
+    groups = seed_groups(Labels([*seeds, namesake][::order]).models)
+    assert sorted(map(len, groups.values())) == [1, 2]
 
 
 def test_two_objects_under_one_label_are_never_taken_for_one():
@@ -123,6 +126,9 @@ def test_other_episodes_are_kept_apart_and_old_or_zipped_folders_open(written):
         writer.writeheader()
         writer.writerows(rows)
     Path("few/predictions.csv").unlink()
+    run = json.loads(Path("few/run.json").read_text())
+    run["predictions_sha256"] = text_hash(read_text(Path("few/predictions.csv.gz")))
+    Path("few/run.json").write_text(json.dumps(run))
     made = experiments.write_report([written / "in/a", "few"], "out", threshold=0.5)
     assert [chapter.section.title for chapter in made.chapters] == ["validation", "validation (2)"]
     determined = made.chapters[1].tests[0].outcomes["lstm"].determined
@@ -140,6 +146,8 @@ def test_level_3_is_not_tested_without_an_inspection(written):
     [
         ("nowhere --out-dir out", "no result folder"),
         ("--out-dir out", "result folders or --models"),
+        ("nowhere --models lstm --out-dir out", "no result folder"),
+        ("nowhere --dry-run --out-dir out", "requests of --models"),
         ("--models lstm --out-dir out --threshold 90", "between 0 and 1"),
         ("--models lstm --out-dir site", "--overwrite"),
     ],

@@ -18,7 +18,6 @@ from mlc_lab.evidence.entrants import Entrant
 from mlc_lab.evidence.evaluation import Experiment, evaluate
 from mlc_lab.evidence.oracle import Oracle
 from mlc_lab.evidence.results import FILES
-from mlc_lab.evidence.tables import format_csv, read_csv
 
 VALIDATION = Condition("validation", "validation")
 RED_BLUE = Episode((), (Example(("dax", "lug"), ("RED", "BLUE")),), id="e")
@@ -295,13 +294,6 @@ def test_bad_input_is_named_and_nothing_is_written(refusal, monkeypatch, flags, 
     message = refusal(main, "validation", "--out-dir=out", *flags.split())
     assert all(part in message for part in parts), message
     assert not Path("out").exists()
-
-
-def test_cells_stay_text_in_a_spreadsheet_and_read_back():
-    cells = ["=1+1", "+a", "-", "@b", "'=1", "'a", 'a,"b"', "plain"]
-    Path("t.csv").write_text(format_csv(["cell"], [{"cell": cell} for cell in cells]))
-    assert not any(row["cell"][0] in "=+-@" for row in table("t.csv"))
-    assert [row["cell"] for row in read_csv(Path("t.csv"))] == cells
 
 
 def test_a_file_in_the_working_directory_never_passes_for_a_shipped_model(root, small_dataset):

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..command_line import Parser
+from . import design_flags, printing
 from .design_commands import run_battery
 
 _FEW_QUERIES = {"query": {"min_nquery": 1}}
@@ -42,8 +44,14 @@ PROBES: list[dict[str, Any]] = [
 ]
 
 
+def build_parser() -> Parser:
+    return design_flags.battery_parser(__doc__)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    run_battery(PROBES, argv, description=__doc__)
+    args = design_flags.parse(build_parser(), argv)
+    with printing.running("mlc-battery"):
+        run_battery(PROBES, args)
 
 
 if __name__ == "__main__":

@@ -2,39 +2,49 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mlc_lab.report.tables import with_interval
 
 from ..command_line import Parser, print_table, reporting
-from .evaluating import check_is_complete
+from .printing import check_is_complete
+
+if TYPE_CHECKING:
+    from mlc_lab.evidence.summaries import Summary
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="python -m scripts.eval.battery_accuracy", description=__doc__)
+    parser.add_argument(
+        "--dir", type=Path, required=True, help="the --out-dir of mlc-battery (required)"
+    )
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(prog="python -m scripts.eval.battery_accuracy", description=__doc__)
-    parser.add_argument("--dir", type=Path, required=True, help="the --out-dir of mlc-battery")
-    args = parser.parse_args(argv)
+    args = build_parser().parse_args(argv)
     with reporting("battery_accuracy"):
         from mlc_lab.base import atomic
         from mlc_lab.evidence.results import Result
-        from mlc_lab.evidence.summaries import accuracy_table
+        from mlc_lab.evidence.summaries import accuracy_table, summarise
         from mlc_lab.evidence.tables import as_csv
 
         result = Result(args.dir)
-        if summaries := result.summaries:
+        # From the predictions, whose hash is on record: a spreadsheet may have rounded the summary.
+        if summaries := summarise(result.finished_rows()):
             table = accuracy_table(summaries)
             atomic.write_bytes(result.path / "accuracy.csv", as_csv(table))
-            cells = {
-                (
-                    s.condition,
-                    s.model,
-                ): f"{s.accuracy:.1%} ({100 * s.ci_low:.1f} to {100 * s.ci_high:.1f})"
-                for s in summaries
-            }
-            models = list(dict.fromkeys(summary.model for summary in summaries))
-            rows = [
-                [name, *(cells[name, model] for model in models)] for name in result.run["settings"]
-            ]
-            print_table([next(iter(table[0])), *models], rows, text_columns=1)
+            _print(next(iter(table[0])), summaries)
             print(f"\nIn brackets, the 95% interval. Wrote {result.path / 'accuracy.csv'}")
         check_is_complete(result)
+
+
+def _print(corner: str, summaries: Sequence["Summary"]) -> None:
+    rows: dict[str, dict[str, str]] = {}
+    for s in summaries:
+        rows.setdefault(s.condition, {})[s.model] = with_interval(s.accuracy, s.ci_low, s.ci_high)
+    header = [corner, *next(iter(rows.values()))]
+    print_table(header, [[name, *cells.values()] for name, cells in rows.items()], text_columns=1)
 
 
 if __name__ == "__main__":

@@ -1,97 +1,99 @@
 """What a dataset is made of, and how new its validation episodes are."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mlc_lab.report.tables import interval, percent
+
 from ..command_line import Parser, print_table
-from . import evaluating
+from . import flags, printing
 
 if TYPE_CHECKING:
     from mlc_lab.evidence.results import Result
 
 _SHIPPED = ("transformer", "lstm", "relational")
+_SPLITS = ("train", "val")
 _COMMONEST = 8
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def build_parser() -> Parser:
     parser = Parser(prog="python -m scripts.eval.benchmark_analysis", description=__doc__)
     about = "Rule shapes, lengths and counts; overlap with training; accuracy by what was seen."
     structure = parser.add_subparsers(dest="analysis", required=True).add_parser(
         "structure", help=about, description=about
     )
     structure.add_argument(
-        "--dataset", metavar="DATASET", help="with train/ and val/ (default: data_algebraic)"
+        "--dataset",
+        metavar="DATASET",
+        help="a folder with train/ and val/, or its name in datasets/ (default: data_algebraic)",
     )
-    structure.add_argument("--against", metavar="DATASET", help="another dataset to compare with")
-    note = " (default: the shipped networks, or for another dataset, ideal)"
-    evaluating.add_learner_arguments(structure, required=False, note=note)
-    args = evaluating.parse(parser, argv)
-    if args.out_dir is None:
-        structure.error("the following arguments are required: --out-dir")
-    with evaluating.running("benchmark_analysis"):
+    structure.add_argument(
+        "--against",
+        metavar="DATASET",
+        help="another dataset, to compare their distributions (default: none)",
+    )
+    flags.add_learners(
+        structure, optional="default: the shipped networks, or ideal for another dataset"
+    )
+    flags.add_out_dir(structure)
+    flags.add_shuffle_support(structure)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = flags.parse(build_parser(), argv)
+    with printing.running("benchmark_analysis"):
         from mlc_lab import experiments
         from mlc_lab.data.datasets import BENCHMARK
 
         dataset = args.dataset or BENCHMARK
         models = args.models or (_SHIPPED if Path(dataset).name == BENCHMARK else ["ideal"])
         result = experiments.structure(
-            models, args.out_dir, dataset=dataset, against=args.against, **evaluating.options(args)
+            models, args.out_dir, dataset=dataset, against=args.against, **flags.options(args)
         )
         if result.summaries:
             _print(result)
-        evaluating.finish(result)
+        printing.finish(result)
 
 
 def _print(result: "Result") -> None:
-    def show(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> None:
-        if rows:
-            print_table(header, rows, text_columns)
-            print()
-
-    ours = [
-        r
-        for r in result.table("distributions.csv")
-        if r["dataset"] == result.run["design"]["datasets"][0]
+    ours, *others = result.run["design"]["datasets"]
+    _print_distributions([r for r in result.table("distributions.csv") if r["dataset"] == ours])
+    overlap = [[row["by"], row["seen"], row["of"]] for row in result.table("overlap.csv")]
+    _show(("validation found in training, by", "found", "of"), overlap)
+    if others:
+        distances = [list(row.values()) for row in result.table("distances.csv")]
+        _show(("between", "feature", "total variation"), distances, text_columns=2)
+    keys = ("model", "by", "group", "episodes", "queries")
+    accuracies = [
+        [*(r[key] for key in keys), percent(r["accuracy"]), interval(r["ci_low"], r["ci_high"])]
+        for r in result.table("accuracy_by_group.csv")
     ]
-    shares = {(r["feature"], r["value"], r["split"]): float(r["share"]) for r in ours}
-    shapes = list(dict.fromkeys(r["value"] for r in ours if r["feature"] == "rule_shape"))
-    splits = ("train", "val")
-    show(
-        (f"commonest of {len(shapes)} rule shapes", *splits),
-        [
-            [s, *(f"{shares.get(('rule_shape', s, x), 0):.2%}" for x in splits)]
-            for s in shapes[:_COMMONEST]
-        ],
-        1,
-    )
+    _show((*keys, "accuracy", "95% interval"), accuracies, text_columns=3)
+
+
+def _print_distributions(rows: Sequence[Mapping[str, str]]) -> None:
+    shares = {(r["feature"], r["value"], r["split"]): float(r["share"]) for r in rows}
+    shapes = list(dict.fromkeys(r["value"] for r in rows if r["feature"] == "rule_shape"))
+    commonest = [
+        [shape, *(percent(shares.get(("rule_shape", shape, split), 0), 2) for split in _SPLITS)]
+        for shape in shapes[:_COMMONEST]
+    ]
+    _show((f"commonest of {len(shapes)} rule shapes", *_SPLITS), commonest)
 
     def mean(feature: str, split: str) -> str:
         terms = (int(v) * p for (f, v, s), p in shares.items() if (f, s) == (feature, split))
         return f"{sum(terms):.2f}"
 
-    features = dict.fromkeys(r["feature"] for r in ours if r["feature"] != "rule_shape")
-    show(("mean over pairs", *splits), [[f, *(mean(f, x) for x in splits)] for f in features], 1)
-    show(
-        ("validation found in training, by", "found", "of"),
-        [[row["by"], row["seen"], row["of"]] for row in result.table("overlap.csv")],
-        1,
-    )
-    if result.run["design"]["datasets"][1:]:
-        rows = [list(row.values()) for row in result.table("distances.csv")]
-        show(("between", "feature", "total variation"), rows, 2)
-    show(
-        ("model", "by", "group", "episodes", "queries", "accuracy", "95% interval"),
-        [
-            [
-                *(row[key] for key in ("model", "by", "group", "episodes", "queries")),
-                evaluating.percent(float(row["accuracy"])),
-                evaluating.interval(float(row["ci_low"]), float(row["ci_high"])),
-            ]
-            for row in result.table("accuracy_by_group.csv")
-        ],
-        3,
-    )
+    features = dict.fromkeys(r["feature"] for r in rows if r["feature"] != "rule_shape")
+    _show(("mean over pairs", *_SPLITS), [[f, *(mean(f, s) for s in _SPLITS)] for f in features])
+
+
+def _show(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> None:
+    if rows:
+        print_table(header, rows, text_columns)
+        print()
 
 
 if __name__ == "__main__":

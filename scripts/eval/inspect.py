@@ -5,8 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mlc_lab.evidence import defaults
+from mlc_lab.report.tables import interval, percent
+
 from ..command_line import Parser, print_table, whole_number
-from . import evaluating
+from . import flags, printing
+from .design_flags import read_sweep_file
 
 if TYPE_CHECKING:
     from mlc_lab.evidence.results import Result
@@ -14,57 +18,65 @@ if TYPE_CHECKING:
 
 def build_parser() -> Parser:
     parser = Parser(prog="mlc-inspect", description=__doc__)
+    flags.add_learners(parser)
+    flags.add_out_dir(parser)
     add = parser.add_argument
-    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add(
         "--analyses",
-        **several,
+        **flags.SEVERAL,
         metavar="NAME",
-        help="of decode, attention, ablate, patch, attribute (default: all that apply)",
+        help="some of decode, attention, ablate, patch and attribute (default: all that apply)",
     )
     add(
         "--episodes",
-        type=whole_number(1, 999_999),
-        default=100,
+        type=flags.EPISODE_COUNT,
+        default=defaults.EPISODES,
         metavar="N",
-        help="in each condition; half choose a place, half report on it (default: %(default)s)",
+        help="episodes in each condition; an analysis that chooses a place does so on half, and "
+        "reports on the other half (default: %(default)s)",
     )
     add(
         "--queries",
         type=whole_number(1),
-        default=5,
+        default=defaults.INSPECTED_QUERIES,
         metavar="N",
-        help="the first N of each episode (default: %(default)s)",
+        help="take only the first N queries of each episode (default: %(default)s)",
     )
+    flags.add_validation(parser, "the first condition")
     add(
-        "--validation",
-        default="datasets/data_algebraic/val",
-        metavar="PATH",
-        help="the first condition: a folder of episodes, a dataset, or an episodes.jsonl "
-        "(default: %(default)s)",
+        "--probes",
+        **flags.SEVERAL,
+        default=[],
+        metavar="NAME",
+        help="probes as further conditions; mlc-battery --list names them "
+        "(default: those of --probe-file)",
     )
-    add("--probes", **several, default=[], metavar="NAME", help="probes as further conditions")
     add(
         "--cells",
-        **several,
+        **flags.SEVERAL,
         default=[],
         metavar="SWEEP=VALUE",
-        help="cells of sweeps as further conditions, as in length_x=10",
+        help="cells of sweeps as further conditions, as in length_x=10; mlc-sweep --list names "
+        "them (default: none)",
     )
-    add("--probe-file", type=Path, metavar="FILE", help="as for mlc-battery")
-    add("--sweep-file", type=Path, metavar="FILE", help="as for mlc-sweep, for --cells to name")
-    add("--training-data", **several, metavar="DATASET", help="as for mlc-battery")
-    evaluating.add_learner_arguments(parser)
+    add("--probe-file", type=Path, metavar="FILE", help="a JSON list of your own probes")
+    add(
+        "--sweep-file",
+        type=Path,
+        metavar="FILE",
+        help="a JSON object of your own sweeps by name, whose cells --cells may name",
+    )
+    flags.add_training_data(parser)
+    # Taken, so that the library can say why it does not apply here.
+    add("--shuffle-support", action="store_true", help=argparse.SUPPRESS)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = evaluating.parse(build_parser(), argv)
-    with evaluating.running("mlc-inspect"):
+    args = flags.parse(build_parser(), argv)
+    with printing.running("mlc-inspect"):
         from mlc_lab import experiments
-        from mlc_lab.base.settings import read_object
 
-        datasets = {"training_data": args.training_data} if args.training_data else {}
         result = experiments.inspect(
             args.models,
             args.out_dir,
@@ -74,13 +86,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             data=args.validation,
             probes=_probes(args),
             cells=args.cells,
-            sweeps=read_object(args.sweep_file.expanduser()) if args.sweep_file else None,
-            drawing=experiments.Drawing(**datasets),
-            **evaluating.options(args),
+            sweeps=read_sweep_file(args.sweep_file),
+            drawing=flags.drawing(args),
+            **flags.options(args),
         )
-        evaluating.print_summaries(result)
+        printing.print_summaries(result)
         _print_findings(result)
-        evaluating.finish(result)
+        printing.finish(result)
 
 
 def _probes(args: argparse.Namespace) -> list[Any]:
@@ -95,7 +107,6 @@ def _probes(args: argparse.Namespace) -> list[Any]:
 def _print_findings(result: "Result") -> None:
     from mlc_lab.report.mechanism_figures import TITLES
     from mlc_lab.report.mechanism_files import FINDINGS, notes_of, table_of, verdict
-    from mlc_lab.report.side_tables import percent
 
     findings = table_of(result, FINDINGS)
     header = ("model", "condition", "question", "verdict", "share", "95% interval", "control")
@@ -104,7 +115,7 @@ def _print_findings(result: "Result") -> None:
             [
                 *(row["model"], row["condition"], row["question"], verdict(row)),
                 percent(row["value"]),
-                evaluating.interval(float(row["ci_low"]), float(row["ci_high"])),
+                interval(row["ci_low"], row["ci_high"]),
                 *(percent(row["control_value"]), percent(row["untrained_value"]), row["where"]),
             ]
             for row in findings

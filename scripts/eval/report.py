@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mlc_lab.evidence import defaults
+
 from ..command_line import Parser, print_table, whole_number
-from . import evaluating
+from . import flags, printing
 
 if TYPE_CHECKING:
     from mlc_lab.evidence.results import Result
@@ -20,48 +22,76 @@ _WORDS = ("holds", "unclear", "fails")
 def build_parser() -> Parser:
     parser = Parser(prog="mlc-report", description=__doc__)
     add = parser.add_argument
-    add("results", nargs="*", metavar="RESULT_DIR", help="result folders, or folders of them")
+    add(
+        "results",
+        nargs="*",
+        metavar="RESULT_DIR",
+        help="result folders, or folders that hold some (required without --models)",
+    )
+    add(
+        "--out-dir",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="the folder for index.html, figures/ and tables/ (required)",
+    )
+    add(
+        "--overwrite",
+        action="store_true",
+        help="replace files of those names that no report wrote; with --models, also replace "
+        "the suite's earlier results",
+    )
     add(
         "--threshold",
         type=float,
-        default=0.9,
+        default=defaults.THRESHOLD,
         metavar="SHARE",
         help="what an interval must lie above to hold, or below to fail (default: %(default)s)",
     )
     add(
         "--failures",
         type=whole_number(0, 1000),
-        default=3,
+        default=defaults.FAILURES,
         metavar="N",
         help="wrong answers to browse for each learner and condition (default: %(default)s)",
     )
-    evaluating.add_learner_arguments(parser, required=False)
+    flags.add_learners(parser, optional="default: none, and the suite is not run")
     add(
         "--episodes",
-        type=whole_number(1, 999_999),
-        default=50,
+        type=flags.EPISODE_COUNT,
+        default=defaults.SUITE_EPISODES,
         metavar="N",
-        help="in each of the suite's probes and cells; consistency and the human study get twice "
-        "as many, and validation four times (default: %(default)s)",
+        help="episodes in each of the suite's probes and cells; consistency and the human study "
+        "get up to twice as many, and validation up to four times (default: %(default)s)",
     )
-    add("--preview", action="store_true", dest="dry_run", help="as --dry-run")
-    add("--results-dir", type=Path, metavar="DIR", help="for the suite (default: OUT_DIR/results)")
-    add("--human-data", metavar="DIR", help="as --data of mlc-score human")
-    add("--training-data", nargs="+", metavar="DATASET", help="as for mlc-battery")
+    add(
+        "--results-dir",
+        type=Path,
+        metavar="DIR",
+        help="where the suite's result folders go (default: results/ in --out-dir)",
+    )
+    add(
+        "--human-data",
+        metavar="DIR",
+        help="a folder of the participants' answers, for the suite to compare with "
+        "(default: no comparison)",
+    )
+    flags.add_training_data(parser)
+    flags.add_shuffle_support(parser)
+    flags.add_preview_as_dry_run(parser)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = build_parser()
-    args = evaluating.parse(parser, argv)
-    if args.out_dir is None or not (args.results or args.models):
-        parser.error("give --out-dir, and result folders or --models")
-    with evaluating.running(parser.prog):
-        from mlc_lab.report.writing import check_request, write_report
+    args = flags.parse(parser, argv)
+    if not (args.results or args.models):
+        parser.error("give result folders or --models")
+    if args.dry_run and not args.models:
+        parser.error("a dry run counts the requests of --models; give some, or drop the flag")
+    with printing.running(parser.prog):
+        from mlc_lab.report.writing import write_report
 
-        check_request(
-            args.results, args.out_dir.expanduser(), args.threshold, overwrite=args.overwrite
-        )
         suite = _run_suite(args) if args.models else []
         report = write_report(
             [*suite, *args.results],
@@ -72,21 +102,24 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         _print(report)
         for result in suite:
-            evaluating.check_is_complete(result)
+            printing.check_is_complete(result)
 
 
 def _run_suite(args: argparse.Namespace) -> list["Result"]:
     from mlc_lab import experiments
+    from mlc_lab.report.sections import open_results
+    from mlc_lab.report.writing import check_request
 
+    # Whatever would stop the report is found before the long run.
+    check_request(args.out_dir.expanduser(), args.threshold, overwrite=args.overwrite)
+    open_results(args.results)
     return experiments.suite(
         args.models,
         args.results_dir or args.out_dir / "results",
         episodes=args.episodes,
         human_data=args.human_data,
-        drawing=experiments.Drawing(training_data=args.training_data)
-        if args.training_data
-        else None,
-        **evaluating.options(args),
+        drawing=flags.drawing(args),
+        **flags.options(args),
     )
 
 

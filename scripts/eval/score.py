@@ -4,8 +4,10 @@ import argparse
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from mlc_lab.evidence import defaults
+
 from ..command_line import Parser, print_table, whole_number
-from . import evaluating
+from . import flags, printing
 
 if TYPE_CHECKING:
     from mlc_lab.evidence.results import Result
@@ -25,58 +27,63 @@ def build_parser() -> Parser:
         for name, about in _EXPERIMENTS.items()
     ]
     for command in commands:
-        evaluating.add_learner_arguments(command)
-        command.add_argument("--preview", action="store_true", dest="dry_run", help="as --dry-run")
+        flags.add_learners(command)
+        flags.add_out_dir(command)
+        flags.add_shuffle_support(command)
+        flags.add_preview_as_dry_run(command)
     for command in (validation, consistency):
+        flags.add_validation(command, "the episodes")
         command.add_argument(
-            "--validation",
-            default="datasets/data_algebraic/val",
-            metavar="PATH",
-            help="a folder of episodes, a dataset, or an episodes.jsonl (default: %(default)s)",
+            "--episodes",
+            type=flags.EPISODE_COUNT,
+            metavar="N",
+            help="take only the first N episodes (default: all)",
         )
-        command.add_argument(
-            "--episodes", type=whole_number(1), metavar="N", help="only the first N"
-        )
-        evaluating.add_decoder_cap(command)
+        flags.add_decoder_cap(command, "the longest target")
     consistency.add_argument(
         "--changes",
-        nargs="+",
+        **flags.SEVERAL,
         metavar="NAME",
-        help="of rename, reorder, substitute, localism, synonym, remove, resample (default: all)",
+        help="some of rename, reorder, substitute, localism, synonym, remove and resample "
+        "(default: all)",
     )
     consistency.add_argument(
         "--variants",
         type=whole_number(1, 100),
-        default=3,
+        default=defaults.VARIANTS,
         metavar="N",
-        help="how often to make each change to an episode (default: %(default)s)",
+        help="most variants of an episode under each change (default: %(default)s)",
     )
-    human.add_argument("--data", metavar="DIR", help="the participants' answers, to compare with")
+    human.add_argument(
+        "--data",
+        metavar="DIR",
+        help="a folder of the participants' answers, to compare with (default: no comparison)",
+    )
     human.add_argument(
         "--namings",
         "--episodes",
-        type=whole_number(1),
-        default=100,
+        type=flags.EPISODE_COUNT,
+        default=defaults.NAMINGS,
         metavar="N",
-        help="random assignments of words and colours (default: %(default)s)",
+        help="random assignments of words and colours to each task (default: %(default)s)",
     )
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = evaluating.parse(build_parser(), argv)
-    with evaluating.running("mlc-score"):
+    args = flags.parse(build_parser(), argv)
+    with printing.running("mlc-score"):
         result = _run(args)
-        evaluating.print_summaries(result)
+        printing.print_summaries(result)
         if args.experiment == "human":
             _print_comparison_with_people(result)
-        evaluating.finish(result)
+        printing.finish(result)
 
 
 def _run(args: argparse.Namespace) -> "Result":
     from mlc_lab import experiments
 
-    options = evaluating.options(args)
+    options = flags.options(args)
     if args.experiment == "human":
         return experiments.human(
             args.models, args.out_dir, data=args.data, namings=args.namings, **options
@@ -89,6 +96,8 @@ def _run(args: argparse.Namespace) -> "Result":
 
 
 def _print_comparison_with_people(result: "Result") -> None:
+    from mlc_lab.report.side_tables import bias_table
+
     files = result.run["more_files"]
     if "people.csv" in files:
         formats = {
@@ -107,13 +116,9 @@ def _print_comparison_with_people(result: "Result") -> None:
         print()
         print_table(["", *(name for name, _ in formats.values())], rows, text_columns=1)
     if "biases.csv" in files:
-        table = result.table("biases.csv")
-        counts = {(r["task"], r["bias"], r["model"]): f"{r['shown']} of {r['of']}" for r in table}
-        models = list(dict.fromkeys(row["model"] for row in table))
-        tasks = dict.fromkeys((row["task"], row["bias"]) for row in table)
-        rows = [[*task, *(counts.get((*task, model), "") for model in models)] for task in tasks]
+        biases = bias_table(result.table("biases.csv"))
         print()
-        print_table(["task", "bias shown", *models], rows, text_columns=2)
+        print_table(["task", "bias shown", *biases.header[2:]], biases.rows, biases.text_columns)
 
 
 if __name__ == "__main__":

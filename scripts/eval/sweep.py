@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..command_line import Parser
+from . import design_flags, printing
 from .design_commands import run_sweep
 
 
@@ -97,8 +99,14 @@ SWEEPS: dict[str, dict[str, Any]] = {
 # Add your own here, as SWEEPS["name"] = {...}. docs/probes.md describes the keys.
 
 
+def build_parser() -> Parser:
+    return design_flags.sweep_parser(__doc__)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    run_sweep(SWEEPS, argv, description=__doc__)
+    args = design_flags.parse(build_parser(), argv)
+    with printing.running("mlc-sweep"):
+        run_sweep(SWEEPS, args)
 
 
 if __name__ == "__main__":

@@ -35,36 +35,33 @@ def consistency_rows(rows: Sequence[Row], episodes: Mapping[str, Sequence[Episod
     originals = {episode.id: episode for episode in episodes[UNCHANGED]}
     variants = {e.id: e for label, group in episodes.items() if label != UNCHANGED for e in group}
     colours = {colour for group in episodes.values() for e in group for colour in e.colours()}
-    table = []
+    table: list[Row] = []
     for model, conditions in by_model_and_condition(rows).items():
         before = {e: list(own) for e, own in groupby(conditions[UNCHANGED], itemgetter("episode"))}
-        for change, changed in conditions.items():
-            if change == UNCHANGED:
-                continue
+        for change in (condition for condition in conditions if condition != UNCHANGED):
             trials: dict[tuple[str, int], list[_Trial]] = defaultdict(list)
-            for name, own in groupby(changed, itemgetter("episode")):
+            for name, own in groupby(conditions[change], itemgetter("episode")):
                 for trial in _trials(variants[name], list(own), originals, colours):
                     trials[trial.episode, trial.query].append(trial)
+            names = {"experiment": EXPERIMENT, "model": model, "condition": change}
             for (episode, query), tried in trials.items():
-                was = before[episode][query]
-                always = was["correct"] == "1" and all(trial.is_right for trial in tried)
-                for number, trial in enumerate(tried, start=1):
-                    same = (trial.answer, trial.status) == (_words(was, colours), was["status"])
-                    table.append(
-                        {
-                            **{"experiment": EXPERIMENT, "model": model, "condition": change},
-                            **{
-                                key: was[key]
-                                for key in ("episode", "input", "target", "determined")
-                            },
-                            "variant": str(number),
-                            "original_prediction": was["prediction"],
-                            "prediction_mapped_back": " ".join(trial.answer),
-                            "same": str(int(same)),
-                            "always_right": str(int(always)),
-                        }
-                    )
+                table += (names | row for row in _compared(before[episode][query], tried, colours))
     return table
+
+
+def _compared(was: Row, trials: Sequence[_Trial], colours: set[str]) -> Iterator[Row]:
+    """The answer to one query under each variant, beside the original answer."""
+    always = was["correct"] == "1" and all(trial.is_right for trial in trials)
+    for number, trial in enumerate(trials, start=1):
+        same = (trial.answer, trial.status) == (_words(was, colours), was["status"])
+        yield {
+            **{key: was[key] for key in ("episode", "input", "target", "determined")},
+            "variant": str(number),
+            "original_prediction": was["prediction"],
+            "prediction_mapped_back": " ".join(trial.answer),
+            "same": str(int(same)),
+            "always_right": str(int(always)),
+        }
 
 
 def once_per_query(seeds: Sequence[Sequence[Row]]) -> list[list[Row]]:

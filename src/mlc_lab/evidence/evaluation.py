@@ -1,8 +1,8 @@
 """An evaluation: learners meet episodes, and a result folder fills piece by piece."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,20 +13,17 @@ from mlc_lab.base.provenance import package_versions
 from mlc_lab.data.datasets import content_hash
 from mlc_lab.data.episodes import Episode
 from mlc_lab.designs.conditions import Condition
+from mlc_lab.evidence.answering import answer_rows, as_shown_to
 from mlc_lab.evidence.comparisons import compare
 from mlc_lab.evidence.determinacy import determined
-from mlc_lab.evidence.entrants import SHUFFLED, Entrant
+from mlc_lab.evidence.entrants import Entrant
 from mlc_lab.evidence.marks import model_of
-from mlc_lab.evidence.predictions import prediction_rows
 from mlc_lab.evidence.result_folder import ResultFolder
 from mlc_lab.evidence.results import Result
-from mlc_lab.evidence.scoring import Prediction, as_seen_by, score
 from mlc_lab.evidence.summaries import Summary, accuracy_table, count_errors, summarise
 from mlc_lab.evidence.tables import Row, as_csv
 from mlc_lab.evidence.trained_on import trained_on
-from mlc_lab.learners.protocol import UNASKED, BatchedLearner
 
-_EPISODES_PER_BATCH = 20
 _SECONDS_BETWEEN_SAVES = 2.0
 
 
@@ -77,66 +74,8 @@ def evaluate(
         verdicts = _determine(folder, entrants, episodes)
         for entrant, groups in zip(entrants, shown, strict=True):
             _score_missing(folder, entrant, groups, caps, verdicts)
-        lacking = {
-            model: count for model in folder.run["models"] if (count := folder.lacking(model))
-        }
-        if lacking:
-            folder.run["incomplete"] = lacking
-        rows = folder.rows(model for model in folder.run["models"] if model not in lacking)
-        findings = _findings(folder.run, rows)
-        findings = experiment.analyse(findings) if rows else findings
-        marks = trained_on(folder.run["models"], folder.run["settings"], by_label)
-        summaries = [
-            s._replace(trained_on=marks.get(s.model, {}).get(s.condition))
-            for s in findings.summaries
-        ]
-        folder.finish(summaries, findings.files)
+        _finish(folder, experiment, by_label)
     return Result(out_dir)
-
-
-def as_shown_to(entrant: Entrant, episodes: Sequence[Episode]) -> list[tuple[Episode, Episode]]:
-    """Each episode in the learner's spelling, and with the support that the learner gets."""
-    spelt = as_seen_by(entrant.learner, episodes, entrant.label)
-    if not entrant.identity.get(SHUFFLED):
-        return [(episode, episode) for episode in spelt]
-    if len(spelt) < 2:
-        raise UserError("--shuffle-support needs two episodes or more in each condition.")
-    # The one before, so that more episodes leave the earlier ones as they were.
-    lenders = [spelt[1], *spelt[:-1]]
-    return [(e, replace(e, support=o.support)) for e, o in zip(spelt, lenders, strict=True)]
-
-
-def answer_rows(
-    entrant: Entrant,
-    condition: Condition,
-    episodes: Sequence[tuple[Episode, Episode]],
-    cap: int,
-    verdicts: Mapping[str, Sequence[bool | None]],
-) -> Iterator[list[Row]]:
-    """Each episode's rows in turn; none for one in which a query could not be asked."""
-    scored = score_in_turn(entrant, [given for _, given in episodes], cap)
-    for (episode, _), predictions in zip(episodes, scored, strict=True):
-        if any(prediction.answer.status == UNASKED for prediction in predictions):
-            yield []
-        else:
-            own = verdicts[episode.id]
-            yield list(prediction_rows(entrant.label, condition, episode, predictions, own))
-
-
-def score_in_turn(
-    entrant: Entrant, episodes: Sequence[Episode], cap: int
-) -> Iterator[list[Prediction]]:
-    size = _EPISODES_PER_BATCH if isinstance(entrant.learner, BatchedLearner) else 1
-    for start in range(0, len(episodes), size):
-        batch = episodes[start : start + size]
-        try:
-            yield from score(entrant.learner, batch, cap)
-        except UserError as error:
-            place = batch[0].where + (" or one of the next" if batch[1:] else "")
-            raise UserError(
-                f"The model {entrant.label!r} failed on {place}: {error} Finished work is kept: "
-                "mend this, and run the same command again."
-            ) from error.__cause__
 
 
 def _describe(
@@ -222,12 +161,27 @@ def _score_missing(
         folder.add(unsaved)
 
 
+def _finish(
+    folder: ResultFolder, experiment: Experiment, episodes: Mapping[str, Sequence[Episode]]
+) -> None:
+    models = folder.run["models"]
+    if lacking := {model: count for model in models if (count := folder.lacking(model))}:
+        folder.run["incomplete"] = lacking
+    rows = folder.rows(model for model in models if model not in lacking)
+    findings = _findings(folder.run, rows)
+    findings = experiment.analyse(findings) if rows else findings
+    marks = trained_on(models, folder.run["settings"], episodes)
+    summaries = [
+        s._replace(trained_on=marks.get(s.model, {}).get(s.condition)) for s in findings.summaries
+    ]
+    folder.finish(summaries, findings.files)
+
+
 def _findings(run: Mapping[str, Any], rows: Sequence[Row]) -> Findings:
     summaries, files = summarise(rows), {}
     if rows:
-        files["errors.csv"], files["accuracy.csv"] = map(
-            as_csv, (count_errors(rows), accuracy_table(summaries))
-        )
+        files["errors.csv"] = as_csv(count_errors(rows))
+        files["accuracy.csv"] = as_csv(accuracy_table(summaries))
     if comparisons := compare(rows):
         files["comparisons.csv"] = as_csv([comparison._asdict() for comparison in comparisons])
     return Findings(run, rows, summaries, files)

@@ -21,7 +21,7 @@ from mlc_lab.evidence.biases import (
 )
 from mlc_lab.evidence.errors import error_type
 from mlc_lab.grammar.examples import Example, Words
-from mlc_lab.learners.protocol import Answer
+from mlc_lab.learners.protocol import OK, Answer
 
 SYMBOLS = 7
 """What people could give at each step: six colours, or the end."""
@@ -72,9 +72,8 @@ class People:
         assert grammar is not None
         for (words, output), count in self.answers.items():
             if output != (target := grammar.interpret(words)):
-                kinds[error_type(Answer(output), target, words, grammar, grammar.parse(words))] += (
-                    count
-                )
+                kind = error_type(Answer(output), target, words, grammar, grammar.parse(words))
+                kinds[kind] += count
         return kinds
 
     @property
@@ -101,7 +100,7 @@ class People:
 
 def chances_from_one_answer(answer: Answer, output: Words) -> list[float]:
     """For a learner with no probabilities: certainty of its own symbol at each place."""
-    own = (*answer.words, None) if answer.status == "ok" else ()
+    own = (*answer.words, None) if answer.status == OK else ()
     return [float(own[i : i + 1] == (symbol,)) for i, symbol in enumerate((*output, None))]
 
 

@@ -10,7 +10,7 @@ from mlc_lab.designs.conditions import Condition
 from mlc_lab.evidence.errors import constituent_score, error_type
 from mlc_lab.evidence.scoring import Prediction
 from mlc_lab.evidence.tables import Row
-from mlc_lab.grammar.examples import Example
+from mlc_lab.grammar.examples import Words
 from mlc_lab.grammar.grammars import Interpreter, NoParseError, TooLongError
 from mlc_lab.grammar.trees import Measures, Node, measure
 from mlc_lab.learners.protocol import OK
@@ -34,12 +34,14 @@ def prediction_rows(
     determined: Sequence[bool | None],
 ) -> Iterator[Row]:
     seen = {word for pair in episode.support for word in pair.input}
-    interpreter = Interpreter(episode.grammar) if episode.grammar else None
+    grammar = episode.grammar
+    interpreter = Interpreter(grammar) if grammar else None
     tags: Sequence[Mapping[str, str]] = episode.tags or [{}] * len(predictions)
     for prediction, is_determined, tag in zip(predictions, determined, tags, strict=True):
         (words, target), answer = prediction
-        tree, is_true = _parse(interpreter, prediction.query)
-        true_tree = tree if is_true else None
+        tree = _parse(interpreter, words)
+        # A target that is a person's answer may not be what the parse gives.
+        true_tree = tree if grammar and grammar.gives([prediction.query]) else None
         # A capped answer went on, so it is not the target even where its tokens are.
         given = answer.words if answer.status == OK else (*answer.words, "")
         values = (
@@ -49,9 +51,7 @@ def prediction_rows(
             *(measure(tree) if tree else [""] * len(Measures._fields)),
             "" if is_determined is None else int(is_determined),
             int(seen.issuperset(words)),
-            ""
-            if prediction.correct
-            else error_type(answer, target, words, episode.grammar, true_tree),
+            "" if prediction.correct else error_type(answer, target, words, grammar, true_tree),
             _decimal(Levenshtein.normalized_similarity(given, target)),
             _decimal(constituent_score(given, target, true_tree)) if true_tree else "",
             tag.get(ORIGINAL, ""),
@@ -60,14 +60,10 @@ def prediction_rows(
         yield dict(zip(COLUMNS, map(str, values), strict=True))
 
 
-def _parse(interpreter: Interpreter | None, query: Example) -> tuple[Node | None, bool]:
-    """The query's parse, and whether that gives its target, as a person's answer may not."""
+def _parse(interpreter: Interpreter | None, words: Words) -> Node | None:
     with suppress(NoParseError, TooLongError):
-        if interpreter:
-            return interpreter.parse(query.input), interpreter.interpret(
-                query.input
-            ) == query.output
-    return None, False
+        return interpreter.parse(words) if interpreter else None
+    return None
 
 
 def _decimal(share: float) -> str:

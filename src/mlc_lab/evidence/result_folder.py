@@ -4,7 +4,6 @@ A run in progress keeps to `.progress/`, so the last finished result stays whole
 one is. Pieces there outlive a kill, and the next run picks up those that still hold.
 """
 
-import hashlib
 import json
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -16,7 +15,7 @@ from typing import Any
 
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.text import read_text, stored
+from mlc_lab.base.text import stored
 from mlc_lab.data.episode_lines import format_line, read_lines
 from mlc_lab.data.episodes import Episode
 from mlc_lab.evidence.predictions import COLUMNS
@@ -25,14 +24,17 @@ from mlc_lab.evidence.results import (
     FILES,
     FORMAT_VERSION,
     PREDICTIONS,
+    PROGRESS,
     RUN,
     SUMMARY,
+    read_predictions,
     read_run,
 )
+from mlc_lab.evidence.saved_tables import text_hash
 from mlc_lab.evidence.summaries import Summary
 from mlc_lab.evidence.tables import Row, format_csv, read_csv
 
-_PROGRESS, _READY = ".progress", "ready"
+_READY = "ready"
 _REMEDY = "Choose another --out-dir, or give --overwrite to replace it."
 
 
@@ -40,7 +42,7 @@ class ResultFolder:
     def __init__(
         self, path: Path, run: Mapping[str, Any], episodes: Mapping[str, Sequence[Episode]]
     ) -> None:
-        self._path, self._progress = path, path / _PROGRESS
+        self._path, self._progress = path, path / PROGRESS
         self.run: dict[str, Any] = {"format_version": FORMAT_VERSION, **run}
         self._episodes = episodes
         self._rows: dict[tuple[str, str, str], list[Row]] = {}
@@ -98,7 +100,7 @@ class ResultFolder:
     def finish(self, summaries: Sequence[Summary], more_files: Mapping[str, bytes]) -> None:
         predictions = format_csv(COLUMNS, self.rows(self.run["models"]))
         self.run |= {
-            "predictions_sha256": _text_hash(predictions),
+            "predictions_sha256": text_hash(predictions),
             "more_files": sorted(more_files),
         }
         texts = {
@@ -107,11 +109,9 @@ class ResultFolder:
             SUMMARY: format_csv(Summary._fields, (summary._asdict() for summary in summaries)),
             RUN: self._run_text(),
         }
+        files = {name: text.encode() for name, text in texts.items()} | dict(more_files)
         with atomic.new_folder(self._progress / _READY) as draft:
-            for name, content in {
-                **{k: v.encode() for k, v in texts.items()},
-                **more_files,
-            }.items():
+            for name, content in files.items():
                 atomic.write_bytes(draft / name, content)
         self._publish()
 
@@ -144,12 +144,10 @@ class ResultFolder:
         ]
         for reason in [*self._conflicts(earlier, self._path), *sorted(changed)]:
             raise UserError(f"{self._path} holds a result {reason}. {_REMEDY}")
-        predictions = stored(self._path / PREDICTIONS)
-        if _text_hash(read_text(predictions)) != earlier.get("predictions_sha256"):
-            raise UserError(f"{predictions} has been edited. {_REMEDY}")
+        predictions = read_predictions(self._path)
         self.run["models"] = earlier["models"] | named
         if self._would_answer_alike(earlier):
-            self._remember(read_csv(predictions))
+            self._remember(predictions)
         for model in earlier["models"].keys() - named.keys():
             if self.lacking(model) > earlier.get("incomplete", {}).get(model, 0):
                 raise UserError(
@@ -215,7 +213,3 @@ class ResultFolder:
 
     def _run_text(self) -> str:
         return json.dumps(self.run, indent=2, ensure_ascii=False) + "\n"
-
-
-def _text_hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()

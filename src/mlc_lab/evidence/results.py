@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ from mlc_lab.base.provenance import check_format_version
 from mlc_lab.base.text import read_text, stored
 from mlc_lab.data.episode_lines import read_lines
 from mlc_lab.data.episodes import Episode
+from mlc_lab.evidence.saved_tables import read_plausible, read_unedited
 from mlc_lab.evidence.summaries import Summary
-from mlc_lab.evidence.tables import Row, read_csv
+from mlc_lab.evidence.tables import Row
 from mlc_lab.learners.protocol import OK
 
 FORMAT_VERSION = 1
@@ -22,6 +24,7 @@ EPISODES, PREDICTIONS, SUMMARY, RUN = FILES = (
     "summary.csv",
     "run.json",
 )
+PROGRESS = ".progress"
 
 
 class Result:
@@ -37,13 +40,20 @@ class Result:
     @cached_property
     def summaries(self) -> list[Summary]:
         try:
-            return list(map(Summary.from_row, read_csv(self.path / SUMMARY)))
+            return list(map(Summary.from_row, self.table(SUMMARY)))
         except (ValueError, KeyError):
             raise UserError(f"{self.path / SUMMARY} is damaged. Run its command again.") from None
 
     def table(self, name: str = PREDICTIONS) -> list[Row]:
         """The rows of one of its CSV files, with every cell as text."""
-        return list(read_csv(self.path / name))
+        rows = (
+            read_predictions(self.path) if name == PREDICTIONS else read_plausible(self.path / name)
+        )
+        return list(rows)
+
+    def finished_rows(self) -> list[Row]:
+        """The predictions of the models that answered everything."""
+        return [row for row in self.table() if row["model"] not in self.run.get("incomplete", ())]
 
     def episodes(self) -> dict[str, list[Episode]]:
         """By condition."""
@@ -55,9 +65,7 @@ class Result:
     def caveats(self) -> dict[str, list[str]]:
         """For each model, what its accuracy alone does not say."""
         caveats = {name: list(m.get("caveats", ())) for name, m in self.run["models"].items()}
-        statuses = Counter(
-            (row["model"], row["status"]) for row in read_csv(self.path / PREDICTIONS)
-        )
+        statuses = Counter((row["model"], row["status"]) for row in read_predictions(self.path))
         totals = Counter[str]()
         for (model, _), count in statuses.items():
             totals[model] += count
@@ -70,16 +78,20 @@ class Result:
         return caveats
 
 
+def read_predictions(folder: Path) -> Iterator[Row]:
+    # From the folder and not from a `Result`, which a later run may have outdated.
+    return read_unedited(folder / PREDICTIONS, read_run(folder).get("predictions_sha256"))
+
+
 def read_run(folder: Path) -> dict[str, Any]:
     path = folder / RUN
+    if not path.exists() and (folder / PROGRESS).exists():
+        raise UserError(f"{folder} holds an unfinished run. Run its command again.")
     if not path.exists():
-        is_unfinished = (folder / ".progress").exists()
-        reason = (
-            "holds an unfinished run. Run its command again"
-            if is_unfinished
-            else (f"is no result folder, as it has no {RUN}. Name the --out-dir of an evaluation")
+        raise UserError(
+            f"{folder} is no result folder, as it has no {RUN}. Name the --out-dir of an "
+            "evaluation."
         )
-        raise UserError(f"{folder} {reason}.")
     try:
         run: dict[str, Any] = json.loads(read_text(path))
         check_format_version(run["format_version"], FORMAT_VERSION, path)

@@ -93,9 +93,10 @@ def _mean(rows: Sequence[Row], column: str) -> float | None:
 def accuracy_table(summaries: Sequence[Summary]) -> list[dict[str, object]]:
     """A row for each condition, and a column for each model with two for its interval."""
     first = "probe" if summaries[0].experiment == "battery" else "condition"
+    taken = {first, *(f"{s.model}_ci_{end}" for s in summaries for end in ("low", "high"))}
     rows: dict[str, dict[str, object]] = {}
     for s in summaries:
-        name = s.model if s.model != first else f"{s.model} (model)"
+        name = f"{s.model} (model)" if s.model in taken else s.model
         cells = {name: s.accuracy, f"{name}_ci_low": s.ci_low, f"{name}_ci_high": s.ci_high}
         rows.setdefault(s.condition, {first: s.condition}).update(cells)
     return list(rows.values())

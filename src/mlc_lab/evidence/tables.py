@@ -17,13 +17,11 @@ _FORMULA = re.compile(r"'*[=+\-@\t]")
 
 
 def format_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
-    def as_text(cell: object) -> object:
-        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
-
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows([as_text(row.get(column)) for column in columns] for row in rows)
+    # A model's label can head a column.
+    writer.writerow(map(_escaped, columns))
+    writer.writerows([_escaped(row.get(column)) for column in columns] for row in rows)
     return text.getvalue()
 
 
@@ -33,11 +31,22 @@ def as_csv(rows: Sequence[Mapping[str, object]]) -> bytes:
 
 
 def read_csv(path: Path) -> Iterator[Row]:
+    return parse_csv(read_text(stored(path)))
+
+
+def parse_csv(text: str) -> Iterator[Row]:
     csv.field_size_limit(MAX_FILE_BYTES)  # A reply that reasons first passes the default.
-    for row in csv.DictReader(io.StringIO(read_text(stored(path))), restval=""):
+    reader = csv.DictReader(io.StringIO(text), restval="")
+    reader.fieldnames = list(map(_unescaped, reader.fieldnames or ()))
+    for row in reader:
         row.pop(None, None)
         # Most cells repeat, and a large result would otherwise hold each many times.
-        yield {
-            k: sys.intern(v[1:] if v[:1] == "'" and _FORMULA.match(v) else v)
-            for k, v in row.items()
-        }
+        yield {column: sys.intern(_unescaped(cell)) for column, cell in row.items()}
+
+
+def _escaped(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def _unescaped(cell: str) -> str:
+    return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell

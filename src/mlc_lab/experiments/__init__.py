@@ -3,6 +3,9 @@
 Each takes the learners and a folder, writes the same files as its command, and returns a `Result`.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from mlc_lab.evidence.results import Result
 from mlc_lab.experiments.benchmark import structure, validation
 from mlc_lab.experiments.changes import consistency
@@ -12,8 +15,10 @@ from mlc_lab.experiments.inspection import inspect
 from mlc_lab.experiments.people import human
 from mlc_lab.experiments.standard import suite
 from mlc_lab.learners.language.settings import LanguageOptions
-from mlc_lab.report.episode_figures import episode_figure
-from mlc_lab.report.writing import write_report
+
+if TYPE_CHECKING:
+    from mlc_lab.report.episode_figures import episode_figure
+    from mlc_lab.report.writing import write_report
 
 __all__ = [
     "Drawing",
@@ -33,3 +38,19 @@ __all__ = [
     "validation",
     "write_report",
 ]
+
+# These load matplotlib, which a preview or a dry run should not have to wait for.
+_LOADED_ON_USE = {
+    "episode_figure": "mlc_lab.report.episode_figures",
+    "write_report": "mlc_lab.report.writing",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LOADED_ON_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_LOADED_ON_USE[name]), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_LOADED_ON_USE]

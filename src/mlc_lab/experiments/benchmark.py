@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 from tqdm import tqdm
 
@@ -16,9 +16,11 @@ from mlc_lab.evidence.marks import Marks, seeds_by_condition
 from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.structure import Census
 from mlc_lab.evidence.tables import Row, as_csv
-from mlc_lab.experiments.running import Models, Options, Run, first_episodes
+from mlc_lab.experiments.running import Options, Run, first_episodes
+from mlc_lab.loading.entrants import Models
 
 VALIDATION = "validation"
+_GROUP_COLUMNS = ("model", "by", "group", "episodes", "queries", "accuracy", "ci_low", "ci_high")
 
 
 def validation(
@@ -54,34 +56,17 @@ def structure(
     splits = [_both_splits(name) for name in (dataset, against) if name is not None]
     episodes = list(splits[0]["val"])
     censuses = list(map(_censuses, splits))
-    ours = censuses[0]
-    tables: dict[str, Sequence[Mapping[str, Any]]] = {
-        "overlap": ours["train"].overlap(ours["val"]),
-        "distributions": [
-            {"dataset": name, "split": split, **row}
-            for name, both in zip(names, censuses, strict=True)
-            for split, census in both.items()
-            for row in census.rows()
-        ],
-    }
-    pairs = {"train against val": (ours["train"], ours["val"])}
-    for theirs in censuses[1:]:
-        pairs |= {f"{split} against the other's": (ours[split], theirs[split]) for split in ours}
-    tables["distances"] = [
-        {"between": between, "feature": feature, "total_variation": round(distance, 4)}
-        for between, (one, other) in pairs.items()
-        for feature, distance in one.distances(other).items()
-    ]
+    training, tables = censuses[0]["train"], _dataset_tables(names, censuses)
 
     def analyse(findings: Findings) -> Findings:
-        accuracies = list(_accuracy_by_group(findings.rows, episodes, ours["train"]))
+        accuracies = list(_accuracy_by_group(findings.rows, episodes, training))
         figure = structure_figure(tables["overlap"], tables["distributions"], accuracies)
         files = {
             f"{n}.csv": as_csv(t) for n, t in {**tables, "accuracy_by_group": accuracies}.items()
         }
         return findings.with_files(files | image_files(figure, "structure"))
 
-    design = {"datasets": names, "training_episodes": ours["train"].episodes}
+    design = {"datasets": names, "training_episodes": training.episodes}
     condition = Condition(VALIDATION, VALIDATION)
     return run.evaluate(
         Experiment({condition: run.names.given_to(episodes)}, design=design, analyse=analyse)
@@ -106,6 +91,30 @@ def _censuses(splits: Mapping[str, Sequence[Episode]]) -> dict[str, Census]:
     return {"train": Census.of(training, sought=validation), "val": validation}
 
 
+def _dataset_tables(
+    names: Sequence[str], censuses: Sequence[Mapping[str, Census]]
+) -> dict[str, list[dict[str, object]]]:
+    """By the names of their files. The first dataset is the one under analysis."""
+    ours = censuses[0]
+    pairs = {"train against val": (ours["train"], ours["val"])}
+    for theirs in censuses[1:]:
+        pairs |= {f"{split} against the other's": (ours[split], theirs[split]) for split in ours}
+    return {
+        "overlap": ours["train"].overlap(ours["val"]),
+        "distributions": [
+            {"dataset": name, "split": split, **row}
+            for name, both in zip(names, censuses, strict=True)
+            for split, census in both.items()
+            for row in census.rows()
+        ],
+        "distances": [
+            {"between": between, "feature": feature, "total_variation": round(distance, 4)}
+            for between, (one, other) in pairs.items()
+            for feature, distance in one.distances(other).items()
+        ],
+    }
+
+
 def _accuracy_by_group(
     rows: Sequence[Row], episodes: Sequence[Episode], training: Census
 ) -> Iterator[dict[str, object]]:
@@ -121,22 +130,12 @@ def _accuracy_by_group(
         ("structure", "unseen"),
         *(("nesting", str(d)) for d in depths),
     ]
+
+    def group_of(row: Row, by: str) -> str | None:
+        return row["nesting"] if by == "nesting" else structures.get(row["episode"])
+
     for model, conditions in seeds_by_condition(rows).items():
         for by, group in groups:
-            own = [
-                [
-                    row
-                    for row in seed
-                    if (row["nesting"] if by == "nesting" else structures.get(row["episode"]))
-                    == group
-                ]
-                for seed in conditions[VALIDATION]
-            ]
+            own = [[r for r in seed if group_of(r, by) == group] for seed in conditions[VALIDATION]]
             if score := Marks.of(own).score():
-                names = ("episodes", "queries", "accuracy", "ci_low", "ci_high")
-                yield {
-                    "model": model,
-                    "by": by,
-                    "group": group,
-                    **dict(zip(names, score, strict=True)),
-                }
+                yield dict(zip(_GROUP_COLUMNS, (model, by, group, *score), strict=True))

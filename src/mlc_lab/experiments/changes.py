@@ -14,13 +14,14 @@ from mlc_lab.data.episodes import Episode
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.evidence.consistency import EXPERIMENT, UNCHANGED, consistency_rows, with_consistency
+from mlc_lab.evidence.defaults import VARIANTS
 from mlc_lab.evidence.evaluation import Experiment, Findings
 from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.tables import as_csv
 from mlc_lab.evidence.variants import CHANGES, variants_of
-from mlc_lab.experiments.running import Models, Options, Run, check_count, first_episodes
+from mlc_lab.experiments.running import Options, Run, check_count, first_episodes
+from mlc_lab.loading.entrants import Models
 
-VARIANTS = 3
 _log = logging.getLogger(__name__)
 
 

@@ -23,14 +23,14 @@ from mlc_lab.designs.conditions import Condition
 from mlc_lab.designs.probes import probe_conditions, read_probes
 from mlc_lab.designs.sampling import Sample, Sampling, sample_conditions
 from mlc_lab.designs.sweeps import Sweep, read_sweep, sweep_conditions
+from mlc_lab.evidence.defaults import EPISODES
 from mlc_lab.evidence.evaluation import Experiment, Findings
 from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.tables import as_csv
-from mlc_lab.experiments.running import Models, Options, Run, check_count
+from mlc_lab.experiments.running import Options, Run, check_count
 from mlc_lab.grammar.families import form_of
 from mlc_lab.grammar.trees import Measures, measure
-
-EPISODES = 100
+from mlc_lab.loading.entrants import Models
 
 Definition = Mapping[str, Any]
 

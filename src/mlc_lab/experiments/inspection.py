@@ -11,16 +11,14 @@ from mlc_lab.data.episodes import Episode
 from mlc_lab.designs.built_in import built_in_sweeps
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.designs.sweeps import read_sweep, sweep_conditions
+from mlc_lab.evidence.defaults import EPISODES, INSPECTED_QUERIES
 from mlc_lab.evidence.evaluation import Experiment, Findings
 from mlc_lab.evidence.results import Result
 from mlc_lab.experiments.benchmark import VALIDATION
-from mlc_lab.experiments.designed import EPISODES, Definition, Drawing, battery_conditions
-from mlc_lab.experiments.running import Models, Options, Run, check_count, first_episodes
-from mlc_lab.report.images import image_files
-from mlc_lab.report.mechanism_figures import analysis_figure
+from mlc_lab.experiments.designed import Definition, Drawing, battery_conditions
+from mlc_lab.experiments.running import Options, Run, check_count, first_episodes
+from mlc_lab.loading.entrants import Models
 from mlc_lab.report.mechanism_files import EXPERIMENT
-
-QUERIES = 5
 
 
 def inspect(
@@ -29,7 +27,7 @@ def inspect(
     *,
     analyses: Sequence[str] | None = None,
     episodes: int = EPISODES,
-    queries: int = QUERIES,
+    queries: int = INSPECTED_QUERIES,
     data: str | Path = BENCHMARK,
     probes: Sequence[str | Definition] = (),
     cells: Sequence[str] = (),
@@ -40,6 +38,8 @@ def inspect(
     """`mlc-inspect`. `data` is its `--validation`, and `sweeps` the content of a `--sweep-file`."""
     from mlc_lab.mechanism.analyses import ANALYSES, Material, check_request, run_analyses
     from mlc_lab.mechanism.store import Store, tidy
+    from mlc_lab.report.images import image_files
+    from mlc_lab.report.mechanism_figures import analysis_figure
 
     check_count("episodes", episodes)
     check_count("queries", queries)

@@ -22,20 +22,23 @@ from mlc_lab.data.human_study import (
     few_shot_episode,
 )
 from mlc_lab.designs.conditions import Condition
+from mlc_lab.evidence.answering import as_shown_to, score_in_turn
 from mlc_lab.evidence.biases import run_bias_probes
+from mlc_lab.evidence.defaults import NAMINGS
 from mlc_lab.evidence.entrants import SHUFFLED, Entrant
 from mlc_lab.evidence.errors import ERROR_TYPES
-from mlc_lab.evidence.evaluation import Experiment, Findings, as_shown_to, score_in_turn
+from mlc_lab.evidence.evaluation import Experiment, Findings
 from mlc_lab.evidence.intervals import accuracy_interval
 from mlc_lab.evidence.people import People, chances_from_one_answer, correlation_or_none
 from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.scoring import as_seen_by
 from mlc_lab.evidence.tables import Row, as_csv
-from mlc_lab.experiments.running import Models, Options, Run, check_count
+from mlc_lab.experiments.running import Options, Run, check_count
 from mlc_lab.grammar.examples import Example, Words
 from mlc_lab.learners.protocol import OK, UNASKED, Answer, GivesProbabilities
+from mlc_lab.loading.entrants import Models
 
-EXPERIMENT, NAMINGS = "human", 100
+EXPERIMENT = "human"
 PEOPLE, UNIFORM = "people", "uniform guessing"
 _CAP = 10
 

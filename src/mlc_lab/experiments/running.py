@@ -1,9 +1,9 @@
 """What every experiment shares: its options, its learners, their vocabulary and its figure."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias, TypedDict, Unpack
+from typing import TypedDict, Unpack
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, suggest
@@ -15,13 +15,11 @@ from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.evidence.entrants import Entrant
 from mlc_lab.evidence.evaluation import Experiment, Findings, evaluate
 from mlc_lab.evidence.results import Result
-from mlc_lab.experiments.costs import DryRun, estimate
+from mlc_lab.experiments.costs import DryRun, demands_of
 from mlc_lab.learners.language.settings import LanguageOptions
-from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE, Learner
-from mlc_lab.loading.entrants import load_entrants
-
-Models: TypeAlias = Sequence[str | Learner] | Mapping[str, str | Learner]
-"""Items as `--models` takes them, or learners; a mapping gives them labels."""
+from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
+from mlc_lab.loading.entrants import Models, load_entrants
+from mlc_lab.loading.language_models import replies_file
 
 _USUAL_REFERENCE = "transformer"
 
@@ -66,7 +64,8 @@ class Run:
 
     def evaluate(self, experiment: Experiment) -> Result:
         if self._language.dry_run:
-            raise DryRun(estimate(self.entrants, experiment))
+            replies = replies_file(self._language, self.out_dir)
+            raise DryRun.of(list(demands_of(self.entrants, experiment, replies)))
         if named := self._options.get("vocabulary"):
             experiment = replace(
                 experiment, design={**experiment.design, "names": paths.portable(named)}

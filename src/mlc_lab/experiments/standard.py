@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Unpack
 
 from mlc_lab.designs.built_in import built_in_sweeps
+from mlc_lab.evidence.defaults import SUITE_EPISODES
 from mlc_lab.evidence.entrants import SHORTCUTS
 from mlc_lab.evidence.results import Result
 from mlc_lab.experiments.benchmark import validation
 from mlc_lab.experiments.changes import consistency
-from mlc_lab.experiments.costs import DryRun
+from mlc_lab.experiments.costs import Demand, DryRun
 from mlc_lab.experiments.designed import Drawing, battery, sweep
 from mlc_lab.experiments.people import human
-from mlc_lab.experiments.running import Models, Options
-from mlc_lab.loading.entrants import labelled
+from mlc_lab.experiments.running import Options
+from mlc_lab.loading.entrants import Models, labelled
+from mlc_lab.loading.registered import registered_models
 
-EPISODES = 50
 _VARIANTS = 2
 _log = logging.getLogger(__name__)
 
@@ -27,13 +28,13 @@ def suite(
     models: Models,
     out_dir: str | Path,
     *,
-    episodes: int = EPISODES,
+    episodes: int = SUITE_EPISODES,
     human_data: str | Path | None = None,
     drawing: Drawing | None = None,
     **options: Unpack[Options],
 ) -> list[Result]:
     """A result folder for each experiment, with the ideal learner and the shortcuts added."""
-    own = labelled(models)
+    own = labelled(models, registered_models())
     taken = [*own, *own.values()]
     controls = {name: name for name in ("ideal_open", *SHORTCUTS) if name not in taken}
     everyone = own if options.get("shuffle_support") else {**own, **controls}
@@ -47,13 +48,13 @@ def suite(
         "consistency": partial(consistency, limit=2 * episodes, variants=_VARIANTS),
         "human": partial(human, data=human_data, namings=2 * episodes),
     }
-    results, costs = [], []
+    results, demands = [], list[Demand]()
     for number, (name, step) in enumerate(steps.items(), start=1):
         _log.info("%d of %d: %s", number, len(steps), name)
         try:
             results.append(step(everyone, Path(out_dir, re.sub(r"[^\w-]", "_", name)), **options))
         except DryRun as dry:
-            costs += dry.costs
+            demands += dry.demands
     if not results:
-        raise DryRun(costs)
+        raise DryRun.of(demands)
     return results

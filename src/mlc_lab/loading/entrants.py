@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
@@ -12,11 +12,14 @@ from mlc_lab.evidence.entrants import CONTROLS, Entrant, control
 from mlc_lab.learners.language.settings import LOCAL, SERVED, LanguageOptions
 from mlc_lab.learners.protocol import Learner
 from mlc_lab.loading.language_models import language_settings, load_language_model
-from mlc_lab.loading.registered import locate_checkpoint, registered_models
+from mlc_lab.loading.registered import Registry, locate_checkpoint, registered_models
+
+Models: TypeAlias = Sequence[str | Learner] | Mapping[str, str | Learner]
+"""Items as `--models` takes them, or learners; a mapping gives them labels."""
 
 
 def load_entrants(
-    models: Sequence[str | Learner] | Mapping[str, str | Learner],
+    models: Models,
     *,
     device: str,
     batch_size: int,
@@ -31,7 +34,8 @@ def load_entrants(
 
         choose_device(device)
     entrants: dict[str, Entrant] = {}
-    for label, target in labelled(models).items():
+    registry = registered_models()
+    for label, target in labelled(models, registry).items():
         if isinstance(target, type):
             raise UserError(f"{target.__name__} is a class. Give a learner: {target.__name__}().")
         if not isinstance(target, str):
@@ -39,7 +43,7 @@ def load_entrants(
             entrants[label] = Entrant(label, _checked(target), identity, can_change_unseen=True)
         elif target in CONTROLS:
             entrants[label] = control(target, label)
-        elif settings := language_settings(target, language):
+        elif settings := language_settings(target, language, registry):
             entrants[label] = load_language_model(
                 label,
                 settings,
@@ -52,15 +56,16 @@ def load_entrants(
         elif names_a_class(target):
             entrants[label] = _load_class(label, target)
         else:
-            entrants[label] = _load_network(label, target, device, batch_size, architecture)
+            path, registered = locate_checkpoint(target, registry)
+            entrants[label] = _load_network(
+                label, path, device, batch_size, registered or architecture
+            )
     return list(entrants.values())
 
 
-def labelled(
-    models: Sequence[str | Learner] | Mapping[str, str | Learner],
-) -> dict[str, str | Learner]:
+def labelled(models: Models, registry: Registry) -> dict[str, str | Learner]:
     targets: dict[str, str | Learner] = {}
-    for label, target in _with_labels(models):
+    for label, target in _with_labels(models, registry):
         if label in targets:
             raise UserError(
                 f"Two models are called {label!r}. Name them apart, as in mine={target}."
@@ -73,9 +78,7 @@ def labelled(
     return targets
 
 
-def _with_labels(
-    models: Sequence[str | Learner] | Mapping[str, str | Learner],
-) -> list[tuple[str, str | Learner]]:
+def _with_labels(models: Models, registry: Registry) -> list[tuple[str, str | Learner]]:
     def as_item(model: str | Learner) -> str | Learner:
         return str(model) if isinstance(model, Path) else model
 
@@ -84,19 +87,21 @@ def _with_labels(
     items = list(map(as_item, models if isinstance(models, list | tuple) else [models]))
     texts = [item for item in items if isinstance(item, str)]
     return [
-        _label_and_target(item, texts) if isinstance(item, str) else (type(item).__name__, item)
+        _label_and_target(item, texts, registry)
+        if isinstance(item, str)
+        else (type(item).__name__, item)
         for item in items
     ]
 
 
-def _label_and_target(item: str, items: Sequence[str]) -> tuple[str, str]:
+def _label_and_target(item: str, items: Sequence[str], registry: Registry) -> tuple[str, str]:
     label, equals, target = item.partition("=")
     # Folders of hyperparameter sweeps have names like lr=0.01.
     if equals and not Path(item).exists():
         if not label or not target:
             raise UserError(f"{item!r} needs both a label and a model, as in mine=net.pt.")
         return label, target
-    names = {*registered_models(), *CONTROLS}
+    names = {*registry, *CONTROLS}
     if item in names:
         return item, item
     stem = _stem(item)
@@ -136,20 +141,18 @@ def _checked(learner: Any) -> Any:
 
 
 def _load_network(
-    label: str, item: str, device: str, batch_size: int, architecture: str | None
+    label: str, path: Path, device: str, batch_size: int, architecture: str | None
 ) -> Entrant:
-    path, registered_architecture = locate_checkpoint(item)
-
-    from mlc_lab.models import registry
     from mlc_lab.models.checkpoints import build_network, read_checkpoint
     from mlc_lab.models.devices import choose_device
     from mlc_lab.models.learner import NetworkLearner
+    from mlc_lab.models.registry import BUILT_IN
 
     chosen_device = choose_device(device)
     checkpoint = read_checkpoint(path)
-    network = build_network(checkpoint, path, registered_architecture or architecture)
+    network = build_network(checkpoint, path, architecture)
     identity: dict[str, Any] = {"sha256": file_hash(path)}
-    if checkpoint.architecture not in registry.BUILT_IN:
+    if checkpoint.architecture not in BUILT_IN:
         identity["architecture_sha256"] = source_hash(type(network))
     details = {
         "checkpoint": paths.portable(path),

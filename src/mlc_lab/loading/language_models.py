@@ -15,12 +15,14 @@ from mlc_lab.learners.language.learner import Backend, LanguageLearner
 from mlc_lab.learners.language.prompts import DEFAULT_TEMPLATE, read_template
 from mlc_lab.learners.language.settings import LOCAL, SERVED, LanguageOptions, LanguageSettings
 from mlc_lab.learners.language.store import STORE_FILE, ReplyStore
-from mlc_lab.loading.registered import registered_models
+from mlc_lab.loading.registered import Registry
 
 
-def language_settings(item: str, options: LanguageOptions) -> LanguageSettings | None:
+def language_settings(
+    item: str, options: LanguageOptions, registry: Registry
+) -> LanguageSettings | None:
     """None if the item is no language model."""
-    entry = registered_models().get(item)
+    entry = registry.get(item)
     if isinstance(entry, LanguageSettings):
         return validate(LanguageSettings, entry.model_dump() | options.settings, item)
     if item in (LOCAL, SERVED):
@@ -32,6 +34,10 @@ def language_settings(item: str, options: LanguageOptions) -> LanguageSettings |
 
 def template_of(settings: LanguageSettings) -> str:
     return read_template(settings.prompt) if settings.prompt else DEFAULT_TEMPLATE
+
+
+def replies_file(options: LanguageOptions, out_dir: Path) -> Path:
+    return Path(options.replies or out_dir / STORE_FILE).expanduser()
 
 
 def load_language_model(
@@ -56,7 +62,6 @@ def load_language_model(
         "max_tokens": settings.token_limit,
         "constrain": settings.constrain,
     }
-    details: dict[str, Any] = {"source": source, "prompt": template}
     backend: Backend
     if settings.is_local:
         _require("transformers", "hf")
@@ -77,19 +82,23 @@ def load_language_model(
         asking |= {"extra_body": settings.extra_body, "address": server.address}
     if settings.temperature != 0:
         asking["seed"] = seed
+    store = ReplyStore(replies_file(options, out_dir))
+    prompting = {
+        "prompt_sha256": hashlib.sha256(template.encode()).hexdigest(),
+        "support_order": settings.support_order,
+    }
+    details = {"source": source, "prompt": template, "caveats": _caveats(settings)}
+    learner = LanguageLearner(backend, settings, template, asking, store, options)
+    return Entrant(label, learner, asking | prompting, details)
+
+
+def _caveats(settings: LanguageSettings) -> list[str]:
     facts = {
         "its output was limited to the support's colours": settings.constrain,
         f"its support was {settings.support_order}": settings.support_order != "given",
         f"it sampled at temperature {settings.temperature}": bool(settings.temperature),
     }
-    details["caveats"] = [fact for fact, holds in facts.items() if holds]
-    store = ReplyStore(Path(options.replies or out_dir / STORE_FILE).expanduser())
-    prompting = {
-        "prompt_sha256": hashlib.sha256(template.encode()).hexdigest(),
-        "support_order": settings.support_order,
-    }
-    learner = LanguageLearner(backend, settings, template, asking, store, options)
-    return Entrant(label, learner, asking | prompting, details)
+    return [fact for fact, holds in facts.items() if holds]
 
 
 def _require(package: str, extra: str) -> None:

@@ -1,6 +1,8 @@
 """The names in `configs/models.json`."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TypeAlias
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, suggest
@@ -16,7 +18,10 @@ class Registered(Settings):
     architecture: str | None = None
 
 
-def registered_models() -> dict[str, Registered | LanguageSettings]:
+Registry: TypeAlias = Mapping[str, Registered | LanguageSettings]
+
+
+def registered_models() -> Registry:
     """The shipped names, and those of `configs/models.json` in the working directory."""
     models: dict[str, Registered | LanguageSettings] = {}
     for root in (paths.shipped_root(), Path()):
@@ -33,9 +38,9 @@ def registered_models() -> dict[str, Registered | LanguageSettings]:
     return models
 
 
-def locate_checkpoint(item: str) -> tuple[Path, str | None]:
+def locate_checkpoint(item: str, registry: Registry | None = None) -> tuple[Path, str | None]:
     """The file behind a name or a path, and where its entry says that its architecture is."""
-    models = registered_models()
+    models = registered_models() if registry is None else registry
     entry = models.get(item, Registered(checkpoint=item))
     if isinstance(entry, LanguageSettings):
         raise UserError(f"{item!r} is a language model, and no checkpoint. Name a network.")

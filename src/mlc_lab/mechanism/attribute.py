@@ -7,8 +7,8 @@ from statistics import fmean
 
 from mlc_lab.base.errors import IncompleteError
 from mlc_lab.data.episodes import Episode
+from mlc_lab.evidence.answering import score_in_turn
 from mlc_lab.evidence.entrants import Entrant, control
-from mlc_lab.evidence.evaluation import score_in_turn
 from mlc_lab.evidence.scoring import as_seen_by
 from mlc_lab.grammar.examples import Example
 from mlc_lab.grammar.families import is_searchable

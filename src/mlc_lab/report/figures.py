@@ -17,6 +17,7 @@ from mlc_lab.plots.accuracy import (
     draw_curves,
     mark_training_range,
 )
+from mlc_lab.plots.legends import add_legend_below
 from mlc_lab.plots.palette import model_styles
 from mlc_lab.report.mechanism_files import EXPERIMENT as MECHANISM
 
@@ -74,7 +75,7 @@ def _by_condition(
     axes = figure.subplots()
     draw_by_condition(axes, marks, styles, shaded)
     axes.set(title=title, xlabel=measure)
-    add_legend(figure, axes, columns=4)
+    add_legend_below(figure, axes, columns=4)
     return figure
 
 
@@ -107,7 +108,7 @@ def _sweep(run: Mapping[str, Any], summaries: Sequence[Summary]) -> Figure:
         first.set_title("All queries", fontsize="medium")
         others[0].set_title("Queries whose words are all in the support", fontsize="medium")
     figure.suptitle(f"{run['experiment']}: {_size(summaries)}", parse_math=False)
-    add_legend(figure, first, columns=2 + panels)
+    add_legend_below(figure, first, columns=2 + panels)
     return figure
 
 
@@ -148,23 +149,3 @@ def _numbers(labels: Sequence[str]) -> dict[str, float] | None:
 def _size(summaries: Sequence[Summary]) -> str:
     counts = sorted({summary.episodes for summary in summaries})
     return f"{counts[0]}{f' to {counts[-1]}' if counts[1:] else ''} episodes each"
-
-
-def add_legend(figure: Figure, axes: Axes, columns: int) -> None:
-    # By hand, since matplotlib leaves out a label that starts with an underscore.
-    artists = [
-        a
-        for a in [*axes.lines, *axes.patches]
-        if not str(a.get_label() or "_child").startswith("_child")
-    ]
-    labels = [str(artist.get_label()) for artist in artists]
-    legend = figure.legend(
-        artists,
-        [" "] * len(labels),
-        loc="outside lower center",
-        ncols=columns,
-        frameon=False,
-        fontsize="small",
-    )
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text=label, parse_math=False)

@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mlc_lab.data.episodes import Episode
 from mlc_lab.evidence import consistency
 from mlc_lab.evidence.entrants import IDEALS, SHORTCUTS
 from mlc_lab.evidence.marks import Marks, Score, model_of, seeds_by_condition, where
@@ -47,18 +46,14 @@ class Test:
 
 def judge_section(
     section: Section,
-    episodes: Mapping[str, Sequence[Episode]],
     rows: Sequence[Row],
+    consistency_rows: Sequence[Row],
     learners: Collection[str],
     threshold: float,
     trained_on: Mapping[str, Mapping[str, str]],
 ) -> list[Test]:
     """Under a change, a query counts as right only if it is so before and in every variant."""
-    grouped = seeds_by_condition(rows)
-    is_consistency = section.experiment == consistency.EXPERIMENT
-    changed = (
-        seeds_by_condition(consistency.consistency_rows(rows, episodes)) if is_consistency else {}
-    )
+    grouped, changed = seeds_by_condition(rows), seeds_by_condition(consistency_rows)
 
     def name(model: str) -> str:
         """A seed that is alone here may have others in another section."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from mlc_lab.report.tables import Table
+
 _ESCAPES: dict[str, str | int | None] = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -17,15 +19,15 @@ _ESCAPES: dict[str, str | int | None] = {
 }
 
 
-def latex_table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
+def latex_table(table: Table) -> str:
     r"""
-    >>> print(latex_table(["$x_"], [["50%"]]).splitlines()[2])
+    >>> print(latex_table(Table("name", "A caption", ["$x_"], [["50%"]])).splitlines()[2])
     \$x\_ \\
     """
 
     def line(cells: Sequence[str]) -> str:
         return " & ".join(cell.translate(str.maketrans(_ESCAPES)) for cell in cells) + r" \\"
 
-    columns = "l" * text_columns + "r" * (len(header) - text_columns)
-    top = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(header), r"\midrule"]
-    return "\n".join([*top, *map(line, rows), r"\bottomrule", r"\end{tabular}", ""])
+    columns = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
+    top = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(table.header), r"\midrule"]
+    return "\n".join([*top, *map(line, table.rows), r"\bottomrule", r"\end{tabular}", ""])

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlc_lab.evidence.marks import model_of
-from mlc_lab.evidence.results import SUMMARY, Result
+from mlc_lab.evidence.results import PREDICTIONS, Result
+from mlc_lab.evidence.summaries import Summary, summarise
 from mlc_lab.evidence.tables import Row
 from mlc_lab.report.mechanism_figures import TITLES
 from mlc_lab.report.mechanism_files import FINDINGS, notes_of, table_of, verdict
 from mlc_lab.report.sections import Labels
-from mlc_lab.report.side_tables import Table, percent, with_interval
+from mlc_lab.report.tables import Table, percent, with_interval
 
 
 class Evidence(NamedTuple):
@@ -39,16 +40,16 @@ class Inspection:
     findings: Sequence[Row]
     """With their verdicts."""
     estimates: Mapping[str, Sequence[Row]]
-    accuracies: Sequence[Row]
+    accuracies: Sequence[Summary]
     notes: Sequence[tuple[str, str]]
 
     @property
     def models(self) -> list[str]:
-        return list(dict.fromkeys(row["model"] for row in self.accuracies))
+        return list(dict.fromkeys(s.model for s in self.accuracies))
 
     @property
     def conditions(self) -> list[str]:
-        return list(dict.fromkeys(row["condition"] for row in self.accuracies))
+        return list(dict.fromkeys(s.condition for s in self.accuracies))
 
     def analyses(self, evidence: str) -> list[str]:
         found = {row["analysis"] for row in self.findings if row["evidence"] == evidence}
@@ -65,8 +66,8 @@ class Inspection:
 
     def accuracy_table(self) -> Table:
         cells = {
-            (row["model"], row["condition"]): _with_interval(row, "accuracy")
-            for row in self.accuracies
+            (s.model, s.condition): with_interval(s.accuracy, s.ci_low, s.ci_high)
+            for s in self.accuracies
         }
         rows = [[m, *(cells.get((m, c), "") for c in self.conditions)] for m in self.models]
         return Table("accuracy", "Accuracy on these queries", ["", *self.conditions], rows)
@@ -77,7 +78,7 @@ class Inspection:
         rows = [
             [
                 *(row["question"], row["model"], row["condition"], row["where"], row["control"]),
-                *(row["verdict"], row["episodes"], _with_interval(row, "value")),
+                *(row["verdict"], row["episodes"], _value(row)),
                 *(percent(row["control_value"]), percent(row["untrained_value"])),
             ]
             for row in sorted(own, key=lambda row: questions.index(row["question"]))
@@ -93,12 +94,10 @@ def merge(results: Sequence[Result], labels: Labels, title: str, name: str) -> I
         groups: dict[tuple[str, ...], list[Row]] = {}
         for result in results:
             own: dict[tuple[str, ...], list[Row]] = {}
-            for row in result.table(file) if file == SUMMARY else table_of(result, file):
-                # The summary's means over seeds belong to no one network.
-                if row["model"] in result.run["models"]:
-                    row["model"] = labels.of(result, row["model"])
-                    key = tuple(row.get(k, "") for k in ("model", "condition", "analysis"))
-                    own.setdefault(key, []).append(row)
+            for row in result.finished_rows() if file == PREDICTIONS else table_of(result, file):
+                row["model"] = labels.of(result, row["model"])
+                key = tuple(row.get(k, "") for k in ("model", "condition", "analysis"))
+                own.setdefault(key, []).append(row)
             groups |= own
         return [row for rows in groups.values() for row in rows]
 
@@ -108,10 +107,11 @@ def merge(results: Sequence[Result], labels: Labels, title: str, name: str) -> I
         name,
         findings=[row | {"verdict": verdict(row)} for row in merged(FINDINGS)],
         estimates={analysis: rows for analysis in TITLES if (rows := merged(f"{analysis}.csv"))},
-        accuracies=merged(SUMMARY),
+        # A mean over seeds belongs to no one network.
+        accuracies=[s for s in summarise(merged(PREDICTIONS)) if s.seeds == 1],
         notes=list(notes),
     )
 
 
-def _with_interval(row: Row, column: str) -> str:
-    return with_interval(*(float(row[key]) for key in (column, "ci_low", "ci_high")))
+def _value(row: Row) -> str:
+    return with_interval(*(float(row[key]) for key in ("value", "ci_low", "ci_high")))

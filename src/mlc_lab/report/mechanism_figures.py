@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from mlc_lab.evidence.tables import Row
+from mlc_lab.plots.legends import add_legend
 from mlc_lab.plots.palette import COLOURS, Style
 from mlc_lab.plots.profiles import Share, draw_level, draw_profile, label_places
 
@@ -35,16 +36,18 @@ def analysis_figure(analysis: str, rows: Sequence[Row]) -> Figure:
     figure.suptitle(f"{TITLES[analysis]}, with 95% intervals", fontsize="medium")
     lines = [
         Line2D(
-            [], [], color=s.colour, marker=s.marker, ls=s.line, mfc="none" if s.is_control else None
+            [],
+            [],
+            label=label,
+            color=style.colour,
+            marker=style.marker,
+            ls=style.line,
+            mfc="none" if style.is_control else None,
         )
-        for s in legend.values()
+        for label, style in legend.items()
     ]
     columns = max(2, int(figure.get_figwidth() / 1.6))
-    box = figure.legend(
-        lines, [" "] * len(lines), loc="outside lower center", ncols=columns, frameon=False
-    )
-    for text, label in zip(box.get_texts(), legend, strict=True):
-        text.set(text=label, parse_math=False, fontsize="small")
+    add_legend(figure, lines, loc="outside lower center", ncols=columns)
     return figure
 
 

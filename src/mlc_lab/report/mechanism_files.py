@@ -8,6 +8,7 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import check_format_version
 from mlc_lab.base.text import read_text
 from mlc_lab.evidence.results import Result
+from mlc_lab.evidence.saved_tables import read_unedited
 from mlc_lab.evidence.tables import Row
 
 FORMAT_VERSION = 1
@@ -38,7 +39,8 @@ def table_of(result: Result, name: str) -> list[Row]:
     """Empty if no learner had anything to put in it."""
     if INDEX not in result.run.get("more_files", ()):
         return []
-    return result.table(name) if name in read_index(result.path)["sha256"] else []
+    hashes = read_index(result.path)["sha256"]
+    return list(read_unedited(result.path / name, hashes[name])) if name in hashes else []
 
 
 def with_signed_leads(row: Row) -> dict[str, object]:

@@ -8,9 +8,10 @@ from mlc_lab.data.episodes import Episode
 from mlc_lab.evidence.results import Result
 from mlc_lab.plots.accuracy import Point, draw_by_condition, draw_curves, mark_training_range
 from mlc_lab.plots.episodes import INCHES_PER_LINE
+from mlc_lab.plots.legends import add_legend_below
 from mlc_lab.plots.palette import model_styles
 from mlc_lab.report.episode_figures import draw_episode
-from mlc_lab.report.figures import add_legend, points
+from mlc_lab.report.figures import points
 
 _PROBES = ("swap_token", "swap_span", "prefix_repeat", "keep_left", "prim_w2")
 _LEFT_OUT = ("oracle", "ideal", "nearest", "word_by_word")
@@ -50,7 +51,7 @@ def overview_figure(validation: Result, length: Result, battery: Result) -> Figu
     )
     draw_by_condition(odd, chosen, styles, familiar)
     odd.set(title="or on rules of another shape", xlabel="Exact answers")
-    add_legend(figure, longer, columns=5)
+    add_legend_below(figure, longer, columns=5)
     return figure
 
 

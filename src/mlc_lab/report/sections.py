@@ -3,8 +3,9 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -12,11 +13,11 @@ from tqdm import tqdm
 from mlc_lab.base.errors import UserError
 from mlc_lab.data.episodes import Episode
 from mlc_lab.designs.conditions import Condition
+from mlc_lab.evidence.answering import answer_rows, as_shown_to
 from mlc_lab.evidence.determinacy import determined
 from mlc_lab.evidence.entrants import IDEALS, SHORTCUTS, SHUFFLED, control, control_behind
-from mlc_lab.evidence.evaluation import answer_rows, as_shown_to
 from mlc_lab.evidence.marks import by_model_and_condition, model_of
-from mlc_lab.evidence.results import Result
+from mlc_lab.evidence.results import RUN, Result
 from mlc_lab.evidence.tables import Row
 
 _ORDER = {"validation": 0, "battery": 1, "consistency": 3, "human": 4}
@@ -45,6 +46,19 @@ class Section:
         )
 
 
+def open_results(results: Sequence[Result | str | Path]) -> list[Result]:
+    """Each is a result folder, or a folder that holds some."""
+    opened = []
+    for result in results:
+        if isinstance(result, Result):
+            opened.append(result)
+            continue
+        path = Path(result).expanduser()
+        inner = [] if (path / RUN).exists() else sorted(path.glob(f"[!.]*/{RUN}"))
+        opened += [Result(run.parent) for run in inner] or [Result(path)]
+    return opened
+
+
 def group_into_sections(results: Sequence[Result]) -> list[Section]:
     sections: list[Section] = []
     for result in results:
@@ -66,6 +80,12 @@ class Labels:
         self._labels: dict[tuple[str, str], str] = {}
         self.models: dict[str, Mapping[str, Any]] = {}
         self._taken = {*IDEALS, *SHORTCUTS}
+        self._seeded = {
+            model_of(label)
+            for result in results
+            for label in result.run["models"]
+            if model_of(label) != label
+        }
         for result in results:
             for label, model in result.run["models"].items():
                 key = label, json.dumps(model["identity"], sort_keys=True)
@@ -82,7 +102,8 @@ class Labels:
             return str(name)
         stem, seed = model_of(label), label.removeprefix(model_of(label))
         stem += ", shuffled support" if model["identity"].get(SHUFFLED) else ""
-        while stem + seed in self._taken or (seed and stem in self._taken):
+        # A label without a seed must not pass for one more seed of its namesake.
+        while stem + seed in self._taken or stem in (self._taken if seed else self._seeded):
             stem += f" ({result.path.resolve().name})"
         self._taken.add(stem + seed)
         return stem + seed
@@ -90,38 +111,50 @@ class Labels:
 
 def load(section: Section, labels: Labels) -> tuple[dict[str, list[Episode]], list[Row]]:
     """Its episodes and predictions, with those of the controls that its folders lack."""
-    episodes: dict[str, list[Episode]] = {}
+    episodes = {c: group for result in section.results for c, group in result.episodes().items()}
+    groups = _merged_rows(section, labels)
+    for condition, group in episodes.items():
+        _add_controls(groups, section, condition, group)
+    return episodes, [row for own in groups.values() for rows in own.values() for row in rows]
+
+
+def _merged_rows(section: Section, labels: Labels) -> dict[str, dict[str, list[Row]]]:
+    """By the report's label, and by condition."""
     groups: dict[str, dict[str, list[Row]]] = {}
     for result in section.results:
-        episodes |= result.episodes()
-        for label, conditions in by_model_and_condition(result.table()).items():
-            if label not in result.run.get("incomplete", ()):
-                model = labels.of(result, label)
-                for rows in conditions.values():
-                    for row in rows:
-                        row["model"] = model
-                known = groups.setdefault(model, {})
-                differ = any(known.get(name, rows) != rows for name, rows in conditions.items())
-                if differ and "object" in labels.models[model]["identity"]:
-                    raise UserError(
-                        f"{result.path} and another folder hold different answers under the label "
-                        f"{label!r}. Label them apart, as in {{'wide': one, 'deep': other}}."
-                    )
-                known.update(conditions)
-    for condition, group in episodes.items():
-        answered = [own[condition] for own in groups.values() if condition in own]
-        if not answered:
-            continue
-        verdicts = _verdicts(answered, group)
-        has_ideal = condition in groups.get("ideal_open", ()) or (
-            section.experiment == "validation" and condition in groups.get("ideal", ())
-        )
-        for name in (*([] if has_ideal else ["ideal_open"]), *SHORTCUTS):
-            if condition not in groups.setdefault(name, {}):
-                groups[name][condition] = list(
-                    _control_rows(name, section, condition, group, verdicts)
+        for label, conditions in by_model_and_condition(result.finished_rows()).items():
+            model = labels.of(result, label)
+            for row in chain.from_iterable(conditions.values()):
+                row["model"] = model
+            known = groups.setdefault(model, {})
+            differ = any(known.get(name, rows) != rows for name, rows in conditions.items())
+            if differ and "object" in labels.models[model]["identity"]:
+                raise UserError(
+                    f"{result.path} and another folder hold different answers under the label "
+                    f"{label!r}. Label them apart, as in {{'wide': one, 'deep': other}}."
                 )
-    return episodes, [row for own in groups.values() for rows in own.values() for row in rows]
+            known.update(conditions)
+    return groups
+
+
+def _add_controls(
+    groups: dict[str, dict[str, list[Row]]],
+    section: Section,
+    condition: str,
+    episodes: Sequence[Episode],
+) -> None:
+    answered = [own[condition] for own in groups.values() if condition in own]
+    if not answered:
+        return
+    verdicts = _verdicts(answered, episodes)
+    has_ideal = condition in groups.get("ideal_open", ()) or (
+        section.experiment == "validation" and condition in groups.get("ideal", ())
+    )
+    for name in (*([] if has_ideal else ["ideal_open"]), *SHORTCUTS):
+        if condition not in groups.setdefault(name, {}):
+            groups[name][condition] = list(
+                _control_rows(name, section, condition, episodes, verdicts)
+            )
 
 
 def _verdicts(

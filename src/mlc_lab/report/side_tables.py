@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
 
 from mlc_lab.evidence.comparisons import compare
 from mlc_lab.evidence.errors import ERROR_TYPES
@@ -10,26 +9,7 @@ from mlc_lab.evidence.marks import model_of, seed_groups
 from mlc_lab.evidence.summaries import Summary
 from mlc_lab.evidence.tables import Row
 from mlc_lab.report.sections import Labels, Section
-
-
-class Table(NamedTuple):
-    name: str
-    caption: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    text_columns: int = 1
-
-
-def percent(share: float | str | None) -> str:
-    return "" if share is None or share == "" else f"{float(share):.1%}"
-
-
-def with_interval(value: float | None, low: float | None, high: float | None) -> str:
-    return (
-        ""
-        if value is None or low is None or high is None
-        else f"{value:.1%} ({100 * low:.1f} to {100 * high:.1f})"
-    )
+from mlc_lab.report.tables import Table, percent, with_interval
 
 
 def side_tables(
@@ -128,11 +108,13 @@ def _people(section: Section, labels: Labels) -> Iterator[Table]:
     yield Table(
         "people", "Beside the participants of Lake & Baroni (2023)", header, list(by_model.values())
     )
-    counts = {
-        (r["task"], r["bias"], r["model"]): f"{r['shown']} of {r['of']}"
-        for r in merged("biases.csv")
-    }
+    yield bias_table(merged("biases.csv"))
+
+
+def bias_table(rows: Sequence[Row]) -> Table:
+    """From the rows of `biases.csv`."""
+    counts = {(r["task"], r["bias"], r["model"]): f"{r['shown']} of {r['of']}" for r in rows}
     models = list(dict.fromkeys(model for *_, model in counts))
     tasks = dict.fromkeys(key[:2] for key in counts)
     body = [[*task, *(counts.get((*task, model), "") for model in models)] for task in tasks]
-    yield Table("biases", "Answers that show a human bias", ["task", "bias", *models], body, 2)
+    return Table("biases", "Answers that show a human bias", ["task", "bias", *models], body, 2)

@@ -8,9 +8,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from mlc_lab.plots.accuracy import Point, draw_by_condition
+from mlc_lab.plots.legends import add_legend, labelled_artists
 from mlc_lab.plots.palette import COLOURS, model_styles
 
 Rows = Sequence[Mapping[str, Any]]
+
+TABLES = ("overlap", "distributions", "accuracy_by_group")
+"""The files, without `.csv`, whose rows `structure_figure` takes."""
 
 _OVERLAPS = {
     "exact": "Grammar, exactly",
@@ -37,8 +41,7 @@ def structure_figure(overlap: Rows, distributions: Rows, accuracies: Rows) -> Fi
     if marks:
         draw_by_condition(right, marks, model_styles(point.model for point in marks))
         right.set(title="Validation accuracy", xlabel="Queries answered exactly, with 95% interval")
-        for text in right.legend(frameon=False, fontsize="small", loc="upper left").get_texts():
-            text.set_parse_math(False)
+        add_legend(right, labelled_artists(right), fontsize="small", loc="upper left")
     panels = bottom.subplots(1, len(_FEATURES))
     for axes, (feature, label) in zip(panels, _FEATURES.items(), strict=True):
         _draw_distribution(axes, [row for row in distributions if row["feature"] == feature])

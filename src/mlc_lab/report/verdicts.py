@@ -3,9 +3,8 @@
 from math import ceil, log
 from typing import Literal, NamedTuple
 
+from mlc_lab.evidence.defaults import THRESHOLD
 from mlc_lab.evidence.marks import Score
-
-THRESHOLD = 0.9
 
 
 class Verdict(NamedTuple):

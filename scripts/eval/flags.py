@@ -1,0 +1,207 @@
+"""The flags that the evaluation commands share, and the library's options that they give."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
+
+from ..command_line import Parser, add_device, add_seed, whole_number
+
+if TYPE_CHECKING:
+    from mlc_lab.experiments import Drawing, LanguageOptions
+    from mlc_lab.experiments.running import Options
+
+SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
+"""For a flag that takes a list, and adds to it when given again."""
+EPISODE_COUNT = whole_number(1, 999_999)
+
+
+def add_learners(parser: Parser, *, optional: str = "") -> None:
+    """`optional` says what holds without --models, in a command that can do without."""
+    add = parser.add_argument
+    add(
+        "--models",
+        **SEVERAL,
+        required=not optional,
+        metavar="MODEL",
+        help="names from configs/models.json (transformer, lstm, relational), checkpoint paths, "
+        "file.py:Class, module:Class, hf:MODEL, openai:MODEL, or the controls oracle, ideal, "
+        "ideal_open, word_by_word and nearest; label=MODEL names one, and labels like mine@0 "
+        f"and mine@1 are seeds of one model ({optional or 'required'})",
+    )
+    add(
+        "--architecture",
+        metavar="FILE.py:CLASS",
+        help="the class of a checkpoint whose architecture is neither built in nor named in "
+        "configs/models.json",
+    )
+    add(
+        "--batch-size",
+        type=whole_number(1),
+        default=DEFAULT_BATCH_SIZE,
+        metavar="N",
+        help="queries that a network answers at once (default: %(default)s)",
+    )
+    add(
+        "--reference-model",
+        metavar="NAME",
+        help="the one of --models whose words and colours new episodes use "
+        "(default: transformer if it is among them, or else the benchmark's names)",
+    )
+    add(
+        "--vocabulary",
+        metavar="fresh|FILE",
+        help="other names, for learners that take any: new words in each episode, or those of a "
+        "file (default: episodes keep their names)",
+    )
+    add_seed(parser)
+    add_device(parser)
+    _add_language_models(parser)
+
+
+def add_out_dir(parser: Parser, *, optional: str = "") -> None:
+    """`optional` says when a command can do without."""
+    parser.add_argument(
+        "--out-dir",
+        type=Path,
+        required=not optional,
+        metavar="DIR",
+        help=f"the result folder to write, or to go on with ({optional or 'required'})",
+    )
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace the result that --out-dir holds"
+    )
+
+
+def add_shuffle_support(parser: Parser) -> None:
+    parser.add_argument(
+        "--shuffle-support",
+        action="store_true",
+        help="as a control, give learners the support of another episode",
+    )
+
+
+def add_preview_as_dry_run(parser: Parser) -> None:
+    parser.add_argument(
+        "--preview", action="store_true", dest="dry_run", help="the same as --dry-run"
+    )
+
+
+def add_validation(parser: Parser, role: str) -> None:
+    parser.add_argument(
+        "--validation",
+        default="datasets/data_algebraic/val",
+        metavar="PATH",
+        help=f"{role}: a folder of episodes, a dataset, or an episodes.jsonl "
+        "(default: %(default)s)",
+    )
+
+
+def add_training_data(parser: Parser) -> None:
+    parser.add_argument(
+        "--training-data",
+        **SEVERAL,
+        metavar="DATASET",
+        help="probes and sweeps leave out the grammars in these datasets' train/ "
+        "(default: data_algebraic)",
+    )
+
+
+def add_decoder_cap(parser: Parser, longest: str) -> None:
+    parser.add_argument(
+        "--decoder-cap",
+        type=whole_number(1),
+        metavar="N",
+        help="most tokens in an answer; one that goes on is wrong "
+        f"(default: 2 more than {longest})",
+    )
+
+
+def _add_language_models(parser: Parser) -> None:
+    about = "For hf: and openai: models. These flags win over an entry in configs/models.json."
+    add = parser.add_argument_group("language models", about).add_argument
+    add(
+        "--prompt",
+        metavar="FILE",
+        help="a template with {support} and {query} (default: the one that --dry-run prints)",
+    )
+    add(
+        "--support-order",
+        choices=("given", "sorted", "shuffled"),
+        help="the order of the pairs in a prompt; sorted is by length (default: given)",
+    )
+    add("--temperature", type=float, metavar="T", help="for sampling; 0 is greedy (default: 0)")
+    add(
+        "--max-tokens",
+        type=whole_number(1),
+        metavar="N",
+        help="most tokens in a reply (default: 64 for hf:, 2048 for openai:)",
+    )
+    add(
+        "--concurrency",
+        type=whole_number(1, 256),
+        metavar="N",
+        help="requests to a server at once (default: 4)",
+    )
+    add(
+        "--constrain",
+        action="store_true",
+        default=None,
+        help="let an hf: model give only the support's colours",
+    )
+    add(
+        "--max-requests",
+        type=whole_number(0),
+        metavar="N",
+        help="stop after N requests; the same command goes on from there (default: no limit)",
+    )
+    add(
+        "--dry-run",
+        action="store_true",
+        help="print the first prompt, and count the requests and their tokens; ask and write "
+        "nothing",
+    )
+    add(
+        "--replies",
+        type=Path,
+        metavar="FILE",
+        help="where replies are kept, so that none is asked for twice "
+        "(default: .replies.sqlite in the result folder)",
+    )
+
+
+def language_options(args: argparse.Namespace) -> "LanguageOptions":
+    from mlc_lab.experiments import LanguageOptions
+
+    keys = ("prompt", "support_order", "temperature", "max_tokens", "concurrency", "constrain")
+    settings = {key: value for key in keys if (value := getattr(args, key)) is not None}
+    return LanguageOptions(settings, args.max_requests, args.dry_run, args.replies)
+
+
+def drawing(args: argparse.Namespace, **choices: Any) -> "Drawing":
+    from mlc_lab.experiments import Drawing
+
+    return Drawing(training_data=args.training_data or Drawing.training_data, **choices)
+
+
+def parse(parser: Parser, argv: Sequence[str] | None) -> argparse.Namespace:
+    args = parser.parse_args(argv)
+    args.command = parser.as_recorded(argv)
+    return args
+
+
+def options(args: argparse.Namespace) -> "Options":
+    return {
+        "seed": args.seed,
+        "device": args.device,
+        "batch_size": args.batch_size,
+        "architecture": args.architecture,
+        "reference_model": args.reference_model,
+        "vocabulary": args.vocabulary,
+        "language": language_options(args),
+        "shuffle_support": args.shuffle_support,
+        "overwrite": args.overwrite,
+        "command": args.command,
+    }

@@ -1,0 +1,13 @@
+"""The defaults that the commands and `mlc_lab.experiments` share.
+
+This file imports nothing, so that `--help` can read it at once.
+"""
+
+EPISODES = 100
+"""In each probe, each cell of a sweep, and each condition of an inspection."""
+SUITE_EPISODES = 50
+VARIANTS = 3
+NAMINGS = 100
+INSPECTED_QUERIES = 5
+THRESHOLD = 0.9
+FAILURES = 3
