@@ -13,6 +13,10 @@ install_import_hook(
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# pytest tests/test_fuzz.py --hypothesis-profile long
+settings.register_profile(
+    "long", settings.get_profile("seeded"), derandomize=False, max_examples=8000
+)
 
 ROOT = Path(__file__).parents[1]
 

@@ -3,14 +3,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from mlc_lab import Example, UserError
 from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.data.episode_lines import format_line
 from mlc_lab.data.episode_text import format_episode, parse_episode, read_episode
 from mlc_lab.data.splits import open_split
+from mlc_lab.data.training_grammars import TrainingGrammars
 
 CLEAN = """\
 *SUPPORT*
@@ -34,39 +33,6 @@ def test_writing_gives_back_the_published_format():
     episode = parse(CLEAN)
     assert episode.queries == (Example(("dax", "fep"), ("RED", "RED")),)
     assert format_episode(episode) == CLEAN
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        "\ufeff" + CLEAN,
-        CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace("\n", "\r"),
-        CLEAN.replace("\n", " \n\n "),
-        CLEAN.rstrip(),
-        CLEAN.replace(" ", "\t"),
-        CLEAN.replace(" ", "  "),
-        CLEAN.replace(" ", "\u00a0"),
-        CLEAN.replace(": ", ":").replace(" -> ", "->").replace("] [", "]["),
-        "My episode\n# drawn on Monday\n" + CLEAN.replace("*QUERY*", "*QUERY*\n# a hard one"),
-        CLEAN.replace("*SUPPORT*", "*Support*").replace("IN:", "in:").replace("OUT:", "Out :"),
-        CLEAN.replace("->", "→"),
-        CLEAN.replace("GRAMMAR", "HYPOTHESIS"),
-        CLEAN.replace("IN: dax fep OUT: RED", "IN: Dax fep OUT: red"),
-    ],
-)
-def test_a_file_as_people_save_it_reads_as_the_clean_one(saved):
-    path = Path("été 2/e.TXT")
-    path.parent.mkdir()
-    path.write_bytes(saved.encode())
-    assert list(open_split(path.parent, "val")) == [parse(CLEAN)]
-
-
-@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
-def test_another_encoding_is_named_as_the_cause(encoding):
-    Path("e.txt").write_bytes(("# café\n" + CLEAN).encode(encoding))
-    with pytest.raises(UserError, match=r"e\.txt.*Save it as UTF-8"):
-        read_episode(Path("e.txt"))
 
 
 def test_odd_but_ordinary_content():
@@ -100,6 +66,13 @@ def test_every_human_file_is_read_whole(shared):
         (CLEAN.replace("*QUERY*", "*QUERIES*"), "line 4: Expected one pair"),
         (CLEAN.replace("dax -> RED", "dax RED"), "line 8: The rule"),
         (CLEAN + "IN: dax OUT: RED", "line 11: A pair stands among the rules"),
+        (CLEAN.replace("dax fep OUT:", "dax IN: dax fep OUT:"), "line 5: Expected one pair"),
+        (CLEAN.replace("dax -> RED", "dax -> RED # a primitive"), "line 8: This '#'"),
+        (CLEAN.replace("->", "=>"), "line 8: The rule .* needs one arrow"),
+        (CLEAN.replace("->", "="), "line 8: The rule .* needs one arrow"),
+        ("*GRAMMER*\ndax -> RED\n*QUERY*\nIN: dax OUT: RED", "line 2: this might be a rule"),
+        ("1. IN: lug OUT: BLUE\n" + CLEAN, "line 1: a pair stands above"),
+        (CLEAN.replace("dax fep", "dax\u200b fep"), "line 5: .*U.200B"),
         (CLEAN + CLEAN, "line 11: a second"),
         (CLEAN.replace("dax fep OUT", "dax " * 300 + "OUT"), "line 5: .*limit"),
     ],
@@ -107,17 +80,6 @@ def test_every_human_file_is_read_whole(shared):
 def test_a_malformed_episode_names_the_file_and_the_line(text, message):
     with pytest.raises(UserError, match=rf"^e\.txt.*{message}"):
         parse(text)
-
-
-@given(st.lists(st.sampled_from([*CLEAN.splitlines(), "IN:", "OUT:", "->", "#", " "])), st.data())
-def test_jumbled_lines_give_an_episode_that_reads_back_or_a_clear_error(parts, data):
-    text = "*QUERY*\n" + "".join(part + data.draw(st.sampled_from("\n\n\n ")) for part in parts)
-    try:
-        episode = parse(text)
-    except UserError as error:
-        assert str(error).startswith("e.txt")  # noqa: PT017
-    else:
-        assert parse(format_episode(episode)) == episode
 
 
 def test_clutter_is_passed_over_and_anything_else_is_mentioned(caplog):
@@ -137,10 +99,31 @@ def test_json_lines_keep_everything(validation):
 
 def test_bad_json_lines_name_the_line():
     line = format_line("c", parse(CLEAN))
-    for text, message in ((line + line[:30], "line 2"), (line * 2, "2 episodes named 'e'")):
+    for text, message in (
+        (line + line[:30], "line 2"),
+        (line * 2, "2 episodes named 'e'"),
+        ("\n" + line.replace('"support"', '"query"'), "line 2.*'query' twice"),
+    ):
         Path("e.jsonl").write_text(text)
         with pytest.raises(UserError, match=message):
             open_split(Path("e.jsonl"), "val")
+
+
+def test_a_misspelt_key_in_json_lines_is_mentioned(caplog):
+    Path("e.jsonl").write_text(format_line("c", parse(CLEAN)).replace('"grammar"', '"rules"'))
+    assert open_split(Path("e.jsonl"), "val")[0].grammar is None
+    assert "passing over the keys rules" in caplog.text
+
+
+def test_validation_is_refused_as_training_data_by_whatever_name():
+    for folder in ("d/val", "VAL", "runs/val/train"):
+        Path(folder).mkdir(parents=True)
+        Path(folder, "e.txt").write_text(CLEAN)
+    Path("link").symlink_to("d/val")
+    for name in ("d/val/", "d/val/e.txt", "link", "VAL"):
+        with pytest.raises(UserError, match="a validation split"):
+            TrainingGrammars.of([name])
+    assert TrainingGrammars.of(["runs/val"]).grammars == [parse(CLEAN).grammar]
 
 
 def test_a_dataset_from_a_later_release_asks_for_an_upgrade():

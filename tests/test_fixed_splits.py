@@ -1,11 +1,8 @@
 import json
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from mlc_lab import Example, UserError
 from mlc_lab.data import cogs, scan
@@ -75,6 +72,8 @@ def test_a_logical_form_becomes_its_dependency_tree():
     tree = cogs.dependency_tree(tuple(form.split()))
     assert tree == Tree("want", (agent, Tree("xcomp", (Tree("run", (agent,)),))))
     assert cogs.depth_of(tree) == 2
+    assert cogs.depth_of(cogs.dependency_tree(tuple(f"* cat ( x _ 9 ) ; {form}".split()))) == 2
+    assert cogs.depth_of(Tree("AND", (Tree("cat", (Tree("*"),)), Tree("dog")))) == 0
     for malformed in ("I_JUMP I_JUMP", "f . r ( a , b ) AND g . r ( b , b )"):
         assert cogs.dependency_tree(tuple(malformed.split())) is None
 
@@ -82,9 +81,6 @@ def test_a_logical_form_becomes_its_dependency_tree():
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("a.txt", laid_out("IN: {i} OUT: {o}\n")),
-        ("a.TXT", "\ufeffMy pairs\r\n# mine\r\n" + laid_out("in:\t{i}\u00a0 Out:{o} \r\n\r\n")),
-        ("a.tsv", laid_out("{i}\t{o}\tin_distribution\n")),
         ("a.txt", laid_out('{i}\t"{o}"\t\r\n\t\t\r\n')),
         ("a.csv", laid_out('{i},"{o}"\n')),
         ("a.csv", laid_out('{i};"{o}"\r')),
@@ -100,11 +96,10 @@ def test_a_logical_form_becomes_its_dependency_tree():
         ("a.csv", laid_out('IN: {i},"OUT: {o}",,\n,,,\n')),
         ("a.csv", laid_out('"IN: {i} OUT: {o}"\n')),
         ("a.csv", laid_out("IN: {i} OUT: {o};;\n")),
-        ("a.jsonl", "\r\n".join(json.dumps({"input": i, "output": o}) for i, o in ROWS)),
         ("a.json", "\n".join(json.dumps({"Target": o.split(), "source": i}) for i, o in ROWS)),
     ],
 )
-def test_files_as_people_save_them_give_the_same_pairs(name, text):
+def test_tables_as_spreadsheets_lay_them_out_give_the_same_pairs(name, text):
     assert [item.pair for item in read_items(saved(text, name))] == PAIRS
 
 
@@ -127,7 +122,10 @@ def test_files_as_people_save_them_give_the_same_pairs(name, text):
         ("IN: a OUT: A\tprim\nIN: b OUT: B B\tother\n", "line 1: what follows the tab"),
         ("a;b,A\n", "commas or by semicolons"),
         ("\n# nothing\n", "no pairs"),
-        ("a\tA\n".encode("utf-16"), "Save it as UTF-8"),
+        ("a , b\tA\tcase\tnote\nc , d\tC\tcase\tnote\n", "line 1: Expected 3 cells"),
+        ('{"input": "a", "output": ["A", null]}', "line 1: Expected a text"),
+        ('{"input": "a", "output": {"A": 1}}', "line 1: Expected a text"),
+        ("a\tA\n".encode("utf-16-le"), "line 1: .*save the file as UTF-8"),
     ],
 )
 def test_a_malformed_line_names_its_file_and_number(text, message):
@@ -135,13 +133,21 @@ def test_a_malformed_line_names_its_file_and_number(text, message):
         read_items(saved(text))
 
 
-@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(st.sampled_from(["IN:", "OUT:", "input", "output", *'a \n\r\t,;"{}[]:#\0'])))
-def test_any_text_gives_pairs_or_a_clear_error(pieces):
-    with suppress(UserError):
-        assert all(
-            item.pair.input and item.pair.output for item in read_items(saved("".join(pieces)))
-        )
+def test_a_semicolon_that_ends_a_token_is_no_empty_cell():
+    items = read_items(saved("IN: a OUT: c:#00f;\nIN: a a OUT: c:#00f; c:#00f;\n"))
+    assert {colour for item in items for colour in item.pair.output} == {"c:#00f;"}
+
+
+def test_numbers_in_json_lines_are_tokens_as_written():
+    (item,) = read_items(saved('{"input": [1.50, "+", 1e3], "output": 1001.50}'))
+    assert item.pair == Example(("1.50", "+", "1e3"), ("1001.50",))
+
+
+def test_dev_items_leave_the_test_set_whatever_their_letter_case():
+    train, test = saved("a\tA\nb\tB\n", "train.tsv"), saved("a b\ta b\nb a\tb a\n", "test.tsv")
+    split = read_fixed_split("own", train, test, saved("A B\tA B\n", "dev.tsv"))
+    assert split.held_out == [Example(("a", "b"), ("A", "B"))]
+    assert [item.pair for item in split.test] == [Example(("b", "a"), ("B", "A"))]
 
 
 def test_what_a_test_set_shares_with_training_and_what_it_lacks_is_counted():

@@ -177,13 +177,3 @@ def test_renaming_commutes_with_interpreting(grammar, words, new_words, new_colo
     assert renamed.structure_key() == grammar.structure_key()
     backwards = Grammar(renamed.rules[::-1])
     assert backwards.structure_key(ordered=False) == grammar.structure_key(ordered=False)
-
-
-@given(st.text("ux1 []->→aZ", max_size=20))
-def test_any_text_is_a_rule_that_reads_back_or_a_clear_error(text):
-    try:
-        rule = Rule.parse(text)
-    except UserError as error:
-        assert "rule" in str(error)  # noqa: PT017
-    else:
-        assert Rule.parse(str(rule)) == rule

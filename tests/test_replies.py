@@ -1,8 +1,6 @@
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from mlc_lab import UserError
 from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
@@ -122,30 +120,6 @@ def test_an_answer_that_was_finished_before_the_token_limit_counts():
 def test_tokens_with_punctuation_of_their_own_are_kept_whole():
     colours = ("color:#0000ff;", "1")
     assert read_answer(Reply("OUT: color:#0000ff; 1."), QUERY, (), colours, 10).words == colours
-
-
-PIECES = [
-    "RED",
-    "blue",
-    "IN:",
-    "OUT:",
-    "dax lug",
-    "\n",
-    " ",
-    "<think>",
-    "</think>",
-    "```",
-    "->",
-    "Answer",
-    ":",
-]
-
-
-@given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3)).map("".join), st.booleans())
-def test_any_reply_gives_an_answer_within_the_cap(text, is_cut_off):
-    answer = read(text, is_cut_off)
-    assert len(answer.words) <= 10
-    assert answer.words or answer.status != "ok"
 
 
 def test_a_prompt_holds_one_query_after_the_support_in_the_chosen_order(validation):

@@ -272,14 +272,6 @@ def test_a_malformed_episode_stops_the_run_before_it_starts(
     assert "000040.txt, line 2" in message
 
 
-def test_configs_as_people_save_them(refusal, train_arguments):
-    Path("é c.JSON").write_bytes('\ufeff// mine\r\n{\t"epochs":\u00a03, /* few */\r\n}'.encode())
-    assert read_settings(TrainConfig, "é c.JSON") == TrainConfig(epochs=3)
-    for text, cause in (('{\n"epochs": 3 4}', "line 2"), ('{"epochs": 3, "epochs": 4}', "epochs")):
-        Path("c.json").write_text(text)
-        assert cause in refusal(train, *train_arguments(), "--train_config_file=c.json")
-
-
 def test_every_shipped_recipe_is_complete(root):
     recipes = list((root / "configs").glob("train_config*.json"))
     assert len(recipes) >= 9

@@ -17,10 +17,18 @@ def find(name: str | Path, folder: str = "") -> Path | None:
     """The first that exists of `name`, `folder/name`, and the same two in the package."""
     path = Path(name).expanduser()
     for root in (Path(), shipped_root()):
-        for candidate in (root / path, root / folder / path):
+        for candidate in map(as_saved, (root / path, root / folder / path)):
             if candidate.exists():
                 return candidate
     return None
+
+
+def as_saved(path: Path) -> Path:
+    """The path, with its extension in upper case if only that exists."""
+    if path.suffix and not path.exists():
+        shouted = path.with_suffix(path.suffix.upper())
+        return shouted if shouted.exists() else path
+    return path
 
 
 def portable(path: str | Path) -> str:

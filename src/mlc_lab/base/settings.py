@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-import json5
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.json_text import MAX_JSON5_BYTES, parse_json
 from mlc_lab.base.text import read_text
 
 
@@ -31,13 +31,7 @@ def find_config(name: str | Path) -> Path:
 
 
 def read_json(path: Path) -> Any:
-    try:
-        return json5.loads(read_text(path), allow_duplicate_keys=False)
-    except (ValueError, RecursionError) as error:
-        reason = str(error).replace("<string>:", "line ")
-        pasted = any(f'Unexpected "{start}"' in reason for start in "TFN(")
-        hint = " For Python's True, False, None and (…), write true, false, null and […]." * pasted
-        raise UserError(f"{path} is not valid JSON: {reason}. Mend the file there.{hint}") from None
+    return parse_json(read_text(path, MAX_JSON5_BYTES), path)
 
 
 def read_object(path: Path) -> dict[str, Any]:

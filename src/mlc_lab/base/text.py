@@ -1,28 +1,51 @@
 """Reading the text files that users write."""
 
 import gzip
+import lzma
 import zlib
+from collections.abc import Callable, Mapping
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from mlc_lab.base.errors import UserError
 
-MAX_FILE_BYTES = 2**30
+MIB = 2**20
+MAX_FILE_BYTES = 1024 * MIB
+
+_OPENERS: Mapping[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open}
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
+    """With `\\n` for every kind of line end. The limit is a whole number of MiB."""
+    opener = _OPENERS.get(path.suffix.lower(), open)
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise UserError(f"{path} is larger than the limit of 1 GiB. Split it.")
-        if path.suffix != ".gz":
-            return path.read_text(encoding="utf-8-sig")
-        with gzip.open(path, "rt", encoding="utf-8-sig") as file:
-            return file.read()
+        if path.stat().st_size <= most_bytes:
+            with opener(path, "rt", encoding="utf-8-sig") as file:
+                # In pieces, since neither a packed file nor a pipe tells its size beforehand.
+                pieces = list(islice(iter(lambda: file.read(MIB), ""), most_bytes // MIB))
+                if not file.read(1):
+                    return "".join(pieces)
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise UserError(f"{path} is cut off, or is no gzip file. Copy it again.") from None
+    except (gzip.BadGzipFile, lzma.LZMAError, EOFError, zlib.error):
+        raise UserError(f"{path} is cut off, or is no {path.suffix} file. Copy it again.") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    raise UserError(
+        f"{path} is larger than {most_bytes // MIB} MiB, the limit for its kind of file. "
+        "Check the path, or split the file."
+    )
+
+
+def numbered_lines(text: str) -> list[tuple[int, str]]:
+    """Without spaces at their ends, and less blank lines and comments.
+
+    >>> numbered_lines("# mine\\n\\n dax \\n")
+    [(3, 'dax')]
+    """
+    lines = enumerate(map(str.strip, text.split("\n")), start=1)
+    return [(number, line) for number, line in lines if line and line[0] != "#"]
 
 
 def stored(path: Path) -> Path:

@@ -61,5 +61,7 @@ def dependency_tree(form: Words) -> Tree | None:
 
 def depth_of(tree: Tree) -> int:
     """How many roles lie on its longest path."""
+    if tree.label == "AND":  # It joins several trees, and its children are no roles.
+        return max(map(depth_of, tree.children), default=0)
     roles = [child for child in tree.children if child.children]
     return max((1 + depth_of(role.children[0]) for role in roles), default=0)

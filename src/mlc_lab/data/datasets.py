@@ -14,7 +14,7 @@ from mlc_lab.base.settings import read_object
 from mlc_lab.data.episode_text import format_episode
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.generation import DatasetPlan, write_splits
-from mlc_lab.data.splits import DESCRIPTION_FILE, open_split
+from mlc_lab.data.splits import DESCRIPTION_FILE, locate_split, open_split
 
 BENCHMARK = "data_algebraic"
 BENCHMARK_PLAN = DatasetPlan(sampler="original", seed=0)
@@ -35,11 +35,14 @@ def load_split(dataset: str | Path, split: str) -> Sequence[Episode]:
     return open_split(found, split)
 
 
-def check_is_for_training(data_dir: str) -> None:
-    if Path(data_dir).name == "val":
+def check_is_for_training(dataset: str | Path) -> None:
+    """By where the name leads, so that neither a link, nor `.`, nor one file of it gets by."""
+    found = _find(dataset, "train")
+    place = locate_split(found, "train").resolve() if found else Path(dataset)
+    if (place.parent if place.is_file() else place).name.casefold() == "val":
         raise UserError(
-            f"data_dir is {data_dir}, a validation split, and scores on it would mean "
-            "nothing after training on it. Name the dataset's folder instead."
+            f"{dataset} is a validation split, which cannot stand for training data. "
+            "Name its dataset, or that one's train/."
         )
 
 

@@ -1,16 +1,20 @@
 """Episodes as JSON Lines: the `episodes.jsonl` of a result folder."""
 
 import json
+import logging
 from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
 
-from mlc_lab.base.errors import UserError
+from mlc_lab.base.errors import UserError, naming
+from mlc_lab.base.json_text import parse_json_lines
 from mlc_lab.base.text import read_text
 from mlc_lab.data.episode_text import make_example, with_grammar
 from mlc_lab.data.episodes import Episode
 from mlc_lab.grammar.examples import Example
 from mlc_lab.grammar.grammars import Grammar
+
+_log = logging.getLogger(__name__)
 
 
 class _Pair(BaseModel):
@@ -19,7 +23,7 @@ class _Pair(BaseModel):
     tags: dict[str, str] = {}
 
 
-class _Record(BaseModel, coerce_numbers_to_str=True):
+class _Record(BaseModel, extra="allow"):
     id: str
     condition: str = ""
     support: list[_Pair]
@@ -49,22 +53,31 @@ def format_line(condition: str, episode: Episode) -> str:
 def read_lines(path: Path) -> list[tuple[str, Episode]]:
     """Each episode with the label of its condition."""
     episodes = []
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        if not line.strip():
-            continue
+    unknown_keys: set[str] = set()
+    for number, values in parse_json_lines(read_text(path), path):
         source = f"{path}, line {number}"
-        try:
-            record = _Record.model_validate_json(line)
+        with naming(source):
+            record = _record(values)
             episodes.append((record.condition, _episode(record, source)))
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise UserError(
-                f"{source}: {'.'.join(map(str, problem['loc'])) or 'the line'}: {problem['msg']}. "
-                "Each line must be a JSON object with id, support and query."
-            ) from None
-        except UserError as error:
-            raise UserError(f"{source}: {error}") from None
+        unknown_keys.update(record.model_extra or ())
+    if unknown_keys:
+        _log.warning(
+            "%s: passing over the keys %s. An episode has %s.",
+            *(path, ", ".join(sorted(unknown_keys)), ", ".join(_Record.model_fields)),
+        )
     return episodes
+
+
+def _record(values: object) -> _Record:
+    try:
+        return _Record.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"]))
+        cause = f"{place}: {problem['msg']}. " if place else ""
+        raise UserError(
+            f"{cause}Each line must be a JSON object with id, support and query."
+        ) from None
 
 
 def _episode(record: _Record, source: str) -> Episode:

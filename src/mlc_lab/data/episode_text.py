@@ -1,25 +1,34 @@
 """One episode as a text file, in the format of the published MLC code."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import TypeVar
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.text import read_text
+from mlc_lab.base.text import MIB, numbered_lines, read_text
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.vocabulary import case_matches
-from mlc_lab.grammar.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Example
+from mlc_lab.grammar.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Example, split_tokens
 from mlc_lab.grammar.grammars import Grammar
 from mlc_lab.grammar.rules import ARROW, Rule
 
+MAX_EPISODE_BYTES = 16 * MIB
 DESIGNED = ".designed"
 """Before `.txt`, it marks an episode whose cut training must keep. The text has no room."""
 
 _HEADING = re.compile(r"\*+\s*(support|query|grammar|hypothesis)\s*\*+", re.IGNORECASE)
 _IN = re.compile(r"IN\s*:", re.IGNORECASE)
 _OUT = re.compile(r"OUT\s*:", re.IGNORECASE)
+# With other arrows and a variable, so that mistyped rules are refused and not taken for notes.
+_RULE_LIKE = re.compile(rf"{ARROW.pattern}|[=\N{{EN DASH}}\N{{EM DASH}}]>|[⇒⟶➔]|\[[ux][0-9]*\]")
+_TOKEN_OR_COMMENT = "This '#' may be a token or start a comment. Give a comment its own line."
+
+_Lines = list[tuple[int, str]]
+_Parsed = TypeVar("_Parsed")
 
 
 def format_episode(episode: Episode) -> str:
@@ -29,13 +38,13 @@ def format_episode(episode: Episode) -> str:
 
 
 def read_episode(path: Path) -> Episode:
-    episode = parse_episode(read_text(path), id=path.stem, source=str(path))
+    episode = parse_episode(read_text(path, MAX_EPISODE_BYTES), id=path.stem, source=str(path))
     return replace(episode, designed=True) if path.stem.lower().endswith(DESIGNED) else episode
 
 
 def read_grammar(path: Path) -> Grammar | None:
     """The grammar alone, which is several times quicker than reading the pairs too."""
-    text = read_text(path)
+    text = read_text(path, MAX_EPISODE_BYTES)
     _, heading, rules = text.partition("\n*GRAMMAR*\n")
     if heading and "*" not in rules and "#" not in rules:
         with suppress(UserError):
@@ -46,41 +55,30 @@ def read_grammar(path: Path) -> Grammar | None:
 
 def parse_episode(text: str, *, id: str, source: str) -> Episode:
     sections = _sections(text, source)
-    pairs: dict[str, list[Example]] = {"support": [], "query": []}
-    rules: list[Rule] = []
-    grammar_lines = [line for _, line in sections.get("grammar", [])]
-    has_rules = any(map(ARROW.search, grammar_lines))
-    for name, lines in sections.items():
-        for number, line in lines:
-            try:
-                if name in pairs:
-                    pairs[name].append(parse_pair(line))
-                elif _IN.match(line):
-                    raise UserError("A pair stands among the rules. Move it under *QUERY*.")
-                elif has_rules:
-                    rules.append(Rule.parse(line))
-            except UserError as error:
-                raise UserError(f"{source}, line {number}: {error}") from None
-    if not pairs["query"]:
+    support = _parse_each(parse_pair, sections.get("support", []), source)
+    queries = _parse_each(parse_pair, sections.get("query", []), source)
+    below = sections.get("grammar", [])
+    has_rules = any(_RULE_LIKE.search(line) or _IN.match(line) for _, line in below)
+    rules = _parse_each(_parse_rule, below, source) if has_rules else ()
+    if not queries:
         raise UserError(
             f"{source} has no queries. An episode needs a *QUERY* heading, followed by lines "
             "such as 'IN: dax OUT: RED'. If the file is no episode, move it out of the folder."
         )
-    episode = Episode(tuple(pairs["support"]), tuple(pairs["query"]), id=id, source=source)
-    if not has_rules:
-        return replace(episode, notes=tuple(grammar_lines))
-    return with_grammar(episode, Grammar(tuple(rules)))
+    notes = () if rules else tuple(line for _, line in below)
+    episode = Episode(support, queries, id=id, notes=notes, source=source)
+    return with_grammar(episode, Grammar(rules)) if rules else episode
 
 
 def with_grammar(episode: Episode, grammar: Grammar) -> Episode:
     """Attach a grammar, and take its spelling where the pairs differ in letter case alone."""
     words = case_matches(episode.words(), {w for rule in grammar.rules for w in rule.words})
-    colours = case_matches(episode.colours(), {t for rule in grammar.rules for t in rule.template})
+    colours = case_matches(episode.colours(), {c for rule in grammar.rules for c in rule.colours})
     return replace(episode.rename(words, colours) if words or colours else episode, grammar=grammar)
 
 
 def make_example(input_text: str, output_text: str) -> Example:
-    words, colours = tuple(input_text.split()), tuple(output_text.split())
+    words, colours = split_tokens(input_text), split_tokens(output_text)
     if not words or not colours:
         raise UserError(f"The {'output' if words else 'input'} is empty. Give it a token or more.")
     if len(words) > MAX_INPUT_TOKENS or len(colours) > MAX_OUTPUT_TOKENS:
@@ -95,23 +93,39 @@ def make_example(input_text: str, output_text: str) -> Example:
 def parse_pair(line: str) -> Example:
     start = _IN.match(line)
     sides = _OUT.split(line[start.end() :]) if start else []
-    if len(sides) != 2:
+    if len(sides) != 2 or "IN:" in " ".join(sides).split():
         raise UserError(f"Expected one pair such as 'IN: dax OUT: RED', but found {line[:80]!r}.")
     pair = make_example(*sides)
     if "#" in pair.output:
-        raise UserError("This '#' may be a token or start a comment. Give a comment its own line.")
+        raise UserError(_TOKEN_OR_COMMENT)
     return pair
 
 
-def _sections(text: str, source: str) -> dict[str, list[tuple[int, str]]]:
+def _parse_rule(line: str) -> Rule:
+    if _IN.match(line):
+        raise UserError("A pair stands among the rules. Move it under *QUERY*.")
+    if "#" in line.split():
+        raise UserError(_TOKEN_OR_COMMENT)
+    return Rule.parse(line)
+
+
+def _parse_each(parse: Callable[[str], _Parsed], lines: _Lines, source: str) -> tuple[_Parsed, ...]:
+    parsed = []
+    for number, line in lines:
+        try:  # Not `naming`, which would take longer than the parsing does.
+            parsed.append(parse(line))
+        except UserError as error:
+            raise UserError(f"{source}, line {number}: {error}") from None
+    return tuple(parsed)
+
+
+def _sections(text: str, source: str) -> dict[str, _Lines]:
     """The numbered lines under each heading, less blanks, comments and a title."""
-    sections: dict[str, list[tuple[int, str]]] = {}
+    sections: dict[str, _Lines] = {}
     current = None
-    for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
-        if not line or line[0] == "#":
-            continue
+    for number, line in numbered_lines(text):
         if line[0] == "*" and (heading := _HEADING.fullmatch(line)):
-            name = heading[1].lower().replace("hypothesis", "grammar")
+            name = heading[1].casefold().replace("hypothesis", "grammar")
             if name in sections:
                 raise UserError(
                     f"{source}, line {number}: a second {line} heading. Keep one episode a file."
@@ -119,9 +133,14 @@ def _sections(text: str, source: str) -> dict[str, list[tuple[int, str]]]:
             current = sections[name] = []
         elif current is not None:
             current.append((number, line))
-        elif _IN.match(line):
+        elif _IN.match(line) or (_IN.search(line) and _OUT.search(line)):
             raise UserError(
                 f"{source}, line {number}: a pair stands above the first heading. "
                 "Put *SUPPORT* or *QUERY* on a line before it."
+            )
+        elif ARROW.search(line):
+            raise UserError(
+                f"{source}, line {number}: this might be a rule or a title. "
+                "Put *GRAMMAR* on a line before it, or start it with #."
             )
     return sections

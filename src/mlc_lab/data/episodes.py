@@ -55,6 +55,14 @@ class Episode:
     def colours(self) -> set[str]:
         return {colour for pair in self.support + self.queries for colour in pair.output}
 
+    def tokens(self) -> tuple[set[str], set[str]]:
+        """The words and the colours, with those that only the grammar has."""
+        rules = self.grammar.rules if self.grammar else ()
+        return (
+            self.words().union(*(rule.words for rule in rules)),
+            self.colours().union(*(rule.colours for rule in rules)),
+        )
+
     def rename(self, words: Mapping[str, str], colours: Mapping[str, str]) -> "Episode":
         """Two maps, since one token can be both a word and a colour."""
         return replace(

@@ -136,19 +136,21 @@ def load_fixed_split(name: str, data: Path | None) -> FixedSplit | None:
 
 def read_fixed_split(name: str, train: Path, test: Path, dev: Path | None = None) -> FixedSplit:
     trained = [item.pair for item in read_items(train)]
-    tuned_on = dict.fromkeys(item.pair for item in read_items(dev)) if dev else {}
-    tested = [item for item in read_items(test) if item.pair not in tuned_on]
+    tuned_on = dict.fromkeys(item.pair for item in _read_like(trained, dev)) if dev else {}
+    tested = [item for item in _read_like(trained, test) if item.pair not in tuned_on]
     if not tested:
         raise UserError(f"Every item of {test} also stands in {dev}. Check both files.")
-    words, colours = (
-        case_matches(tokens, known)
-        for tokens, known in zip(_tokens([i.pair for i in tested]), _tokens(trained), strict=True)
-    )
-    if respelt := words | colours:
-        examples = ", ".join(f"{old} as {new}" for old, new in sorted(respelt.items())[:3])
-        _log.warning("%s is read in the letter case of training: %s.", test, examples)
-        tested = [item._replace(pair=item.pair.rename(words, colours)) for item in tested]
     return FixedSplit(name, trained, tested, list(tuned_on))
+
+
+def _read_like(trained: Sequence[Example], path: Path) -> list[Item]:
+    items = read_items(path)
+    words, colours = map(case_matches, _tokens([item.pair for item in items]), _tokens(trained))
+    if not (respelt := words | colours):
+        return items
+    examples = ", ".join(f"{old} as {new}" for old, new in sorted(respelt.items())[:3])
+    _log.warning("%s is read in the letter case of training: %s.", path, examples)
+    return [item._replace(pair=item.pair.rename(words, colours)) for item in items]
 
 
 def _tokens(pairs: Sequence[Example]) -> tuple[set[str], set[str]]:

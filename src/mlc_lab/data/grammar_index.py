@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from mlc_lab.base import atomic
+from mlc_lab.base.text import read_text
 from mlc_lab.grammar.grammars import Grammar
 
 INDEX_FILE = "train_grammars.txt.xz"
@@ -19,6 +20,4 @@ def write_index(path: Path, grammars: Iterable[Grammar]) -> None:
 
 
 def read_index(path: Path) -> Iterator[Grammar]:
-    with lzma.open(path, "rt", encoding="utf-8") as lines:
-        for line in lines:
-            yield Grammar.from_rules(line.rstrip("\n").split("\t"))
+    return (Grammar.from_rules(line.split("\t")) for line in read_text(path).splitlines())

@@ -1,22 +1,24 @@
 """Other names than the published ones, which language models have read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import product
 from pathlib import Path
 from random import Random
 
 from pydantic import Field
 
-from mlc_lab.base.errors import UserError
+from mlc_lab.base.errors import UserError, naming
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings, read_object, validate
-from mlc_lab.base.text import read_text
+from mlc_lab.base.text import MIB, numbered_lines, read_text
 from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.grammar.examples import Words, split_tokens
 from mlc_lab.grammar.rules import ARROW, is_variable
 
 FRESH = "fresh"
+MAX_WORD_LIST_BYTES = MIB
 _FRESH_WORDS = 2000
 
 
@@ -50,30 +52,36 @@ def _load(name: str | Path) -> Vocabulary:
         words = Random(0).sample(["".join(letters) for letters in parts], _FRESH_WORDS)
         return Vocabulary(tuple(words), DEFAULT_VOCABULARY.colours)
     path = Path(name).expanduser()
-    is_json = path.suffix.lower() == ".json"
-    values = read_object(path) if is_json else {"words": _listed(read_text(path))}
+    values = read_object(path) if path.suffix.lower() == ".json" else {"words": _listed(path)}
     given = validate(_VocabularyFile, values, path)
-    for tokens in (given.words, given.colours):
-        for index, token in enumerate(tokens):
-            if token.casefold() in map(str.casefold, tokens[:index]):
-                raise UserError(f"{path} lists {token!r} twice. Drop one.")
-            if (
-                token.split() != [token]
-                or is_variable(token)
-                or ARROW.search(token)
-                or {*token} & {*"[]#"}
-            ):
-                raise UserError(f"{path} lists {token!r}, which a rule could not hold. Replace it.")
-    return Vocabulary(tuple(given.words), tuple(given.colours))
+    return Vocabulary(_checked(given.words, path), _checked(given.colours, path))
+
+
+def _listed(path: Path) -> list[str]:
+    lines = numbered_lines(read_text(path, MAX_WORD_LIST_BYTES))
+    return " ".join(line for _, line in lines).replace(",", " ").replace(";", " ").split()
+
+
+def _checked(names: Sequence[str], path: Path) -> Words:
+    tokens: dict[str, str] = {}
+    for name in names:
+        with naming(str(path)):
+            token, *more = split_tokens(name) or [""]
+        if more or not token or is_variable(token) or ARROW.search(token) or {*token} & {*"[]#"}:
+            raise UserError(f"{path} lists {name!r}, which a rule could not hold. Replace it.")
+        if token.casefold() in tokens:
+            raise UserError(f"{path} lists {token!r} twice. Drop one.")
+        tokens[token.casefold()] = token
+    return tuple(tokens.values())
 
 
 def _renamed(episode: Episode, vocabulary: Vocabulary, rng: Random) -> Episode:
     """Words and colours are each drawn anew, unless the vocabulary has all the episode's own."""
-    rules = episode.grammar.rules if episode.grammar else ()
+    words, colours = episode.tokens()
     maps = []
     for kind, own, known in (
-        ("words", episode.words().union(*(rule.words for rule in rules)), vocabulary.words),
-        ("colours", episode.colours().union(*(r.colours for r in rules)), vocabulary.colours),
+        ("words", words, vocabulary.words),
+        ("colours", colours, vocabulary.colours),
     ):
         if len(own) > len(known):
             raise UserError(
@@ -83,8 +91,3 @@ def _renamed(episode: Episode, vocabulary: Vocabulary, rng: Random) -> Episode:
         new = sorted(own) if own.issubset(known) else rng.sample(known, len(own))
         maps.append(dict(zip(sorted(own), new, strict=True)))
     return episode.rename(*maps)
-
-
-def _listed(text: str) -> list[str]:
-    lines = (line for line in text.splitlines() if not line.lstrip().startswith("#"))
-    return " ".join(lines).replace(",", " ").replace(";", " ").split()

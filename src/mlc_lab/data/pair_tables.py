@@ -51,6 +51,7 @@ def places_of(names: Sequence[str]) -> dict[str, int] | None:
 
 def table_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line number, and its cells by column."""
+    text = re.sub(r"[^\S\t\n ]", " ", text)  # The csv module knows no other space.
     tables = {delimiter: _rows(text, delimiter) for delimiter in "\t;,"}
     for rows in tables.values():
         for index, header in enumerate(rows[:_ROWS_ABOVE_A_HEADER]):
@@ -70,6 +71,8 @@ def table_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, str]]]:
 
 
 def _rows(text: str, delimiter: str) -> list[_Row]:
+    # It allows spaces before a quoted cell, and none after it.
+    text = re.sub(rf'(?<=[^"]")( +(?={delimiter})|[ \t]+$)', "", text, flags=re.MULTILINE)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True)
     rows, start = [], 1
     try:
@@ -96,7 +99,7 @@ def _likeliest_delimiter(tables: dict[str, list[_Row]], path: Path) -> str:
     data = {key: [row for row in rows if not row.is_comment] for key, rows in tables.items()}
     fits = {key: sum(len(row.cells) in (2, 3) for row in rows) for key, rows in data.items()}
     # Tokens are often commas or semicolons, as in COGS, and never tabs.
-    if 2 * fits["\t"] > len(data["\t"]):
+    if 2 * sum(len(row.cells) > 1 for row in data["\t"]) > len(data["\t"]):
         return "\t"
     if fits[";"] == fits[","] > fits["\t"]:
         raise UserError(f"{path} might be parted by commas or by semicolons. {_ADD_A_HEADER}")

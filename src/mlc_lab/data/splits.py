@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import overload
 
+from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import check_format_version
 from mlc_lab.base.settings import read_object
@@ -49,13 +50,19 @@ class EpisodeFolder(Sequence[Episode]):
         return read_episode(self._folder / self._names[index])
 
 
+def locate_split(path: Path, split: str) -> Path:
+    """The folder or the file that `open_split` reads."""
+    if (path / split).is_dir():
+        return path / split
+    lines = stored(paths.as_saved(path / "episodes.jsonl"))
+    return lines if lines.is_file() and not any(map(_is_episode_file, _names(path))) else path
+
+
 def open_split(path: Path, split: str) -> Sequence[Episode]:
     """The episodes at `path`, or in its folder `split` if `path` is a whole dataset."""
-    if (path / split).is_dir():
-        path = path / split
-    elif stored(path / "episodes.jsonl").is_file() and not any(map(_is_episode_file, _names(path))):
-        path = stored(path / "episodes.jsonl")
-    if (description := path.parent / DESCRIPTION_FILE).is_file():
+    path = locate_split(path, split)
+    description = path.parent / DESCRIPTION_FILE
+    if path.name in ("train", "val") and description.is_file():
         version = read_object(description).get("format_version", FORMAT_VERSION)
         check_format_version(version, FORMAT_VERSION, description)
     episodes: Sequence[Episode]

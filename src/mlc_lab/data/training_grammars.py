@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
-from mlc_lab.data.datasets import BENCHMARK, is_unbuilt, load_split
+from mlc_lab.data.datasets import BENCHMARK, check_is_for_training, is_unbuilt, load_split
 from mlc_lab.data.exclusion import Exclusion, Strictness
 from mlc_lab.data.grammar_index import INDEX_FILE, read_index
 from mlc_lab.data.splits import EpisodeFolder
@@ -55,8 +55,7 @@ class TrainingGrammars:
 
 
 def _load(dataset: str | Path) -> list[Grammar]:
-    if Path(dataset).name == "val":
-        raise UserError(f"{dataset} is a validation split. Name its dataset, or that one's train/.")
+    check_is_for_training(dataset)
     index = paths.find(Path(BENCHMARK, INDEX_FILE), "datasets")
     if index and is_unbuilt(dataset, "train"):
         return list(read_index(index))

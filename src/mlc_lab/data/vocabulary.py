@@ -1,5 +1,6 @@
 """The words and colours that a dataset uses or a network knows."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from random import Random
@@ -55,10 +56,10 @@ def case_matches(tokens: Iterable[str], known: Collection[str]) -> dict[str, str
     >>> case_matches(["red", "BLUE", "Dax"], ["RED", "BLUE", "dax", "DAX"])
     {'red': 'RED'}
     """
-    matches = {}
-    for token in tokens:
-        if token not in known:
-            alike = [other for other in known if other.casefold() == token.casefold()]
-            if len(alike) == 1:
-                matches[token] = alike[0]
-    return matches
+    if not (unknown := set(tokens).difference(known)):
+        return {}
+    alike = defaultdict(list)
+    for token in known:
+        alike[token.casefold()].append(token)
+    spellings = {token: alike[token.casefold()] for token in sorted(unknown)}
+    return {token: found[0] for token, found in spellings.items() if len(found) == 1}

@@ -13,7 +13,7 @@ from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.grammar.examples import Words
 from mlc_lab.grammar.grammars import Grammar
 from mlc_lab.grammar.prior import CONCATENATION, lone_words
-from mlc_lab.grammar.rules import Rule, is_variable
+from mlc_lab.grammar.rules import ARROW, SLOT, Rule, is_variable
 
 _WORD, _COLOUR = re.compile(r"[fp][0-9]+"), re.compile(r"c[0-9]+")
 
@@ -61,7 +61,7 @@ def parse_entry(entry: object) -> Rule:
     try:
         return _parse_entry(entry)
     except UserError as error:
-        raise UserError(f"The entry {entry!r} is malformed. {error}") from None
+        raise UserError(f"The entry {repr(entry)[:200]} is malformed. {error}") from None
 
 
 def _parse_entry(entry: object) -> Rule:
@@ -69,13 +69,13 @@ def _parse_entry(entry: object) -> Rule:
         entry = " -> ".join(entry)
     if not isinstance(entry, str):
         raise UserError('Give a left and a right side, as in ["u1 f1 u2", "[u2] [u1]"].')
-    left, _, right = entry.replace("→", "->").partition("->")
+    left, *right = ARROW.split(entry)
     for token in left.split():
         if not is_variable(token) and not _WORD.fullmatch(token):
             known = ["u1", "u2", "x1", "x2", "f1", "f2", "p1", "p2"]
             raise UserError(f"Its left side has {token!r}. {suggest(token, known)}")
-    variables = list(filter(is_variable, left.split()))
-    for name in re.findall(r"\[\s*([^\[\]\s]*)\s*\]", right):
+    variables = dict.fromkeys(filter(is_variable, left.split()))
+    for name in SLOT.findall(" ".join(right)):
         if name not in variables:
             remedy = suggest(name, variables) if variables else "Write colours, as in c1 c2."
             raise UserError(f"Its left side has no variable {name!r}. {remedy}")

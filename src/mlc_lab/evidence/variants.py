@@ -93,7 +93,7 @@ def _substitute(source: _Source) -> Episode | None:
 def _synonym(source: _Source) -> Episode | None:
     episode, vocabulary, rng = source
     rules = episode.grammar.rules if episode.grammar else ()
-    used = episode.words().union(*(rule.words for rule in rules))
+    used, _ = episode.tokens()
     unused = [word for word in vocabulary.words if word not in used]
     if not unused or not (primitives := _shown_primitives(episode)):
         return None

@@ -74,9 +74,6 @@ def _with_vocabulary(
     try:
         return [known.respell(episode, "") for episode in episodes], known
     except UserError:
-        rules = [rule for e in episodes if e.grammar for rule in e.grammar.rules]
-        words = {w for rule in rules for w in rule.words}.union(*(e.words() for e in episodes))
-        colours = {c for rule in rules for c in rule.colours}.union(
-            *(e.colours() for e in episodes)
-        )
+        tokens = [episode.tokens() for episode in episodes]
+        words, colours = (set().union(*sets) for sets in zip(*tokens, strict=True))
         return episodes, Vocabulary(tuple(sorted(words)), tuple(sorted(colours)))

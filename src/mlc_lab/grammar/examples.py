@@ -1,12 +1,33 @@
 """The pairs that a learner sees."""
 
+import re
+import unicodedata
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
+
+from mlc_lab.base.errors import UserError
 
 Words: TypeAlias = tuple[str, ...]
 
 MAX_INPUT_TOKENS = 256
 MAX_OUTPUT_TOKENS = 4096
+
+# Controls, halves of characters and spaces of no width. Joiners are part of many scripts' words.
+_INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\u200b\u2060\ufeff\ud800-\udfff]")
+
+
+def split_tokens(text: str) -> Words:
+    """So that tokens which look the same are the same.
+
+    >>> split_tokens("zoe\\N{COMBINING DIAERESIS}\\N{NO-BREAK SPACE} fep") == ("zoë", "fep")
+    True
+    """
+    if not text.isprintable() and (found := _INVISIBLE.search(text)):
+        raise UserError(
+            f"A token has the invisible character U+{ord(found[0]):04X}. "
+            "Delete it, or save the file as UTF-8."
+        )
+    return tuple(unicodedata.normalize("NFC", text).split())
 
 
 class Example(NamedTuple):

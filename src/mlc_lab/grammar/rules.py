@@ -7,14 +7,14 @@ from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.grammar.examples import Words
+from mlc_lab.grammar.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Words, split_tokens
 
 Span: TypeAlias = tuple[int, int]
 """Token positions from a start up to, but not including, an end."""
 
-ARROW = re.compile("->|→")
+ARROW = re.compile("--?>|→")
 _VARIABLE = re.compile(r"[ux][0-9]*")
-_SLOT = re.compile(r"\[\s*([^\[\]\s]*)\s*\]")
+SLOT = re.compile(r"\[\s*+([^\[\]\s]*+)\s*+\]")
 
 
 def is_variable(token: str) -> bool:
@@ -51,6 +51,11 @@ class Rule:
         variables = tuple(filter(is_variable, self.pattern))
         if not self.pattern or not self.template:
             raise self._invalid("needs something on both sides of the arrow")
+        if len(self.pattern) > MAX_INPUT_TOKENS or len(self.template) > MAX_OUTPUT_TOKENS:
+            raise self._invalid(
+                f"passes the limit of {MAX_INPUT_TOKENS} tokens on its left or "
+                f"{MAX_OUTPUT_TOKENS} on its right"
+            )
         if len(set(variables)) < len(variables):
             raise self._invalid("repeats a variable on its left; number them apart, as in u1, u2")
         if len(self.pattern) == len(variables) == 1:
@@ -69,15 +74,16 @@ class Rule:
         return self.variables.index(token[1:-1])
 
     def _invalid(self, reason: str) -> UserError:
-        return UserError(f"The rule '{self}' {reason}.")
+        return UserError(f"The rule '{str(self)[:200]}' {reason}.")
 
     @staticmethod
     @lru_cache(maxsize=2**14)  # A dataset repeats a few thousand rules.
     def parse(text: str) -> "Rule":
         sides = ARROW.split(text)
         if len(sides) != 2:
-            raise UserError(f"The rule {text.strip()!r} needs one arrow, as in 'dax -> RED'.")
-        return Rule(tuple(sides[0].split()), tuple(_SLOT.sub(r" [\1] ", sides[1]).split()))
+            shown = text.strip()[:200]
+            raise UserError(f"The rule {shown!r} needs one arrow, as in 'dax -> RED'.")
+        return Rule(split_tokens(sides[0]), split_tokens(SLOT.sub(r" [\1] ", sides[1])))
 
     def __str__(self) -> str:
         return f"{' '.join(self.pattern)} -> {' '.join(self.template)}"

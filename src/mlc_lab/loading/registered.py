@@ -20,7 +20,7 @@ def registered_models() -> dict[str, Registered | LanguageSettings]:
     """The shipped names, and those of `configs/models.json` in the working directory."""
     models: dict[str, Registered | LanguageSettings] = {}
     for root in (paths.shipped_root(), Path()):
-        path = root / _REGISTRY
+        path = paths.as_saved(root / _REGISTRY)
         for name, values in read_object(path).items() if path.exists() else ():
             source = f"{paths.portable(path)}, entry {name!r}"
             if isinstance(values, dict) and "model" in values:

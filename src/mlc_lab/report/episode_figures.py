@@ -22,7 +22,8 @@ def episode_figure(episode: Episode, queries: int = 2) -> Figure:
 def draw_episode(axes: Axes, episode: Episode, queries: int) -> tuple[float, float]:
     grammar, asked = episode.grammar, episode.queries[:queries]
     rules = grammar.rules if grammar else ()
-    tokens = token_styles(episode.colours().union(*(rule.colours for rule in rules)))
+    _, colours = episode.tokens()
+    tokens = token_styles(colours)
     x = 0.0
     if rules:
         heading(axes, x, 0, "Hidden grammar")

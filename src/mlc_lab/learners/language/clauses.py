@@ -45,7 +45,8 @@ def _join_columns(clauses: Iterable[Clause], colours: Collection[str]) -> list[C
         token, *more = clause.tokens
         is_colour_like = token in colours or (token.isupper() and token not in ("IN", "OUT"))
         if is_column and is_colour_like and not more and clause.line == joined[-1].line + 1:
-            joined[-1] = clause._replace(tokens=[*joined[-1].tokens, token])
+            joined[-1].tokens.append(token)
+            joined[-1] = clause._replace(tokens=joined[-1].tokens)
         else:
             joined.append(clause)
             is_column = [t for t in clause.tokens if t in colours] == clause.tokens[-1:]

@@ -63,26 +63,7 @@ class LanguageLearner:
         if groups := self._within_the_limit(self.missing(tasks)):
             self._store.prepare()
             self._backend.ask(groups, keep)
-        answers = []
-        for task in tasks:
-            requests = self._requests(task)
-            replies = self._store.find(request.key for request in requests)
-            words = {word for pair in task.support for word in pair.input}
-            shown = shown_colours(task.support)
-            folded = {colour.casefold() for colour in shown}
-            colours = {
-                *shown,
-                *(c for c in DEFAULT_VOCABULARY.colours if c.casefold() not in folded),
-            }
-            answers.append(
-                [
-                    read_answer(replies[r.key], query, words, colours, cap)
-                    if r.key in replies
-                    else Answer((), UNASKED)
-                    for r, query in zip(requests, task.queries, strict=True)
-                ]
-            )
-        return answers
+        return [self._stored_answers(task, cap) for task in tasks]
 
     def missing(self, tasks: Iterable[Task]) -> list[list[Request]]:
         """For each task that has any, the requests that have no reply yet, each once."""
@@ -100,6 +81,20 @@ class LanguageLearner:
 
     def prompt(self, support: Sequence[Example], query: Words) -> str:
         return make_prompt(self._template, support, query, self._settings.support_order)
+
+    def _stored_answers(self, task: Task, cap: int) -> list[Answer]:
+        keys = [request.key for request in self._requests(task)]
+        replies = self._store.find(keys)
+        words = {word for pair in task.support for word in pair.input}
+        shown = shown_colours(task.support)
+        folded = {colour.casefold() for colour in shown}
+        colours = {*shown, *(c for c in DEFAULT_VOCABULARY.colours if c.casefold() not in folded)}
+        return [
+            read_answer(replies[key], query, words, colours, cap)
+            if key in replies
+            else Answer((), UNASKED)
+            for key, query in zip(keys, task.queries, strict=True)
+        ]
 
     def _requests(self, task: Task) -> list[Request]:
         colours = shown_colours(task.support) or DEFAULT_VOCABULARY.colours

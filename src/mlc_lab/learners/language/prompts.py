@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, suggest
-from mlc_lab.base.text import read_text
+from mlc_lab.base.text import MIB, read_text
 from mlc_lab.grammar.examples import Example, Words
 
 SupportOrder: TypeAlias = Literal["given", "sorted", "shuffled"]
@@ -20,6 +20,8 @@ Each input below is turned into its output by the same hidden rules.
 
 What is the output for the input "{query}"? Reply with that output alone."""
 
+MAX_TEMPLATE_BYTES = MIB
+
 _FIELD = re.compile(r"\{(\w+)\}")
 _FIELDS = ("support", "query", "colours")
 
@@ -28,7 +30,7 @@ def read_template(name: str | Path) -> str:
     path = paths.find(name, "configs")
     if path is None:
         raise UserError(f"There is no prompt file {name}. Check the path.")
-    template = read_text(path).strip()
+    template = read_text(path, MAX_TEMPLATE_BYTES).strip()
     fields = _FIELD.findall(template)
     for field in fields:
         if field not in _FIELDS:
