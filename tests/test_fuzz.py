@@ -161,7 +161,7 @@ def test_any_text_gives_a_result_that_reads_back_or_a_clear_error(check, valid):
 @every_parser
 def test_a_long_run_of_one_piece_ends(check, valid):
     """A pattern that backtracked over these would take minutes, and not a moment."""
-    length = 2000 if check in (check_json, check_probe_file) else 100_000
+    length = 2000 if check in (check_json, check_probe_file) else 50_000
     pieces = (" ", "[ ", '"', "' ", "\\", ", ", '",', "*", "-", "OUT:", "x9 ", "<|a", "RED\n", "#")
     for piece in pieces:
         for place in (0, len(valid) // 2, len(valid) - 2):

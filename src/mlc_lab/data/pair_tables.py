@@ -34,12 +34,10 @@ class _Row(NamedTuple):
 def places_of(names: Sequence[str]) -> dict[str, int] | None:
     """Where the input, the output and any case stand. None if these are no names of columns."""
     plain = [re.sub(r"[\s_]+", " ", name).strip(" :#").casefold() for name in names]
-    found = {
-        column: [
-            i for i, name in enumerate(plain) if name in ([column] if column in plain else known)
-        ]
-        for column, known in _COLUMNS.items()
-    }
+    found = {}
+    for column, known in _COLUMNS.items():
+        wanted = (column,) if column in plain else known
+        found[column] = [i for i, name in enumerate(plain) if name in wanted]
     if not (found["input"] and found["output"]):
         return None
     for column in ("input", "output"):
