@@ -3,8 +3,7 @@
 import json
 import logging
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -93,10 +92,12 @@ def _as_json5(match: re.Match[str]) -> str:
     return "" if match["comment"] else _FROM_PYTHON.get(match[0], match[0])
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values = dict(pairs)
-    if len(values) < len(pairs):
-        raise _RepeatedKeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+def _object(members: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    values = {}
+    for key, value in members:
+        if key in values:
+            raise _RepeatedKeyError(key)
+        values[key] = value
     return values
 
 
