@@ -98,6 +98,20 @@ def test_a_folder_resumes_and_extends_to_the_files_of_one_run(monkeypatch, refus
     assert "Upgrade mlc-lab" in refusal(report, "out", "--out-dir=report")
 
 
+def test_tokens_and_labels_stay_text_when_a_folder_is_extended():
+    episodes = [episode.rename({"dax": "=1+1"}, {}) for episode in hand_built.episodes(2)]
+    flags = [save_episodes("e.jsonl", episodes), "--out-dir=out"]
+    inspect(["--models=+$x_$=nearest", *flags])
+    inspect(["--models=word_by_word", *flags])
+    assert "\n'+$x_$,validation" in Path("out/attribute.csv").read_text()
+    assert ",'=1+1" in Path("out/attribute_answers.csv").read_text()
+    answers = list(read_csv(Path("out/attribute_answers.csv")))
+    assert {row["model"] for row in answers} == {"+$x_$", "word_by_word"}
+    assert {row["input"] for row in answers} == {
+        " ".join(query.input) for episode in episodes for query in episode.queries
+    }
+
+
 def test_further_conditions_have_the_episodes_of_their_own_commands(drawing):
     few = {"episodes": 2, "drawing": drawing}
     result = experiments.inspect(

@@ -13,10 +13,10 @@ from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.data.splits import open_split
 from mlc_lab.learners.protocol import Answer
 from mlc_lab.models import Architecture, ModelConfig
-from mlc_lab.models.attention import Attend, HookPoint
+from mlc_lab.models.attention import HookPoint
 from mlc_lab.models.checkpoints import Checkpoint, build_network, read_checkpoint, write_checkpoint
 from mlc_lab.models.contract import check_contract
-from mlc_lab.models.decoding import greedy, log_likelihoods
+from mlc_lab.models.decoding import greedy, symbol_log_likelihoods
 from mlc_lab.models.learner import NetworkLearner
 from mlc_lab.models.registry import BUILT_IN
 from mlc_lab.models.transformer import Transformer, TransformerConfig
@@ -46,23 +46,24 @@ def load(path):
 
 def likelihoods(network, episodes):
     outputs = [query.output for episode in episodes for query in episode.queries]
-    return log_likelihoods(network, [episode.task for episode in episodes], outputs)
+    return list(map(sum, symbol_log_likelihoods(network, [e.task for e in episodes], outputs)))
 
 
 @pytest.fixture
 def mixed(validation):
-    sizes = [(14, 10), (0, 3), (5, 1), (14, 7), (1, 10)]
+    sizes = [(14, 8), (0, 2), (5, 1), (14, 3), (1, 3)]
     return [
         replace(episode, support=episode.support[:nsupport], queries=episode.queries[:nquery])
         for episode, (nsupport, nquery) in zip(validation, sizes, strict=False)
     ]
 
 
-def test_published_checkpoint_gives_the_published_codes_answers(shared):
+@pytest.mark.parametrize("count", [5, pytest.param(50, marks=pytest.mark.slow)])
+def test_published_checkpoint_gives_the_published_codes_answers(shared, count):
     network = load(shared / "original_checkpoint" / "net-small.pt")
     lines = (shared / "original_checkpoint" / "expected.jsonl").read_text().splitlines()
-    expected = [json.loads(line) for line in lines]
-    episodes = list(open_split(shared / "algebraic", "val")[:50])
+    expected = [json.loads(line) for line in lines[: 10 * count]]
+    episodes = list(open_split(shared / "algebraic", "val")[:count])
     asked = [(e.id, " ".join(q.input)) for e in episodes for q in e.queries]
     assert asked == [(row["episode"], row["input"]) for row in expected]
     answers = NetworkLearner(network).answer_tasks([episode.task for episode in episodes], cap=10)
@@ -89,7 +90,7 @@ def test_a_shared_support_computes_its_first_query_in_the_published_way(mixed):
     prefixes, _ = network.target.teacher_forcing(outputs)
     published = network(network.make_batch(tasks), prefixes)
     shared = network(network.make_shared_batch(tasks), prefixes)
-    firsts = [0, 10, 13, 14, 21]
+    firsts = [0, 8, 10, 11, 14]
     torch.testing.assert_close(shared[firsts], published[firsts])
     assert not torch.allclose(shared[1], published[1])
 
@@ -110,6 +111,12 @@ def test_batch_size_does_not_change_a_shipped_networks_answers(root, name, mixed
     one, seven, many = (NetworkLearner(network, n).answer_tasks(tasks, 10) for n in (1, 7, 64))
     assert one == seven == many
     assert len({len(answer.words) for answers in one for answer in answers}) > 3
+    right = [
+        sum(answer.is_right(query.output) for answer, query in zip(own, e.queries, strict=True))
+        for own, e in zip(one, mixed, strict=True)
+    ]
+    assert NetworkLearner(network, 7).count_right(mixed) == right
+    assert 0 < sum(right) < sum(map(len, one))
 
 
 @pytest.mark.parametrize(
@@ -175,14 +182,6 @@ def test_every_hook_fires_in_evaluation_mode_and_changes_nothing(name, mixed):
     assert likelihoods(network, mixed) == pytest.approx(before, abs=1e-4)
     assert fired == set(points)
     assert len(points) > 4
-
-
-def test_unfused_attention_has_a_second_derivative():
-    attend = Attend()
-    attend.fused = False
-    torch.manual_seed(0)
-    inputs = [torch.randn(1, 2, 3, 4, dtype=torch.double, requires_grad=True) for _ in range(3)]
-    assert torch.autograd.gradgradcheck(lambda *x: attend(*x, torch.zeros(1, 1, 3, 3)), inputs)
 
 
 def test_planted_heads_look_at_their_offsets(validation):

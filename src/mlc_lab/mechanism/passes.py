@@ -16,6 +16,7 @@ from mlc_lab.mechanism.tokens import Alignment, Case, Token
 from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.models.attention import HookPoint
 from mlc_lab.models.contract import blaming
+from mlc_lab.models.decoding import judge_steps
 from mlc_lab.models.sites import SEGMENTS, Layout, Site
 
 Edit: TypeAlias = Callable[[Tensor], Tensor | None]
@@ -101,10 +102,8 @@ class Batch:
             logits = self.network.next_token_logits(encoded, self._prefixes)
         for name in waiting:
             raise UserError(f"The network never passed {name!r} through its HookPoint. Call it.")
-        is_past_end = self._following == self.network.target.pad
-        chosen = logits.log_softmax(-1).gather(-1, self._following[..., None])[..., 0]
-        chance = chosen.masked_fill(is_past_end, 0).sum(1).exp().tolist()
-        return Outcome(logits, (logits.argmax(-1) == self._following) | is_past_end, chance)
+        chosen, steps_right = judge_steps(logits, self._following, self.network.target.pad)
+        return Outcome(logits, steps_right, chosen.sum(1).exp().tolist())
 
     def _encode(self, waiting: dict[str, Edit]) -> Any:
         """`encode` never sees the answer, so edits that need one can share its work."""

@@ -1,11 +1,12 @@
 """What each position of an activation stands for: a token, and its node in the true parse."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, lru_cache
+from typing import NamedTuple, TypeAlias
 
 from mlc_lab.data.episodes import Episode
 from mlc_lab.grammar.examples import Example, Words
+from mlc_lab.grammar.grammars import Grammar
 from mlc_lab.grammar.trees import Node
 from mlc_lab.models.sites import Layout
 
@@ -33,6 +34,10 @@ class Token(NamedTuple):
         return [node for node in self.path[:-1] if node.rule.is_operator]
 
 
+_Parsed: TypeAlias = tuple[list[Token], list[Token]]
+"""The input and the output of an example."""
+
+
 class Case(NamedTuple):
     """One query of one episode."""
 
@@ -56,7 +61,6 @@ def cases_of(episodes: Sequence[Episode]) -> list[Case]:
 class Alignment:
     """The tokens of one case, while the network reads `answer` as its own.
 
-    >>> from mlc_lab.grammar.grammars import Grammar
     >>> grammar = Grammar.from_rules(["a -> A", "b -> B", "u1 f u2 -> [u2] [u1]"])
     >>> case = Case(Episode((), (Example(("a", "f", "b"), ("B", "A")),), grammar), 0)
     >>> [(t.text, t.node and str(t.node.rule)) for t in Alignment(case, ("B", "A")).answer]
@@ -71,13 +75,13 @@ class Alignment:
 
     @cached_property
     def query(self) -> list[Token]:
-        words, _ = self._parsed(self._case.query)
+        words, _ = self._query
         return [token._replace(part=QUERY) for token in words]
 
     @cached_property
     def answer(self) -> list[Token]:
         target, answer = self._case.query.output, self._answer
-        _, colours = self._parsed(self._case.query)
+        _, colours = self._query
         steps = []
         for step, text in enumerate(("SOS", *answer)):
             # Once an answer has gone wrong, the true parse says nothing about its next step.
@@ -86,8 +90,12 @@ class Alignment:
         return steps
 
     @cached_property
-    def _support(self) -> list[tuple[list[Token], list[Token]]]:
-        return [self._parsed(pair, i) for i, pair in enumerate(self._case.episode.support)]
+    def _query(self) -> _Parsed:
+        return _parsed(self._case.query, self._case.episode.grammar)
+
+    @property
+    def _support(self) -> list[_Parsed]:
+        return _parsed_support(tuple(self._case.episode.support), self._case.episode.grammar)
 
     def _segment(self, name: str) -> Iterator[Token]:
         match name:
@@ -109,21 +117,27 @@ class Alignment:
                     yield from (*colours, Token(MARK, "SOS", 1, index))
                 yield Token(MARK, "EOS")
 
-    def _parsed(self, example: Example, pair: int | None = None) -> tuple[list[Token], list[Token]]:
-        words: list[tuple[Node, ...]] = [()] * len(example.input)
-        colours: list[tuple[Node, ...]] = [()] * len(example.output)
-        grammar = self._case.episode.grammar
-        root = grammar.parse(example.input) if grammar and grammar.gives([example]) else None
-        # Children come after their parent, which so keeps only the tokens of its own rule.
-        for path in _paths((root,)) if root else ():
-            node = path[-1]
-            for owners, spans in ((words, [node.input_span]), (colours, node.output_spans)):
-                for start, end in spans:
-                    owners[start:end] = [path] * (end - start)
-        return (
-            [Token(INPUT, text, i, pair, words[i]) for i, text in enumerate(example.input)],
-            [Token(OUTPUT, text, i, pair, colours[i]) for i, text in enumerate(example.output)],
-        )
+
+# Every query of an episode brings the same support, to every network and analysis.
+@lru_cache(maxsize=2**10)
+def _parsed_support(support: tuple[Example, ...], grammar: Grammar | None) -> list[_Parsed]:
+    return [_parsed(example, grammar, pair) for pair, example in enumerate(support)]
+
+
+def _parsed(example: Example, grammar: Grammar | None, pair: int | None = None) -> _Parsed:
+    words: list[tuple[Node, ...]] = [()] * len(example.input)
+    colours: list[tuple[Node, ...]] = [()] * len(example.output)
+    root = grammar.parse(example.input) if grammar and grammar.gives([example]) else None
+    # Children come after their parent, which so keeps only the tokens of its own rule.
+    for path in _paths((root,)) if root else ():
+        node = path[-1]
+        for owners, spans in ((words, [node.input_span]), (colours, node.output_spans)):
+            for start, end in spans:
+                owners[start:end] = [path] * (end - start)
+    return (
+        [Token(INPUT, text, i, pair, words[i]) for i, text in enumerate(example.input)],
+        [Token(OUTPUT, text, i, pair, colours[i]) for i, text in enumerate(example.output)],
+    )
 
 
 def _paths(path: tuple[Node, ...]) -> Iterator[tuple[Node, ...]]:

@@ -28,11 +28,10 @@ def additive_mask(allowed: Bool[Tensor, "*axes"]) -> Float[Tensor, "*axes"]:
 
 
 class Attend(nn.Module):
-    """Scaled dot-product attention. Set `fused` to False for second derivatives."""
+    """Scaled dot-product attention, by the fused kernel unless its pattern is hooked."""
 
     def __init__(self, dropout: float = 0.0) -> None:
         super().__init__()
-        self.fused = True
         self.dropout = nn.Dropout(dropout)
         self.pattern = HookPoint()
         self.heads = HookPoint()
@@ -45,7 +44,7 @@ class Attend(nn.Module):
         mask: Float[Tensor, "row 1 #token seen"],
     ) -> Float[Tensor, "row head token dim"]:
         dropout = self.dropout.p if self.training else 0.0
-        if not self.fused or self.pattern.is_hooked:
+        if self.pattern.is_hooked:
             scores = (queries * queries.shape[-1] ** -0.5) @ keys.mT + mask
             read = self.dropout(self.pattern(scores.softmax(-1))) @ values
         elif queries.is_cpu and queries.dtype == torch.bfloat16:

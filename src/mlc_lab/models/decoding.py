@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mlc_lab.data.episodes import Episode, Task
@@ -95,16 +95,10 @@ def _read(network: Architecture, symbols: list[int], cap: int) -> Answer:
     return Answer(words, OK if symbols[length] == target.end else "special_token")
 
 
-def log_likelihoods(
-    network: Architecture, tasks: Sequence[Task], outputs: Sequence[Words]
-) -> list[float]:
-    """Of an output for each query of each task, its end mark included."""
-    return [sum(row) for row in symbol_log_likelihoods(network, tasks, outputs)]
-
-
 def symbol_log_likelihoods(
     network: Architecture, tasks: Sequence[Task], outputs: Sequence[Words]
 ) -> list[list[float]]:
+    """For an output to each query of each task, with its end mark as the last symbol."""
     chosen, _ = _teacher_forced(network, tasks, outputs)
     return [row[: len(output) + 1] for row, output in zip(chosen.tolist(), outputs, strict=True)]
 
@@ -128,6 +122,13 @@ def _teacher_forced(
 ) -> tuple[Tensor, Tensor]:
     inputs = (network.make_batch(tasks), *network.target.teacher_forcing(outputs))
     batch, prefixes, following = to_device(inputs, network.device)
-    logits, is_padding = network(batch, prefixes), following == network.target.pad
+    return judge_steps(network(batch, prefixes), following, network.target.pad)
+
+
+def judge_steps(
+    logits: Float[Tensor, "query step symbol"], following: Int[Tensor, "query step"], pad: int
+) -> tuple[Float[Tensor, "query step"], Bool[Tensor, "query step"]]:
+    """Each following symbol's log-probability, and whether it leads. At padding, 0 and True."""
+    is_padding = following == pad
     chosen = logits.log_softmax(-1).gather(-1, following[..., None])[..., 0]
     return chosen.where(~is_padding, 0), (logits.argmax(-1) == following) | is_padding

@@ -43,11 +43,28 @@ class NetworkLearner:
     def symbol_probabilities(
         self, tasks: Sequence[Task], outputs: Sequence[Words]
     ) -> list[list[float]]:
-        waiting, rows = iter(outputs), []
+        return [
+            list(map(exp, row))
+            for batch, own in self._batches_with(tasks, outputs)
+            for row in decoding.symbol_log_likelihoods(self.network, batch, own)
+        ]
+
+    def count_right(self, episodes: Sequence[Episode]) -> list[int]:
+        """In each episode. Sooner than answering, since it takes one pass and no decoding."""
+        targets = [query.output for episode in episodes for query in episode.queries]
+        verdicts = (
+            is_right
+            for batch, own in self._batches_with([episode.task for episode in episodes], targets)
+            for is_right, _ in decoding.chances_of(self.network, batch, own)
+        )
+        return [sum(islice(verdicts, len(episode.queries))) for episode in episodes]
+
+    def _batches_with(
+        self, tasks: Sequence[Task], outputs: Sequence[Words]
+    ) -> Iterator[tuple[list[Task], list[Words]]]:
+        waiting = iter(outputs)
         for batch in self._batches(tasks):
-            own = list(islice(waiting, sum(len(task.queries) for task in batch)))
-            rows += decoding.symbol_log_likelihoods(self.network, batch, own)
-        return [list(map(exp, row)) for row in rows]
+            yield batch, list(islice(waiting, sum(len(task.queries) for task in batch)))
 
     def _batches(self, tasks: Sequence[Task]) -> Iterator[list[Task]]:
         batch: list[Task] = []

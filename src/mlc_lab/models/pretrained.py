@@ -31,12 +31,8 @@ class LocalModel:
     def __init__(
         self, settings: LanguageSettings, device: torch.device, batch_size: int, seed: int
     ) -> None:
-        self._settings, self._device, self._batch_size, self._seed = (
-            settings,
-            device,
-            batch_size,
-            seed,
-        )
+        self._settings, self._device = settings, device
+        self._batch_size, self._seed = batch_size, seed
         self._name = (
             str(Path(settings.name).expanduser()) if settings.name[0] == "~" else settings.name
         )
