@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from mlc_lab.data.sources import Longest, Stored
 from mlc_lab.data.tally import Tally
 from mlc_lab.data.vocabulary import Vocabulary, case_matches
 from mlc_lab.designs.distributions import Component, dataset_distribution, distribution_of
-from mlc_lab.designs.mixture_items import read_mixture
+from mlc_lab.designs.mixture_items import Item, read_mixture
 from mlc_lab.designs.mixtures import Mixture, about_item, open_mixture
 from mlc_lab.designs.sampling import Sampling
 from mlc_lab.training.config import DatasetConfig, TrainConfig
@@ -89,26 +89,37 @@ def _load_mixture(
     mixture = open_mixture(items, "train", sampling, lambda name: datasets[name].trained)
     others = open_mixture(items, "aside", sampling, lambda name: Stored(datasets[name].aside))
     aside = [others.at(0, position)[1] for position in range(train.held_out_episodes)]
-    words = {word for dataset in datasets.values() for word in dataset.words}
-    colours = {colour for dataset in datasets.values() for colour in dataset.colours}
+    used: list[_Dataset | Vocabulary] = [*datasets.values()]
     if len(datasets) < len(items):
-        words, colours = (
-            words | {*sampling.vocabulary.words},
-            colours | {*sampling.vocabulary.colours},
-        )
-    tally = Tally()
-    for position in range(min(_EPISODES_TALLIED, train.total_steps * train.batch_size)):
-        name, episode = mixture.at(seed, position)
-        with naming(about_item(name)):
-            _check_condition(episode, config.condition)
-        tally.count(episode, name)
+        used.append(sampling.vocabulary)
+    words = {word for source in used for word in source.words}
+    colours = {colour for source in used for colour in source.colours}
+    tallied = min(_EPISODES_TALLIED, train.total_steps * train.batch_size)
+    return Corpus(
+        mixture,
+        aside,
+        known or _vocabulary(words, colours),
+        _mixture_hash(items, datasets.values()),
+        {item.name: distribution_of([item]) for item in items},
+        _tally(mixture, config.condition, seed, tallied).record(),
+    )
+
+
+def _mixture_hash(items: Sequence[Item], datasets: Iterable[_Dataset]) -> str:
     contents = [
         (item.share, (item.name, item.design.record()) if item.design else None) for item in items
     ]
-    digest = hashlib.sha256(json.dumps([contents, [d.sha256 for d in datasets.values()]]).encode())
-    vocabulary = known or _vocabulary(words, colours)
-    components = {item.name: distribution_of([item]) for item in items}
-    return Corpus(mixture, aside, vocabulary, digest.hexdigest(), components, tally.record())
+    return hashlib.sha256(json.dumps([contents, [d.sha256 for d in datasets]]).encode()).hexdigest()
+
+
+def _tally(mixture: Mixture, condition: str, seed: int, episodes: int) -> Tally:
+    tally = Tally()
+    for position in range(episodes):
+        name, episode = mixture.at(seed, position)
+        with naming(about_item(name)):
+            _check_condition(episode, condition)
+        tally.count(episode, name)
+    return tally
 
 
 def _scan(data_dir: str, condition: str, held_out: int, known: Vocabulary | None) -> _Dataset:

@@ -86,9 +86,8 @@ def _run_steps(
             signalled, late = cluster.mean(bool(stopper.signal_number), stopper.is_out_of_time)
             is_last = bool(signalled or late) or run.step == steps.stop
             if cluster.is_leader:
-                history.unlogged_losses.append(loss)
-                history.unlogged_measures.append(run.objective.measures())
                 ends_epoch = run.step % config.steps_per_epoch == 0
+                run.note_loss(loss)
                 if ends_epoch or is_last or run.step % _STEPS_PER_RECORD == 0:
                     run.log_loss()
                 # After a signal, the kill may be seconds away.

@@ -101,15 +101,9 @@ def make_plan(
         model_name = model_name or parent_architecture or _built_in_name(parent)
     model_name = model_name or "mlc_transformer"
     entry = registry.look_up(model_name)
-    kind = entry.architecture.Config
-    name = model_config_file or entry.model_config_file
-    model = (read_settings(kind, name) if name else kind.model_construct()).model_dump()
     if parent:
         _check_same_architecture(parent, model_name)
-    if parent and not model_config_file:
-        # A parent's dropout of 0 is what its recipe made of it, and this run has its own recipe.
-        inherited = dict(parent.checkpoint.model_config)
-        model = inherited | {"dropout": inherited.get("dropout") or model["dropout"]}
+    model = _model_values(entry, model_config_file, parent)
     train = read_settings(TrainConfig, train_config_file or entry.train_config_file)
     if train.grpo and not parent:
         raise UserError(
@@ -120,8 +114,18 @@ def make_plan(
     if not train.use_dropout:
         model["dropout"] = 0.0
     dataset = read_settings(DatasetConfig, dataset_config_file)
-    config = validate(kind, model, "The model config")
+    config = validate(entry.architecture.Config, model, "The model config")
     return Plan(model_name, entry.architecture, config, train, dataset, seed, parent)
+
+
+def _model_values(entry: registry.Entry, file: str | None, parent: Parent | None) -> dict[str, Any]:
+    kind, name = entry.architecture.Config, file or entry.model_config_file
+    values = (read_settings(kind, name) if name else kind.model_construct()).model_dump()
+    if file or not parent:
+        return values
+    # A parent's dropout of 0 is what its recipe made of it, and this run has its own recipe.
+    inherited = dict(parent.checkpoint.model_config)
+    return inherited | {"dropout": inherited.get("dropout") or values["dropout"]}
 
 
 def _built_in_name(parent: Parent) -> str:

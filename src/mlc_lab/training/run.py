@@ -18,6 +18,7 @@ from mlc_lab.models.architecture import Architecture
 from mlc_lab.models.checkpoints import Checkpoint, all_finite, write_checkpoint
 from mlc_lab.models.contract import check_contract
 from mlc_lab.models.learner import NetworkLearner
+from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.corpus import load_corpus
 from mlc_lab.training.hardware import Cluster
 from mlc_lab.training.plan import Plan
@@ -45,6 +46,16 @@ def _accuracy(network: Architecture, episodes: Sequence[Episode]) -> float:
     return fmean(prediction.correct for episode in predictions for prediction in episode)
 
 
+def _check_can_be_shared(train: TrainConfig, processes: int) -> None:
+    if train.batch_size < processes:
+        raise UserError(
+            f"batch_size {train.batch_size} cannot be shared among {processes} processes. "
+            "Raise it, or start fewer."
+        )
+    if train.grpo and processes > 1:
+        raise UserError("GRPO runs in one process. Start it without torchrun.")
+
+
 class Run:
     def __init__(
         self, plan: Plan, files: RunFiles, cluster: Cluster, state: dict[str, Any] | None
@@ -52,21 +63,12 @@ class Run:
         self.plan, self.files, self.cluster = plan, files, cluster
         if state:
             files.check_unchanged(state["identity"], plan.identity())
-        if plan.train.batch_size < cluster.processes:
-            raise UserError(
-                f"batch_size {plan.train.batch_size} cannot be shared among {cluster.processes} "
-                "processes. Raise it, or start fewer."
-            )
-        if plan.train.grpo and cluster.processes > 1:
-            raise UserError("GRPO runs in one process. Start it without torchrun.")
+        _check_can_be_shared(plan.train, cluster.processes)
         known = plan.parent.checkpoint.vocabulary if plan.parent else None
         self.corpus = plan.corpus or load_corpus(plan.dataset, plan.train, plan.seed, known)
         if state:
             files.check_unchanged(state["data"], self._data)
-        if came_out := self.corpus.came_out:
-            which = "The first" if plan.dataset.mixture else "The dataset's"
-            heading = f"{which} {came_out['episodes']} episodes, before any curriculum or drills:"
-            _log.info("\n".join([heading, *describe_tally(came_out)]))
+        self._describe_corpus()
         network, self._is_planted = plan.initial_network(self.corpus.vocabulary)
         check_contract(network, self.corpus.held_out)
         self.stream = EpisodeStream(self.corpus, plan.train, plan.dataset.condition, plan.seed)
@@ -89,9 +91,19 @@ class Run:
     def _data(self) -> dict[str, str]:
         return {"training data (SHA-256)": self.corpus.sha256}
 
+    def _describe_corpus(self) -> None:
+        if came_out := self.corpus.came_out:
+            which = "The first" if self.plan.dataset.mixture else "The dataset's"
+            heading = f"{which} {came_out['episodes']} episodes, before any curriculum or drills:"
+            _log.info("\n".join([heading, *describe_tally(came_out)]))
+
     def _now(self) -> dict[str, float]:
         episodes = self.step * self.plan.train.batch_size
         return {"step": self.step, "episodes": episodes, "seconds": round(self.history.seconds, 1)}
+
+    def note_loss(self, loss: float) -> None:
+        self.history.unlogged_losses.append(loss)
+        self.history.unlogged_measures.append(self.objective.measures())
 
     def log_loss(self) -> None:
         history = self.history
