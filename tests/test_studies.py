@@ -5,13 +5,17 @@ from pathlib import Path
 import pytest
 from mlc_lab.scripts.study import main as study
 
-from mlc_lab.studies import folder, training
+from mlc_lab.evidence.tables import read_csv
+from mlc_lab.studies import folder, training, transfer
 from mlc_lab.studies.kinds import built_in, read_study
-from mlc_lab.studies.study import Job, Measurement, Outcome, StudyConfig
+from mlc_lab.studies.splits import kernels
+from mlc_lab.studies.splits.figures import splits_figure
+from mlc_lab.studies.study import Job, Measurement, Outcome, Request, StudyConfig
 from mlc_lab.studies.summary import summarise
 from mlc_lab.training.trainer import Trainer
 
 TRAIN = {"epochs": 2, "episodes_per_epoch": 4, "batch_size": 2, "sort_by_length": False}
+TRAIN |= {"precision": "float32"}
 CONFIG = {
     "kind": "splits",
     "splits": ["add_jump", "mcd1"],
@@ -91,6 +95,70 @@ def test_only_runs_that_differ_are_removed_and_finished_ones_only_by_overwrite()
     assert {run.parent.name for run in Path("out/runs").glob("*/seed_0")} == {"kept"}
 
 
+@pytest.mark.parametrize(
+    ("name", "is_own", "note", "is_shown"),
+    [
+        ("augmentation", False, "The published figures", True),
+        ("maml", True, "The published figures", False),
+        ("grpo", True, "our reconstruction", True),
+    ],
+)
+def test_notes_on_published_figures_go_only_with_their_splits(name, is_own, note, is_shown):
+    kind, config = read_study(name, changes={"most_pairs": 100})
+    config = config.model_copy(update={"arms": {config.baseline: config.arms[config.baseline]}})
+    files = {"train": Path("train.csv"), "test": Path("test.csv")} if is_own else {}
+    notes = kind(config, Request(Path("out"), "cpu", **files)).notes()
+    assert any(note in shown for shown in notes) == is_shown
+
+
+def test_a_kernels_features_are_made_once_for_all_arms_and_seeds(monkeypatch):
+    made, features = [], kernels.subsequence_features
+    monkeypatch.setattr(kernels, "subsequence_features", lambda x: made.append(x) or features(x))
+    arm = {"method": "maml", "maml": {"similarity": "string"}, "train": {"epochs": 1}}
+    arguments(arms={"plain": arm, "other": arm})
+    kind, config = read_study("study.json")
+    running = kind(
+        config, Request(Path("out"), "cpu", train=Path("train.csv"), test=Path("test.csv"))
+    )
+    for job in (Job("own", "plain", 0), Job("own", "other", 1)):
+        assert running.run(job).steps == 2
+    assert len(made) == 1
+
+
+def test_every_arm_stands_in_the_legend():
+    places = [("held_out", "accuracy"), ("test", "accuracy")]
+    places += [("test/frequency=low", metric) for metric in ("accuracy", "items")]
+    outcome = Outcome([Measurement(f"own/{split}", metric, 1) for split, metric in places], 1, 1, 1)
+    outcomes = {Job("own", arm, 0): outcome for arm in ("plain", "_mine")}
+    means = summarise(outcomes, StudyConfig(kind="any", arms={"plain": {}}))
+    (legend,) = splits_figure(outcomes, means).subfigs[0].subfigs[1].legends
+    assert [text.get_text() for text in legend.get_texts()] == ["plain", "_mine"]
+
+
+@pytest.mark.slow
+def test_transfer_keeps_names_as_text_and_scores_its_references_once(monkeypatch):
+    names = ["=1+1", "$x_$", "../up"]
+    config = {
+        **{"kind": "transfer", "init_from": "lstm", "seeds": [0], "baseline": "usual"},
+        "train": TRAIN | {"epochs": 1, "held_out_episodes": 1, "learning_rate": 1e-9},
+        "arms": {arm: [{"weight": 1, "default": True}] for arm in ("usual", "again")},
+        "tests": [{"name": name, "default": True} for name in names],
+        **{"episodes": 2, "training_data": []},
+    }
+    Path("study.json").write_text(json.dumps(config))
+    study(["study.json", "--out-dir=out/in"])
+    assert [path.name for path in Path("out").iterdir()] == ["in"]
+    for table in ("runs.csv", "summary.csv", "transfer.csv"):
+        assert ",'=1+1," in Path("out/in", table).read_text()
+    cells = list(read_csv(Path("out/in/transfer.csv")))
+    assert [cell["test"] for cell in cells] == names * 4
+    assert {cell["change"] for cell in cells if cell["arm"] == "again"} == {"0.0"}
+    monkeypatch.setattr(transfer, "score", None)
+    monkeypatch.setattr(transfer, "NetworkLearner", None)
+    study(["study.json", "--out-dir=out/in"])
+    assert list(read_csv(Path("out/in/transfer.csv"))) == cells
+
+
 def test_the_summary_pairs_arms_by_seed():
     scores = {"base": [0.1, 0.5, 0.9], "new": [0.2, 0.6, 1.0]}
     outcomes = {
@@ -109,6 +177,15 @@ def test_the_summary_pairs_arms_by_seed():
         ({"kind": "splts"}, [], "Did you mean 'splits'"),
         ({"baseline": "none"}, [], "no arm"),
         ({"arms": {"plain": {}, "../x": {}}}, [], "cannot name an arm"),
+        ({"arms": {"plain": {}, "..": {}}}, [], "cannot name an arm"),
+        ({"arms": {"plain": {}, "=1+1": {}}}, [], "cannot name an arm"),
+        ({"arms": {"plain": {}, "$x_": {}}}, [], "cannot name an arm"),
+        ({"splits": ["../x"]}, [], "no split '../x'"),
+        (
+            {"arms": {"plain": {"method": "meta_training"}}, "most_pairs": 50},
+            [],
+            "sees the support",
+        ),
         ({"arms": {"plain": {"train": {"epoch": 1}}}}, OWN, "Did you mean 'epochs'"),
         ({"arms": {"plain": {"method": "grpo"}}}, OWN, "needs 'parent'"),
         ({"arms": {"plain": {"method": "meta_training"}}}, OWN, "needs SCAN"),

@@ -1,11 +1,11 @@
 """Does training on a failure cure it, or only move the edge? Each arm is a mixture."""
 
+import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from pydantic import Field
@@ -18,8 +18,7 @@ from mlc_lab.data.episodes import Episode
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.designs.distributions import whole_distribution
 from mlc_lab.designs.mixture_items import read_mixture
-from mlc_lab.evidence.intervals import accuracy_interval, difference_interval
-from mlc_lab.evidence.scoring import Scorable, score
+from mlc_lab.evidence.scoring import score
 from mlc_lab.evidence.tables import as_csv
 from mlc_lab.evidence.trained_on import mark
 from mlc_lab.experiments import Drawing
@@ -27,9 +26,11 @@ from mlc_lab.learners.ideal import IdealOpen
 from mlc_lab.models.devices import choose_device
 from mlc_lab.models.learner import NetworkLearner
 from mlc_lab.report.images import image_files
-from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Request, Study, StudyConfig
+from mlc_lab.studies.folder import run_lock
+from mlc_lab.studies.study import RUNS, Job, Mean, Measurement, Outcome, Request, Study, StudyConfig
 from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, trained_network
-from mlc_lab.studies.transfer_figure import Cell, transfer_figure
+from mlc_lab.studies.transfer_cells import Cell, pooled
+from mlc_lab.studies.transfer_figure import transfer_figure
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus, load_corpus
 from mlc_lab.training.plan import Plan, make_plan
@@ -77,7 +78,7 @@ class TransferStudy(Study):
             "train": self.config.train.model_dump(mode="json"),
             "distribution": {part["name"]: part for part in corpus.distribution()},
             **({"data_sha256": corpus.sha256} if reads_files else {}),
-            "tests": {test.label: content_hash(group) for test, group in self._tests.items()},
+            "tests": self._test_hashes,
         }
 
     def run(self, job: Job) -> Outcome:
@@ -85,7 +86,7 @@ class TransferStudy(Study):
         dataset = DatasetConfig(mixture=self.config.arms[job.arm])
         plan = replace(self._start, dataset=dataset, seed=job.seed)
         trained = train_to_the_end(plan, folder, self._device)
-        right = self._right(self._learner(plan, folder / CHECKPOINT))
+        right = self._score_network(plan, folder / CHECKPOINT)
         atomic.write_text(folder / _RIGHT, json.dumps(right))
         measurements = [
             Measurement(label, "accuracy", sum(right[label]) / sum(asked))
@@ -94,13 +95,11 @@ class TransferStudy(Study):
         return Outcome(measurements, trained.steps, trained.seconds, trained.cpu_seconds)
 
     def files(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Mapping[str, bytes]:
-        by_arm: dict[str, list[Right]] = {
-            _PARENT: [self._right(self._learner(self._start, self._parent.path))]
-        }
+        score_parent = partial(self._score_network, self._start, self._parent.path)
+        by_arm = {_PARENT: [self._kept(self._parent.sha256, score_parent)]}
         for job in outcomes:
-            right = json.loads(read_text(self.folder_of(job) / _RIGHT))
-            by_arm.setdefault(job.arm, []).append(right)
-        by_arm[_IDEAL] = [self._right(IdealOpen())]
+            by_arm.setdefault(job.arm, []).append(_read_right(self.folder_of(job) / _RIGHT))
+        by_arm[_IDEAL] = [self._kept(_IDEAL, self._score_ideal)]
         cells = [self._cell(arm, test, by_arm) for arm in by_arm for test in self._tests]
         figure = transfer_figure(cells, self.config.baseline)
         table = as_csv([cell._asdict() for cell in cells])
@@ -128,36 +127,53 @@ class TransferStudy(Study):
     def _asked(self) -> dict[str, list[int]]:
         return {test.label: [len(e.queries) for e in group] for test, group in self._tests.items()}
 
-    def _learner(self, plan: Plan, path: Path) -> NetworkLearner:
-        return NetworkLearner(trained_network(plan, path, self._device))
+    @cached_property
+    def _test_hashes(self) -> dict[str, str]:
+        return {test.label: content_hash(group) for test, group in self._tests.items()}
 
-    def _right(self, learner: Scorable) -> Right:
+    def _score_network(self, plan: Plan, path: Path) -> Right:
+        learner = NetworkLearner(trained_network(plan, path, self._device))
+        return {test.label: learner.count_right(group) for test, group in self._tests.items()}
+
+    def _score_ideal(self) -> Right:
         return {
             test.label: [
                 sum(prediction.correct for prediction in predictions)
-                for predictions in score(learner, group, test.cap_for(group))
+                for predictions in score(IdealOpen(), group, test.cap_for(group))
             ]
             for test, group in self._tests.items()
         }
 
+    def _kept(self, learner: str, score_it: Callable[[], Right]) -> Right:
+        """A learner that is no arm is scored once, whichever process or rerun asks."""
+        digest = hashlib.sha256(json.dumps([learner, self._test_hashes]).encode()).hexdigest()
+        path = self.request.out_dir / RUNS / ".references" / f"{digest[:16]}.json"
+        with run_lock(path):
+            if not path.exists():
+                atomic.write_text(path, json.dumps(score_it()))
+        return _read_right(path)
+
     def _cell(self, arm: str, test: Condition, by_arm: Mapping[str, Sequence[Right]]) -> Cell:
-        asked = self._asked[test.label]
+        asked, baseline = self._asked[test.label], self.config.baseline
+        marks = {
+            name: pooled([seed[test.label] for seed in seeds], asked)
+            for name, seeds in by_arm.items()
+            if name in (arm, baseline)
+        }
+        usual = marks.get(baseline) if baseline and arm != baseline else None
+        return Cell.of(arm, test.label, self._trained_on(arm, test), marks[arm], usual)
 
-        def pooled(name: str) -> tuple[list[float], list[float]]:
-            seeds = [right[test.label] for right in by_arm[name]]
-            return list(map(fmean, zip(*seeds, strict=True))), [sum(s) / sum(asked) for s in seeds]
-
-        right, seeds = pooled(arm)
-        numbers = [fmean(seeds), *accuracy_interval(right, asked, seeds)]
-        if (baseline := self.config.baseline) and baseline in by_arm and arm != baseline:
-            usual, usual_seeds = pooled(baseline)
-            lead = [ours - theirs for ours, theirs in zip(right, usual, strict=True)]
-            interval = difference_interval(lead, asked, [seeds, usual_seeds])
-            numbers += [sum(lead) / sum(asked), *interval]
-        assert test.design is not None
+    def _trained_on(self, arm: str, test: Condition) -> str:
+        if arm == _IDEAL:
+            return ""
         seen = [
             *whole_distribution(self._parent.checkpoint.training),
             *(self._corpora[arm].distribution() if arm in self._corpora else ()),
         ]
-        marked = "" if arm == _IDEAL else mark(seen, test.design.record(), self._tests[test])
-        return Cell(arm, test.label, marked, len(asked), *(round(n, 4) for n in numbers))
+        assert test.design is not None
+        return mark(seen, test.design.record(), self._tests[test])
+
+
+def _read_right(path: Path) -> Right:
+    right: Right = json.loads(read_text(path))
+    return right

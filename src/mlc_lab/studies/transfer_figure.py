@@ -1,28 +1,13 @@
 """The matrix of what was trained on against what was tested."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from mlc_lab.evidence.trained_on import YES
-
-
-class Cell(NamedTuple):
-    """A row of `transfer.csv`. Its intervals count both episodes and seeds."""
-
-    arm: str
-    test: str
-    trained_on: str
-    episodes: int
-    accuracy: float
-    ci_low: float
-    ci_high: float
-    change: float | None = None
-    change_ci_low: float | None = None
-    change_ci_high: float | None = None
+from mlc_lab.studies.transfer_cells import Cell
 
 
 def transfer_figure(cells: Sequence[Cell], baseline: str | None) -> Figure:

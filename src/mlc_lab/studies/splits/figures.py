@@ -35,8 +35,9 @@ def splits_figure(outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Fig
         for axes, key in zip(panels, keys, strict=True):
             _draw_breakdown(axes, groups[key], _BREAKDOWNS[key])
         panels[0].set_ylabel("Test accuracy, mean of seeds")
-        legend = lower.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
-        legend.set_frame_on(False)
+        # Named outright, or an arm whose name starts with _ would be left out.
+        arms = list(groups[keys[0]])
+        lower.legend(panels[0].get_lines(), arms, loc="outside right center", frameon=False)
     return figure
 
 
@@ -81,9 +82,7 @@ def _of_breakdown(means: Sequence[Mean], prefix: str) -> dict[str, dict[str, flo
 def _draw_breakdown(axes: Axes, by_arm: Mapping[str, Mapping[str, float]], label: str) -> None:
     for arm, style in model_styles(by_arm).items():
         names, accuracies = list(by_arm[arm]), list(by_arm[arm].values())
-        axes.plot(
-            names, accuracies, color=style.colour, marker=style.marker, label=arm, clip_on=False
-        )
+        axes.plot(names, accuracies, color=style.colour, marker=style.marker, clip_on=False)
     axes.set(xlabel=label, ylim=(0, 1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.3)

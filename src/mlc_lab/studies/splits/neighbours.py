@@ -23,6 +23,8 @@ from mlc_lab.studies.splits import kernels
 
 _CELLS_AT_ONCE = 4_000_000
 _Tables = tuple[NDArray[np.int32], NDArray[np.float32]]
+Similarity = Callable[[slice], Any]
+"""From some rows to their similarities with all the pairs."""
 
 
 class MAMLConfig(Settings):
@@ -34,11 +36,15 @@ class MAMLConfig(Settings):
 
 
 class Neighbours:
-    def __init__(self, split: FixedSplit, config: MAMLConfig, cache: Path) -> None:
+    def __init__(
+        self, split: FixedSplit, config: MAMLConfig, cache: Path, made: Similarity | None = None
+    ) -> None:
+        """`made` is the similarity of this split and config, if the caller has it already."""
         self._train, self._config = split.train, config
         self._pairs = list(dict.fromkeys(split.train))
         self._row = {pair: row for row, pair in enumerate(self._pairs)}
-        self._nearest = None if config.similarity == "uniform" else self._cached(split, cache)
+        is_uniform = config.similarity == "uniform"
+        self._nearest = None if is_uniform else self._cached(split, cache, made)
 
     def __call__(self, pair: Example, rng: Random) -> Example:
         if self._nearest is not None and rng.random() >= self._config.uniform_share:
@@ -48,7 +54,7 @@ class Neighbours:
                 return self._pairs[int(rng.choices(others, weights.tolist())[0])]
         return rng.choice(self._train)
 
-    def _cached(self, split: FixedSplit, cache: Path) -> _Tables:
+    def _cached(self, split: FixedSplit, cache: Path, made: Similarity | None) -> _Tables:
         kind, count = self._config.similarity, self._config.neighbours
         digest = hashlib.sha256(repr((split.language, self._pairs)).encode()).hexdigest()
         path = cache / f"{kind}_{count}_{digest[:16]}.npz"
@@ -56,16 +62,15 @@ class Neighbours:
         with FileLock(cache / f".{path.stem}.lock"):
             if not path.exists():
                 content = io.BytesIO()
-                np.savez(
-                    content, *nearest(self._pairs, similarity(kind, self._pairs, split), count)
-                )
+                np.savez(content, *nearest(self._pairs, made or similarity(kind, split), count))
                 atomic.write_bytes(path, content.getvalue())
         with np.load(path) as stored:
             return stored["arr_0"], stored["arr_1"]
 
 
-def similarity(kind: str, pairs: Sequence[Example], split: FixedSplit) -> Callable[[slice], Any]:
-    """A function from some rows to their similarities with all the pairs."""
+def similarity(kind: str, split: FixedSplit) -> Similarity:
+    """Among the distinct training pairs."""
+    pairs = list(dict.fromkeys(split.train))
     inputs = [pair.input for pair in pairs]
     if kind == "string":
         return kernels.kernel(kernels.subsequence_features(inputs), normalised=True)
@@ -80,7 +85,7 @@ def similarity(kind: str, pairs: Sequence[Example], split: FixedSplit) -> Callab
     )
 
 
-def nearest(pairs: Sequence[Example], scores_of: Callable[[slice], Any], count: int) -> _Tables:
+def nearest(pairs: Sequence[Example], scores_of: Similarity, count: int) -> _Tables:
     """For each pair, the best others and their scores. One with the same input scores -inf."""
     total, rng = len(pairs), np.random.default_rng(0)
     count, size = min(count, total), max(1, _CELLS_AT_ONCE // total)

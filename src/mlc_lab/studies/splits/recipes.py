@@ -63,9 +63,9 @@ def recipe_for(config: SplitsConfig, split: FixedSplit, arm: str) -> Recipe:
     if isinstance(values.get("parent"), dict):
         values["parent"] = _FOR_EPISODES_ONLY | values["parent"]
     recipe = validate(Recipe, values, f"The arm {arm!r}")
-    recipe.model(recipe.train)
+    model = recipe.model(recipe.train)
     _check_has_effect(config.arms[arm], recipe, arm)
-    _check(recipe, split, arm)
+    _check(recipe, model, split, arm)
     return recipe
 
 
@@ -92,8 +92,13 @@ def _check_has_effect(own: Mapping[str, Any], recipe: Recipe, arm: str) -> None:
         )
 
 
-def _check(recipe: Recipe, split: FixedSplit, arm: str) -> None:
+def _check(recipe: Recipe, model: ModelConfig, split: FixedSplit, arm: str) -> None:
     method, runs = recipe.method, [recipe.train, *filter(None, [recipe.parent])]
+    sees_support = (
+        model.additional_context
+        or getattr(model, "memory", False)
+        or recipe.model_name not in registry.BUILT_IN
+    )
     problems = {
         f"{method} needs 'parent', the supervised training to start from": (
             method in ("grpo", "parent") and not recipe.parent
@@ -108,6 +113,9 @@ def _check(recipe: Recipe, split: FixedSplit, arm: str) -> None:
         ),
         "meta-training makes SCAN episodes, and needs SCAN's pairs": (
             method == "meta_training" and split.language != "scan"
+        ),
+        "meta-training needs a network that sees the support, by memory or additional_context": (
+            method == "meta_training" and not sees_support
         ),
     }
     for problem, is_the_case in problems.items():

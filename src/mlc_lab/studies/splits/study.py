@@ -12,10 +12,7 @@ from filelock import FileLock
 
 from mlc_lab.base.errors import naming
 from mlc_lab.data import scan
-from mlc_lab.data.fixed_splits import (
-    FILES,
-    FixedSplit,
-)
+from mlc_lab.data.fixed_splits import FILES, FixedSplit
 from mlc_lab.data.sources import Source, Stored
 from mlc_lab.designs.mixtures import Mixture
 from mlc_lab.grammar.examples import Example
@@ -25,7 +22,7 @@ from mlc_lab.report.images import image_files
 from mlc_lab.studies.splits import measuring
 from mlc_lab.studies.splits.choosing import choose_splits
 from mlc_lab.studies.splits.figures import splits_figure
-from mlc_lab.studies.splits.neighbours import Neighbours, similarity
+from mlc_lab.studies.splits.neighbours import Neighbours, Similarity, similarity
 from mlc_lab.studies.splits.recipes import Recipe, SplitsConfig, recipe_for
 from mlc_lab.studies.splits.recombination import recombine
 from mlc_lab.studies.splits.sources import BARE_PRIMITIVES, PermutedScan, ShortToLong, as_episodes
@@ -53,7 +50,7 @@ class SplitsStudy(Study):
             for name, split in self._splits.items()
             for arm in config.arms
         }
-        self._check_kernels()
+        self._kernels = self._make_kernels()
         self._recombined = cache(self._recombine)
         for note in self._data_notes():
             _log.info(note)
@@ -101,15 +98,27 @@ class SplitsStudy(Study):
             for (_, arm), recipe in self._recipes.items()
             if recipe.method == "meta_training"
         )
-        return [*self._data_notes(), *privileged, *super().notes()]
+        own = super().notes() if self._is_as_published() else []
+        return [*self._data_notes(), *privileged, *own]
 
-    def _check_kernels(self) -> None:
-        """Making a kernel's features is quick, and refuses data that are past its limits."""
+    def _is_as_published(self) -> bool:
+        """The notes of a config that quotes figures set its scale against theirs, on their data."""
+        quoted = {figure.split.partition("/")[0] for figure in self.config.published}
+        return not quoted or not quoted.isdisjoint(self._splits)
+
+    def _make_kernels(self) -> dict[tuple[str, str], Similarity]:
+        """Now, since making their features refuses data that are past a kernel's limits."""
+        kernels: dict[tuple[str, str], Similarity] = {}
         for (name, arm), recipe in self._recipes.items():
-            if recipe.method == "maml" and recipe.maml.similarity in ("string", "tree"):
-                split = self._splits[name]
+            kind = recipe.maml.similarity
+            if (
+                recipe.method == "maml"
+                and kind in ("string", "tree")
+                and (name, kind) not in kernels
+            ):
                 with naming(f"The arm {arm!r}"):
-                    similarity(recipe.maml.similarity, list(dict.fromkeys(split.train)), split)
+                    kernels[name, kind] = similarity(kind, self._splits[name])
+        return kernels
 
     def _data_notes(self) -> list[str]:
         lacking = [
@@ -125,7 +134,10 @@ class SplitsStudy(Study):
         source = self._source(split, recipe)
         plan = _plain_plan(split, recipe, train, source, _support_for(recipe), job.seed)
         if recipe.method == "maml":
-            neighbours = Neighbours(split, recipe.maml, self.request.out_dir / RUNS / ".neighbours")
+            # The features are large, and later seeds find the neighbours in the folder.
+            kernel = self._kernels.pop((job.task, recipe.maml.similarity), None)
+            folder = self.request.out_dir / RUNS / ".neighbours"
+            neighbours = Neighbours(split, recipe.maml, folder, kernel)
             rate = recipe.maml.inner_rate
             wrap = partial(MetaLoss, neighbour=neighbours, inner_rate=rate, seed=job.seed)
             plan = replace(plan, wrap_loss=wrap)

@@ -1,0 +1,48 @@
+"""The rows of `transfer.csv`, whose intervals count both episodes and seeds."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mlc_lab.evidence.intervals import difference_interval
+from mlc_lab.evidence.marks import Marks
+
+_DIGITS = 4
+
+
+class Cell(NamedTuple):
+    arm: str
+    test: str
+    trained_on: str
+    episodes: int
+    accuracy: float
+    ci_low: float
+    ci_high: float
+    change: float | None = None
+    change_ci_low: float | None = None
+    change_ci_high: float | None = None
+
+    @staticmethod
+    def of(arm: str, test: str, trained_on: str, own: Marks, baseline: Marks | None) -> "Cell":
+        score = own.score()
+        assert score is not None
+        numbers = [score.value, score.low, score.high]
+        if baseline:
+            leads = [own.right[episode] - baseline.right[episode] for episode in own.asked]
+            ends = difference_interval(leads, [*own.asked.values()], [own.seeds, baseline.seeds])
+            numbers += [sum(leads) / score.queries, *ends]
+        return Cell(arm, test, trained_on, score.episodes, *(round(n, _DIGITS) for n in numbers))
+
+
+def pooled(seeds: Sequence[Sequence[int]], asked: Sequence[int]) -> Marks:
+    """From each seed's number of right answers in each episode.
+
+    >>> pooled([[2, 0], [1, 0]], asked=[2, 2])
+    Marks(right={'0': 1.5, '1': 0.0}, asked={'0': 2, '1': 2}, seeds=[0.5, 0.25])
+    """
+    places = [(episode, query) for episode, count in enumerate(asked) for query in range(count)]
+    return Marks.of(
+        [
+            [{"episode": str(e), "correct": str(int(query < right[e]))} for e, query in places]
+            for right in seeds
+        ]
+    )
