@@ -19,37 +19,70 @@ def build_parser() -> Parser:
     parser = Parser(prog="mlc-study", description=__doc__)
     add = parser.add_argument
     add("study", nargs="?", metavar="STUDY", help="a built-in study, or a JSON config of your own")
-    add("--list", action="store_true", help="name the built-in studies")
-    add("--out-dir", type=_path, metavar="DIR", help="the folder for results and checkpoints")
-    add("--quick", action="store_true", help="a smoke run of under a minute")
-    add("--arms", nargs="+", default=(), metavar="ARM", help="only these (default: all)")
+    add("--list", action="store_true", help="name the built-in studies, and run nothing")
+    add(
+        "--out-dir",
+        type=_path,
+        metavar="DIR",
+        help="the folder for results and checkpoints; needed unless --list is given",
+    )
+    add(
+        "--quick",
+        action="store_true",
+        help="a smoke run of under a minute, whose numbers mean nothing",
+    )
+    add(
+        "--arms",
+        nargs="+",
+        default=(),
+        metavar="ARM",
+        help="run only these arms (default: all of the study's)",
+    )
     add(
         "--seeds",
         nargs="+",
         type=whole_number(0, 2**32 - 1),
         default=(),
         metavar="N",
-        help="in place of the study's seeds",
+        help="run each arm with these seeds (default: the study's; 0 1 2 in those built in)",
     )
     add(
         "--overwrite",
         action="store_true",
-        help="replace the folder's runs that differ from this study's",
+        help="replace the folder's runs that differ from this study's, and remove those that it "
+        "lacks (default: refuse)",
     )
     add_device(parser)
     add = parser.add_argument_group("studies on fixed splits").add_argument
-    add("--data", type=_path, metavar="DIR", help="a folder with scan/ (the MCD splits) or cogs/")
+    add(
+        "--data",
+        type=_path,
+        metavar="DIR",
+        help="a folder with scan/ (the MCD splits) or cogs/ (default: none, which leaves those "
+        "splits out)",
+    )
     add(
         "--splits",
         nargs="+",
         default=(),
         metavar="SPLIT",
-        help="in place of the study's: add_jump, length, around_right, mcd1, mcd2, mcd3, cogs",
+        help="add_jump, length or around_right; with --data, also mcd1, mcd2, mcd3 or cogs "
+        "(default: the study's)",
     )
-    add("--train", type=_path, metavar="FILE", help="your own training pairs")
-    add("--test", type=_path, metavar="FILE", help="your own test pairs")
+    add(
+        "--train",
+        type=_path,
+        metavar="FILE",
+        help="your own training pairs, in place of the study's splits; needs --test",
+    )
+    add("--test", type=_path, metavar="FILE", help="your own test pairs; needs --train")
     add = parser.add_argument_group("the transfer study").add_argument
-    add("--init-from", metavar="CHECKPOINT", help="the episode learner to fine-tune")
+    add(
+        "--init-from",
+        metavar="CHECKPOINT",
+        help="the file or registered model to fine-tune (default: the study's; transformer in the "
+        "one built in)",
+    )
     return parser
 
 

@@ -19,7 +19,8 @@ def build_parser() -> Parser:
     add(
         "--model_name",
         metavar="NAME",
-        help="mlc_transformer (default), mlc_lstm, mlc_relational, or your own as file.py:Class",
+        help="mlc_transformer, mlc_lstm, mlc_relational, or your own as file.py:Class "
+        "(default: that of --init-from, else mlc_transformer)",
     )
     add(
         "--additional-context",
@@ -27,13 +28,23 @@ def build_parser() -> Parser:
         help="put the support in the encoder's input (default: yes, unless the model config or "
         "--init-from says no)",
     )
-    add("--model_config_file", metavar="F", help="layers, width, dropout (default: the model's)")
-    add("--train_config_file", metavar="F", help="the recipe (default: the model's fast one)")
+    add(
+        "--model_config_file",
+        metavar="FILE",
+        help="the network's layers, width and dropout (default: those of --init-from, else the "
+        "architecture's own, such as MLC_TRANSFORMER_config.json)",
+    )
+    add(
+        "--train_config_file",
+        metavar="FILE",
+        help="the recipe: episodes, optimiser and curriculum (default: train_config_lstm.json and "
+        "train_config_relational.json for those networks, else train_config.json)",
+    )
     add(
         "--dataset_config_file",
-        metavar="F",
+        metavar="FILE",
         default="dataset_config.json",
-        help="data_dir and the training condition (default: %(default)s)",
+        help="the dataset or mixture, and the training condition (default: %(default)s)",
     )
     add(
         "--dir_model",
@@ -48,23 +59,28 @@ def build_parser() -> Parser:
         default="net.pt",
         help="the checkpoint's file name (default: %(default)s)",
     )
-    add("--resume", action="store_true", help="go on with this run, or start it if it is new")
+    add(
+        "--resume",
+        action="store_true",
+        help="go on with this run, or start it if it is new (default: refuse an existing run)",
+    )
     add(
         "--init-from",
         metavar="CHECKPOINT",
-        help="start a new run from the weights of this file or registered model",
+        help="start a new run from the weights of this file or registered model, such as lstm "
+        "(default: new weights)",
     )
     add(
         "--max-steps",
         type=whole_number(1),
         metavar="N",
-        help="stop, ready for --resume, once the run has taken N steps in all",
+        help="stop, ready for --resume, once the run has taken N steps in all (default: no limit)",
     )
     add(
         "--max-minutes",
         type=positive_number,
         metavar="M",
-        help="stop, ready for --resume, after M more minutes of training",
+        help="stop, ready for --resume, after M more minutes of training (default: no limit)",
     )
     add(
         "--workers",
@@ -73,7 +89,11 @@ def build_parser() -> Parser:
         help=f"processes that prepare batches (default: {_WORKERS_FOR_A_GPU} for CUDA on Linux, "
         "else 0); the weights do not depend on it",
     )
-    add("--tensorboard", action="store_true", help="also log for TensorBoard")
+    add(
+        "--tensorboard",
+        action="store_true",
+        help="also log for TensorBoard, beside the checkpoint; needs the extra tensorboard",
+    )
     add_seed(parser)
     add_device(parser)
     return parser
