@@ -1,3 +1,4 @@
+import copy
 import math
 from collections import Counter
 from itertools import combinations, permutations
@@ -52,9 +53,9 @@ def supervised(network):
     return NextTokenLoss(network, share_support=True)
 
 
-def trained(network, objective, steps, rate=0.01):
+def trained(network, objective, steps):
     config = TrainConfig(
-        learning_rate=rate, optimizer="adam", warmup_episodes=0, precision="float32"
+        learning_rate=0.01, optimizer="adam", warmup_episodes=0, precision="float32"
     )
     trainer = Trainer(network, objective, config, Cluster(torch.device("cpu")), seed=0)
     for step in range(steps):
@@ -207,7 +208,7 @@ def test_merging_alike_samples_leaves_the_grpo_loss_as_it_is(name):
     torch.testing.assert_close(merged, torch.autograd.grad(total, network.readout.weight))
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def half_trained():
     network = tiny(layers=1, memory=False, additional_context=False)
     return trained(network, supervised(network), 20)
@@ -215,10 +216,10 @@ def half_trained():
 
 @pytest.mark.parametrize("kind", ["binary", "composite"])
 def test_grpo_raises_the_reward_on_a_toy_task(half_trained, kind):
-    network = half_trained
+    network = copy.deepcopy(half_trained)
     before = fmean(chance for _, chance in chances(network))
     objective = grpo.PolicyLoss(network, supervised(network), GRPOConfig(), Reward(kind))
-    after = fmean(chance for _, chance in chances(trained(network, objective, 20, rate=0.01)))
+    after = fmean(chance for _, chance in chances(trained(network, objective, 20)))
     assert 0.05 < before < after - 0.1
 
 
@@ -252,13 +253,16 @@ def test_the_composite_reward():
 
 
 def test_grpo_tunes_an_episode_learner_and_resumes_exactly(train_arguments, refusal):
-    short = {"epochs": 1, "batch_size": 2, "episodes_per_epoch": 10, "sort_by_length": False}
-    tuning = {**short, "use_dropout": False, "grpo": {"reward": "composite", "group_size": 2}}
+    short = {"epochs": 1, "batch_size": 2, "episodes_per_epoch": 8, "sort_by_length": False}
+    short |= {"precision": "float32", "held_out_episodes": 1}
+    # The stop falls between two copies of the policy, so resuming needs the saved one.
+    settings = {"reward": "composite", "group_size": 2, "steps_per_policy": 2}
+    tuning = {**short, "use_dropout": False, "grpo": settings}
     train(train_arguments("parent", **short))
     assert "--init-from" in refusal(train, *train_arguments("whole", **tuning))
     train([*train_arguments("whole", **tuning), "--init-from", "runs/parent.pt"])
     broken = [*train_arguments("broken", **tuning), "--init-from", "runs/parent.pt", "--resume"]
-    train([*broken, "--max-steps", "2"])
+    train([*broken, "--max-steps", "3"])
     train(broken)
     parent, whole, broken = (
         read_checkpoint(Path(f"runs/{n}.pt")) for n in ("parent", "whole", "broken")

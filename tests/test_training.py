@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from shutil import copytree
 
@@ -89,12 +90,13 @@ def test_a_signal_stops_cleanly_and_the_same_line_goes_on(train_arguments, monke
 
 
 def test_a_crash_loses_only_the_steps_since_the_last_save(train_arguments, monkeypatch):
+    train_arguments = partial(train_arguments, episodes_per_epoch=8, epochs=3)
     train(train_arguments("whole"))
     with monkeypatch.context() as patch:
-        after_step(patch, 13, lambda: 1 / 0)
+        after_step(patch, 5, lambda: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             train(train_arguments("broken"))
-    assert max(log("broken")) == 10
+    assert max(log("broken")) == 4
     train([*train_arguments("broken"), "--resume"])
     assert_same_run("whole", "broken")
     assert log("whole") == log("broken")
@@ -231,13 +233,13 @@ def spoil_the_loss(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [(fill_the_disk, "No space left"), (spoil_the_loss, "at step 8")]
+    ("fault", "message"), [(fill_the_disk, "No space left"), (spoil_the_loss, "at step 3")]
 )
 def test_a_fault_leaves_the_last_good_files(train_arguments, refusal, monkeypatch, fault, message):
-    train([*train_arguments(), "--max-steps=7"])
+    train([*train_arguments(epochs=1), "--max-steps=2"])
     before = {path: path.read_bytes() for path in Path("runs").iterdir()}
     fault(monkeypatch)
-    assert message in refusal(train, *train_arguments(), "--resume")
+    assert message in refusal(train, *train_arguments(epochs=1), "--resume")
     assert {path: path.read_bytes() for path in Path("runs").iterdir()} == before
 
 
