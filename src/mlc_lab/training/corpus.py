@@ -94,14 +94,19 @@ def _load_mixture(
         used.append(sampling.vocabulary)
     words = {word for source in used for word in source.words}
     colours = {colour for source in used for colour in source.colours}
-    tallied = min(_EPISODES_TALLIED, train.total_steps * train.batch_size)
+    tally = Tally()
+    for position in range(min(_EPISODES_TALLIED, train.total_steps * train.batch_size)):
+        name, episode = mixture.at(seed, position)
+        with naming(about_item(name)):
+            _check_condition(episode, config.condition)
+        tally.count(episode, name)
     return Corpus(
         mixture,
         aside,
         known or _vocabulary(words, colours),
         _mixture_hash(items, datasets.values()),
         {item.name: distribution_of([item]) for item in items},
-        _tally(mixture, config.condition, seed, tallied).record(),
+        tally.record(),
     )
 
 
@@ -110,16 +115,6 @@ def _mixture_hash(items: Sequence[Item], datasets: Iterable[_Dataset]) -> str:
         (item.share, (item.name, item.design.record()) if item.design else None) for item in items
     ]
     return hashlib.sha256(json.dumps([contents, [d.sha256 for d in datasets]]).encode()).hexdigest()
-
-
-def _tally(mixture: Mixture, condition: str, seed: int, episodes: int) -> Tally:
-    tally = Tally()
-    for position in range(episodes):
-        name, episode = mixture.at(seed, position)
-        with naming(about_item(name)):
-            _check_condition(episode, condition)
-        tally.count(episode, name)
-    return tally
 
 
 def _scan(data_dir: str, condition: str, held_out: int, known: Vocabulary | None) -> _Dataset:
