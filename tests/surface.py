@@ -49,7 +49,7 @@ def flags():
                 parser._get_formatter()._expand_help(action) if action.help else ""
             )
             for action in parser._actions
-            if action.dest != "help"
+            if action.dest != "help" and action.help != argparse.SUPPRESS
         }
         for parser in parsers()
     }

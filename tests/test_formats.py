@@ -16,7 +16,7 @@ from mlc_lab.scripts.train import main as train
 from mlc_lab.data.splits import open_split
 from mlc_lab.experiments import Result
 from mlc_lab.models.checkpoints import build_network, read_checkpoint
-from mlc_lab.models.decoding import log_likelihoods
+from mlc_lab.models.decoding import symbol_log_likelihoods
 from mlc_lab.report.mechanism_files import FINDINGS, table_of
 from mlc_lab.studies import training
 
@@ -59,7 +59,7 @@ def test_a_checkpoint_computes_what_it_did(name, expected):
     path, episode = Path(f"{name}.pt"), open_split(Path("dataset"), "val")[0]
     network = build_network(read_checkpoint(path), path, None).eval()
     targets = [query.output for query in episode.queries]
-    total = sum(log_likelihoods(network, [episode.task], targets))
+    total = sum(map(sum, symbol_log_likelihoods(network, [episode.task], targets)))
     assert total == pytest.approx(expected, abs=1e-3)
 
 

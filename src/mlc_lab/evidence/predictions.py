@@ -13,7 +13,6 @@ from mlc_lab.evidence.tables import Row
 from mlc_lab.grammar.examples import Words
 from mlc_lab.grammar.grammars import Interpreter, NoParseError, TooLongError
 from mlc_lab.grammar.trees import Measures, Node, measure
-from mlc_lab.learners.protocol import OK
 
 ORIGINAL = "original_episode"
 """The tag, and the column, that names the episode which a variant was made from."""
@@ -42,8 +41,7 @@ def prediction_rows(
         tree = _parse(interpreter, words)
         # A target that is a person's answer may not be what the parse gives.
         true_tree = tree if grammar and grammar.gives([prediction.query]) else None
-        # A capped answer went on, so it is not the target even where its tokens are.
-        given = answer.words if answer.status == OK else (*answer.words, "")
+        given = answer.as_compared
         values = (
             *(condition.experiment, model, condition.label, episode.id),
             *map(" ".join, (words, target, answer.words)),

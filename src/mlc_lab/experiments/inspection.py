@@ -18,7 +18,7 @@ from mlc_lab.experiments.benchmark import VALIDATION
 from mlc_lab.experiments.designed import Definition, Drawing, battery_conditions
 from mlc_lab.experiments.running import Options, Run, check_count, first_episodes
 from mlc_lab.loading.entrants import Models
-from mlc_lab.report.mechanism_files import EXPERIMENT
+from mlc_lab.report.mechanism_files import EXPERIMENT, INDEX, read_index
 
 
 def inspect(
@@ -53,6 +53,9 @@ def inspect(
     designed = _designed(probes, cells, sweeps or {}, drawing)
     groups = {Condition(EXPERIMENT, VALIDATION): first_episodes(data, episodes)}
     run = Run(models, out_dir, **options)
+    if not options.get("overwrite") and (run.out_dir / INDEX).exists():
+        # Before any answer is computed, so that a folder which cannot be extended is left alone.
+        read_index(run.out_dir)
     records = {}
     for label, own in designed.items():
         (sample,) = drawing.sample([own], episodes, run.seed, run.names.for_sampling).values()

@@ -28,6 +28,11 @@ class Answer:
     reply: str = ""
     """The whole text that a language model gave."""
 
+    @property
+    def as_compared(self) -> Words:
+        """For partial credit. One that never ended is not the target, even where its tokens are."""
+        return self.words if self.status == OK else (*self.words, "")
+
     def is_right(self, target: Words) -> bool:
         return self.status == OK and self.words == target
 

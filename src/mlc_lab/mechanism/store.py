@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlc_lab.base import atomic
-from mlc_lab.base.errors import UserError
-from mlc_lab.base.text import read_text, stored
+from mlc_lab.base.text import read_text
 from mlc_lab.evidence.results import Result
-from mlc_lab.evidence.tables import as_csv, read_csv
+from mlc_lab.evidence.saved_tables import read_unedited
+from mlc_lab.evidence.tables import as_csv
 from mlc_lab.report.mechanism_files import (
     ANSWERS,
     FINDINGS,
@@ -93,13 +93,7 @@ class Store:
     def _take_over(self) -> None:
         index, by_address = read_index(self._folder), dict[tuple[str, Address], list[Any]]()
         for name, digest in index["sha256"].items():
-            path = stored(self._folder / Path(name).name)
-            if not path.exists() or hashlib.sha256(read_text(path).encode()).hexdigest() != digest:
-                raise UserError(
-                    f"{path} has been edited or removed. Choose another --out-dir, or give "
-                    "--overwrite to replace it."
-                )
-            for row in read_csv(path):
+            for row in read_unedited(self._folder / Path(name).name, digest):
                 address = Address(*(row.pop(field) for field in Address._fields))
                 by_address.setdefault((name, address), []).append(with_signed_leads(row))
         for entry in index["pieces"]:
