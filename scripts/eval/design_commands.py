@@ -33,7 +33,7 @@ def run_battery(
     args = _parse(parser, argv)
     with evaluating.running(parser.prog):
         from mlc_lab import experiments
-        from mlc_lab.designs.probes import read_probe_file, read_probes
+        from mlc_lab.designs.probes import probe_named, read_probe_file, read_probes
 
         own = read_probe_file(args.probe_file) if args.probe_file else []
         known = read_probes([*built_in, *own])
@@ -44,9 +44,7 @@ def run_battery(
             print_table(("probe", "entries", "options"), rows, text_columns=3)
             return
         names = list(dict.fromkeys(args.probes or list(known)[len(built_in) if own else 0 :]))
-        for name in set(names) - known.keys():
-            raise UserError(f"There is no probe {name!r}. {suggest(name, known)}")
-        probes, drawing = [known[name].model_dump() for name in names], _drawing(args)
+        probes, drawing = [probe_named(known, name).model_dump() for name in names], _drawing(args)
         if args.preview:
             for probe in probes:
                 _preview(

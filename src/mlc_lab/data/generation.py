@@ -3,13 +3,12 @@
 import json
 import signal
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from tqdm import tqdm
 
@@ -24,8 +23,12 @@ from mlc_lab.data.fast_sampler import sample_episode
 from mlc_lab.data.rejection import Drawn, Excluded, share_redrawn
 from mlc_lab.data.splits import DESCRIPTION_FILE
 from mlc_lab.data.tally import Tally
+from mlc_lab.grammar.grammars import Grammar
 
 _EPISODES_PER_JOB = 500
+
+Draw: TypeAlias = Callable[[int], tuple[str, Drawn]]
+"""The episode with an index, after the name of the mixture's item if there is one."""
 
 
 @dataclass(frozen=True)
@@ -43,13 +46,17 @@ class DatasetPlan:
         check_constraints(self.training)
         check_constraints(self.validation)
 
-    def draw(self, split: str, index: int, excluded: Excluded) -> tuple[str, Drawn]:
-        """By the fast sampler, with the name of the mixture's item if there is one."""
+    def drawing(self, split: str, excluded: Excluded) -> Draw:
+        """By the fast sampler."""
         parameters = self.training if split == "train" else self.validation
-        rng = stream(self.seed, split, index)
-        return "", sample_episode(rng, parameters, excluded, is_first=not index)
 
-    def describe(self, redrawn: Mapping[str, int]) -> dict[str, Any]:
+        def draw(index: int) -> tuple[str, Drawn]:
+            rng = stream(self.seed, split, index)
+            return "", sample_episode(rng, parameters, excluded, is_first=not index)
+
+        return draw
+
+    def describe(self, redrawn: Mapping[str, int], tally: Tally) -> dict[str, Any]:
         splits = {
             "train": (self.training_episodes, self.training),
             "val": (self.validation_episodes, self.validation),
@@ -77,7 +84,7 @@ def generate_dataset(
                 )
         with atomic.new_folder(folder / "train") as train, atomic.new_folder(folder / "val") as val:
             redrawn, tally = write_splits(plan, train, val, workers)
-        description = plan.describe(redrawn)
+        description = plan.describe(redrawn, tally)
         description["train"]["came_out"] = tally.record()
         atomic.write_text(folder / DESCRIPTION_FILE, json.dumps(description, indent=2) + "\n")
     return description
@@ -107,10 +114,12 @@ def original_episodes(plan: DatasetPlan) -> Iterator[tuple[str, int, Drawn]]:
     from mlc_lab.data.original_sampler import OriginalSampler  # Workers are spared numpy.
 
     sampler = OriginalSampler(plan.seed)
-    indices = range(plan.validation_episodes)
-    validation = [sampler.episode(plan.validation, is_first=not index) for index in indices]
-    yield from (("val", index, drawn) for index, drawn in enumerate(validation))
-    excluded = _grammars_of(validation)
+    grammars = []
+    for index in range(plan.validation_episodes):
+        drawn = sampler.episode(plan.validation, is_first=not index)
+        grammars.append(drawn.episode.grammar)
+        yield "val", index, drawn
+    excluded = Exclusion(filter(None, grammars))
     for index in range(plan.training_episodes):
         yield "train", index, sampler.episode(plan.training, excluded, is_first=not index)
 
@@ -131,43 +140,65 @@ class _Piece:
         return self
 
 
-def _grammars_of(split: Sequence[Drawn]) -> Exclusion:
-    return Exclusion(drawn.episode.grammar for drawn in split if drawn.episode.grammar)
-
-
 def _write_original(plan: DatasetPlan, train: Path, val: Path | None) -> Iterator[_Piece]:
     for split, index, drawn in original_episodes(plan):
         yield _Piece(split).write(train if split == "train" else val, index, drawn)
 
 
 def _write_fast(plan: DatasetPlan, train: Path, val: Path | None, workers: int) -> Iterator[_Piece]:
-    validation = []
-    for index in range(plan.validation_episodes):
-        _, drawn = plan.draw("val", index, ())
-        validation.append(drawn)
-        yield _Piece("val").write(val, index, drawn)
-    job = partial(_write_training_job, plan, train, _grammars_of(validation))
+    grammars: list[Grammar | None] = []
+    if plan.validation_episodes:
+        draw = plan.drawing("val", ())
+        for index in range(plan.validation_episodes):
+            _, drawn = draw(index)
+            grammars.append(drawn.episode.grammar)
+            yield _Piece("val").write(val, index, drawn)
+    yield from _write_training(plan, train, Exclusion(filter(None, grammars)), workers)
+
+
+def _write_training(
+    plan: DatasetPlan, folder: Path, excluded: Exclusion, workers: int
+) -> Iterator[_Piece]:
+    write = _job_writer(plan, folder, excluded)
     everything = range(plan.training_episodes)
     # The first alone, so that constraints which nothing meets never reach the workers.
-    yield job(everything[:1])
+    yield write(everything[:1])
     jobs = [everything[i : i + _EPISODES_PER_JOB] for i in everything[1::_EPISODES_PER_JOB]]
     if workers == 1 or len(jobs) <= 1:
-        yield from map(job, jobs)
+        yield from map(write, jobs)
         return
-    # Ctrl-C reaches the workers too, and this process is the one to clear up.
-    deaf = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
-    pool = ProcessPoolExecutor(workers, get_context("spawn"), initializer=deaf)
+    pool = ProcessPoolExecutor(
+        workers, get_context("spawn"), _start_worker, (plan, folder, excluded)
+    )
     try:
-        yield from pool.map(job, jobs)
+        yield from pool.map(_write_in_worker, jobs)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _write_training_job(
-    plan: DatasetPlan, folder: Path, excluded: Exclusion, indices: range
-) -> _Piece:
-    piece = _Piece("train")
-    for index in indices:
-        item, drawn = plan.draw("train", index, excluded)
-        piece.write(folder, index, drawn, item)
-    return piece
+def _job_writer(plan: DatasetPlan, folder: Path, excluded: Exclusion) -> Callable[[range], _Piece]:
+    draw = plan.drawing("train", excluded)
+
+    def write(indices: range) -> _Piece:
+        piece = _Piece("train")
+        for index in indices:
+            item, drawn = draw(index)
+            piece.write(folder, index, drawn, item)
+        return piece
+
+    return write
+
+
+# Once for a worker and not for each job: opening a mixture's dataset takes time in its size.
+_worker_writer: Callable[[range], _Piece]
+
+
+def _start_worker(plan: DatasetPlan, folder: Path, excluded: Exclusion) -> None:
+    global _worker_writer
+    # Ctrl-C reaches the workers too, and their parent is the one to clear up.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _worker_writer = _job_writer(plan, folder, excluded)
+
+
+def _write_in_worker(indices: range) -> _Piece:
+    return _worker_writer(indices)

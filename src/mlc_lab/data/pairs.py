@@ -175,11 +175,15 @@ class _Search:
         skeleton = tuple(map(self._placeholders.get, words, words))
         if skeleton not in self._suits_by_skeleton:
             tree = self._interpreter.parse(words)
-            measures = measure(tree)
-            self._suits_by_skeleton[skeleton] = (suits is None or suits(tree)) and all(
-                getattr(measures, name) in values for name, values in self._measures.items()
-            )
+            suits_it = suits is None or suits(tree)
+            self._suits_by_skeleton[skeleton] = suits_it and self._has_wanted_measures(tree)
         return self._suits_by_skeleton[skeleton]
+
+    def _has_wanted_measures(self, tree: Node) -> bool:
+        if not self._measures:
+            return True
+        measures = measure(tree)
+        return all(getattr(measures, name) in values for name, values in self._measures.items())
 
     @cached_property
     def _placeholders(self) -> dict[str, str]:

@@ -1,11 +1,12 @@
 """From layers of options, of which the later win, to a design."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any, Literal
 
 from pydantic import Field
 
-from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.settings import Settings, validate
 from mlc_lab.data.conflicts import check_constraints
 from mlc_lab.data.datasets_grammar import EPISODE_WIDE, Parameters
@@ -62,10 +63,8 @@ def resolve(entries: Sequence[object], layers: Sequence[Options]) -> Design:
     shown = validate(_SupportOptions, own["support"], "support")
     asked = validate(_QueryOptions, own["query"], "query")
     for side, parameters in (("support", support), ("query", query)):
-        try:
+        with naming(side):
             check_constraints(parameters, any_rule_shapes=bool(entries))
-        except UserError as error:
-            raise UserError(f"{side}: {error}") from None
     if not entries:
         idle = [*own["support"], *own["query"]]
         idle += [key for key in ("host_arity", "hold_out_bare") if last_given(layers, key)]
@@ -90,35 +89,37 @@ def resolve(entries: Sequence[object], layers: Sequence[Options]) -> Design:
 
 
 def merge(layers: Sequence[Options]) -> dict[str, dict[str, Any]]:
-    support: dict[str, Any] = {}
-    query: dict[str, Any] = {}
+    sides: dict[str, dict[str, Any]] = {"support": {}, "query": {}}
     shared: dict[str, Any] = {}
-    for layer in layers:
-        for name, targets in (
-            ("params", [support, query]),
-            ("support", [support]),
-            ("query", [query]),
-        ):
-            values = _one_sided(getattr(layer, name), name)
-            if name == "params":
-                for key in values.keys() & EPISODE_WIDE:
-                    support.pop(key, None)
-                    query.pop(key, None)
-            for target in targets:
-                target |= {
-                    k: v for k, v in values.items() if name != "params" or k not in EPISODE_WIDE
-                }
-            shared |= {key: value for key, value in values.items() if key in EPISODE_WIDE}
-            fewest, wanted = shared.get("min_nquery"), values.get("nquery")
-            if type(fewest) is type(wanted) is int and "min_nquery" not in values:
-                shared["min_nquery"] = min(fewest, wanted)
+    for layer, name in product(layers, _OWN_KEYS):
+        values = _one_sided(getattr(layer, name), name)
+        _share(shared, values)
+        if name in sides:
+            sides[name] |= values
+        else:
+            # An episode-wide key under params settles what the two sides said of it.
+            settled = values.keys() & EPISODE_WIDE
+            for side, own in sides.items():
+                sides[side] = {k: v for k, v in (own | values).items() if k not in settled}
+    _check_sides_agree(sides["support"], sides["query"])
+    return {side: own | shared for side, own in sides.items()}
+
+
+def _share(shared: dict[str, Any], values: Mapping[str, Any]) -> None:
+    """Take over the episode-wide keys. Asking fewer queries lowers an earlier `min_nquery`."""
+    shared |= {key: value for key, value in values.items() if key in EPISODE_WIDE}
+    fewest, wanted = shared.get("min_nquery"), values.get("nquery")
+    if type(fewest) is type(wanted) is int and "min_nquery" not in values:
+        shared["min_nquery"] = min(fewest, wanted)
+
+
+def _check_sides_agree(support: Mapping[str, Any], query: Mapping[str, Any]) -> None:
     for key in EPISODE_WIDE:
         if key in support and key in query and support[key] != query[key]:
             raise UserError(
                 f"{key} is {support[key]!r} for the support and {query[key]!r} for the queries, "
                 "but they share one episode and its grammar. Give it once, under params."
             )
-    return {"support": support | shared, "query": query | shared}
 
 
 def _one_sided(values: Mapping[str, Any], name: str) -> dict[str, Any]:

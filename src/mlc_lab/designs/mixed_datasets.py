@@ -3,19 +3,18 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-from mlc_lab.base.errors import UserError
+from mlc_lab.base.errors import UserError, naming
 from mlc_lab.data.datasets import load_split
-from mlc_lab.data.exclusion import Exclusion
-from mlc_lab.data.generation import DatasetPlan
+from mlc_lab.data.generation import DatasetPlan, Draw
 from mlc_lab.data.rejection import Drawn, Excluded
-from mlc_lab.data.sources import Source, Stored
+from mlc_lab.data.sources import Stored
 from mlc_lab.data.splits import FORMAT_VERSION
+from mlc_lab.data.tally import Tally
 from mlc_lab.designs.distributions import distribution_of
 from mlc_lab.designs.mixture_items import Item
-from mlc_lab.designs.mixtures import Mixture, about_item, open_mixture
+from mlc_lab.designs.mixtures import about_item, open_mixture
 from mlc_lab.designs.sampling import Sampling
 
 _log = logging.getLogger(__name__)
@@ -28,17 +27,23 @@ class MixedPlan(DatasetPlan):
     def check(self) -> None:
         if self.sampler != "fast":
             raise UserError("A mixture is drawn by the fast sampler. Drop --sampler.")
-        for split in ("train", "val") if self.validation_episodes else ("train",):
-            self._mixture(split, ())
         for name in filter(None, (item.data_dir for item in self.items)):
             self._check_dataset(name)
 
-    def draw(self, split: str, index: int, excluded: Excluded) -> tuple[str, Drawn]:
-        name, episode = self._mixture(split, excluded).at(self.seed, index)
-        return name, Drawn(episode, 0, 0)
+    def drawing(self, split: str, excluded: Excluded) -> Draw:
+        sampling = Sampling(excluded=excluded)
+        mixture = open_mixture(
+            self.items, split, sampling, lambda dataset: Stored(load_split(dataset, split))
+        )
 
-    def describe(self, redrawn: Mapping[str, int]) -> dict[str, Any]:
-        drawn = self._mixture("train", ()).drawn(self.seed, self.training_episodes)
+        def draw(index: int) -> tuple[str, Drawn]:
+            name, episode = mixture.at(self.seed, index)
+            return name, Drawn(episode, 0, 0)
+
+        return draw
+
+    def describe(self, redrawn: Mapping[str, int], tally: Tally) -> dict[str, Any]:
+        drawn = tally.items
         for name in (item.name for item in self.items if item.name not in drawn):
             _log.warning("No training episode is of the item %r. Raise its weight.", name)
         distribution = distribution_of([item for item in self.items if item.name in drawn])
@@ -49,8 +54,10 @@ class MixedPlan(DatasetPlan):
         }
 
     def _check_dataset(self, name: str) -> None:
-        train = load_split(name, "train")
-        if self.validation_episodes and load_split(name, "val")[0].source == train[0].source:
+        with naming(about_item(name)):
+            train = load_split(name, "train")
+            validation = load_split(name, "val") if self.validation_episodes else ()
+        if validation and validation[0].source == train[0].source:
             raise UserError(
                 f"{about_item(name)} has no val/ of its own, so training episodes would "
                 "stand in validation. Name a dataset's folder, or give --nsamp_val 0."
@@ -61,21 +68,3 @@ class MixedPlan(DatasetPlan):
                 "aside would then be trained on too; streaming the mixture avoids that.",
                 *(name, len(train)),
             )
-
-    def _mixture(self, split: str, excluded: Excluded) -> Mixture:
-        def stored(dataset: str) -> Source:
-            return Stored(load_split(dataset, split))
-
-        key = split, isinstance(excluded, Exclusion)
-        if key not in self._opened:
-            sampling = Sampling(excluded=excluded)
-            self._opened[key] = open_mixture(self.items, split, sampling, stored)
-        return self._opened[key]
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Workers open their own, which is cheaper than sending them with every job.
-        return {key: value for key, value in vars(self).items() if key != "_opened"}
-
-    @cached_property
-    def _opened(self) -> dict[tuple[str, bool], Mixture]:
-        return {}

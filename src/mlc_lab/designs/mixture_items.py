@@ -100,39 +100,42 @@ def _with_probe_nested(values: object) -> object:
 
 def _read(item: _Written, number: int) -> list[Item]:
     given = item.model_dump(exclude_none=True)
-    options = {key: given[key] for key in _OPTION_KEYS if key in given}
-    kinds = [key for key in ("default", "sweep", "probe", "data_dir") if key in given]
-    if kinds[1:] or not (kinds or options):
-        raise UserError("Give it one of default, sweep, probe, params and data_dir.")
-    for key, homes in {
-        "values": ["sweep"],
-        "file": ["sweep", "probe"],
-        **dict.fromkeys(options, ("sweep", "probe")),
-    }.items():
-        if key in given and (kinds or key not in options) and not {*kinds} & {*homes}:
-            raise UserError(f"{key} goes with {' or '.join(homes)}, and not here. Drop it.")
-    if item.file and isinstance(item.probe, dict):
-        raise UserError("This probe is written in place, and needs no file. Drop it.")
+    _check_keys_go_together(given)
     if item.data_dir:
         check_is_for_training(item.data_dir)
         return [Item(paths.portable(item.data_dir), item.weight, data_dir=item.data_dir)]
+    options = {key: given[key] for key in _OPTION_KEYS if key in given}
     layers = [Options(**options)]
     changes = ", ".join(
         f"{side} {key} {value}".removeprefix("params ")
         for side, values in options.items()
         for key, value in values.items()
     )
-    designs = (
-        {"" if changes else "default": resolve([], layers)} if kinds in ([], ["default"]) else {}
-    )
     if item.sweep is not None:
         designs = _cells(item.sweep, item, layers)
     elif item.probe is not None:
         designs = _probe(item.probe, item.file, layers, number)
+    else:
+        designs = {"" if changes else "default": resolve([], layers)}
     return [
         Item(", ".join(filter(None, (name, changes))), item.weight / len(designs), design)
         for name, design in designs.items()
     ]
+
+
+def _check_keys_go_together(given: Mapping[str, object]) -> None:
+    options = [key for key in _OPTION_KEYS if key in given]
+    kinds = [key for key in ("default", "sweep", "probe", "data_dir") if key in given]
+    if kinds[1:] or not (kinds or options):
+        raise UserError("Give it one of default, sweep, probe, params and data_dir.")
+    homes = {"values": ["sweep"], "file": ["sweep", "probe"]}
+    if kinds:
+        homes |= {key: ["sweep", "probe"] for key in options}
+    for key, own in homes.items():
+        if key in given and not {*kinds} & {*own}:
+            raise UserError(f"{key} goes with {' or '.join(own)}, and not here. Drop it.")
+    if given.get("file") and isinstance(given.get("probe"), dict):
+        raise UserError("This probe is written in place, and needs no file. Drop it.")
 
 
 def _cells(name: str, item: _Written, layers: Sequence[Options]) -> dict[str, Design]:

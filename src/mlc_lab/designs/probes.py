@@ -55,14 +55,18 @@ def read_probes(definitions: Sequence[object]) -> dict[str, Probe]:
     return {probe.name: probe for probe in probes}
 
 
+def probe_named(probes: Mapping[str, Probe], name: str) -> Probe:
+    if name not in probes:
+        raise UserError(f"There is no probe {name!r}. {suggest(name, probes)}")
+    return probes[name]
+
+
 def probe_conditions(
     probes: Mapping[str, Probe], names: Sequence[str], overrides: Sequence[Options] = ()
 ) -> list[Condition]:
     conditions = []
     for name in dict.fromkeys(names):
-        if name not in probes:
-            raise UserError(f"There is no probe {name!r}. {suggest(name, probes)}")
-        probe = probes[name]
+        probe = probe_named(probes, name)
         with naming(f"The probe {name!r}"):
             layers = [validate(Options, probe.options, "options"), *overrides]
             design, cap = resolve(probe.entries, layers), last_given(layers, "decoder_cap")
