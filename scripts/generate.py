@@ -15,11 +15,10 @@ from mlc_lab.data.datasets_grammar import (
     Parameters,
 )
 from mlc_lab.data.generation import DatasetPlan, generate_dataset
+from mlc_lab.data.limits import MAX_GENERATED_EPISODES
 from mlc_lab.data.tally import describe_tally
 
 from .command_line import Parser, add_seed, number_or_range, reporting, whole_number
-
-_MOST_EPISODES = 999_999  # File names have six digits, and their order is the episodes' order.
 
 
 def build_parser() -> Parser:
@@ -30,7 +29,7 @@ def build_parser() -> Parser:
     for split, default in (("train", TRAINING_EPISODES), ("val", VALIDATION_EPISODES)):
         add(
             f"--nsamp_{split}",
-            type=whole_number(0, _MOST_EPISODES),
+            type=whole_number(0, MAX_GENERATED_EPISODES),
             default=default,
             metavar="N",
             help=f"episodes in {split}/ (default: {default})",

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.data.limits import MAX_EPISODES
 
 from ..command_line import Parser, number_or_range, print_table, whole_number
 from . import evaluating
@@ -130,7 +131,7 @@ def _parse(parser: Parser, argv: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--episodes",
         "--number-samples",
-        type=whole_number(1, 999_999),
+        type=whole_number(1, MAX_EPISODES),
         metavar="N",
         help=f"episodes in each condition (default: {_EPISODES}, or {_PREVIEWED} for --preview)",
     )

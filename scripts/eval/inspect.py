@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mlc_lab.data.limits import MAX_EPISODES
+
 from ..command_line import Parser, print_table, whole_number
 from . import evaluating
 
@@ -24,7 +26,7 @@ def build_parser() -> Parser:
     )
     add(
         "--episodes",
-        type=whole_number(1, 999_999),
+        type=whole_number(1, MAX_EPISODES),
         default=100,
         metavar="N",
         help="in each condition; half choose a place, half report on it (default: %(default)s)",

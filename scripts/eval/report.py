@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mlc_lab.data.limits import MAX_EPISODES
+
 from ..command_line import Parser, print_table, whole_number
 from . import evaluating
 
@@ -38,7 +40,7 @@ def build_parser() -> Parser:
     evaluating.add_learner_arguments(parser, required=False)
     add(
         "--episodes",
-        type=whole_number(1, 999_999),
+        type=whole_number(1, MAX_EPISODES),
         default=50,
         metavar="N",
         help="in each of the suite's probes and cells; consistency and the human study get twice "

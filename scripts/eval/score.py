@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from mlc_lab.data.limits import MAX_EPISODES
+
 from ..command_line import Parser, print_table, whole_number
 from . import evaluating
 
@@ -35,7 +37,7 @@ def build_parser() -> Parser:
             help="a folder of episodes, a dataset, or an episodes.jsonl (default: %(default)s)",
         )
         command.add_argument(
-            "--episodes", type=whole_number(1), metavar="N", help="only the first N"
+            "--episodes", type=whole_number(1, MAX_EPISODES), metavar="N", help="only the first N"
         )
         evaluating.add_decoder_cap(command)
     consistency.add_argument(
@@ -55,7 +57,7 @@ def build_parser() -> Parser:
     human.add_argument(
         "--namings",
         "--episodes",
-        type=whole_number(1),
+        type=whole_number(1, MAX_EPISODES),
         default=100,
         metavar="N",
         help="random assignments of words and colours (default: %(default)s)",

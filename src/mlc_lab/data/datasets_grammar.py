@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self, TypeAlias
 from pydantic import BeforeValidator, Field, model_validator
 
 from mlc_lab.base.settings import Settings
+from mlc_lab.data.limits import MAX_SAMPLED_PAIRS, MAX_SAMPLED_RULES, MAX_SAMPLED_SLOTS
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.grammar.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS
 from mlc_lab.grammar.trees import Measures
@@ -45,17 +46,19 @@ def within(bounds: tuple[int, int] | None) -> range:
 class Parameters(Settings):
     """What a sampled episode looks like."""
 
-    nsupport: int = Field(default=14, ge=0, le=1000, description="support pairs")
-    nquery: int = Field(default=10, ge=1, le=1000, description="query pairs")
+    nsupport: int = Field(default=14, ge=0, le=MAX_SAMPLED_PAIRS, description="support pairs")
+    nquery: int = Field(default=10, ge=1, le=MAX_SAMPLED_PAIRS, description="query pairs")
     min_nquery: int | None = Field(
         default=None, ge=1, description="accept an episode with as few queries as this"
     )
     nprims: int = Field(default=4, ge=1, description="primitives")
-    nrules: int = Field(default=3, ge=0, le=12, description="operator rules")
+    nrules: int = Field(default=3, ge=0, le=MAX_SAMPLED_RULES, description="operator rules")
     n_unary_rules: Count | None = Field(default=None, description="unary rules")
     n_binary_rules: Count | None = Field(default=None, description="binary rules")
     minlen_rules: int = Field(default=2, ge=1, description="fewest slots on a right side")
-    maxlen_rules: int = Field(default=8, ge=2, le=64, description="most slots on a right side")
+    maxlen_rules: int = Field(
+        default=8, ge=2, le=MAX_SAMPLED_SLOTS, description="most slots on a right side"
+    )
     minlen: int = Field(default=1, ge=1, description="fewest tokens in an input and an output")
     maxlen: int = Field(
         default=8, ge=1, le=MAX_INPUT_TOKENS, description="most tokens in an input and an output"
@@ -166,6 +169,7 @@ class Parameters(Settings):
 
 
 def describe_range(values: range) -> str:
-    if values[-1] == MAX_INPUT_TOKENS and len(values) > 1:
-        return f"{values[0]} or more"
-    return f"{values[0]} to {values[-1]}" if len(values) > 1 else str(values[0])
+    low, high = values[0], values[-1]
+    if low == high:
+        return str(low)
+    return f"{low} or more" if high == MAX_INPUT_TOKENS else f"{low} to {high}"

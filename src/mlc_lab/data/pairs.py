@@ -41,6 +41,9 @@ class Effort:
 
     draws: int = 0
 
+    def spend(self, draws: int) -> None:
+        self.draws += draws
+
 
 class PairDrawer:
     """Draws by plain rejection while that is quick. Then it aims, unless told not to."""
@@ -99,8 +102,9 @@ class PairDrawer:
 
     def _aimed(self, search: "_Search", rng: Random) -> Iterator[Example]:
         wanted, fruitless = search.wanted, 0
-        could_do = search.skeleton_test()
-        for words in aimed_inputs(rng, self.grammar, wanted.parameters, wanted.frames, could_do):
+        could_do, spend = search.skeleton_test(), self._effort.spend
+        inputs = aimed_inputs(rng, self.grammar, wanted.parameters, wanted.frames, could_do, spend)
+        for words in inputs:
             self._effort.draws += _COST_OF_AN_AIMED_DRAW
             if words and (pair := search.new_pair(words)):
                 fruitless = 0

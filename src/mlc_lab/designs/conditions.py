@@ -11,6 +11,7 @@ from mlc_lab.designs.entries import Planting
 from mlc_lab.grammar.examples import MAX_OUTPUT_TOKENS
 
 _CAP_MARGIN = 2
+MAX_DECODER_CAP = MAX_OUTPUT_TOKENS + _CAP_MARGIN
 _PLAIN_OPTIONS = ("mode", "depth", "host_arity", "only_bare", "hold_out_bare", "demonstrations")
 
 
@@ -59,9 +60,9 @@ class Condition:
         if self.decoder_cap is None:
             possible = self.design.query.output_lengths[-1] if self.design else 0
             return _CAP_MARGIN + max(longest, possible)
-        if not longest <= self.decoder_cap <= MAX_OUTPUT_TOKENS + _CAP_MARGIN:
+        if not longest <= self.decoder_cap <= MAX_DECODER_CAP:
             raise UserError(
                 f"decoder_cap is {self.decoder_cap}, and {where} has a target of {longest} tokens. "
-                f"Set it between {longest} and {MAX_OUTPUT_TOKENS + _CAP_MARGIN}, or leave it out."
+                f"Set it between {longest} and {MAX_DECODER_CAP}, or leave it out."
             )
         return self.decoder_cap

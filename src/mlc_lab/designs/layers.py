@@ -10,6 +10,7 @@ from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.settings import Settings, validate
 from mlc_lab.data.conflicts import check_constraints
 from mlc_lab.data.datasets_grammar import EPISODE_WIDE, Parameters
+from mlc_lab.data.limits import MAX_SAMPLED_PAIRS
 from mlc_lab.designs.conditions import Design
 from mlc_lab.designs.entries import Planting, parse_entry, placeholders
 from mlc_lab.grammar.examples import MAX_INPUT_TOKENS, Words
@@ -29,7 +30,7 @@ class Options(Settings):
 
 class _SupportOptions(Settings):
     only_bare: bool = False
-    demonstrations: int | None = Field(default=None, ge=1)
+    demonstrations: int | None = Field(default=None, ge=1, le=MAX_SAMPLED_PAIRS)
 
 
 class _QueryOptions(Settings):

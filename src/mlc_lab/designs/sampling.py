@@ -15,6 +15,7 @@ from mlc_lab.data.conflicts import check_vocabulary
 from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.fast_sampler import sample_grammar
+from mlc_lab.data.limits import check_experiment
 from mlc_lab.data.pairs import Effort, PairDrawer, Wanted
 from mlc_lab.data.rejection import Drawn, Excluded, ShortfallError, first_admissible, share_redrawn
 from mlc_lab.data.vocabulary import Vocabulary
@@ -48,10 +49,12 @@ class Sample(NamedTuple):
 def sample_conditions(
     conditions: Sequence[Condition], episodes: int, sampling: Sampling
 ) -> dict[Condition, Sample]:
+    sizes = (c.design.support.nsupport + c.design.query.nquery for c in conditions if c.design)
+    total = episodes * len(conditions)
+    check_experiment(total, pairs=episodes * sum(sizes))
     samplers = [ConditionSampler(condition, sampling) for condition in conditions]
     # One of each first, so that a condition that cannot be met fails before the long work.
     drawn = [[sampler.draw(0)] for sampler in samplers]
-    total = episodes * len(conditions)
     bar = tqdm(desc="Sampling", total=total, initial=len(drawn), leave=False, disable=None)
     with bar:
         for sampler, group in zip(samplers, drawn, strict=True):

@@ -22,6 +22,7 @@ ERROR_TYPES = (
 
 _HOLE = "\0"
 _MOST_COPIES = 16
+_MOST_SLOTS_RECOUNTED = 256
 _LONGEST_INPUT_FOR_SCOPE = 24
 
 
@@ -168,7 +169,7 @@ def _ignored(rule: Rule) -> list[Template]:
 @cache
 def _recounted(rule: Rule) -> list[Template]:
     """One run of copies is longer or shorter, or a copy is missing or added, or all repeats."""
-    if not rule.is_operator:
+    if not rule.is_operator or len(rule.slots) > _MOST_SLOTS_RECOUNTED:
         return []
     slots, found, start = rule.slots, [], 0
     for slot, run in groupby(slots):

@@ -10,6 +10,7 @@ from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.data.datasets import BENCHMARK, load_split
 from mlc_lab.data.episodes import Episode
+from mlc_lab.data.limits import in_memory
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.evidence.evaluation import Experiment, Findings
 from mlc_lab.evidence.marks import Marks, seeds_by_condition
@@ -52,7 +53,7 @@ def structure(
     run = Run(models, out_dir, **options)
     names = [paths.portable(name) for name in (dataset, against) if name is not None]
     splits = [_both_splits(name) for name in (dataset, against) if name is not None]
-    episodes = list(splits[0]["val"])
+    episodes = in_memory(splits[0]["val"])
     censuses = list(map(_censuses, splits))
     ours = censuses[0]
     tables: dict[str, Sequence[Mapping[str, Any]]] = {

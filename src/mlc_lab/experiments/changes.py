@@ -11,6 +11,7 @@ from tqdm import tqdm
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.data.datasets import BENCHMARK
 from mlc_lab.data.episodes import Episode
+from mlc_lab.data.limits import check_experiment
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.evidence.consistency import EXPERIMENT, UNCHANGED, consistency_rows, with_consistency
@@ -41,6 +42,9 @@ def consistency(
     for change in set(changes) - CHANGES.keys():
         raise UserError(f"There is no change {change!r}. {suggest(change, CHANGES)}")
     episodes = [replace(episode, tags=()) for episode in first_episodes(data, limit)]
+    copies = 1 + len(set(changes)) * variants
+    pairs = sum(len(episode.support) + len(episode.queries) for episode in episodes)
+    check_experiment(copies * len(episodes), copies * pairs)
     run = Run(models, out_dir, **options)
     episodes, vocabulary = _with_vocabulary(run.names.given_to(episodes), run.names.vocabulary)
     groups: dict[str, list[Episode]] = {UNCHANGED: episodes} | {

@@ -10,6 +10,7 @@ from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.data.datasets import load_split
 from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.data.episodes import Episode
+from mlc_lab.data.limits import MAX_EPISODES, in_memory
 from mlc_lab.data.other_names import Names
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.evidence.entrants import Entrant
@@ -90,14 +91,14 @@ class Run:
 
 
 def check_count(name: str, count: object) -> None:
-    if type(count) is not int or count < 1:
-        raise UserError(f"{name} is {count!r}. Give a whole number of 1 or more.")
+    if type(count) is not int or not 1 <= count <= MAX_EPISODES:
+        raise UserError(f"{name} is {count!r}. Give a whole number from 1 to {MAX_EPISODES:,}.")
 
 
 def first_episodes(data: str | Path, limit: int | None) -> list[Episode]:
     if limit is not None:
         check_count("limit", limit)
-    return list(load_split(data, "val")[:limit])
+    return in_memory(load_split(data, "val")[:limit])
 
 
 def _reference_vocabulary(entrants: Sequence[Entrant], reference: str | None) -> Vocabulary:

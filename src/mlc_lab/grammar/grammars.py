@@ -1,14 +1,18 @@
 """A grammar: ordered rules that give each input one parse and one output."""
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, groupby, permutations, product
+from math import factorial, prod
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.grammar.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Example, Words
 from mlc_lab.grammar.rules import Rule, Span, number_variables
 from mlc_lab.grammar.trees import Node
+
+MOST_ORDERS = 40_320
 
 
 class NoParseError(UserError):
@@ -81,10 +85,23 @@ class Grammar:
         """
         if ordered:
             return _anonymous(self.operators)
-        # Rules of one shape can still differ in the names that they share with other rules.
-        ties = (set(group) for _, group in groupby(sorted(self.operators, key=shape), key=shape))
-        orders = product(*map(permutations, ties))
-        return min(_anonymous([rule for tie in order for rule in tie]) for order in orders)
+        return min(map(_anonymous, _orders_by_shape(self.operators)))
+
+
+def _orders_by_shape(rules: Sequence[Rule]) -> Iterator[list[Rule]]:
+    """Rules of one shape come in every order, if they can differ in the names that they share."""
+    names = {rule: {*rule.words, *rule.colours} for rule in rules}
+    users = Counter(name for own in names.values() for name in own)
+    sharing = {rule for rule, own in names.items() if any(users[name] > 1 for name in own)}
+    ties = [set(group) for _, group in groupby(sorted(rules, key=shape), key=shape)]
+    if prod(factorial(len(tie)) for tie in ties if tie & sharing) > MOST_ORDERS:
+        raise UserError(
+            f"A grammar has rules that share words or colours, such as '{min(map(str, sharing))}', "
+            f"and more than the limit of {MOST_ORDERS:,} ways to order those of one shape. "
+            "Leave it out of the comparison of structures."
+        )
+    for order in product(*(permutations(tie) if tie & sharing else [tuple(tie)] for tie in ties)):
+        yield [rule for tie in order for rule in tie]
 
 
 @lru_cache(maxsize=2**14)

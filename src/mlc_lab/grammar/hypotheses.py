@@ -141,6 +141,7 @@ class Grower:
             return
         number, children = tree
         template = (0, 1) if number == CONCATENATED else h.templates.get(number)
+        choices: Iterable[tuple[int, ...]]
         if template is not None:
             choices = [tuple(i for i in range(len(children)) if i in template)]
         else:
@@ -192,13 +193,16 @@ class Grower:
     def _may_be_odd(self, h: Hypothesis, form: Form) -> bool:
         return form not in TRAINING_FORMS or h.departures < self._family.departures
 
-    def _kept_arguments(self, h: Hypothesis, number: int, may_drop: bool) -> list[tuple[int, ...]]:
+    def _kept_arguments(
+        self, h: Hypothesis, number: int, may_drop: bool
+    ) -> Iterable[tuple[int, ...]]:
+        """Lazily, since their number doubles with each argument."""
         form = h.operators[number].form
         count = arity(form)
         fewest = 0 if may_drop and self._may_be_odd(h, form) else count
-        return [
+        return (
             kept for n in range(count, fewest - 1, -1) for kept in combinations(range(count), n)
-        ]
+        )
 
     def _templates(
         self,

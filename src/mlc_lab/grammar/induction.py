@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from math import exp, log
@@ -16,7 +17,8 @@ from mlc_lab.grammar.rules import is_variable
 # In steps of the search, so that an answer is the same on every machine.
 SUPPORT_BUDGET = 150_000
 QUERY_BUDGET = 15_000
-_LONGEST_INPUT = 64
+LONGEST_INPUT = 64
+MOST_WORDS = 100
 
 
 class Fits:
@@ -32,17 +34,20 @@ class Fits:
     def __init__(
         self, support: Iterable[Example], family: Family, budget: int = SUPPORT_BUDGET
     ) -> None:
-        self._support, self._family = _easiest_first(support), family
+        pairs, self._family = set(support), family
+        words = {word for pair in pairs for word in pair.input}
+        is_in_reach = len(words) <= MOST_WORDS and all(_can_be_searched(p.input) for p in pairs)
+        self._support = _easiest_first(pairs) if is_in_reach else []
         colours = dict.fromkeys(colour for pair in self._support for colour in pair.output)
         self._characters = {colour: chr(index + 1) for index, colour in enumerate(colours)}
         self._colours = {character: colour for colour, character in self._characters.items()}
         self._agreements: dict[Words, bool | None] = {}
         self.hypotheses: list[Hypothesis] = []
-        try:
-            self.hypotheses.extend(self._search(budget))
-            self.is_complete = True
-        except OutOfBudgetError:
-            self.is_complete = False
+        self.is_complete = False
+        if is_in_reach:
+            with suppress(OutOfBudgetError):
+                self.hypotheses.extend(self._search(budget))
+                self.is_complete = True
 
     def agree_on(self, query: Words) -> bool | None:
         """Whether all that can parse the query give one output. None if the budget ran out."""
@@ -108,10 +113,8 @@ class Fits:
     def _search(self, budget: int) -> Iterator[Hypothesis]:
         family, support = self._family, self._support
         inputs = [pair.input for pair in support]
-        if not all(map(_can_be_searched, inputs)):
-            raise OutOfBudgetError
         grower = Grower(family, OpenParser(family.nrules), budget)
-        forms = {word: _possible_roles(word, inputs, family) for words in inputs for word in words}
+        forms = _possible_roles(inputs, family)
         targets = ["".join(map(self._characters.__getitem__, pair.output)) for pair in support]
         h = Hypothesis(all_orders(family.nrules))
 
@@ -120,7 +123,7 @@ class Fits:
                 for _ in grower.fits(h, tree, targets[index]):
                     yield True
 
-        # A stack and not recursion, since a support may have a thousand pairs.
+        # A stack and not recursion, since a support may have thousands of pairs.
         stack = [iter([True])]
         while stack:
             if not next(stack[-1], False):
@@ -138,8 +141,7 @@ class Fits:
         family = self._family
         budget = QUERY_BUDGET + 4 * len(hypotheses)
         grower = Grower(family, OpenParser(family.nrules), budget)
-        usual = replace(family, odd_forms=())
-        forms = {word: _possible_roles(word, [query], usual) for word in query}
+        forms = _possible_roles([query], replace(family, odd_forms=()))
         for h in _merged(hypotheses, query):
             for tree in grower.readings(h, query, forms.__getitem__):
                 for output in grower.predictions(h, tree):
@@ -171,12 +173,12 @@ def _merged(hypotheses: Sequence[Hypothesis], query: Words) -> Iterable[Hypothes
 
 
 def _can_be_searched(words: Words) -> bool:
-    return 0 < len(words) <= _LONGEST_INPUT and not any(map(is_variable, words))
+    return 0 < len(words) <= LONGEST_INPUT and not any(map(is_variable, words))
 
 
-def _easiest_first(support: Iterable[Example]) -> list[Example]:
+def _easiest_first(support: set[Example]) -> list[Example]:
     """Each pair brings as few new words as it can, so that few guesses are open at once."""
-    waiting = sorted(set(support), key=lambda pair: (len(pair.input), len(pair.output), pair))
+    waiting = sorted(support, key=lambda pair: (len(pair.input), len(pair.output), pair))
     ordered: list[Example] = []
     known: set[str] = set()
     while waiting:
@@ -187,12 +189,19 @@ def _easiest_first(support: Iterable[Example]) -> list[Example]:
     return ordered
 
 
-def _possible_roles(word: str, inputs: Sequence[Words], family: Family) -> list[Form | None]:
+def _possible_roles(inputs: Sequence[Words], family: Family) -> dict[str, list[Form | None]]:
     """A primitive, or an operator of any form for which each use of the word leaves room."""
-    places = [(i, len(words) - 1 - i) for words in inputs for i, w in enumerate(words) if w == word]
-    left, right = map(min, zip(*places, strict=True))
-    return [None] + [
-        form
-        for form in (*TRAINING_FORMS, *family.odd_forms)
-        if any(f == "f" and i <= left and len(form) - 1 - i <= right for i, f in enumerate(form))
-    ]
+    rooms: dict[str, tuple[int, int]] = {}
+    for words in inputs:
+        for at, word in enumerate(words):
+            left, right = rooms.get(word, (at, len(words)))
+            rooms[word] = min(left, at), min(right, len(words) - 1 - at)
+    forms = (*TRAINING_FORMS, *family.odd_forms)
+    return {
+        word: [None, *(form for form in forms if _has_room(form, *room))]
+        for word, room in rooms.items()
+    }
+
+
+def _has_room(form: Form, left: int, right: int) -> bool:
+    return any(f == "f" and i <= left and len(form) - 1 - i <= right for i, f in enumerate(form))

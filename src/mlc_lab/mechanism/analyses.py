@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.data.episodes import Episode
+from mlc_lab.data.limits import MAX_INSPECTED_TOKENS, check_source
 from mlc_lab.evidence.entrants import Entrant
 from mlc_lab.evidence.scoring import as_seen_by
 from mlc_lab.mechanism.ablate import ablate
@@ -99,6 +100,9 @@ def check_request(
                     f"{name} does not apply to {entrant.label!r}: {reason}. "
                     "Change --analyses, --models or the episodes."
                 )
+        if isinstance(entrant.learner, NetworkLearner):
+            for episode in episodes:
+                check_source(episode, "mlc-inspect", MAX_INSPECTED_TOKENS)
         if isinstance(learner := entrant.learner, NetworkLearner) and all(
             episode.support for episode in episodes
         ):

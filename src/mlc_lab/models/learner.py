@@ -5,6 +5,7 @@ from itertools import islice
 from math import exp
 
 from mlc_lab.data.episodes import Episode, Task
+from mlc_lab.data.limits import check_source
 from mlc_lab.grammar.examples import Example, Words
 from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE, OK, Answer, NoAnswer
 from mlc_lab.models import decoding
@@ -24,6 +25,7 @@ class NetworkLearner:
         self.batch_size = batch_size
 
     def respell(self, episode: Episode, owner: str) -> Episode:
+        check_source(episode, owner)
         network = self.network
         return network.vocabulary.respell(episode, owner, any_words=network.takes_any_words)
 

@@ -19,18 +19,18 @@ class _Pools(Dataset[list[Any]]):
     ) -> None:
         self._stream, self._objective, self._cluster = stream, objective, cluster
         size = stream.steps_per_pool
-        self._pools = [
-            range(max(first, steps.start), min(first + size, steps.stop))
-            for first in range(steps.start - steps.start % size, steps.stop, size)
-        ]
+        self._steps = steps
+        self._firsts = range(steps.start - steps.start % size, steps.stop, size)
 
     def __len__(self) -> int:
-        return len(self._pools)
+        return len(self._firsts)
 
     def __getitem__(self, index: int) -> list[Any]:
         share = self._cluster.rank, self._cluster.processes
         prepare = self._objective.prepare
-        return [prepare(self._stream.batch(s), Turn(s, *share)) for s in self._pools[index]]
+        first = self._firsts[index]
+        pool = (s for s in range(first, first + self._firsts.step) if s in self._steps)
+        return [prepare(self._stream.batch(s), Turn(s, *share)) for s in pool]
 
 
 def prepared_batches(

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 from mlc_lab.base import paths
 from mlc_lab.base.settings import Settings
 from mlc_lab.data.datasets import BENCHMARK
+from mlc_lab.data.limits import MAX_EPISODES, MAX_TRAINING_BATCH
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -41,9 +42,9 @@ class GRPOConfig(Settings):
 class TrainConfig(Settings):
     epochs: int = Field(default=10, ge=1)
     episodes_per_epoch: int = Field(default=10_000, ge=1)
-    batch_size: int = Field(default=16, ge=1)
+    batch_size: int = Field(default=16, ge=1, le=MAX_TRAINING_BATCH)
     checkpoint: Literal["best", "last"] = "best"
-    held_out_episodes: int = Field(default=200, ge=1)
+    held_out_episodes: int = Field(default=200, ge=1, le=MAX_EPISODES)
 
     optimizer: Literal["muon", "adamw", "adam"] = "muon"
     learning_rate: float = Field(default=2e-3, gt=0)

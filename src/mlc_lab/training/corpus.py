@@ -13,6 +13,7 @@ from mlc_lab.data.datasets import BENCHMARK, check_is_for_training, content_hash
 from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.exclusion import Exclusion
+from mlc_lab.data.limits import check_source
 from mlc_lab.data.sources import Longest, Stored
 from mlc_lab.data.tally import Tally
 from mlc_lab.data.vocabulary import Vocabulary, case_matches
@@ -100,7 +101,7 @@ def _load_mixture(
     for position in range(min(_EPISODES_TALLIED, train.total_steps * train.batch_size)):
         name, episode = mixture.at(seed, position)
         with naming(about_item(name)):
-            _check_condition(episode, config.condition)
+            _check_episode(episode, config.condition)
         tally.count(episode, name)
     contents = [
         (item.share, (item.name, item.design.record()) if item.design else None) for item in items
@@ -128,7 +129,7 @@ def _scan(data_dir: str, condition: str, held_out: int, known: Vocabulary | None
 
     def checked() -> Iterator[Episode]:
         for episode in tqdm(episodes, "Checking", unit=" episodes", leave=False, disable=None):
-            _check_condition(episode, condition)
+            _check_episode(episode, condition)
             if known:
                 known.respell(episode, "the checkpoint of --init-from")
             words.update(episode.words())
@@ -155,7 +156,8 @@ def _vocabulary(words: set[str], colours: set[str]) -> Vocabulary:
     return Vocabulary(tokens(words, usual.words), tokens(colours, usual.colours))
 
 
-def _check_condition(episode: Episode, condition: str) -> None:
+def _check_episode(episode: Episode, condition: str) -> None:
+    check_source(episode, "training")
     if condition == "retrieve" and not episode.support:
         lacking = "support"
     elif condition == "algebraic+biases" and episode.grammar is None:
