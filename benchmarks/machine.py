@@ -22,11 +22,15 @@ def in_fresh_process(job: Callable[..., dict[str, Any]], *arguments: object) -> 
 
 
 def _with_peak_memory(job: Callable[..., dict[str, Any]], *arguments: object) -> dict[str, Any]:
-    result = job(*arguments)
+    return {**job(*arguments), "peak_megabytes": peak_megabytes()}
+
+
+def peak_megabytes() -> int:
+    """So far, of this process or its largest child."""
     everyone = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
     peak = max(resource.getrusage(who).ru_maxrss for who in everyone)
     unit = 1 if sys.platform == "darwin" else 1024
-    return {**result, "peak_megabytes": round(peak * unit / 1e6)}
+    return round(peak * unit / 1e6)
 
 
 def compare(speeds: Mapping[str, dict[str, Any]], measure: str, baseline: str) -> None:
