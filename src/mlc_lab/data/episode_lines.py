@@ -11,6 +11,7 @@ from mlc_lab.base.json_text import parse_json_lines
 from mlc_lab.base.text import read_text
 from mlc_lab.data.episode_text import make_example, with_grammar
 from mlc_lab.data.episodes import Episode
+from mlc_lab.data.limits import check_episode
 from mlc_lab.grammar.examples import Example
 from mlc_lab.grammar.grammars import Grammar
 
@@ -81,6 +82,7 @@ def _record(values: object) -> _Record:
 
 
 def _episode(record: _Record, source: str) -> Episode:
+    check_episode("The episode", len(record.support), len(record.query), len(record.grammar or ()))
     tags = tuple(query.tags for query in record.query)
     episode = Episode(
         support=tuple(make_example(pair.input, pair.output) for pair in record.support),

@@ -11,6 +11,7 @@ from typing import TypeVar
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.text import MIB, numbered_lines, read_text
 from mlc_lab.data.episodes import Episode
+from mlc_lab.data.limits import check_episode
 from mlc_lab.data.vocabulary import case_matches
 from mlc_lab.grammar.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Example, split_tokens
 from mlc_lab.grammar.grammars import Grammar
@@ -65,6 +66,7 @@ def parse_episode(text: str, *, id: str, source: str) -> Episode:
             f"{source} has no queries. An episode needs a *QUERY* heading, followed by lines "
             "such as 'IN: dax OUT: RED'. If the file is no episode, move it out of the folder."
         )
+    check_episode(source, len(support), len(queries), len(rules))
     notes = () if rules else tuple(line for _, line in below)
     episode = Episode(support, queries, id=id, notes=notes, source=source)
     return with_grammar(episode, Grammar(rules)) if rules else episode

@@ -26,16 +26,14 @@ MAX_SOURCE_TOKENS = 8192
 MAX_INSPECTED_TOKENS = 2048
 
 
-def check_episode(support: int, queries: int, rules: int) -> None:
+def check_episode(subject: str, support: int, queries: int, rules: int) -> None:
     for what, count, most in (
         ("support pairs", support, MAX_SUPPORT_PAIRS),
         ("queries", queries, MAX_QUERIES),
         ("rules", rules, MAX_RULES),
     ):
         if count > most:
-            raise UserError(
-                f"The episode has {count:,} {what}, and the limit is {most:,}. Split it."
-            )
+            raise UserError(f"{subject} has {count:,} {what}, and the limit is {most:,}. Split it.")
 
 
 def check_experiment(episodes: int, pairs: int) -> None:

@@ -8,6 +8,7 @@ from typing import Unpack
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.data.datasets import BENCHMARK
 from mlc_lab.data.episodes import Episode
+from mlc_lab.data.limits import check_experiment
 from mlc_lab.designs.built_in import built_in_sweeps
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.designs.sweeps import read_sweep, sweep_conditions
@@ -52,6 +53,7 @@ def inspect(
     drawing = drawing or Drawing()
     designed = _designed(probes, cells, sweeps or {}, drawing)
     groups = {Condition(EXPERIMENT, VALIDATION): first_episodes(data, episodes)}
+    check_experiment(episodes * len(designed), pairs=0)
     run = Run(models, out_dir, **options)
     records = {}
     for label, own in designed.items():
