@@ -25,6 +25,8 @@ from mlc_lab.data.episode_lines import format_line, read_lines
 from mlc_lab.data.episode_text import MAX_EPISODE_BYTES, format_episode, read_episode
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.fast_sampler import sample_grammar
+from mlc_lab.data.other_names import MAX_WORD_LIST_BYTES, Names
+from mlc_lab.data.pair_files import MAX_PAIR_FILE_BYTES, read_items
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.designs.conditions import MAX_DECODER_CAP, Condition
 from mlc_lab.designs.layers import Options, resolve
@@ -38,6 +40,7 @@ from mlc_lab.grammar.grammars import MOST_ORDERS, Grammar
 from mlc_lab.grammar.rules import Rule
 from mlc_lab.grammar.trees import measure
 from mlc_lab.learners.ideal import Ideal
+from mlc_lab.learners.language.prompts import MAX_TEMPLATE_BYTES, read_template
 from mlc_lab.learners.protocol import Answer, NoAnswer
 from mlc_lab.training.config import TrainConfig
 
@@ -66,6 +69,19 @@ def episode_file(size):
 
 def json_file(size):
     read_json(saved("[]\n".rjust(size), "probes.json"))
+
+
+def word_list(size):
+    words = [f"w{letter}" for letter in "abcdefghijklmnopqrstuvwxyz"]
+    Names(saved("\n".join([*words, ""]).ljust(size, "#"), "words.txt"), seed=0)
+
+
+def prompt(size):
+    read_template(saved("{support} {query}".ljust(size), "prompt.txt"))
+
+
+def pair_file(size):
+    assert len(read_items(saved(f"{DAX}\n".ljust(size, "#"), "pairs.txt"))) == 1
 
 
 def packed_file_past_the_limit():
@@ -306,6 +322,9 @@ _EPISODE_FLAGS = [
 ROWS = {
     "An episode file": (MAX_EPISODE_BYTES, [episode_file], []),
     "A JSON file": (MAX_JSON5_BYTES, [], [json_file]),
+    "A word list": (MAX_WORD_LIST_BYTES, [word_list], []),
+    "A prompt": (MAX_TEMPLATE_BYTES, [prompt], []),
+    "A file of pairs": (MAX_PAIR_FILE_BYTES, [], [pair_file]),
     "Any other text file": (MAX_FILE_BYTES, [], []),
     "Tokens in an input": (MAX_INPUT_TOKENS, [input_in_a_file, left_side], []),
     "Tokens in an output": (MAX_OUTPUT_TOKENS, [output_in_a_file, output_of_rules, right_side], []),
