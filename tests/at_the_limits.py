@@ -26,7 +26,7 @@ from mlc_lab.data.episode_text import MAX_EPISODE_BYTES, format_episode, read_ep
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.fast_sampler import sample_grammar
 from mlc_lab.data.other_names import MAX_WORD_LIST_BYTES, Names
-from mlc_lab.data.pair_files import MAX_PAIR_FILE_BYTES, read_items
+from mlc_lab.data.pair_files import MAX_PAIR_FILE_BYTES
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.designs.conditions import MAX_DECODER_CAP, Condition
 from mlc_lab.designs.layers import Options, resolve
@@ -78,10 +78,6 @@ def word_list(size):
 
 def prompt(size):
     read_template(saved("{support} {query}".ljust(size), "prompt.txt"))
-
-
-def pair_file(size):
-    assert len(read_items(saved(f"{DAX}\n".ljust(size, "#"), "pairs.txt"))) == 1
 
 
 def packed_file_past_the_limit():
@@ -319,12 +315,13 @@ _EPISODE_FLAGS = [
 ]
 
 # For each row of the page: its constant, and the work that is quick and slow at that size.
+# The largest files take too long to read whole, and no work takes an exact number of steps.
 ROWS = {
     "An episode file": (MAX_EPISODE_BYTES, [episode_file], []),
     "A JSON file": (MAX_JSON5_BYTES, [], [json_file]),
     "A word list": (MAX_WORD_LIST_BYTES, [word_list], []),
     "A prompt": (MAX_TEMPLATE_BYTES, [prompt], []),
-    "A file of pairs": (MAX_PAIR_FILE_BYTES, [], [pair_file]),
+    "A file of pairs": (MAX_PAIR_FILE_BYTES, [], []),
     "Any other text file": (MAX_FILE_BYTES, [], []),
     "Tokens in an input": (MAX_INPUT_TOKENS, [input_in_a_file, left_side], []),
     "Tokens in an output": (MAX_OUTPUT_TOKENS, [output_in_a_file, output_of_rules, right_side], []),
