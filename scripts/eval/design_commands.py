@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def run_battery(built_in: Sequence[Any], args: argparse.Namespace) -> None:
     from mlc_lab import experiments
-    from mlc_lab.designs.probes import read_probe_file, read_probes
+    from mlc_lab.designs.probes import probe_named, read_probe_file, read_probes
 
     own = read_probe_file(args.probe_file) if args.probe_file else []
     known = read_probes([*built_in, *own])
@@ -26,10 +26,7 @@ def run_battery(built_in: Sequence[Any], args: argparse.Namespace) -> None:
         print_table(("probe", "entries", "options"), rows, text_columns=3)
         return
     names = dict.fromkeys(args.probes or list(known)[len(built_in) if own else 0 :])
-    for name in names:
-        if name not in known:
-            raise UserError(f"There is no probe {name!r}. {suggest(name, known)}")
-    probes = [known[name].model_dump() for name in names]
+    probes = [probe_named(known, name).model_dump() for name in names]
     design = {"episodes": args.episodes, "drawing": design_flags.drawing(args)}
     if args.preview:
         naming = {"vocabulary": args.vocabulary, "seed": args.seed}

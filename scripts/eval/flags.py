@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mlc_lab.data.limits import MAX_EPISODES
 from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
 
 from ..command_line import Parser, add_device, add_seed, whole_number
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 """For a flag that takes a list, and adds to it when given again."""
-EPISODE_COUNT = whole_number(1, 999_999)
+EPISODE_COUNT = whole_number(1, MAX_EPISODES)
 
 
 def add_learners(parser: Parser, *, optional: str = "") -> None:

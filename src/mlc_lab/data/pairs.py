@@ -41,6 +41,9 @@ class Effort:
 
     draws: int = 0
 
+    def spend(self, draws: int) -> None:
+        self.draws += draws
+
 
 class PairDrawer:
     """Draws by plain rejection while that is quick. Then it aims, unless told not to."""
@@ -99,8 +102,9 @@ class PairDrawer:
 
     def _aimed(self, search: "_Search", rng: Random) -> Iterator[Example]:
         wanted, fruitless = search.wanted, 0
-        could_do = search.skeleton_test()
-        for words in aimed_inputs(rng, self.grammar, wanted.parameters, wanted.frames, could_do):
+        could_do, spend = search.skeleton_test(), self._effort.spend
+        inputs = aimed_inputs(rng, self.grammar, wanted.parameters, wanted.frames, could_do, spend)
+        for words in inputs:
             self._effort.draws += _COST_OF_AN_AIMED_DRAW
             if words and (pair := search.new_pair(words)):
                 fruitless = 0
@@ -175,11 +179,15 @@ class _Search:
         skeleton = tuple(map(self._placeholders.get, words, words))
         if skeleton not in self._suits_by_skeleton:
             tree = self._interpreter.parse(words)
-            measures = measure(tree)
-            self._suits_by_skeleton[skeleton] = (suits is None or suits(tree)) and all(
-                getattr(measures, name) in values for name, values in self._measures.items()
-            )
+            suits_it = suits is None or suits(tree)
+            self._suits_by_skeleton[skeleton] = suits_it and self._has_wanted_measures(tree)
         return self._suits_by_skeleton[skeleton]
+
+    def _has_wanted_measures(self, tree: Node) -> bool:
+        if not self._measures:
+            return True
+        measures = measure(tree)
+        return all(getattr(measures, name) in values for name, values in self._measures.items())
 
     @cached_property
     def _placeholders(self) -> dict[str, str]:
