@@ -8,6 +8,8 @@ from mlc_lab.data.episodes import Episode, Task
 from mlc_lab.grammar.examples import Example, Words
 
 OK = "ok"
+UNFINISHED = ""
+"""Stands for what an answer would have gone on with. No token is empty."""
 CAPPED = "capped"
 UNASKED = "unasked"
 """A request failed or was not made. This is never stored, and never counts as an answer."""
@@ -31,7 +33,7 @@ class Answer:
     @property
     def as_compared(self) -> Words:
         """For partial credit. One that never ended is not the target, even where its tokens are."""
-        return self.words if self.status == OK else (*self.words, "")
+        return self.words if self.status == OK else (*self.words, UNFINISHED)
 
     def is_right(self, target: Words) -> bool:
         return self.status == OK and self.words == target

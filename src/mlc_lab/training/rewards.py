@@ -10,10 +10,10 @@ from rapidfuzz.distance import Levenshtein
 from mlc_lab.evidence.errors import constituent_score
 from mlc_lab.grammar.examples import Example, Words
 from mlc_lab.grammar.grammars import Grammar
-from mlc_lab.learners.protocol import OK, Answer
+from mlc_lab.learners.protocol import UNFINISHED, Answer
 
-# Neither is a token, as those are not empty and hold no space.
-_PLACEHOLDER, _UNFINISHED = " ", ""
+# No token holds a space.
+_PLACEHOLDER = " "
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Reward:
         exact = float(answer.is_right(query.output))
         if self.kind == "binary":
             return exact
-        given = answer.words if answer.status == OK else (*answer.words, _UNFINISHED)
+        given = answer.as_compared
         if grammar and grammar.gives([query]):
             structure = constituent_score(given, query.output, grammar.parse(query.input))
         else:
@@ -42,7 +42,7 @@ class Reward:
         return exact + (self._primitive_f1(answer.words, query.output) + structure) / 2
 
     def _is_primitive(self, token: str) -> bool:
-        return token != _UNFINISHED and (self.primitives is None or token in self.primitives)
+        return token != UNFINISHED and (self.primitives is None or token in self.primitives)
 
     def _skeleton(self, tokens: Words) -> list[str]:
         return [_PLACEHOLDER if self._is_primitive(token) else token for token in tokens]
