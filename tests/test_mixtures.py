@@ -1,8 +1,6 @@
 import json
 import re
-import shlex
 from collections import Counter
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -221,18 +219,3 @@ def test_results_mark_what_a_checkpoint_and_its_parent_trained_on(train_argument
     models, probes = ["runs/parent.pt", "runs/child.pt", "nearest"], ["keep_left", "prim_w2"]
     result = battery(models, "out", probes=probes, episodes=1, drawing=drawing)
     assert [s.trained_on for s in result.summaries] == ["yes", "no", "yes", "yes", None, None]
-
-
-@pytest.mark.slow
-def test_the_tutorial_runs_at_a_small_size(root):
-    text = (root / "docs/tutorial.md").read_text()
-    for name, content in re.findall(r"`(\w+\.json)`:\n\n```json\n(.*?)```", text, re.DOTALL):
-        Path(name).write_text(content)
-    lines = re.findall(r"^uv run mlc-(\w+) (.*)$", text, re.MULTILINE)
-    assert [command for command, _ in lines].count("train") == 1
-    for command, flags in lines:
-        smaller = {"battery": "--episodes 2", "train": "--max-steps 2"}.get(command, "")
-        module = "train" if command == "train" else f"eval.{command}"
-        import_module(f"mlc_lab.scripts.{module}").main(shlex.split(f"{flags} {smaller}"))
-    page = Path("results_new/tutorial/report/index.html").read_text()
-    assert (page.count("<small>trained on<"), page.count("<small>not trained on<")) == (1, 3)

@@ -304,7 +304,7 @@ def test_a_file_in_the_working_directory_never_passes_for_a_shipped_model(root, 
 
 
 def test_caveats_are_printed_for_every_model_in_the_table(capsys):
-    Path("e.txt").write_text("*QUERY*\nIN: dax OUT: RED\n*GRAMMAR*\ndax => RED")
+    Path("e.txt").write_text("*QUERY*\nIN: dax OUT: RED\n")
     for model in ("lstm", "oracle"):
         capsys.readouterr()
         score("--validation=e.txt", "--models", model, "--out-dir=out")
