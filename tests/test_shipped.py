@@ -64,9 +64,9 @@ def test_the_shipped_checkpoints_give_the_shipped_scores(root):
     )
     # Another processor rounds differently, which can turn a near tie.
     assert now == pytest.approx(then, abs=0.002)
-    assert now["transformer"] >= 0.90
-    assert now["relational"] >= 0.92
-    assert now["lstm"] >= 0.68
+    assert now["transformer"] >= 0.925
+    assert now["relational"] >= 0.945
+    assert now["lstm"] >= 0.70
 
 
 @pytest.mark.slow
