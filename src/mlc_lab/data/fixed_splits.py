@@ -3,8 +3,8 @@
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -13,7 +13,9 @@ from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.randomness import stream
 from mlc_lab.data import cogs, scan
 from mlc_lab.data.item_trees import Tree
-from mlc_lab.data.pair_files import Item, read_items
+from mlc_lab.data.pair_files import Item, items_by_line
+from mlc_lab.data.pair_tables import ADD_A_HEADER
+from mlc_lab.data.parallel_files import other_sides
 from mlc_lab.data.vocabulary import Vocabulary, case_matches
 from mlc_lab.grammar.examples import Example
 
@@ -28,6 +30,10 @@ FILES = {
 OWN = "own"
 
 _USES_THAT_SPARE_ONE = 5
+_RECOGS_IS_SCORED_STRICTLY = (
+    " The outputs are in ReCOGS's notation, and are scored by exact match: an answer that numbers "
+    "its variables or orders its terms otherwise is wrong, unlike in ReCOGS's semantic exact match."
+)
 _log = logging.getLogger(__name__)
 
 
@@ -38,6 +44,10 @@ class FixedSplit:
     test: Sequence[Item]
     held_out: Sequence[Example] = ()
     """For choosing settings: a dev file, or pairs taken out of the training set."""
+    lines: Mapping[Path, Mapping[int, Item]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
+    """What was read from each file, so that a message can say where a pair stands."""
 
     def holding_out(self, count: int) -> "FixedSplit":
         """Never a pair that is repeated or has a rare word, since a split may hinge on those."""
@@ -74,17 +84,25 @@ class FixedSplit:
         return hashlib.sha256(repr([list(map(tuple, part)) for part in parts]).encode()).hexdigest()
 
     @cached_property
-    def language(self) -> Literal["scan", "cogs"] | None:
+    def language(self) -> Literal["scan", "cogs", "recogs"] | None:
         """Whatever the files are called, since it decides what trees and primitives there are."""
-        if scan.pairs().issuperset(self.pairs):
+        distinct = set(self.pairs)
+        if not (strays := distinct - scan.pairs()):
             return "scan"
-        has_terms = any("(" in pair.output for pair in self.train)
-        return "cogs" if has_terms and all(map(self._cogs_tree, self.pairs)) else None
+        if 2 * len(strays) < len(distinct):
+            self._warn_of(strays, "no pair of SCAN")
+        elif any("(" in pair.output for pair in self.train):
+            if not (strays := {pair for pair in distinct if not self._cogs_tree(pair)}):
+                is_recogs = any(cogs.has_bare_roles(pair.output) for pair in distinct)
+                return "recogs" if is_recogs else "cogs"
+            if sum("(" in pair.output for pair in distinct - strays) > len(strays):
+                self._warn_of(strays, "no logical form of COGS, ReCOGS or SLOG")
+        return None
 
     @property
     def primitives(self) -> frozenset[str] | None:
         """The output tokens that are no mere structure. None if that is not known."""
-        if self.language == "cogs":
+        if self.language in ("cogs", "recogs"):
             return frozenset(filter(cogs.is_lexical, self.vocabulary.colours))
         return frozenset(scan.ACTIONS.values()) if self.language else None
 
@@ -96,12 +114,12 @@ class FixedSplit:
         return tree
 
     def depth(self, pair: Example) -> int | None:
-        if self.language == "cogs":
+        if self.language in ("cogs", "recogs"):
             return cogs.depth_of(self.tree(pair))
         return scan.commands()[pair.input].depth if self.language else None
 
     def overlap(self) -> str:
-        """A sentence on what the test set shares with training, and on what it does not."""
+        """A note on what the test set shares with training, and on what else limits its score."""
         trained, tested = set(self.train), [item.pair for item in self.test]
         known = _tokens(self.train)
         unseen = [tokens - own for tokens, own in zip(_tokens(tested), known, strict=True)]
@@ -115,6 +133,19 @@ class FixedSplit:
             f"{sum(pair in trained for pair in tested)}, and with another output there: "
             f"{sum(pair.input in inputs and pair not in trained for pair in tested)}. Test tokens "
             f"never seen in training: {len(names)}{shown}, in {affected} items."
+        ) + _RECOGS_IS_SCORED_STRICTLY * (self.language == "recogs")
+
+    def _warn_of(self, strays: set[Example], fault: str) -> None:
+        places = (
+            f"{path}, line {number}"
+            for path, items in self.lines.items()
+            for number, item in items.items()
+            if item.pair in strays
+        )
+        _log.warning(
+            "%s has %s, unlike most (%d such in all). So the split %s has no depths, trees or "
+            "primitives. Mend or remove such lines to get them.",
+            *(next(places, f"'{min(strays)}'"), fault, len(strays), self.name),
         )
 
     @staticmethod
@@ -135,22 +166,60 @@ def load_fixed_split(name: str, data: Path | None) -> FixedSplit | None:
 
 
 def read_fixed_split(name: str, train: Path, test: Path, dev: Path | None = None) -> FixedSplit:
-    trained = [item.pair for item in read_items(train)]
-    tuned_on = dict.fromkeys(item.pair for item in _read_like(trained, dev)) if dev else {}
-    tested = [item for item in _read_like(trained, test) if item.pair not in tuned_on]
+    lines = {train: items_by_line(train)}
+    if test in other_sides(train) and items_by_line(test) == lines[train]:
+        raise UserError(
+            f"{train} and {test} are the two sides of the same pairs. Name one side of the "
+            "training pairs and one of the test pairs, such as train.src and test.src."
+        )
+    trained = [item.pair for item in lines[train].values()]
+    for path in filter(None, (dev, test)):
+        lines[path] = _read_like(trained, path)
+        _check_no_shared_header(trained, lines[path], path)
+        _check_same_columns(trained, lines[path], path)
+    tuned_on = dict.fromkeys(item.pair for item in lines[dev].values()) if dev else {}
+    tested = [item for item in lines[test].values() if item.pair not in tuned_on]
     if not tested:
         raise UserError(f"Every item of {test} also stands in {dev}. Check both files.")
-    return FixedSplit(name, trained, tested, list(tuned_on))
+    return FixedSplit(name, trained, tested, list(tuned_on), lines)
 
 
-def _read_like(trained: Sequence[Example], path: Path) -> list[Item]:
-    items = read_items(path)
-    words, colours = map(case_matches, _tokens([item.pair for item in items]), _tokens(trained))
+def _read_like(trained: Sequence[Example], path: Path) -> dict[int, Item]:
+    items = items_by_line(path)
+    own = _tokens([item.pair for item in items.values()])
+    words, colours = map(case_matches, own, _tokens(trained))
     if not (respelt := words | colours):
         return items
     examples = ", ".join(f"{old} as {new}" for old, new in sorted(respelt.items())[:3])
     _log.warning("%s is read in the letter case of training: %s.", path, examples)
-    return [item._replace(pair=item.pair.rename(words, colours)) for item in items]
+    return {n: item._replace(pair=item.pair.rename(words, colours)) for n, item in items.items()}
+
+
+def _check_no_shared_header(
+    trained: Sequence[Example], items: Mapping[int, Item], path: Path
+) -> None:
+    """No list holds every name of a column, but a header opens both files and is like no pair."""
+    number, (first, _) = next(iter(items.items()))
+    others = [*trained[1:], *(item.pair for n, item in items.items() if n != number)]
+    if first != trained[0] or first in others:
+        return
+    words, colours = _tokens(others)
+    recur = len(words) < sum(len(pair.input) for pair in set(others))
+    if recur and words.isdisjoint(first.input) and colours.isdisjoint(first.output):
+        raise UserError(
+            f"{path}, line {number} might be a header: it opens the training file too, and no "
+            "other pair has its tokens. Name the columns input and output, or remove the line."
+        )
+
+
+def _check_same_columns(trained: Sequence[Example], items: Mapping[int, Item], path: Path) -> None:
+    words, colours = _tokens(trained)
+    own_words, own_colours = _tokens([item.pair for item in items.values()])
+    if own_words.isdisjoint(words) and own_colours & (words - colours):
+        raise UserError(
+            f"{path} seems to have other columns than the training file: the words of the "
+            f"training inputs stand in its outputs, and none in its inputs. {ADD_A_HEADER}"
+        )
 
 
 def _tokens(pairs: Sequence[Example]) -> tuple[set[str], set[str]]:

@@ -1,4 +1,4 @@
-"""Files of input and output pairs: SCAN's lines, a table such as COGS's, or JSON Lines."""
+"""Files of input and output pairs: SCAN's lines, a table, JSON Lines, or a file for each side."""
 
 import logging
 import re
@@ -12,6 +12,12 @@ from mlc_lab.base.json_text import parse_json_lines
 from mlc_lab.base.text import MIB, numbered_lines, read_text
 from mlc_lab.data.episode_text import make_example, parse_pair
 from mlc_lab.data.pair_tables import places_of, table_rows
+from mlc_lab.data.parallel_files import (
+    both_sides,
+    has_a_sides_extension,
+    other_sides,
+    parallel_rows,
+)
 from mlc_lab.grammar.examples import Example, split_tokens
 
 MAX_PAIR_FILE_BYTES = 256 * MIB
@@ -32,12 +38,19 @@ class Item(NamedTuple):
 
 
 def read_items(path: Path) -> list[Item]:
+    return list(items_by_line(path).values())
+
+
+def items_by_line(path: Path) -> dict[int, Item]:
     text = read_text(path, MAX_PAIR_FILE_BYTES)
     lines = [(number, line) for number, line in numbered_lines(text) if line.strip(",;")]
     if _PAIR_LINE.search(text):
         items = _from_lines(lines, path)
     elif ".jsonl" in path.name.lower() or any(_JSON_LINE.match(line) for _, line in lines[:2]):
         items = _from_cells(_json_rows(text, path), path)
+    elif _holds_one_side(text, path):
+        files = both_sides(path)
+        items = _from_cells(parallel_rows(files, MAX_PAIR_FILE_BYTES), *files)
     else:
         items = _from_cells(table_rows(text, path), path)
     if not items:
@@ -45,7 +58,13 @@ def read_items(path: Path) -> list[Item]:
     return items
 
 
-def _from_lines(lines: _Lines, path: Path) -> list[Item]:
+def _holds_one_side(text: str, path: Path) -> bool:
+    """A table may be called `source.txt`, so one sign alone is not enough."""
+    signs = has_a_sides_extension(path), bool(other_sides(path)), "\t" not in text
+    return sum(signs) >= 2
+
+
+def _from_lines(lines: _Lines, path: Path) -> dict[int, Item]:
     first = next((index for index, (_, line) in enumerate(lines) if _MARKER.search(line)), 0)
     for number, _ in lines[:first]:
         _log.warning("%s, line %d is taken as a title, and passed over.", path, number)
@@ -58,11 +77,11 @@ def _from_lines(lines: _Lines, path: Path) -> list[Item]:
     is_from_cells = _are_from_cells([line for _, line in lines])
     if is_from_cells and any(line[-1] in ",;" for _, line in lines):
         _log.warning("%s: commas and semicolons that end a line are taken as empty cells.", path)
-    items = []
+    items = {}
     for number, line in lines:
         with naming(f"{path}, line {number}"):
             bare = _without_cell_marks(line) if is_from_cells or line[0] == '"' else line
-            items.append(Item(parse_pair(bare)))
+            items[number] = Item(parse_pair(bare))
     return items
 
 
@@ -97,10 +116,10 @@ def _as_text(value: object) -> str:
     return " ".join(map(str, tokens))
 
 
-def _from_cells(rows: Iterable[tuple[int, Mapping[str, str]]], path: Path) -> list[Item]:
-    items = []
+def _from_cells(rows: Iterable[tuple[int, Mapping[str, str]]], *files: Path) -> dict[int, Item]:
+    items, where = {}, " and ".join(map(str, files))
     for number, cells in rows:
-        with naming(f"{path}, line {number}"):
+        with naming(f"{where}, line {number}"):
             case = " ".join(split_tokens(cells.get("case", "")))
-            items.append(Item(make_example(cells["input"], cells["output"]), case))
+            items[number] = Item(make_example(cells["input"], cells["output"]), case)
     return items

@@ -15,8 +15,14 @@ _COLUMNS = {
     "output": ("output", "out", "target", "tgt", "logical form", "lf", "action", "actions"),
     "case": ("case", "category"),
 }
+# These often name a further column, so they count only where none of the above stands.
+_LOOSER_NAMES = {
+    "input": ("question", "text", "utterance", "prompt", "nl"),
+    "output": ("trg", "query", "answer", "completion", "response", "parse", "program", "sql", "mr"),
+}
+_NAME_ENDING = re.compile(r"( ?(text|sentence|sequence|seq|string|token))?s?$")
 _UNDER_NO_HEADER = {"input": 0, "output": 1, "case": 2}
-_ADD_A_HEADER = "Add a header that names the columns input and output."
+ADD_A_HEADER = "Add a header that names the columns input and output."
 _ROWS_ABOVE_A_HEADER = 20
 _log = logging.getLogger(__name__)
 
@@ -33,11 +39,7 @@ class _Row(NamedTuple):
 
 def places_of(names: Sequence[str]) -> dict[str, int] | None:
     """Where the input, the output and any case stand. None if these are no names of columns."""
-    plain = [re.sub(r"[\s_]+", " ", name).strip(" :#").casefold() for name in names]
-    found = {}
-    for column, known in _COLUMNS.items():
-        wanted = (column,) if column in plain else known
-        found[column] = [i for i, name in enumerate(plain) if name in wanted]
+    found = _candidates(names)
     if not (found["input"] and found["output"]):
         return None
     for column in ("input", "output"):
@@ -45,6 +47,23 @@ def places_of(names: Sequence[str]) -> dict[str, int] | None:
             rivals = " and ".join(repr(names[i]) for i in found[column])
             raise UserError(f"{rivals} might each be the {column}. Name just one of them {column}.")
     return {column: places[0] for column, places in found.items() if places}
+
+
+def _candidates(names: Sequence[str]) -> dict[str, list[int]]:
+    plain = [re.sub(r"[\s_]+", " ", name).strip(" :#").casefold() for name in names]
+    stems = [_NAME_ENDING.sub("", name.replace("-", " ")) or name for name in plain]
+    found = {}
+    for column, known in _COLUMNS.items():
+        wanted = (column,) if column in plain else known
+        found[column] = [i for i, name in enumerate(plain) if name in wanted]
+        if not found[column] and column in _LOOSER_NAMES:
+            wanted = (*known, *_LOOSER_NAMES[column])
+            found[column] = [i for i, stem in enumerate(stems) if stem in wanted]
+    # A query is the output beside a question, and the input beside an answer.
+    if not found["input"] and "query" in stems:
+        found["input"] = [stems.index("query")]
+        found["output"] = [i for i in found["output"] if i not in found["input"]]
+    return found
 
 
 def table_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, str]]]:
@@ -100,19 +119,35 @@ def _likeliest_delimiter(tables: dict[str, list[_Row]], path: Path) -> str:
     if 2 * sum(len(row.cells) > 1 for row in data["\t"]) > len(data["\t"]):
         return "\t"
     if fits[";"] == fits[","] > fits["\t"]:
-        raise UserError(f"{path} might be parted by commas or by semicolons. {_ADD_A_HEADER}")
+        raise UserError(f"{path} might be parted by commas or by semicolons. {ADD_A_HEADER}")
     return max(fits, key=fits.__getitem__)
 
 
 def _check_needs_no_header(rows: Sequence[_Row], path: Path) -> None:
     if rows and all(len(cells) == 3 and cells[0].isdecimal() for _, cells in rows):
-        raise UserError(f"The first column of {path} might number its rows. {_ADD_A_HEADER}")
+        raise UserError(f"The first column of {path} might number its rows. {ADD_A_HEADER}")
+    if rows and all(len(cells) == 3 for _, cells in rows) and _third_column_is_no_case(rows):
+        raise UserError(
+            f"The first or second column of {path} might hold labels, and the third the outputs. "
+            f"{ADD_A_HEADER} Name a column of labels case."
+        )
     first = {token for cell in rows[0].cells[:2] for token in cell.split()} if rows[1:] else None
     if first and all(first.isdisjoint(cell.split()) for _, cells in rows[1:] for cell in cells):
+        if any(_candidates(rows[0].cells[:2]).values()):
+            raise UserError(f"{path}, line {rows[0].number} might be a header. {ADD_A_HEADER}")
         _log.warning(
             "%s, line %d is read as a pair. If it is a header, name its columns input and output.",
             *(path, rows[0].number),
         )
+
+
+def _third_column_is_no_case(rows: Sequence[_Row]) -> bool:
+    """Cases are few and short, and an input seldom has several outputs."""
+    first, second, third = map(set, zip(*(row.cells for row in rows), strict=True))
+    if 2 * len(first) <= len(second) and len(first) < len(third):
+        return True
+    has_lone_tokens = any(all(" " not in cell for cell in cells) for cells in (first, second))
+    return has_lone_tokens and sum(" " in cell for cell in third) > max(1, len(rows) / 2)
 
 
 def _by_column(

@@ -1,5 +1,6 @@
 """People's answers in the human study, and how near a learner comes to them."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.data.episodes import Episode
-from mlc_lab.data.human_study import BIAS_PROBES, UNUSED_COLOUR, few_shot_episode
+from mlc_lab.data.human_study import BIAS_PROBES, OPEN_ENDED, UNUSED_COLOUR, few_shot_episode
 from mlc_lab.data.splits import open_split
 from mlc_lab.evidence.biases import (
     OPEN_ENDED_BIASES,
@@ -26,6 +27,11 @@ from mlc_lab.learners.protocol import OK, Answer
 SYMBOLS = 7
 """What people could give at each step: six colours, or the end."""
 
+_FEW_SHOT, _PROBES = ("few_shot/val_behavior",), ("data_behavior_probes/val",)
+_OPEN_ENDED = ("open_ended", "open_ended_all/val")
+_PUBLISHED_FOLDER = "data_human"
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class People:
@@ -35,10 +41,9 @@ class People:
 
     @staticmethod
     def read(folder: Path) -> "People":
-        few_shot, probes, free = (
-            _read(folder, name)
-            for name in ("few_shot/val_behavior", "data_behavior_probes/val", "open_ended")
-        )
+        if not (folder / "few_shot").is_dir() and (folder / _PUBLISHED_FOLDER).is_dir():
+            folder /= _PUBLISHED_FOLDER
+        few_shot, probes, free = (_read(folder, n) for n in (_FEW_SHOT, _PROBES, _OPEN_ENDED))
         study = few_shot_episode()
         for episode in few_shot:
             strange = {pair.input for pair in episode.queries} - set(study.task.queries)
@@ -50,6 +55,13 @@ class People:
             raise UserError(
                 f"{folder} has no answers to '{' '.join(min(lacking))}'. Copy it again."
             )
+        for episode in free:
+            if sorted(len(pair.input) for pair in episode.queries) != sorted(map(len, OPEN_ENDED)):
+                raise UserError(
+                    f"{episode.where} is not one person's answers to the seven open-ended inputs."
+                )
+        if absent := sorted(BIAS_PROBES.keys() - {episode.id for episode in probes}):
+            _log.warning("%s has no answers to the bias tasks %s.", folder, ", ".join(absent))
         biases = {
             (e.id, str(probe.bias)): [
                 shows_bias(probe.bias, e.support, *pair) for pair in e.queries
@@ -112,10 +124,15 @@ def correlation_or_none(one: Sequence[float], other: Sequence[float]) -> float |
         return None
 
 
-def _read(folder: Path, name: str) -> list[Episode]:
-    if not (folder / name).is_dir():
+def _read(folder: Path, names: Sequence[str]) -> list[Episode]:
+    """From the first of these folders that there is."""
+    found = [folder / name for name in names if (folder / name).is_dir()]
+    if not found:
         raise UserError(
-            f"{folder} has no folder {name}. --data needs few_shot/val_behavior, "
-            "data_behavior_probes/val and open_ended, with Lake & Baroni's episode files."
+            f"{folder} has no folder {' or '.join(names)}. --data needs Lake & Baroni's "
+            f"{_PUBLISHED_FOLDER}, with few_shot/val_behavior, data_behavior_probes/val and "
+            "open_ended_all/val (or open_ended) in it."
         )
-    return list(open_split(folder / name, "val"))
+    for other in found[1:]:
+        _log.warning("Reading %s, and passing over %s.", found[0], other)
+    return list(open_split(found[0], "val"))

@@ -1,5 +1,7 @@
 """Translating a checkpoint of the published MLC code into our format."""
 
+import logging
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +21,8 @@ _LATER_NORMS = {
     "encoder": {"norm2": "feedforward_norm"},
     "decoder": {"norm2": "cross_norm", "norm3": "feedforward_norm"},
 }
+_PAD_LOGIT_BELOW_EOS = 50.0
+_log = logging.getLogger(__name__)
 
 
 def is_published(content: dict[str, Any]) -> bool:
@@ -30,9 +34,18 @@ def translate(content: dict[str, Any]) -> dict[str, Any]:
     colours = tuple(s for s in sorted(outputs, key=outputs.get) if s not in _MARKS)
     words = tuple(s for s in sorted(inputs, key=inputs.get) if s not in {*_MARKS, *colours})
     vocabulary = Vocabulary(words, colours)
-    source_rows = [inputs[name] for name in SourceSymbols(vocabulary).names]
-    target_rows = [outputs[name] for name in TargetSymbols(vocabulary).names]
-    theirs = content["nets_state_dict"]
+    source_rows = _rows(inputs, SourceSymbols(vocabulary).names)
+    target_rows = _rows(outputs, TargetSymbols(vocabulary).names)
+    theirs = content["nets_state_dict"].get("net", content["nets_state_dict"])
+    readout_bias = theirs["out.bias"][target_rows]
+    if "PAD" not in outputs:
+        # The network never had this answer, so it must take no probability from the others.
+        readout_bias[TargetSymbols(vocabulary).pad] -= _PAD_LOGIT_BELOW_EOS
+    if "PAD" not in inputs:
+        _log.warning(
+            "This checkpoint has no PAD symbol. Here its encoder sees the EOS that ends a source. "
+            "Code that pads with EOS hides that one too, and may give some other answers."
+        )
     return {
         "format_version": 1,
         "architecture": "mlc_transformer",
@@ -51,11 +64,16 @@ def translate(content: dict[str, Any]) -> dict[str, Any]:
             "source_embedding.weight": theirs["input_embedding.weight"][source_rows],
             "target_embedding.weight": theirs["output_embedding.weight"][target_rows],
             "readout.weight": theirs["out.weight"][target_rows],
-            "readout.bias": theirs["out.bias"][target_rows],
+            "readout.bias": readout_bias,
             **_stack_weights(theirs),
         },
         "training": {"origin": "published format"},
     }
+
+
+def _rows(indices: Mapping[str, int], names: Sequence[str]) -> list[int]:
+    """Padding is masked, so where there is no `PAD` the row of `EOS` serves as well as any."""
+    return [indices["EOS" if name == "PAD" and name not in indices else name] for name in names]
 
 
 def _stack_weights(theirs: dict[str, Tensor]) -> dict[str, Tensor]:

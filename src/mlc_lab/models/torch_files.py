@@ -16,7 +16,9 @@ class Inert:
     """Takes the attributes of a class that published checkpoints name, and does nothing."""
 
 
-_STAND_INS: list[Any] = [(Inert, "datasets.Lang"), (Inert, "argparse.Namespace")]
+_STAND_INS: list[Any] = [
+    (Inert, name) for name in ("datasets.Lang", "train_lib.Lang", "argparse.Namespace")
+]
 
 
 def write(path: Path, content: dict[str, Any]) -> None:
