@@ -255,6 +255,8 @@ def test_parallel_files_under_their_usual_names(inputs, outputs):
         ({"a.src": "a , b\nc , d\n"}, "a.src seems to hold one side"),
         ({"a.src": "a\nb\n", "a.tgt": "A\n"}, "a.src and a.tgt have 2 and 1 lines"),
         ({"a.src": "a\nb\n\nc\n", "a.tgt": "A\n\nB\nC\n"}, "a.tgt, line 2 is blank"),
+        ({"a.src": "", "a.tgt": "A"}, "have 0 and 1 lines"),
+        ({"a.src": "input\na", "a.tgt": "meaning\nA"}, "line 1 might be a header"),
         ({"a.src": "a", "a.tgt": "A", "a.trg": "B"}, "a.tgt and a.trg might each"),
         ({"a.src": "a\nb", "a.tgt": "A\n\u200bB"}, "a.src and a.tgt, line 2: .*invisible"),
     ],

@@ -131,13 +131,21 @@ def _check_needs_no_header(rows: Sequence[_Row], path: Path) -> None:
             f"The first or second column of {path} might hold labels, and the third the outputs. "
             f"{ADD_A_HEADER} Name a column of labels case."
         )
-    first = {token for cell in rows[0].cells[:2] for token in cell.split()} if rows[1:] else None
+    check_first_is_a_pair(rows, str(path))
+
+
+def check_first_is_a_pair(rows: Sequence[tuple[int, list[str]]], where: str) -> None:
+    """A title or a header shares no token with the rows below it."""
+    if not rows[1:]:
+        return
+    number, names = rows[0][0], rows[0][1][:2]
+    first = {token for name in names for token in name.split()}
     if first and all(first.isdisjoint(cell.split()) for _, cells in rows[1:] for cell in cells):
-        if any(_candidates(rows[0].cells[:2]).values()):
-            raise UserError(f"{path}, line {rows[0].number} might be a header. {ADD_A_HEADER}")
+        if any(_candidates(names).values()):
+            raise UserError(f"{where}, line {number} might be a header. {ADD_A_HEADER}")
         _log.warning(
             "%s, line %d is read as a pair. If it is a header, name its columns input and output.",
-            *(path, rows[0].number),
+            *(where, number),
         )
 
 

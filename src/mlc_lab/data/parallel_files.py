@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.text import read_text
-from mlc_lab.data.pair_tables import places_of
+from mlc_lab.data.pair_tables import check_first_is_a_pair, places_of
 
 _INPUTS, _OUTPUTS = ("src", "source"), ("tgt", "trg", "target")
 _SIDE = re.compile(rf"(?<![a-z])({'|'.join(_INPUTS + _OUTPUTS)})(?![a-z])")
@@ -33,34 +33,36 @@ def parallel_rows(
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Each line's number, and its text on both sides."""
     both = " and ".join(map(str, files))
-    inputs, outputs = (read_text(file, most_bytes).rstrip().split("\n") for file in files)
+    texts = [read_text(file, most_bytes).rstrip() for file in files]
+    inputs, outputs = (text.split("\n") if text else [] for text in texts)
     if len(inputs) != len(outputs):
         raise UserError(
             f"{both} have {len(inputs)} and {len(outputs)} lines. Give each input its output on "
-            "the same line, and put any title or blank line in both files or in neither."
+            "the same line, and put any comment or blank line in both files or in neither."
         )
     _log.info("%s are read as inputs and outputs, line by line.", both)
-    comments, is_first = [], True
+    rows, comments = [], []
     for number, lines in enumerate(zip(inputs, outputs, strict=True), start=1):
         cells = [line.strip() for line in lines]
-        if not any(cells):
-            continue
         if all(cell.startswith("#") for cell in cells):
             comments.append(number)
-        elif not all(cells):
+        elif all(cells):
+            rows.append((number, cells))
+        elif any(cells):
             raise UserError(
                 f"{files[cells.index('')]}, line {number} is blank, and the other file's is not. "
                 f"Check that {both} are in step."
             )
-        else:
-            if not (is_first and places_of(cells)):
-                yield number, {"input": cells[0], "output": cells[1]}
-            is_first = False
     if comments:
         _log.warning(
             "%s: %d line(s) are taken as comments and passed over, first line %d.",
             *(both, len(comments), comments[0]),
         )
+    if rows and places_of(rows[0][1]):
+        del rows[0]
+    else:
+        check_first_is_a_pair(rows, both)
+    return ((number, {"input": cells[0], "output": cells[1]}) for number, cells in rows)
 
 
 def both_sides(path: Path) -> tuple[Path, Path]:
