@@ -158,7 +158,12 @@ def test_workers_do_not_change_the_weights(train_arguments, precision):
 
 @pytest.mark.slow
 def test_two_processes_have_the_loss_of_one(train_arguments):
-    recipe = {"use_dropout": False, "precision": "float32", "batch_size": 5}
+    recipe = {
+        "use_dropout": False,
+        "precision": "float32",
+        "batch_size": 5,
+        "sort_by_length": False,
+    }
     train(train_arguments("one", **recipe))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -37,6 +37,22 @@ def test_a_batch_depends_on_the_seed_and_the_step_alone(validation):
     assert walked.batch(37) != stream_of(validation, curriculum_episodes=300, seed=1).batch(37)
 
 
+@pytest.mark.parametrize("sort_by_length", [False, True])
+def test_a_process_draws_only_its_share(validation, monkeypatch, sort_by_length):
+    corpus = Corpus(Mixture.of(Stored(validation, Longest(8, 8))), [], DEFAULT_VOCABULARY, "")
+    config = TrainConfig(batch_size=5, sort_by_length=sort_by_length)
+    whole = first_episodes(EpisodeStream(corpus, config, "algebraic", 0))
+    drawn, draw = [], Stored.at
+    monkeypatch.setattr(Stored, "at", lambda *given: drawn.append(given[-1]) or draw(*given))
+    shares = [
+        first_episodes(EpisodeStream(corpus, config, "algebraic", 0, rank=rank, processes=2))
+        for rank in range(2)
+    ]
+    assert [len(share) for share in shares] == [48, 32]
+    assert sorted(drawn) == list(range(80))
+    assert Counter(shares[0] + shares[1]) == Counter(whole)
+
+
 def test_each_episode_is_used_once_before_any_is_used_again(validation):
     uses = Counter(episode.id for episode in first_episodes(stream_of(validation[:32])))
     assert uses == {episode.id: 2 for episode in validation[:32]}

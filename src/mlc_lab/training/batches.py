@@ -14,10 +14,8 @@ from mlc_lab.training.stream import EpisodeStream
 class _Pools(Dataset[list[Any]]):
     """An item is the steps of a whole pool, or each worker would build every pool."""
 
-    def __init__(
-        self, stream: EpisodeStream, objective: Objective, cluster: Cluster, steps: range
-    ) -> None:
-        self._stream, self._objective, self._cluster = stream, objective, cluster
+    def __init__(self, stream: EpisodeStream, objective: Objective, steps: range) -> None:
+        self._stream, self._objective = stream, objective
         size = stream.steps_per_pool
         self._steps = steps
         self._firsts = range(steps.start - steps.start % size, steps.stop, size)
@@ -26,18 +24,17 @@ class _Pools(Dataset[list[Any]]):
         return len(self._firsts)
 
     def __getitem__(self, index: int) -> list[Any]:
-        share = self._cluster.rank, self._cluster.processes
         prepare = self._objective.prepare
         first = self._firsts[index]
         pool = (s for s in range(first, first + self._firsts.step) if s in self._steps)
-        return [prepare(self._stream.batch(s), Turn(s, *share)) for s in pool]
+        return [prepare(self._stream.batch(s), Turn(s)) for s in pool]
 
 
 def prepared_batches(
     stream: EpisodeStream, objective: Objective, cluster: Cluster, steps: range, workers: int
 ) -> Iterable[Any]:
     loader = DataLoader(
-        _Pools(stream, objective, cluster, steps),
+        _Pools(stream, objective, steps),
         batch_size=None,
         num_workers=workers,
         worker_init_fn=_ignore_stop_signals,

@@ -1,6 +1,7 @@
 """The training config and the dataset config. docs/training.md explains each key."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
@@ -74,6 +75,13 @@ class TrainConfig(Settings):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
     grpo: GRPOConfig | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _adam_decays_only_if_asked(cls, values: Any) -> Any:
+        """Adam's decay is an L2 penalty, which at AdamW's usual size can undo the learning."""
+        is_adam = isinstance(values, Mapping) and values.get("optimizer") == "adam"
+        return {"weight_decay": 0.0, **values} if is_adam else values
 
     @model_validator(mode="after")
     def _samples_without_dropout(self) -> Self:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -32,6 +32,12 @@ class Cluster:
         distributed.all_reduce(totals)
         means: list[float] = (totals / self.processes).tolist()
         return means
+
+    def relative(self, weight: float) -> Tensor:
+        """Divided by its mean over all processes. It stays on the device, so nothing waits."""
+        total = torch.full((), weight, device=self.device)
+        distributed.all_reduce(total)
+        return weight * self.processes / total
 
     def describe(self) -> dict[str, object]:
         is_cuda = self.device.type == "cuda"

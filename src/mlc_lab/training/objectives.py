@@ -13,7 +13,7 @@ from mlc_lab.models.architecture import Architecture
 
 
 class Turn(NamedTuple):
-    """A step, and which of the processes that share it this is."""
+    """A step, and which share of the episodes to take. The loop hands over only a process's own."""
 
     step: int = 0
     rank: int = 0
@@ -27,7 +27,11 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self, network: nn.Module, prepared: Any) -> Float[Tensor, ""]:
-        """Scaled so that its mean over processes is the loss of the whole step."""
+        """A mean over the tokens, or whatever else `weight` counts."""
+
+    def weight(self, prepared: Any) -> float:
+        """How much this process's loss counts beside the others', as shares differ in size."""
+        return 1.0
 
     def measures(self) -> dict[str, float]:
         """Of the latest step, for the log."""
@@ -75,6 +79,9 @@ class NextTokenLoss(Objective):
             reduction="sum",
         )
         return total / prepared.tokens_per_process
+
+    def weight(self, prepared: Supervised) -> float:
+        return prepared.tokens_per_process
 
 
 def _at_least_float(logits: Tensor) -> Tensor:

@@ -71,7 +71,11 @@ class Run:
         self._describe_corpus()
         network, self._is_planted = plan.initial_network(self.corpus.vocabulary)
         check_contract(network, self.corpus.held_out)
-        self.stream = EpisodeStream(self.corpus, plan.train, plan.dataset.condition, plan.seed)
+        self.stream = EpisodeStream(
+            *(self.corpus, plan.train, plan.dataset.condition, plan.seed),
+            rank=cluster.rank,
+            processes=cluster.processes,
+        )
         self.objective = plan.objective(network, self.corpus)
         self.trainer = Trainer(network, self.objective, plan.train, cluster, plan.seed)
         self.history = History(**state["history"]) if state else History()

@@ -20,8 +20,20 @@ _TRIES_FOR_A_DRILL = 10
 
 
 class EpisodeStream:
-    def __init__(self, corpus: Corpus, config: TrainConfig, condition: str, seed: int) -> None:
+    """One of several processes draws only its own share of each batch, and sorts only that."""
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        config: TrainConfig,
+        condition: str,
+        seed: int,
+        *,
+        rank: int = 0,
+        processes: int = 1,
+    ) -> None:
         self._corpus, self._config, self._condition, self._seed = corpus, config, condition, seed
+        self._places = range(rank, config.batch_size, processes)
         self.steps_per_pool = _BATCHES_SORTED_TOGETHER if config.sort_by_length else 1
         # The latest, since steps are asked for in order.
         self._pools: dict[int, list[list[Episode]]] = {}
@@ -37,11 +49,16 @@ class EpisodeStream:
         first = number * batches * size
         grown = self._config.curriculum_episodes
         progress = min(1, first / grown) if grown else 1
-        episodes = [self._episode(first + i, progress) for i in range(batches * size)]
+        episodes = [
+            self._episode(first + batch * size + place, progress)
+            for batch in range(batches)
+            for place in self._places
+        ]
         if self._config.sort_by_length:
             episodes.sort(key=lambda e: sum(len(i) + len(o) for i, o in e.support + e.queries))
         order = stream(self._seed, "pool", number).sample(range(batches), batches)
-        return [episodes[i * size : (i + 1) * size] for i in order]
+        share = len(self._places)
+        return [episodes[i * share : (i + 1) * share] for i in order]
 
     def _episode(self, position: int, progress: float) -> Episode:
         rng = stream(self._seed, "episode", position)

@@ -56,6 +56,8 @@ class Trainer:
         torch.manual_seed(stream(self._seed, "step", step, self._cluster.rank).getrandbits(63))
         with torch.autocast(device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             loss = self._objective.loss(self._replica, to_device(prepared, device))
+        if self._cluster.processes > 1:
+            loss = loss * self._cluster.relative(self._objective.weight(prepared))
         self._network.zero_grad()
         torch.autograd.backward(loss)
         limit = self._config.clip_norm or math.inf
