@@ -19,8 +19,8 @@ def build_parser() -> Parser:
     add(
         "--model_name",
         metavar="NAME",
-        help="mlc_transformer, mlc_lstm, mlc_relational, or your own as file.py:Class "
-        "(default: that of --init-from, else mlc_transformer)",
+        help="mlc_transformer, mlc_lstm, mlc_relational, mlc_recursive, or your own as "
+        "file.py:Class (default: that of --init-from, else mlc_transformer)",
     )
     add(
         "--additional-context",
@@ -37,8 +37,14 @@ def build_parser() -> Parser:
     add(
         "--train_config_file",
         metavar="FILE",
-        help="the recipe: episodes, optimiser and curriculum (default: train_config_lstm.json and "
-        "train_config_relational.json for those networks, else train_config.json)",
+        help="the recipe: episodes, optimiser and curriculum (default: the architecture's own, "
+        "such as train_config_lstm.json, else train_config.json)",
+    )
+    add(
+        "--objective",
+        metavar="NAME",
+        help="what training minimises: supervised, grpo, maml, or your own as file.py:Class "
+        "(default: the recipe's, else supervised)",
     )
     add(
         "--dataset_config_file",
@@ -123,6 +129,7 @@ def _train(args: argparse.Namespace) -> None:
         additional_context=args.additional_context,
         seed=args.seed,
         init_from=args.init_from,
+        objective=args.objective,
     )
     if not Path(args.fn_out_model).suffix:
         raise UserError("--fn_out_model needs a file name with an extension, such as net.pt.")

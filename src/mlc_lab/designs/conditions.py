@@ -8,6 +8,7 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.data.datasets_grammar import Parameters
 from mlc_lab.data.episodes import Episode
 from mlc_lab.designs.entries import Planting
+from mlc_lab.designs.wide_prior import WidePrior
 from mlc_lab.grammar.examples import MAX_OUTPUT_TOKENS
 
 _CAP_MARGIN = 2
@@ -28,6 +29,8 @@ class Design:
     """The query constraints of every cell, in a sweep that varies nothing else."""
     nested_around: int | None = None
     """The usual support size, in a sweep that varies the size alone."""
+    prior: WidePrior | None = None
+    """None is the benchmark's."""
 
     def record(self) -> dict[str, Any]:
         """As results and checkpoints keep it."""
@@ -41,6 +44,8 @@ class Design:
                 "templates": list(map(" ".join, planting.templates)),
                 **{key: getattr(planting, key) for key in _PLAIN_OPTIONS},
             }
+        if self.prior:
+            record["prior"] = self.prior.model_dump(mode="json")
         return record
 
 

@@ -17,6 +17,7 @@ from mlc_lab.designs.conditions import Design
 from mlc_lab.designs.layers import Options, resolve
 from mlc_lab.designs.probes import Probe, check_name, probe_conditions, read_probe_file, read_probes
 from mlc_lab.designs.sweeps import read_sweep, sweep_conditions
+from mlc_lab.designs.wide_prior import WidePrior
 
 _OPTION_KEYS = ("params", "support", "query")
 
@@ -30,6 +31,7 @@ class _Written(Settings):
     probe: str | dict[str, Any] | None = None
     file: str | None = None
     data_dir: str | None = Field(default=None, min_length=1)
+    prior: WidePrior | None = None
     params: dict[str, Any] | None = None
     support: dict[str, Any] | None = None
     query: dict[str, Any] | None = None
@@ -115,6 +117,8 @@ def _read(item: _Written, number: int) -> list[Item]:
         designs = _cells(item.sweep, item, layers)
     elif item.probe is not None:
         designs = _probe(item.probe, item.file, layers, number)
+    elif item.prior is not None:
+        designs = {"wide prior": replace(resolve([], layers), prior=item.prior)}
     else:
         designs = {"" if changes else "default": resolve([], layers)}
     return [
@@ -125,12 +129,12 @@ def _read(item: _Written, number: int) -> list[Item]:
 
 def _check_keys_go_together(given: Mapping[str, object]) -> None:
     options = [key for key in _OPTION_KEYS if key in given]
-    kinds = [key for key in ("default", "sweep", "probe", "data_dir") if key in given]
+    kinds = [key for key in ("default", "sweep", "probe", "prior", "data_dir") if key in given]
     if kinds[1:] or not (kinds or options):
-        raise UserError("Give it one of default, sweep, probe, params and data_dir.")
+        raise UserError("Give it one of default, sweep, probe, prior, params and data_dir.")
     homes = {"values": ["sweep"], "file": ["sweep", "probe"]}
     if kinds:
-        homes |= {key: ["sweep", "probe"] for key in options}
+        homes |= {key: ["sweep", "probe", "prior"] for key in options}
     for key, own in homes.items():
         if key in given and not {*kinds} & {*own}:
             raise UserError(f"{key} goes with {' or '.join(own)}, and not here. Drop it.")

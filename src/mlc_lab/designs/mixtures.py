@@ -60,7 +60,7 @@ class Sampled:
             Condition("mixture", name, design), sampling, about_item(name)
         )
         limits = design.query
-        is_default = design == resolve([], [])
+        is_default = replace(design, prior=None) == resolve([], [])
         longest = Longest(limits.input_lengths[-1], limits.output_lengths[-1])
         self.longest = longest if is_default else None
         self.has_designed = not is_default

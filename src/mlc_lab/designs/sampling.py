@@ -123,6 +123,8 @@ class ConditionSampler:
         if self._design.planting:
             return self._plant(rng, effort, aims=aims)[0].draw(self._standards)
         grammar = sample_grammar(rng, self._design.support, self._sampling.vocabulary)
+        if prior := self._design.prior:
+            grammar = prior.widen(grammar, self._sampling.vocabulary.colours, rng)
         if self._population and grammar not in self._population:
             raise ShortfallError("could not meet every cell of the sweep")
         return plain_episode(PairDrawer(rng, grammar, effort, aims=aims), self._design)

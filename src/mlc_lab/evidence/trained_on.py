@@ -8,6 +8,7 @@ from typing import Any
 from mlc_lab.data.datasets_grammar import Parameters
 from mlc_lab.data.episodes import Episode
 from mlc_lab.designs.distributions import Component, whole_distribution
+from mlc_lab.designs.wide_prior import WidePrior
 from mlc_lab.evidence.marks import seed_groups
 from mlc_lab.grammar.examples import Example
 from mlc_lab.grammar.grammars import Grammar, NoParseError, TooLongError, shape
@@ -68,7 +69,14 @@ def _essence(design: Mapping[str, Any]) -> object:
     planting["entries"] = [shape(Rule.parse(entry)) for entry in planting.get("entries", ())]
     grammars = sides[0].model_dump(include={"nsupport", "nprims", "minlen_rules", "maxlen_rules"})
     pairs = [(p.input_lengths, p.output_lengths, p.measure_ranges) for p in sides]
-    return planting, grammars, sides[0].nrules, sides[0].unary_rule_counts, pairs
+    return (
+        planting,
+        grammars,
+        sides[0].nrules,
+        sides[0].unary_rule_counts,
+        pairs,
+        design.get("prior"),
+    )
 
 
 class _Range:
@@ -77,6 +85,7 @@ class _Range:
     def __init__(self, design: Mapping[str, Any]) -> None:
         self._support, self._query = Parameters(**design["support"]), Parameters(**design["query"])
         self._entries = list(map(Rule.parse, design.get("planting", {}).get("entries", ())))
+        self._prior = WidePrior(**design["prior"]) if "prior" in design else None
         self._allows = cache(self._allows_rule)
 
     def holds_task(self, episode: Episode) -> bool:
@@ -87,7 +96,7 @@ class _Range:
         return (
             (len(episode.support), len(grammar.primitives)) == (limits.nsupport, limits.nprims)
             and len(operators) == limits.nrules
-            and (bool(self._entries) or unary in limits.unary_rule_counts)
+            and (bool(self._entries or self._prior) or unary in limits.unary_rule_counts)
             and all(map(self._allows, grammar.rules))
             and has_synonyms(grammar.rules) <= has_synonyms(self._entries)
             and all(_fits(pair, limits, grammar) for pair in episode.support)
@@ -100,6 +109,8 @@ class _Range:
     def _allows_rule(self, rule: Rule) -> bool:
         if shape(rule) in map(shape, self._entries):
             return True
+        if self._prior and (self._prior.adds(rule) or self._prior.holds_out(rule)):
+            return self._prior.adds(rule)
         limits = self._support
         has_size = limits.minlen_rules <= len(rule.slots) <= limits.maxlen_rules
         return is_usual(rule) and (has_size or not rule.is_operator)

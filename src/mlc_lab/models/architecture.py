@@ -1,17 +1,21 @@
 """The contract between a network and everything that trains, decodes or saves it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
 from pydantic import Field
 from torch import Tensor, nn
 
+from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import Settings
 from mlc_lab.data.episodes import Task
 from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.grammar.examples import Example, Words
+from mlc_lab.grammar.trees import Node
+from mlc_lab.learners.protocol import Answer
 from mlc_lab.models.sites import Site
 from mlc_lab.models.symbols import SourceSymbols, TargetSymbols
 
@@ -24,14 +28,25 @@ class ModelConfig(Settings):
     dropout: float = Field(default=0.0, ge=0, lt=1)
 
 
-class Architecture(nn.Module, ABC):
-    """A network that answers queries from a support, one colour after another.
+class TrainingEpisode(NamedTuple):
+    """What a network's own losses may learn from."""
 
-    A subclass gives `make_batch` and `next_token_logits`. The rest is optional.
+    support: tuple[Example, ...]
+    queries: tuple[Example, ...]
+    parses: Mapping[Words, Node]
+    """Of each input, and of those that `free_steps` adds. Empty unless `learns_from_parse`."""
+
+
+class Architecture(nn.Module, ABC):
+    """A network that answers queries from a support.
+
+    A subclass gives `make_batch` and `next_token_logits`, which serves both training and decoding.
+    `losses` takes its place in the one, and `decode` in the other. The rest is optional.
     """
 
     Config: ClassVar[type[ModelConfig]] = ModelConfig
     takes_any_words: ClassVar[bool] = False
+    learns_from_parse: ClassVar[bool] = False
 
     def __init__(self, config: ModelConfig, vocabulary: Vocabulary) -> None:
         super().__init__()
@@ -52,7 +67,6 @@ class Architecture(nn.Module, ABC):
         """The work that does not depend on the answers, which decoding then does only once."""
         return batch
 
-    @abstractmethod
     def next_token_logits(
         self, encoded: Any, prefixes: Int[Tensor, "query step"]
     ) -> Float[Tensor, "query step symbol"]:
@@ -61,6 +75,26 @@ class Architecture(nn.Module, ABC):
         `prefixes` has a row for each query of each task, in order: `SOS`, colours, then `PAD`.
         Scores at `PAD` are ignored, and a query that decoding has finished is all `PAD`.
         """
+        raise UserError(
+            f"{type(self).__name__} does not answer token by token, so it has no scores for the "
+            "next token, which this needs. Use another architecture."
+        )
+
+    def make_training_batch(self, episodes: Sequence[TrainingEpisode]) -> Any:
+        """What `losses` needs, as CPU tensors. It uses no weights."""
+        raise NotImplementedError
+
+    def losses(self, batch: Any) -> dict[str, Float[Tensor, ""]]:
+        """Training minimises their sum, and logs each by its name."""
+        raise NotImplementedError
+
+    def decode(self, batch: Any, cap: int) -> list[Answer]:
+        """An answer of at most `cap` tokens for each query, from what `make_batch` gave."""
+        raise NotImplementedError
+
+    @classmethod
+    def defines(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(Architecture, method)
 
     def continue_decoding(
         self, encoded: Any, prefixes: Int[Tensor, "query step"], state: Any
@@ -76,9 +110,10 @@ class Architecture(nn.Module, ABC):
         """The activations that `mlc-inspect` may read and replace, by name, earliest first."""
         return {}
 
-    def forward(
-        self, batch: Any, prefixes: Int[Tensor, "query step"]
-    ) -> Float[Tensor, "query step symbol"]:
+    def forward(self, batch: Any, prefixes: Int[Tensor, "query step"] | None = None) -> Any:
+        """Without prefixes, its own losses: torch shares gradients only for calls of `forward`."""
+        if prefixes is None:
+            return self.losses(batch)
         return self.next_token_logits(self.encode(batch), prefixes)
 
     @property

@@ -3,13 +3,17 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from textwrap import shorten
 
 import torch
 from torch import Tensor
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.data.episodes import Episode
+from mlc_lab.learners.protocol import Answer
 from mlc_lab.models.architecture import Architecture
+
+_SMALL_CAP = 6
 
 
 @contextmanager
@@ -34,11 +38,62 @@ def check_contract(network: Architecture, episodes: Sequence[Episode]) -> None:
     half = len(first.support) // 2
     first = replace(first, support=first.support[:half], queries=first.queries[:3], tags=())
     second = replace(second, queries=second.queries[:4], tags=())
+    network.eval()
+    if network.defines("next_token_logits"):
+        _check_logits(network, first, second)
+    if network.defines("decode"):
+        _check_decoding(network, first, second)
+
+
+def check_losses(name: str, losses: object) -> None:
+    if not (
+        isinstance(losses, dict)
+        and all(isinstance(loss, Tensor) and loss.dim() == 0 for loss in losses.values())
+        and any(loss.requires_grad for loss in losses.values())
+    ):
+        raise UserError(
+            f"{name}.losses must return a dict from names to tensors of one number each, "
+            "and some must have a gradient."
+        )
+
+
+@torch.no_grad()
+def _check_decoding(network: Architecture, first: Episode, second: Episode) -> None:
+    name = type(network).__name__
+
+    def decode(*episodes: Episode) -> list[Answer]:
+        with blaming(f"{name}.make_batch"):
+            batch = network.make_batch([episode.task for episode in episodes])
+        with blaming(f"{name}.decode"):
+            answers: object = network.decode(batch, _SMALL_CAP)
+        return checked_answers(name, answers, sum(len(e.queries) for e in episodes), _SMALL_CAP)
+
+    if decode(first, second) != decode(first) + decode(second):
+        raise UserError(
+            f"{name} answers a task differently beside another task, so its answers would depend "
+            "on the batch size. Keep padding and randomness out of decode."
+        )
+
+
+def checked_answers(name: str, answers: object, count: int, cap: int) -> list[Answer]:
+    """One answer too few would shift all later ones to other queries."""
+    if not (
+        isinstance(answers, list)
+        and len(answers) == count
+        and all(isinstance(answer, Answer) and len(answer.words) <= cap for answer in answers)
+    ):
+        raise UserError(
+            f"{name}.decode must return a list with an Answer of at most {cap} tokens for each "
+            f"of the {count} queries, but returned {shorten(repr(answers), 100)}."
+        )
+    return [Answer(tuple(answer.words), answer.status) for answer in answers]
+
+
+def _check_logits(network: Architecture, first: Episode, second: Episode) -> None:
+    name = type(network).__name__
     outputs = [query.output for query in first.queries + second.queries]
     prefixes, _ = network.target.teacher_forcing(outputs)
     present = prefixes != network.target.pad
-
-    network.eval()
     logits = _logits(network, [first, second], prefixes)
     if not logits.requires_grad:
         raise UserError(f"{name}.next_token_logits has no gradient. It must use trainable weights.")

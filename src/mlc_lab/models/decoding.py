@@ -11,6 +11,7 @@ from mlc_lab.data.episodes import Episode, Task
 from mlc_lab.grammar.examples import Words
 from mlc_lab.learners.protocol import CAPPED, OK, Answer
 from mlc_lab.models.architecture import Architecture, to_device
+from mlc_lab.models.contract import checked_answers
 
 NOTHING = -1
 """Stands after the last symbol of a sample. A network may well emit `PAD`."""
@@ -29,8 +30,11 @@ class Decoded(NamedTuple):
 def greedy(network: Architecture, tasks: Sequence[Task], cap: int) -> list[Answer]:
     """An answer for each query of each task."""
     target, device = network.target, network.device
-    encoded = network.encode(to_device(network.make_batch(tasks), device))
+    batch = to_device(network.make_batch(tasks), device)
     count = sum(len(task.queries) for task in tasks)
+    if network.defines("decode"):
+        return checked_answers(type(network).__name__, network.decode(batch, cap), count, cap)
+    encoded = network.encode(batch)
     emitted = torch.full((count, 1), target.start, device=device)
     going = torch.ones(count, 1, dtype=torch.bool, device=device)
     # One step more than the cap, to see whether an answer of just that length ends there.

@@ -13,14 +13,13 @@ from torch import Tensor, nn
 
 from mlc_lab.data.episodes import Task
 from mlc_lab.data.vocabulary import Vocabulary
-from mlc_lab.grammar.examples import Words
 from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.attention import HookPoint, KeysValues, MultiHeadAttention, additive_mask
 from mlc_lab.models.packing import WIDTH_STEP, Packing
 from mlc_lab.models.sites import Site, attention_sites
-from mlc_lab.models.symbols import padded
+from mlc_lab.models.symbols import TargetSymbols, padded
 
-_SUPPORT_INPUT, _SUPPORT_OUTPUT, _QUERY_INPUT, _ANSWER = _SIDES = range(4)
+SUPPORT_INPUT, SUPPORT_OUTPUT, _QUERY_INPUT, _ANSWER = _SIDES = range(4)
 _PADDING = -1
 
 
@@ -118,25 +117,10 @@ class Relational(Architecture):
         self.readout = nn.Linear(config.width, self.target.size)
 
     def make_batch(self, tasks: Sequence[Task]) -> RelationalBatch:
-        supports, queries = [], []
-        for task in tasks:
-            numbers: dict[str, int] = {}
-            # A first token that every symbol may attend to, for when the support lacks its own.
-            tokens = [(self.target.end, _SUPPORT_OUTPUT, 0, 0, len(task.support))]
-            for index, pair in enumerate(task.support):
-                for side, ids in (
-                    (_SUPPORT_INPUT, self._number(pair.input, numbers)),
-                    (_SUPPORT_OUTPUT, self.target.ids(pair.output)),
-                ):
-                    tokens += [(id_, side, i, len(ids) - i, index) for i, id_ in enumerate(ids)]
-            supports.append(tuple(zip(*tokens, strict=True)))
-            queries += [self._number(query, numbers) for query in task.queries]
-        support = Tokens(*(padded(f, _PADDING, WIDTH_STEP) for f in zip(*supports, strict=True)))
-        task_of_query = torch.tensor([i for i, task in enumerate(tasks) for _ in task.queries])
-        return RelationalBatch(support, padded(queries, _PADDING), task_of_query)
+        return tokenise(tasks, self.target)
 
     def encode(self, batch: RelationalBatch) -> EncodedSupport:
-        x, masks = self._embed(batch.support), self._masks(batch.support, batch.support.symbol)
+        x, masks = self._embed(batch.support), attention_masks(batch.support, batch.support.symbol)
         per_layer = []
         for block in self.blocks:
             x, seen = block(x, *masks)
@@ -159,7 +143,7 @@ class Relational(Architecture):
             example=packing.query,
         )
         x = self._embed(tokens)
-        masks = self._masks(tokens, packing.remaining(encoded.batch.support.symbol))
+        masks = attention_masks(tokens, packing.remaining(encoded.batch.support.symbol))
         for block, support in zip(self.blocks, encoded.per_layer, strict=True):
             x, _ = block(x, *masks, KeysValues(*map(packing.remaining, support)))
         return packing.unpack(self.readout(self.final_norm(x)))[:, words.shape[1] :]
@@ -177,9 +161,6 @@ class Relational(Architecture):
                 sites[f"{name}.residual"] = Site(block.residual, layout)
         return sites
 
-    def _number(self, words: Words, numbers: dict[str, int]) -> list[int]:
-        return [numbers.setdefault(word, self._first_word + len(numbers)) for word in words]
-
     def _embed(self, tokens: Tokens) -> Tensor:
         # Clamping is what gives every word the same embedding.
         features = zip(self.embeddings, self._sizes, tokens[: len(self._sizes)], strict=True)
@@ -187,10 +168,37 @@ class Relational(Architecture):
         embedded: Tensor = self.embedded(torch.stack(parts).sum(0))
         return embedded
 
-    def _masks(self, tokens: Tokens, support_symbol: Tensor) -> tuple[Tensor, Tensor]:
-        order = torch.arange(tokens.symbol.shape[1], device=support_symbol.device)
-        is_known = (tokens.side[:, None] != _ANSWER) | (order <= order[:, None])
-        own_example = (tokens.example[:, None] == tokens.example[:, :, None]) & is_known
-        same_symbol = support_symbol[:, None] == tokens.symbol[:, :, None]
-        same_symbol[:, :, 0] = True
-        return additive_mask(own_example[:, None]), additive_mask(same_symbol[:, None])
+
+def tokenise(tasks: Sequence[Task], target: TargetSymbols) -> RelationalBatch:
+    supports, queries = [], []
+    for task in tasks:
+        numbers = {word: target.size + i for i, word in enumerate(words_of(task))}
+        # A first token that every symbol may attend to, for when the support lacks its own.
+        tokens = [(target.end, SUPPORT_OUTPUT, 0, 0, len(task.support))]
+        for index, pair in enumerate(task.support):
+            for side, ids in (
+                (SUPPORT_INPUT, [numbers[word] for word in pair.input]),
+                (SUPPORT_OUTPUT, target.ids(pair.output)),
+            ):
+                tokens += [(id_, side, i, len(ids) - i, index) for i, id_ in enumerate(ids)]
+        supports.append(tuple(zip(*tokens, strict=True)))
+        queries += [[numbers[word] for word in query] for query in task.queries]
+    support = Tokens(*(padded(f, _PADDING, WIDTH_STEP) for f in zip(*supports, strict=True)))
+    task_of_query = torch.tensor([i for i, task in enumerate(tasks) for _ in task.queries])
+    return RelationalBatch(support, padded(queries, _PADDING), task_of_query)
+
+
+def words_of(task: Task) -> list[str]:
+    """In the order in which they first appear, which is how a batch numbers them."""
+    inputs = (*(pair.input for pair in task.support), *task.queries)
+    return list(dict.fromkeys(word for words in inputs for word in words))
+
+
+def attention_masks(tokens: Tokens, support_symbol: Tensor) -> tuple[Tensor, Tensor]:
+    """For the heads within an example, and for those that follow a symbol into the support."""
+    order = torch.arange(tokens.symbol.shape[1], device=support_symbol.device)
+    is_known = (tokens.side[:, None] != _ANSWER) | (order <= order[:, None])
+    own_example = (tokens.example[:, None] == tokens.example[:, :, None]) & is_known
+    same_symbol = support_symbol[:, None] == tokens.symbol[:, :, None]
+    same_symbol[:, :, 0] = True
+    return additive_mask(own_example[:, None]), additive_mask(same_symbol[:, None])

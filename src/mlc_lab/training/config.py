@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Mapping
+from operator import not_
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, JsonValue, NonNegativeInt, model_validator
 
 from mlc_lab.base import paths
 from mlc_lab.base.settings import Settings
 from mlc_lab.data.datasets import BENCHMARK
 from mlc_lab.data.limits import MAX_EPISODES, MAX_TRAINING_BATCH
 
+SUPERVISED = "supervised"
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -75,6 +77,27 @@ class TrainConfig(Settings):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
     grpo: GRPOConfig | None = None
+    # Left out of the record at their defaults, so that runs begun without them can be resumed.
+    objective: str = Field(default=SUPERVISED, exclude_if=lambda name: name in (SUPERVISED, "grpo"))
+    objective_options: dict[str, JsonValue] = Field(default={}, exclude_if=not_)
+    free_steps: int = Field(default=0, ge=0, le=1000, exclude_if=not_)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _grpo_is_named_either_way(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        if values.get("objective") == "grpo":
+            return {**values, "grpo": values.get("grpo") or {}}
+        if values.get("grpo") is not None and "objective" in values:
+            raise ValueError(f"grpo holds settings, but the objective is {values['objective']}")
+        return values
+
+    @model_validator(mode="after")
+    def _has_no_unread_options(self) -> Self:
+        if self.objective_options and self.objective_name in (SUPERVISED, "grpo"):
+            raise ValueError(f"The objective {self.objective_name} takes no objective_options")
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -88,6 +111,10 @@ class TrainConfig(Settings):
         if self.grpo and self.use_dropout:
             raise ValueError("GRPO samples with dropout off. Set use_dropout to false")
         return self
+
+    @property
+    def objective_name(self) -> str:
+        return "grpo" if self.grpo else self.objective
 
     @property
     def steps_per_epoch(self) -> int:

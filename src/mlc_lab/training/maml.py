@@ -3,24 +3,28 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from math import exp
 from random import Random
 from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
+from pydantic import Field
+from rapidfuzz.distance import Levenshtein
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mlc_lab.base.randomness import stream
+from mlc_lab.base.settings import Settings
 from mlc_lab.data.episodes import Episode
 from mlc_lab.grammar.examples import Example
-from mlc_lab.training.objectives import NextTokenLoss, Objective, Supervised, Turn
+from mlc_lab.training.objectives import Objective, Turn
 
 
 class Batches(NamedTuple):
-    members: Supervised
-    neighbours: Supervised
+    members: Any
+    neighbours: Any
 
 
 class MetaLoss(Objective):
@@ -28,7 +32,7 @@ class MetaLoss(Objective):
 
     def __init__(
         self,
-        supervised: NextTokenLoss,
+        supervised: Objective,
         neighbour: Callable[[Example, Random], Example],
         inner_rate: float,
         seed: int,
@@ -61,6 +65,34 @@ class MetaLoss(Objective):
         }
         after = loss_of(lambda *x: functional_call(network, stepped, x), prepared.neighbours)
         return before + after
+
+
+class MetaOptions(Settings):
+    inner_rate: float = Field(default=1e-3, ge=0)
+    temperature: float = Field(default=1.0, gt=0)
+
+
+class MetaLossOnEpisodes(MetaLoss):
+    """Half of an episode's queries give the inner step, and their neighbours are among the rest."""
+
+    def __init__(self, supervised: Objective, options: MetaOptions, seed: int) -> None:
+        super().__init__(supervised, lambda query, _: query, options.inner_rate, seed)
+        self._temperature = options.temperature
+
+    def prepare(self, episodes: Sequence[Episode], turn: Turn) -> Batches:
+        rng = stream(self._seed, "neighbours", turn.step, turn.rank)
+        members, neighbours = [], []
+        for episode in episodes:
+            own, others = episode.queries[::2], episode.queries[1::2] or episode.queries
+            near = tuple(self._near(query, others, rng) for query in own)
+            members.append(replace(episode, queries=own, tags=()))
+            neighbours.append(replace(episode, queries=near, tags=()))
+        return Batches(*(self._supervised.prepare(group, turn) for group in (members, neighbours)))
+
+    def _near(self, query: Example, others: Sequence[Example], rng: Random) -> Example:
+        distances = [Levenshtein.distance(query.input, other.input) for other in others]
+        weights = [exp((min(distances) - d) / self._temperature) for d in distances]
+        return rng.choices(others, weights)[0]
 
 
 @contextmanager

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jaxtyping import Float, Int
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from mlc_lab.data.episodes import Episode, Task
 from mlc_lab.models.architecture import Architecture
+from mlc_lab.training.config import TrainConfig
 
 
 class Turn(NamedTuple):
@@ -26,7 +27,7 @@ class Objective(ABC):
         """One process's share of a step's episodes, as CPU tensors. It may run in a worker."""
 
     @abstractmethod
-    def loss(self, network: nn.Module, prepared: Any) -> Float[Tensor, ""]:
+    def loss(self, network: Any, prepared: Any) -> Float[Tensor, ""]:
         """A mean over the tokens, or whatever else `weight` counts."""
 
     def weight(self, prepared: Any) -> float:
@@ -42,6 +43,20 @@ class Objective(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027 (most have no state)
         pass
+
+
+class Setup(NamedTuple):
+    """What an objective is made from: `mlc-train` calls `YourObjective(setup)`."""
+
+    network: Architecture
+    """Before its first step."""
+    encoder: Architecture
+    """A copy that stays on the CPU, for workers to make batches with."""
+    supervised: Objective
+    """The architecture's own losses if it has any, and else the next token's."""
+    config: TrainConfig
+    seed: int
+    primitives: frozenset[str] | None = None
 
 
 class Supervised(NamedTuple):

@@ -19,11 +19,11 @@ from mlc_lab.models import registry
 from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.checkpoints import Checkpoint, load_weights, read_checkpoint
 from mlc_lab.models.contract import blaming
+from mlc_lab.training import objective_names
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus
-from mlc_lab.training.grpo import PolicyLoss
-from mlc_lab.training.objectives import NextTokenLoss, Objective
-from mlc_lab.training.rewards import Reward
+from mlc_lab.training.objectives import NextTokenLoss, Objective, Setup
+from mlc_lab.training.own_losses import OwnLosses
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Plan:
     parent: Parent | None = None
     corpus: Corpus | None = None
     """What a study made in memory, in place of the dataset."""
-    wrap_loss: Callable[[NextTokenLoss], Objective] | None = None
+    wrap_loss: Callable[[Any], Objective] | None = None
 
     def identity(self) -> dict[str, Any]:
         """What may not change between a stop and `--resume`. The data may move, but not change."""
@@ -76,11 +76,17 @@ class Plan:
         return network, train.plant_heads and network.plant_heads(carry_tokens=train.carry_tokens)
 
     def objective(self, start: Architecture, corpus: Corpus) -> Objective:
-        # A copy that stays on the CPU, for workers to make batches with.
-        supervised = NextTokenLoss(copy.deepcopy(start), share_support=self.train.share_support)
-        if grpo := self.train.grpo:
-            return PolicyLoss(start, supervised, grpo, Reward(grpo.reward, corpus.primitives))
-        return self.wrap_loss(supervised) if self.wrap_loss else supervised
+        encoder, train = copy.deepcopy(start), self.train
+        supervised: Objective
+        if start.defines("losses"):
+            supervised = OwnLosses(encoder, train.free_steps, self.seed)
+        else:
+            supervised = NextTokenLoss(encoder, share_support=train.share_support)
+        if self.wrap_loss and not train.grpo:
+            return self.wrap_loss(supervised)
+        make = objective_names.look_up(train.objective_name)
+        with blaming(f"{train.objective_name}(setup)"):
+            return make(Setup(start, encoder, supervised, train, self.seed, corpus.primitives))
 
 
 def make_plan(
@@ -92,6 +98,7 @@ def make_plan(
     additional_context: bool | None = None,
     seed: int = 0,
     init_from: str | None = None,
+    objective: str | None = None,
 ) -> Plan:
     """What is left out comes from the parent checkpoint, or else from the usual config files."""
     parent = None
@@ -105,10 +112,9 @@ def make_plan(
         _check_same_architecture(parent, model_name)
     model = _model_values(entry, model_config_file, parent)
     train = read_settings(TrainConfig, train_config_file or entry.train_config_file)
-    if train.grpo and not parent:
-        raise UserError(
-            "GRPO tunes a network that already gives some right answers. Name one with --init-from."
-        )
+    if objective:
+        train = validate(TrainConfig, train.model_dump() | {"objective": objective}, "--objective")
+    _check_recipe_fits(train, entry.architecture, parent)
     if additional_context is not None:
         model["additional_context"] = additional_context
     if not train.use_dropout:
@@ -116,6 +122,24 @@ def make_plan(
     dataset = read_settings(DatasetConfig, dataset_config_file)
     config = validate(entry.architecture.Config, model, "The model config")
     return Plan(model_name, entry.architecture, config, train, dataset, seed, parent)
+
+
+def _check_recipe_fits(train: TrainConfig, kind: type[Architecture], parent: Parent | None) -> None:
+    objective_names.look_up(train.objective_name)
+    if train.grpo and not kind.defines("next_token_logits"):
+        raise UserError(
+            f"GRPO samples answers token by token, which {kind.__name__} does not do. "
+            "Choose another objective or architecture."
+        )
+    if train.grpo and not parent:
+        raise UserError(
+            "GRPO tunes a network that already gives some right answers. Name one with --init-from."
+        )
+    if train.free_steps and not kind.learns_from_parse:
+        raise UserError(
+            f"free_steps adds parses, and {kind.__name__} does not learn from the parse. "
+            "Leave it out of the training config."
+        )
 
 
 def _model_values(entry: registry.Entry, file: str | None, parent: Parent | None) -> dict[str, Any]:

@@ -1,0 +1,85 @@
+"""The calling that is built into the recursive network: each argument gets a step of its own."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from mlc_lab.grammar.examples import Words
+from mlc_lab.learners.protocol import CAPPED, OK, Answer
+
+NO_PROGRESS = "no_progress"
+"""A step handed its whole span on, asked for an argument that it had not tagged, or wrote nothing."""
+
+
+class Span(NamedTuple):
+    task: int
+    words: tuple[int, ...]
+    """By their numbers in the task."""
+
+
+class Step(NamedTuple):
+    tags: tuple[int, ...]
+    """For each word, the argument that it belongs to, counted from 1, or else 0."""
+    template: tuple[int | str, ...]
+    """Arguments by their numbers, and colours."""
+
+    def argument(self, span: Span, number: int) -> Span:
+        words = (word for word, tag in zip(span.words, self.tags, strict=True) if tag == number)
+        return Span(span.task, tuple(words))
+
+    def calls(self, span: Span) -> dict[int, Span] | None:
+        """The arguments that the template asks for. None unless each is a proper part."""
+        called = {n: self.argument(span, n) for n in self.template if isinstance(n, int)}
+        are_parts = all(0 < len(part.words) < len(span.words) for part in called.values())
+        return called if self.template and are_parts else None
+
+
+Steps: TypeAlias = Mapping[Span, Step]
+
+
+def take_steps(spans: Sequence[Span], step: Callable[[Sequence[Span]], list[Step]]) -> Steps:
+    """The first call of `step` gets just these spans. It ends, since arguments are shorter."""
+    steps: dict[Span, Step] = {}
+    while spans:
+        steps.update(zip(spans, step(spans), strict=True))
+        called = (part for span in spans for part in (steps[span].calls(span) or {}).values())
+        spans = [part for part in dict.fromkeys(called) if part not in steps]
+    return steps
+
+
+def answers_from(steps: Steps, cap: int) -> dict[Span, Answer]:
+    """Each span's template, filled with the answers to its arguments."""
+    answers: dict[Span, Answer] = {}
+    for span in sorted(steps, key=lambda span: len(span.words)):
+        called = steps[span].calls(span)
+        if called is None or any(answers[p].status == NO_PROGRESS for p in called.values()):
+            answers[span] = Answer((), NO_PROGRESS)
+            continue
+        words: Words = ()
+        for slot in steps[span].template:
+            words += answers[called[slot]].words if isinstance(slot, int) else (slot,)
+        is_cut = len(words) > cap or any(answers[p].status == CAPPED for p in called.values())
+        answers[span] = Answer(words[:cap], CAPPED if is_cut else OK)
+    return answers
+
+
+def describe(span: Span, steps: Steps, names: Sequence[str], cap: int) -> list[str]:
+    """A line for each step behind a span's answer, with its arguments' steps indented below it."""
+    answers = answers_from(steps, cap)
+
+    def text(part: Span) -> str:
+        return " ".join(names[word] for word in part.words)
+
+    def lines(part: Span, depth: int) -> Iterator[str]:
+        step, answer = steps[part], answers[part]
+        slots = (
+            f"[{text(step.argument(part, s))}]" if isinstance(s, int) else s for s in step.template
+        )
+        called = step.calls(part)
+        result = " ".join(answer.words) if answer.status == OK else f"({answer.status})"
+        yield " ".join(
+            ["  " * depth + text(part), "->", *slots, *([] if called == {} else ["=", result])]
+        )
+        for argument in dict.fromkeys((called or {}).values()):
+            yield from lines(argument, depth + 1)
+
+    return list(lines(span, 0))
