@@ -35,7 +35,7 @@ from mlc_lab.evidence.scoring import as_seen_by
 from mlc_lab.evidence.tables import Row, as_csv
 from mlc_lab.experiments.running import Options, Run, check_count
 from mlc_lab.grammar.examples import Example, Words
-from mlc_lab.learners.protocol import OK, UNASKED, Answer, GivesProbabilities
+from mlc_lab.learners.protocol import OK, UNASKED, Answer, gives_probabilities
 from mlc_lab.loading.entrants import Models
 
 EXPERIMENT = "human"
@@ -121,7 +121,7 @@ def _add_learner(
         fmean(int(row["correct"]) for row in rows[i :: len(queries)]) for i in range(len(queries))
     ]
     sampled = None
-    if isinstance(entrant.learner, GivesProbabilities):
+    if gives_probabilities(entrant.learner):
         chances = _chances(entrant, rows, names, queries)
         sampled = [fmean(prod(naming[i]) for naming in chances) for i in range(len(queries))]
     tables["items"].extend(_item_rows(entrant.label, by_item, sampled))
@@ -149,7 +149,7 @@ def _chances(
     """For each naming and pair, the learner's chance of each symbol of the output."""
     asking = replace(few_shot_episode(), queries=tuple(pairs))
     shown = [given for _, given in as_shown_to(entrant, [asking.rename(*n) for n in names])]
-    if isinstance(learner := entrant.learner, GivesProbabilities):
+    if gives_probabilities(learner := entrant.learner):
         outputs = [pair.output for episode in shown for pair in episode.queries]
         flat = learner.symbol_probabilities([episode.task for episode in shown], outputs)
         return [flat[start : start + len(pairs)] for start in range(0, len(flat), len(pairs))]

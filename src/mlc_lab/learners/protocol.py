@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeGuard, runtime_checkable
 
 from mlc_lab.data.episodes import Episode, Task
 from mlc_lab.grammar.examples import Example, Words
@@ -62,6 +62,11 @@ class GivesProbabilities(Protocol):
     def symbol_probabilities(
         self, tasks: Sequence[Task], outputs: Sequence[Words]
     ) -> list[list[float]]: ...
+
+
+def gives_probabilities(learner: object) -> TypeGuard[GivesProbabilities]:
+    """One that has the method may still say no, as a network with its own decoding does."""
+    return isinstance(learner, GivesProbabilities) and getattr(learner, "has_probabilities", True)
 
 
 @runtime_checkable

@@ -5,13 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.data.episodes import Episode
+from mlc_lab.data.episodes import Episode, Task
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.grammar.examples import Words
-from mlc_lab.learners.protocol import CAPPED, NoAnswer
+from mlc_lab.learners.protocol import CAPPED, OK, NoAnswer
 from mlc_lab.loading.entrants import load_entrants
 from mlc_lab.mechanism.passes import Batch, Edit, sites_of
 from mlc_lab.mechanism.tokens import Case, Token
@@ -77,17 +78,34 @@ class Inspector:
         """The greedy answer. Each replacement is called at every step, with the tokens so far."""
         case, target = self._case(episode, query), self.network.target
         answer: Words = ()
-        for _ in range(Condition("", "").cap_for([episode]) + 1):
-            batch = Batch(self.network, [case], [answer])
+        cap = Condition("", "").cap_for([episode])
+        for _ in range(cap + 1):
+            batch = Batch(self.network, [case], [answer], cap)
             edits: dict[str, Edit] = {
                 name: partial(_replaced, batch, name, change)
                 for name, change in (replace or {}).items()
             }
-            symbol = int(batch.run(edits).logits[0, len(answer)].argmax())
+            outcome = batch.run(edits)
+            for own in outcome.decoded:
+                return own.words if own.status == OK else NoAnswer(own.status)
+            symbol = int(outcome.logits[0, len(answer)].argmax())
             if symbol >= target.start:
                 return answer if symbol == target.end else NoAnswer("special_token")
             answer += (target.names[symbol],)
         return NoAnswer(CAPPED)
+
+    def steps(self, episode: Episode, query: int = 0) -> str:
+        """The steps behind the answer, from a network that can tell them."""
+        case, network = self._case(episode, query), self.network
+        if not network.defines("explain"):
+            raise UserError(
+                f"{type(network).__name__} takes no steps that it could show. "
+                "Use a network such as recursive."
+            )
+        task = Task(case.episode.support, (case.query.input,))
+        with torch.no_grad():
+            (lines,) = network.explain(task, Condition("", "").cap_for([episode]))
+        return lines
 
     def _case(self, episode: Episode, query: int) -> Case:
         if query not in range(len(episode.queries)):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -12,11 +13,12 @@ from torch import Tensor
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.data.episodes import Task
 from mlc_lab.grammar.examples import Words
+from mlc_lab.learners.protocol import OK, Answer
 from mlc_lab.mechanism.tokens import Alignment, Case, Token
 from mlc_lab.models.architecture import Architecture, to_device
-from mlc_lab.models.attention import HookPoint
+from mlc_lab.models.attention import HookPoint, additive_mask
 from mlc_lab.models.contract import blaming
-from mlc_lab.models.decoding import judge_steps
+from mlc_lab.models.decoding import decode_batch, judge_steps
 from mlc_lab.models.sites import SEGMENTS, Layout, Site
 
 Edit: TypeAlias = Callable[[Tensor], Tensor | None]
@@ -39,6 +41,11 @@ def sites_of(network: Architecture, kind: str | None = None) -> dict[str, Site]:
             raise UserError(f"{owner} must give a Site with a HookPoint for {name!r}.")
         if site.kind not in _AXES:
             raise UserError(f"{owner}: {name!r} has no known kind. {suggest(site.kind, _AXES)}")
+        if network.defines("decode") and "answer" in (*site.layout, *site.seen):
+            raise UserError(
+                f"{owner}: {name!r} lies along the answer, but a network with its own decoding is "
+                "never given one to read. Leave it out."
+            )
         for layout in (site.layout, site.seen) if site.kind == "pattern" else (site.layout,):
             if isinstance(layout, str) or not layout or not SEGMENTS.keys() >= set(layout):
                 raise UserError(
@@ -54,6 +61,8 @@ class Outcome(NamedTuple):
     """Whether the likeliest symbol is the answer's next one. True past its end mark."""
     chance: list[float]
     """Of the whole answer."""
+    decoded: Sequence[Answer] = ()
+    """From a network with its own decoding, whose answer counts as certain."""
 
     @property
     def right(self) -> list[bool]:
@@ -65,14 +74,19 @@ class Batch:
     """Each case is a row. The decoder reads `answers`, which default to the targets."""
 
     def __init__(
-        self, network: Architecture, cases: Sequence[Case], answers: Sequence[Words] | None = None
+        self,
+        network: Architecture,
+        cases: Sequence[Case],
+        answers: Sequence[Words] | None = None,
+        cap: int | None = None,
     ) -> None:
-        self.network, self.cases, self.sites = network, cases, sites_of(network)
+        self.network, self.cases, self.sites = network.as_inspected(), cases, sites_of(network)
         answers = answers or [case.query.output for case in cases]
         self.alignments = [Alignment(*pair) for pair in zip(cases, answers, strict=True)]
         tasks = [Task(case.episode.support, (case.query.input,)) for case in cases]
         inputs = (network.make_batch(tasks), *network.target.teacher_forcing(answers))
         self._batch, self._prefixes, self._following = to_device(inputs, network.device)
+        self._cap = cap or max(map(len, answers)) + 1
         self._tokens: dict[Layout, list[list[Token]]] = {}
         self._unedited_encoding: Any = None
 
@@ -97,13 +111,31 @@ class Batch:
         waiting = dict(edits or {})
         for name in waiting.keys() - self.sites.keys():
             raise UserError(f"There is no activation {name!r}. {suggest(name, self.sites)}")
-        encoded = self._encode(waiting)
-        with self._hooks(waiting, list(waiting)):
-            logits = self.network.next_token_logits(encoded, self._prefixes)
+        network, decoded = self.network, []
+        if network.defines("decode"):
+            with self._hooks(waiting, list(waiting)):
+                decoded = decode_batch(network, self._batch, len(self.cases), self._cap)
+            logits = self._as_logits(decoded)
+        else:
+            encoded = self._encode(waiting)
+            with self._hooks(waiting, list(waiting)):
+                logits = network.next_token_logits(encoded, self._prefixes)
         for name in waiting:
-            raise UserError(f"The network never passed {name!r} through its HookPoint. Call it.")
-        chosen, steps_right = judge_steps(logits, self._following, self.network.target.pad)
-        return Outcome(logits, steps_right, chosen.sum(1).exp().tolist())
+            how = "" if self.sites[name].call is None else " as often as its Site says"
+            raise UserError(
+                f"The network never passed {name!r} through its HookPoint{how}. Call it."
+            )
+        chosen, steps_right = judge_steps(logits, self._following, network.target.pad)
+        return Outcome(logits, steps_right, chosen.sum(1).exp().tolist(), decoded)
+
+    def _as_logits(self, decoded: Sequence[Answer]) -> Float[Tensor, "row step symbol"]:
+        """Only an answer that ended has the end mark."""
+        target, steps = self.network.target, self._following.shape[1]
+        rows = [[*target.ids(a.words), *[target.end] * (a.status == OK)] for a in decoded]
+        symbols = torch.tensor([(row + [target.pad] * steps)[:steps] for row in rows])
+        return additive_mask(symbols[..., None] == torch.arange(target.size)).to(
+            self.network.device
+        )
 
     def _encode(self, waiting: dict[str, Edit]) -> Any:
         """`encode` never sees the answer, so edits that need one can share its work."""
@@ -117,12 +149,15 @@ class Batch:
     @contextmanager
     def _hooks(self, waiting: dict[str, Edit], names: Sequence[str]) -> Iterator[None]:
         """Each edit leaves `waiting` as it is made."""
+        calls = {name: count() for name in names}
 
         def hook(name: str, _point: object, _inputs: object, activation: Tensor) -> Tensor | None:
+            if self.sites[name].call not in (None, next(calls[name])):
+                return None
             if name not in waiting:
                 raise UserError(
-                    f"The network passed {name!r} through its HookPoint twice. Stack its steps "
-                    "and call it once, or give each use a HookPoint of its own."
+                    f"The network passed {name!r} through its HookPoint twice. Say which time its "
+                    "Site stands for, as in Site(..., call=0)."
                 )
             self._check_shape(name, activation)
             return waiting.pop(name)(activation)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from jaxtyping import Float, Int
@@ -92,6 +92,10 @@ class Architecture(nn.Module, ABC):
         """An answer of at most `cap` tokens for each query, from what `make_batch` gave."""
         raise NotImplementedError
 
+    def explain(self, task: Task, cap: int) -> list[str]:
+        """For each query, the steps behind its answer, as text for people."""
+        raise NotImplementedError
+
     @classmethod
     def defines(cls, method: str) -> bool:
         return getattr(cls, method) is not getattr(Architecture, method)
@@ -109,6 +113,10 @@ class Architecture(nn.Module, ABC):
     def sites(self) -> dict[str, Site]:
         """The activations that `mlc-inspect` may read and replace, by name, earliest first."""
         return {}
+
+    def as_inspected(self) -> Self:
+        """The network whose activations are analysed, if its decoding must be simpler for that."""
+        return self
 
     def forward(self, batch: Any, prefixes: Int[Tensor, "query step"] | None = None) -> Any:
         """Without prefixes, its own losses: torch shares gradients only for calls of `forward`."""

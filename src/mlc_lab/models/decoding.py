@@ -33,7 +33,7 @@ def greedy(network: Architecture, tasks: Sequence[Task], cap: int) -> list[Answe
     batch = to_device(network.make_batch(tasks), device)
     count = sum(len(task.queries) for task in tasks)
     if network.defines("decode"):
-        return checked_answers(type(network).__name__, network.decode(batch, cap), count, cap)
+        return decode_batch(network, batch, count, cap)
     encoded = network.encode(batch)
     emitted = torch.full((count, 1), target.start, device=device)
     going = torch.ones(count, 1, dtype=torch.bool, device=device)
@@ -46,6 +46,11 @@ def greedy(network: Architecture, tasks: Sequence[Task], cap: int) -> list[Answe
         if not going.any():
             break
     return [_read(network, row, cap) for row in emitted[:, 1:].tolist()]
+
+
+def decode_batch(network: Architecture, batch: Any, count: int, cap: int) -> list[Answer]:
+    """By the network's own decoding."""
+    return checked_answers(type(network).__name__, network.decode(batch, cap), count, cap)
 
 
 @torch.no_grad()
@@ -113,7 +118,12 @@ def chances_of(
     """Whether greedy decoding gives each output, and the chance that a sample does.
 
     One pass tells both: greedy decoding gives an output if each of its symbols scores highest.
+    A network's own decoding has no chances, so its answer counts as certain.
     """
+    if network.defines("decode"):
+        answers = greedy(network, tasks, max(map(len, outputs)))
+        right = map(Answer.is_right, answers, outputs)
+        return [(is_right, float(is_right)) for is_right in right]
     chosen, is_highest = _teacher_forced(network, tasks, outputs)
     return list(
         zip(is_highest.all(1).tolist(), chosen.cpu().double().sum(1).exp().tolist(), strict=True)

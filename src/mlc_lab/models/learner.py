@@ -23,6 +23,7 @@ class NetworkLearner:
     def __init__(self, network: Architecture, batch_size: int = DEFAULT_BATCH_SIZE) -> None:
         self.network = network.eval()
         self.batch_size = batch_size
+        self.has_probabilities = not network.defines("decode")
 
     def respell(self, episode: Episode, owner: str) -> Episode:
         check_source(episode, owner)

@@ -7,7 +7,9 @@ from mlc_lab.grammar.examples import Words
 from mlc_lab.learners.protocol import CAPPED, OK, Answer
 
 NO_PROGRESS = "no_progress"
-"""A step handed its whole span on, asked for an argument that it had not tagged, or wrote nothing."""
+"""A step handed its whole span on, asked for an argument with no words, or wrote nothing."""
+Template: TypeAlias = tuple[int | str, ...]
+"""Arguments by their numbers, and colours."""
 
 
 class Span(NamedTuple):
@@ -19,8 +21,7 @@ class Span(NamedTuple):
 class Step(NamedTuple):
     tags: tuple[int, ...]
     """For each word, the argument that it belongs to, counted from 1, or else 0."""
-    template: tuple[int | str, ...]
-    """Arguments by their numbers, and colours."""
+    template: Template
 
     def argument(self, span: Span, number: int) -> Span:
         words = (word for word, tag in zip(span.words, self.tags, strict=True) if tag == number)

@@ -4,23 +4,25 @@ It reads the support into a vector and a template for each word. A step points a
 rule applies outermost in a span, and tags the other words with their arguments.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple
+from functools import cache, partial
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
 from mlc_lab.data.episodes import Task
 from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.grammar.examples import Words
 from mlc_lab.learners.protocol import Answer
 from mlc_lab.models import recursion
-from mlc_lab.models.architecture import Architecture, TrainingEpisode
-from mlc_lab.models.attention import HookPoint, MultiHeadAttention, additive_mask
+from mlc_lab.models.architecture import Architecture, TrainingEpisode, to_device
+from mlc_lab.models.attention import additive_mask
 from mlc_lab.models.parse_targets import (
     IGNORED,
     INSIDE,
@@ -34,47 +36,40 @@ from mlc_lab.models.parse_targets import (
     split_of,
     steps_of,
 )
-from mlc_lab.models.recursion import Span, Step
+from mlc_lab.models.readings import Reading, best_readings
+from mlc_lab.models.recursion import Span, Step, Template
+from mlc_lab.models.recursive_layers import (
+    PADDING,
+    Reader,
+    RecursiveConfig,
+    StepBlock,
+    Stepper,
+    Supports,
+    SupportStates,
+)
 from mlc_lab.models.relational import (
     SUPPORT_INPUT,
     SUPPORT_OUTPUT,
     Block,
-    RelationalConfig,
-    Tokens,
-    attention_masks,
     tokenise,
     words_of,
 )
+from mlc_lab.models.sites import Site, attention_sites
 from mlc_lab.models.symbols import padded
 
-_PADDING = -1
-_FARTHEST_NEIGHBOUR = 2
-_FARTHEST_FROM_HEAD = 3
 # Spans up to this length go through a step apart from the longer ones, to spare padding.
 _SHORT_SPAN = 4
-
-
-class RecursiveConfig(RelationalConfig):
-    positions: int = Field(default=8, ge=2)
-    step_width: int = Field(default=64, ge=4, multiple_of=4)
-    step_layers: int = Field(default=2, ge=1)
-    step_positions: int = Field(default=4, ge=1)
-    """Words farther from an end of their span share the last embedding, which hides its length."""
-    hint_weight: float = Field(default=1.0, ge=0)
-    """Of the losses on the support's own tokens."""
-
-
-class Supports(NamedTuple):
-    tokens: Tokens
-    uses: Bool[Tensor, "task word token"]
-    """Where each word stands."""
-    pairs: Int[Tensor, "2 pair"]
-    """Each word with each token of its example, as places among all the batch's tokens."""
+# The temperatures at which further readings are sampled.
+_ROLE_NOISE, _USE_NOISE, _HEAD_NOISE = 1.0, 2.0, 2.0
+_NOISE_KEYS = 8191
+_RULED_OUT = -1e8
 
 
 class RecursiveBatch(NamedTuple):
     supports: Supports
     queries: list[Span]
+    examples: list[list[tuple[tuple[int, ...], Words]]]
+    """Each task's support, with the words by their numbers."""
 
 
 class TaughtSteps(NamedTuple):
@@ -90,137 +85,6 @@ class TrainingBatch(NamedTuple):
     roles: Int[Tensor, " pair"]
     steps: list[TaughtSteps]
     concatenations: Int[Tensor, "template slot"]
-
-
-class Reading(NamedTuple):
-    per_layer: list[Float[Tensor, "task token width"]]
-    vectors: Float[Tensor, "task word step_width"]
-    roles: Float[Tensor, "pair role"]
-    choices: Float[Tensor, "task word token"]
-    """The log-probability of copying a word's template from each of its uses."""
-
-
-class Reader(nn.Module):
-    """The relational blocks, with each token's two neighbours mixed in before every block."""
-
-    def __init__(self, config: RecursiveConfig, symbols: int) -> None:
-        super().__init__()
-        width = config.width
-        self._sizes = (symbols + 1, 2, config.positions, config.positions + 1)
-        self.embeddings = nn.ModuleList(nn.Embedding(size, width) for size in self._sizes)
-        for weight in self.embeddings.parameters():
-            nn.init.normal_(weight, std=0.5)
-        self.embedded = HookPoint()
-        self.neighbours = nn.Parameter(0.1 * torch.randn(config.layers, 2, width))
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.norm = nn.LayerNorm(width)
-        self.as_word, self.as_token = nn.Linear(width, width), nn.Linear(width, width)
-        self.role, self.choice = nn.Linear(width, ROLES), nn.Linear(width, 1)
-        self.vector = _feedforward(width, config.step_width)
-
-    def forward(self, supports: Supports) -> Reading:
-        tokens, uses = supports.tokens, supports.uses
-        # Clamping is what gives every word the same embedding.
-        features = zip(self.embeddings, self._sizes, tokens[: len(self._sizes)], strict=True)
-        x = self.embedded(sum(e(ids.clamp(0, size - 1)) for e, size, ids in features))
-        masks = attention_masks(tokens, tokens.symbol)
-        has_left, has_right = (tokens.from_start > 0)[..., None], (tokens.from_end > 1)[..., None]
-        per_layer = []
-        for block, (left, right) in zip(self.blocks, self.neighbours, strict=True):
-            x = x.addcmul(x.roll(1, 1) * has_left, left).addcmul(x.roll(-1, 1) * has_right, right)
-            x, _ = block(x, *masks)
-            per_layer.append(x)
-        x = self.norm(x)
-        word, token = (
-            project(x).flatten(0, 1).index_select(0, places)
-            for project, places in zip((self.as_word, self.as_token), supports.pairs, strict=True)
-        )
-        roles = self.role(functional.gelu(word + token)).float().log_softmax(-1)
-        choices = (self.choice(x).mT.float() + additive_mask(uses)).log_softmax(-1)
-        means = (uses / uses.sum(-1, keepdim=True).clamp(min=1)) @ x
-        return Reading(per_layer, self.vector(means), roles, choices)
-
-
-class StepBlock(nn.Module):
-    """Attention that knows how far off a word is, up to two places, and whether it is the same."""
-
-    def __init__(self, width: int, dropout: float) -> None:
-        super().__init__()
-        self.norm = nn.LayerNorm(width)
-        self.attention = MultiHeadAttention(width, 4, dropout)
-        bias = torch.zeros(4, 2, 2 * _FARTHEST_NEIGHBOUR + 1)
-        # One head starts by looking left, and one by looking right.
-        bias[0, :, _FARTHEST_NEIGHBOUR + 1 :] = bias[1, :, :_FARTHEST_NEIGHBOUR] = -1
-        self.bias = nn.Parameter(bias)
-        self.feedforward = nn.Sequential(nn.LayerNorm(width), _feedforward(width, width))
-        self.residual = HookPoint()
-
-    def forward(
-        self,
-        x: Float[Tensor, "span token width"],
-        relations: Float[Tensor, "span token token relation"],
-        mask: Float[Tensor, "span 1 1 token"],
-    ) -> Float[Tensor, "span token width"]:
-        # Scaled up, as Adam moves each number by about its rate, and these have far to go.
-        bias = (relations @ (5 * self.bias.flatten(1).T)).permute(0, 3, 1, 2)
-        normed = self.norm(x)
-        x = x + self.attention(normed, self.attention.project(normed), bias + mask)
-        residual: Tensor = self.residual(x + self.feedforward(x))
-        return residual
-
-
-class Stepper(nn.Module):
-    """Reads a mark and then a span's words. Pointing at the mark means concatenation."""
-
-    def __init__(self, config: RecursiveConfig) -> None:
-        super().__init__()
-        width, self._last = config.step_width, config.step_positions
-        self.from_start, self.from_end = (nn.Embedding(self._last + 1, width) for _ in range(2))
-        self.from_head = nn.Embedding(2 * _FARTHEST_FROM_HEAD + 1, width)
-        for embedding in (self.from_start, self.from_end, self.from_head):
-            nn.init.normal_(embedding.weight, std=0.5)
-        self.embedded = HookPoint()
-        self.blocks = nn.ModuleList(
-            StepBlock(width, config.dropout) for _ in range(config.step_layers)
-        )
-        self.norm = nn.LayerNorm(width)
-        self.pointer = nn.Linear(width, 1)
-        self.as_word, self.as_head = nn.Linear(width, width), nn.Linear(width, width)
-        self.tag = nn.Linear(width, MOST_ARGUMENTS + 1)
-
-    def forward(
-        self,
-        vectors: Float[Tensor, "task known width"],
-        task: Int[Tensor, " span"],
-        words: Int[Tensor, "span word"],
-    ) -> tuple[Float[Tensor, "span token width"], Float[Tensor, "span token"]]:
-        """The states, and each token's score for being the head."""
-        places = (task[:, None] * vectors.shape[1] + words.clamp(min=0)).flatten()
-        x = vectors.flatten(0, 1).index_select(0, places).unflatten(0, words.shape)
-        x, words = functional.pad(x, (0, 0, 1, 0)), functional.pad(words, (1, 0), value=-2)
-        at, present = torch.arange(words.shape[1], device=words.device), words != _PADDING
-        from_end = (present.sum(1, keepdim=True) - at) * (at > 0)
-        x = x + self.from_start(at.clamp(max=self._last))
-        x = self.embedded(x + self.from_end(from_end.clamp(0, self._last)))
-        distances = 2 * _FARTHEST_NEIGHBOUR + 1
-        distance = (at - at[:, None] + _FARTHEST_NEIGHBOUR).clamp(0, distances - 1)
-        relation = distance + distances * (words[:, None] == words[:, :, None])
-        relations = (relation[..., None] == torch.arange(2 * distances, device=at.device)).float()
-        mask = additive_mask(present)
-        for block in self.blocks:
-            x = block(x, relations, mask[:, None, None])
-        x = self.norm(x)
-        return x, self.pointer(x)[..., 0].float() + mask
-
-    def tags(
-        self, states: Float[Tensor, "span token width"], head: Int[Tensor, " span"]
-    ) -> Float[Tensor, "span word tag"]:
-        at = torch.arange(1, states.shape[1], device=head.device)
-        offset = (at - head[:, None]).clamp(-_FARTHEST_FROM_HEAD, _FARTHEST_FROM_HEAD)
-        at_head = states.take_along_dim(head[:, None, None], 1)
-        x = self.as_word(states[:, 1:]) + self.as_head(at_head)
-        scores: Tensor = self.tag(functional.gelu(x + self.from_head(offset + _FARTHEST_FROM_HEAD)))
-        return scores.float()
 
 
 class Recursive(Architecture):
@@ -240,11 +104,12 @@ class Recursive(Architecture):
         )
 
     def make_batch(self, tasks: Sequence[Task]) -> RecursiveBatch:
-        spans = []
+        spans, examples = [], []
         for index, task in enumerate(tasks):
             number = words_of(task).index
             spans += [Span(index, tuple(map(number, query))) for query in task.queries]
-        return RecursiveBatch(self._supports(tasks), spans)
+            examples.append([(tuple(map(number, i)), o) for i, o in task.support])
+        return RecursiveBatch(self._supports(tasks), spans, examples)
 
     def make_training_batch(self, episodes: Sequence[TrainingEpisode]) -> TrainingBatch:
         tasks = [Task(episode.support, ()) for episode in episodes]
@@ -261,7 +126,7 @@ class Recursive(Architecture):
         steps = [
             TaughtSteps(
                 torch.tensor(task),
-                padded(words, _PADDING),
+                padded(words, PADDING),
                 torch.tensor(head),
                 padded(tags, IGNORED),
             )
@@ -278,25 +143,24 @@ class Recursive(Architecture):
         )
 
     def losses(self, batch: TrainingBatch) -> dict[str, Float[Tensor, ""]]:
-        reading: Reading = self.reader(batch.supports)
+        read: SupportStates = self.reader(batch.supports)
         splits = torch.zeros((), device=self.device)
         for steps in batch.steps:
-            states, pointer = self.stepper(reading.vectors, steps.task, steps.words)
+            states, pointer = self.stepper(read.vectors, steps.task, steps.words)
             splits = splits + _summed_loss(pointer, steps.head)
             splits = splits + _summed_loss(self.stepper.tags(states, steps.head), steps.tags)
         joined = self.concatenation.expand(len(batch.concatenations), -1, -1)
-        layers = len(reading.per_layer)
-        colours = self.colour_hint(reading.per_layer[(layers - 1) // 3])
-        arguments = self.argument_hint(reading.per_layer[(2 * layers - 1) // 3])
+        layers = len(read.per_layer)
+        colours = self.colour_hint(read.per_layer[(layers - 1) // 3])
+        arguments = self.argument_hint(read.per_layer[(2 * layers - 1) // 3])
         hints = (
             _mean_loss(colours, batch.hints.colour)
             + 2 * _mean_loss(arguments, batch.hints.argument)
-            + 3 * _mean_loss(reading.roles, batch.roles)
+            + 3 * _mean_loss(read.roles, batch.roles)
         )
         return {
             "split_loss": 2 * splits / max(1, sum(len(steps.head) for steps in batch.steps)),
-            "template_loss": _template_loss(reading, batch)
-            + _mean_loss(joined, batch.concatenations),
+            "template_loss": _template_loss(read, batch) + _mean_loss(joined, batch.concatenations),
             "hint_loss": self.config.hint_weight * hints,
         }
 
@@ -304,43 +168,105 @@ class Recursive(Architecture):
         answers = recursion.answers_from(self._take_steps(batch), cap)
         return [answers[span] for span in batch.queries]
 
+    def explain(self, task: Task, cap: int) -> list[str]:
+        batch = to_device(self.make_batch([task]), self.device)
+        steps, names = self._take_steps(batch), words_of(task)
+        return ["\n".join(recursion.describe(span, steps, names, cap)) for span in batch.queries]
+
+    def sites(self) -> dict[str, Site]:
+        """Only the outermost step lies along the query. For another, ask its span as a query."""
+        support, step = ("mark", "unmarked_support"), ("mark", "query")
+        sites = {"support.embedding": Site(self.reader.embedded, support)}
+        for index, block in enumerate(b for b in self.reader.blocks if isinstance(b, Block)):
+            name, own, same = f"support.{index}", block.within_example, block.same_symbol
+            sites |= attention_sites(f"{name}.example", own.attend, support, support)
+            sites |= attention_sites(f"{name}.symbol", same.attend, support, support)
+            sites[f"{name}.residual"] = Site(block.residual, support)
+        sites["first_step.embedding"] = Site(self.stepper.embedded, step, call=0)
+        for index, layer in enumerate(b for b in self.stepper.blocks if isinstance(b, StepBlock)):
+            name = f"first_step.{index}"
+            sites |= attention_sites(name, layer.attention.attend, step, step, call=0)
+            sites[f"{name}.residual"] = Site(layer.residual, step, call=0)
+        return sites
+
+    def as_inspected(self) -> Self:
+        """With one reading: a second would hide what a lesion did to the first."""
+        view = copy.copy(self)
+        view.config = self.config.model_copy(update={"readings": 1})
+        return view
+
     def _take_steps(self, batch: RecursiveBatch) -> recursion.Steps:
-        reading: Reading = self.reader(batch.supports)
-        templates = self._templates(reading, batch.supports)
-        return recursion.take_steps(batch.queries, partial(self._step, reading.vectors, templates))
+        read: SupportStates = self.reader(batch.supports)
+
+        def steps_under(readings: Sequence[Reading], spans: Sequence[Span]) -> recursion.Steps:
+            return recursion.take_steps(spans, partial(self._step, read.vectors, readings))
+
+        def count_wrong(readings: Sequence[Reading]) -> list[int]:
+            asked = [
+                [(Span(index, words), output) for words, output in batch.examples[reading.task]]
+                for index, reading in enumerate(readings)
+            ]
+            spans = [span for pairs in asked for span, _ in pairs]
+            cap = max((len(output) for pairs in asked for _, output in pairs), default=0)
+            answers = recursion.answers_from(steps_under(readings, spans), cap)
+            return [sum(not answers[span].is_right(out) for span, out in pairs) for pairs in asked]
+
+        sample = partial(self._sample_readings, read, batch.supports)
+        return steps_under(best_readings(sample, count_wrong, self.config.readings), batch.queries)
 
     def _step(
-        self, vectors: Tensor, templates: list[list[tuple[int | str, ...]]], spans: Sequence[Span]
+        self, vectors: Tensor, readings: Sequence[Reading], spans: Sequence[Span]
     ) -> list[Step]:
-        task = torch.tensor([span.task for span in spans], device=self.device)
-        words = padded([span.words for span in spans], _PADDING).to(self.device)
+        """A span's `task` is its place among the readings."""
+        device = self.device
+        own = torch.tensor([span.task for span in spans], device=device)
+        task = torch.tensor([reading.task for reading in readings], device=device)[own]
+        bonus = torch.tensor([reading.head_bonus for reading in readings], device=device)[own]
+        words = padded([span.words for span in spans], PADDING).to(device)
         states, pointer = self.stepper(vectors, task, words)
-        heads = pointer.argmax(1)
+        heads = (pointer + bonus.gather(1, functional.pad(words + 1, (1, 0)))).argmax(1)
         tags = self.stepper.tags(states, heads).argmax(-1)
         joined = tuple(slot for slot in self.concatenation.argmax(1).tolist() if slot != OUTSIDE)
         steps = []
-        for span, head, own in zip(spans, heads.tolist(), tags.tolist(), strict=True):
+        for span, head, tagged in zip(spans, heads.tolist(), tags.tolist(), strict=True):
             if len(span.words) == 1:
-                head, own = 1, [0]
-            template = templates[span.task][span.words[head - 1]] if head else joined
-            steps.append(Step(tuple(own[: len(span.words)]), template))
+                head, tagged = 1, [0]
+            template = readings[span.task].templates[span.words[head - 1]] if head else joined
+            steps.append(Step(tuple(tagged[: len(span.words)]), template))
         return steps
 
-    def _templates(self, reading: Reading, supports: Supports) -> list[list[tuple[int | str, ...]]]:
+    def _sample_readings(
+        self, read: SupportStates, supports: Supports, number: int
+    ) -> list[Reading]:
+        tokens, noise = supports.tokens, _gumbel_noise(number).to(self.device)
+        # Noise goes by a token's place in its pair, and so not by names, order or the batch.
+        in_pair = (tokens.example[:, None] == tokens.example[:, :, None]).sum(-1)
+        key = tokens.from_start * 17 + tokens.from_end * 307 + tokens.side * 2003 + in_pair * 5101
+        use, token = key.flatten()[supports.pairs]
+        roles = read.roles + _ROLE_NOISE * noise[(use * 131 + token) % _NOISE_KEYS]
+        choices = read.choices + _USE_NOISE * noise[key % _NOISE_KEYS, 0][:, None]
+        of_word = functional.pad((supports.uses * key[:, None]).sum(-1), (1, 0), value=1)
+        bonus = (_HEAD_NOISE * noise[of_word % _NOISE_KEYS, 1]).tolist()
+        templates = self._templates(roles, choices, supports)
+        return [Reading(task, own, tuple(bonus[task])) for task, own in enumerate(templates)]
+
+    def _templates(
+        self, roles: Tensor, choices: Tensor, supports: Supports
+    ) -> list[tuple[Template, ...]]:
         """For each word of each task, the likeliest that is copied from one of its uses."""
-        chances, slots = _slot_scores(reading.roles).max(-1)
+        chances, slots = _slot_scores(roles.log_softmax(-1)).max(-1)
         slots = slots * _is_output(supports)
-        scores = reading.choices + _by_use(chances, supports)[:, None]
+        scores = choices + _by_use(chances, supports)[:, None]
         scores = scores + additive_mask(_by_use(slots.float(), supports) > 0)[:, None]
         tasks, width = supports.tokens.symbol.shape
         best = scores.argmax(-1) + width * torch.arange(tasks, device=self.device)[:, None]
-        best = best.where(supports.uses.any(-1), _PADDING)
+        best = best.where((supports.uses & (scores > _RULED_OUT)).any(-1), PADDING)
         use, token = supports.pairs
         written = torch.stack([use, slots, supports.tokens.symbol.flatten()[token]], 1)
         templates = defaultdict(list)
         for place, slot, symbol in written[slots != OUTSIDE].tolist():
             templates[place].append(self.target.names[symbol] if slot == OWN_COLOUR else slot)
-        return [[tuple(templates[place]) for place in row] for row in best.tolist()]
+        return [tuple(tuple(templates[place]) for place in row) for row in best.tolist()]
 
     def _supports(self, tasks: Sequence[Task]) -> Supports:
         tokens = tokenise(tasks, self.target).support
@@ -351,8 +277,11 @@ class Recursive(Architecture):
         return Supports(tokens, tokens.symbol[:, None] == words[:, None], pairs)
 
 
-def _feedforward(width: int, out: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, out))
+@cache
+def _gumbel_noise(number: int) -> Float[Tensor, "key role"]:
+    """None for the first reading. With it, taking the highest score draws a sample."""
+    drawn = np.random.RandomState(number).gumbel(size=(_NOISE_KEYS, ROLES))
+    return torch.from_numpy(drawn * bool(number)).float()
 
 
 def _slot_scores(roles: Float[Tensor, "pair role"]) -> Float[Tensor, "pair slot"]:
@@ -372,13 +301,13 @@ def _by_use(values: Float[Tensor, " pair"], supports: Supports) -> Float[Tensor,
     return sums.index_add(0, supports.pairs[0], values * _is_output(supports)).view(shape)
 
 
-def _template_loss(reading: Reading, batch: TrainingBatch) -> Float[Tensor, ""]:
+def _template_loss(read: SupportStates, batch: TrainingBatch) -> Float[Tensor, ""]:
     """Any use of a word will do, so the network learns to copy from one that it can read."""
     slots = batch.roles.where(batch.roles <= OWN_COLOUR, OUTSIDE)
-    chances = _slot_scores(reading.roles).gather(1, slots[:, None])[:, 0]
+    chances = _slot_scores(read.roles).gather(1, slots[:, None])[:, 0]
     # A use inside an argument that is dropped shows nothing.
     showing = batch.supports.uses & (_by_use(slots.float(), batch.supports) > 0)[:, None]
-    joint = reading.choices + _by_use(chances, batch.supports)[:, None] + additive_mask(showing)
+    joint = read.choices + _by_use(chances, batch.supports)[:, None] + additive_mask(showing)
     is_shown = showing.any(-1)
     return -joint.logsumexp(-1).where(is_shown, 0).sum() / is_shown.sum().clamp(min=1)
 

@@ -29,10 +29,14 @@ class Site(NamedTuple):
     kind: Literal["states", "heads", "pattern"] = "states"
     seen: Layout = ()
     """What a pattern attends to."""
+    call: int | None = None
+    """For a point that is passed more than once: which time this name stands for, from 0."""
 
 
-def attention_sites(name: str, attend: Attend, layout: Layout, seen: Layout) -> dict[str, Site]:
+def attention_sites(
+    name: str, attend: Attend, layout: Layout, seen: Layout, call: int | None = None
+) -> dict[str, Site]:
     return {
-        f"{name}.pattern": Site(attend.pattern, layout, "pattern", seen),
-        f"{name}.heads": Site(attend.heads, layout, "heads"),
+        f"{name}.pattern": Site(attend.pattern, layout, "pattern", seen, call),
+        f"{name}.heads": Site(attend.heads, layout, "heads", call=call),
     }

@@ -1,0 +1,172 @@
+"""The two parts of the recursive network: one reads the support, and one takes a step."""
+
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float, Int
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mlc_lab.models.attention import HookPoint, MultiHeadAttention, additive_mask
+from mlc_lab.models.parse_targets import MOST_ARGUMENTS, ROLES
+from mlc_lab.models.relational import Block, RelationalConfig, Tokens, attention_masks
+
+PADDING = -1
+_FARTHEST_NEIGHBOUR = 2
+_FARTHEST_FROM_HEAD = 3
+
+
+class RecursiveConfig(RelationalConfig):
+    positions: int = Field(default=8, ge=2)
+    step_width: int = Field(default=64, ge=4, multiple_of=4)
+    step_layers: int = Field(default=2, ge=1)
+    step_positions: int = Field(default=4, ge=1)
+    """Words farther from an end of their span share the last embedding, which hides its length."""
+    hint_weight: float = Field(default=1.0, ge=0)
+    """Of the losses on the support's own tokens."""
+    readings: int = Field(default=8, ge=1, le=256)
+    """The most readings of a support to try when answering. It does not affect training."""
+
+
+class Supports(NamedTuple):
+    tokens: Tokens
+    uses: Bool[Tensor, "task word token"]
+    """Where each word stands."""
+    pairs: Int[Tensor, "2 pair"]
+    """Each word with each token of its example, as places among all the batch's tokens."""
+
+
+class SupportStates(NamedTuple):
+    per_layer: list[Float[Tensor, "task token width"]]
+    vectors: Float[Tensor, "task word step_width"]
+    roles: Float[Tensor, "pair role"]
+    choices: Float[Tensor, "task word token"]
+    """The log-probability of copying a word's template from each of its uses."""
+
+
+class Reader(nn.Module):
+    """The relational blocks, with each token's two neighbours mixed in before every block."""
+
+    def __init__(self, config: RecursiveConfig, symbols: int) -> None:
+        super().__init__()
+        width = config.width
+        self._sizes = (symbols + 1, 2, config.positions, config.positions + 1)
+        self.embeddings = nn.ModuleList(nn.Embedding(size, width) for size in self._sizes)
+        for weight in self.embeddings.parameters():
+            nn.init.normal_(weight, std=0.5)
+        self.embedded = HookPoint()
+        self.neighbours = nn.Parameter(0.1 * torch.randn(config.layers, 2, width))
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.norm = nn.LayerNorm(width)
+        self.as_word, self.as_token = nn.Linear(width, width), nn.Linear(width, width)
+        self.role, self.choice = nn.Linear(width, ROLES), nn.Linear(width, 1)
+        self.vector = _feedforward(width, config.step_width)
+
+    def forward(self, supports: Supports) -> SupportStates:
+        tokens, uses = supports.tokens, supports.uses
+        # Clamping is what gives every word the same embedding.
+        features = zip(self.embeddings, self._sizes, tokens[: len(self._sizes)], strict=True)
+        x = self.embedded(sum(e(ids.clamp(0, size - 1)) for e, size, ids in features))
+        masks = attention_masks(tokens, tokens.symbol)
+        has_left, has_right = (tokens.from_start > 0)[..., None], (tokens.from_end > 1)[..., None]
+        per_layer = []
+        for block, (left, right) in zip(self.blocks, self.neighbours, strict=True):
+            x = x.addcmul(x.roll(1, 1) * has_left, left).addcmul(x.roll(-1, 1) * has_right, right)
+            x, _ = block(x, *masks)
+            per_layer.append(x)
+        x = self.norm(x)
+        word, token = (
+            project(x).flatten(0, 1).index_select(0, places)
+            for project, places in zip((self.as_word, self.as_token), supports.pairs, strict=True)
+        )
+        roles = self.role(functional.gelu(word + token)).float().log_softmax(-1)
+        choices = (self.choice(x).mT.float() + additive_mask(uses)).log_softmax(-1)
+        means = (uses / uses.sum(-1, keepdim=True).clamp(min=1)) @ x
+        return SupportStates(per_layer, self.vector(means), roles, choices)
+
+
+class StepBlock(nn.Module):
+    """Attention that knows how far off a word is, up to two places, and whether it is the same."""
+
+    def __init__(self, width: int, dropout: float) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.attention = MultiHeadAttention(width, 4, dropout)
+        bias = torch.zeros(4, 2, 2 * _FARTHEST_NEIGHBOUR + 1)
+        # One head starts by looking left, and one by looking right.
+        bias[0, :, _FARTHEST_NEIGHBOUR + 1 :] = bias[1, :, :_FARTHEST_NEIGHBOUR] = -1
+        self.bias = nn.Parameter(bias)
+        self.feedforward = nn.Sequential(nn.LayerNorm(width), _feedforward(width, width))
+        self.residual = HookPoint()
+
+    def forward(
+        self,
+        x: Float[Tensor, "span token width"],
+        relations: Float[Tensor, "span token token relation"],
+        mask: Float[Tensor, "span 1 1 token"],
+    ) -> Float[Tensor, "span token width"]:
+        # Scaled up, as Adam moves each number by about its rate, and these have far to go.
+        bias = (relations @ (5 * self.bias.flatten(1).T)).permute(0, 3, 1, 2)
+        normed = self.norm(x)
+        x = x + self.attention(normed, self.attention.project(normed), bias + mask)
+        residual: Tensor = self.residual(x + self.feedforward(x))
+        return residual
+
+
+class Stepper(nn.Module):
+    """Reads a mark and then a span's words. Pointing at the mark means concatenation."""
+
+    def __init__(self, config: RecursiveConfig) -> None:
+        super().__init__()
+        width, self._last = config.step_width, config.step_positions
+        self.from_start, self.from_end = (nn.Embedding(self._last + 1, width) for _ in range(2))
+        self.from_head = nn.Embedding(2 * _FARTHEST_FROM_HEAD + 1, width)
+        for embedding in (self.from_start, self.from_end, self.from_head):
+            nn.init.normal_(embedding.weight, std=0.5)
+        self.embedded = HookPoint()
+        self.blocks = nn.ModuleList(
+            StepBlock(width, config.dropout) for _ in range(config.step_layers)
+        )
+        self.norm = nn.LayerNorm(width)
+        self.pointer = nn.Linear(width, 1)
+        self.as_word, self.as_head = nn.Linear(width, width), nn.Linear(width, width)
+        self.tag = nn.Linear(width, MOST_ARGUMENTS + 1)
+
+    def forward(
+        self,
+        vectors: Float[Tensor, "task known width"],
+        task: Int[Tensor, " span"],
+        words: Int[Tensor, "span word"],
+    ) -> tuple[Float[Tensor, "span token width"], Float[Tensor, "span token"]]:
+        """The states, and each token's score for being the head."""
+        places = (task[:, None] * vectors.shape[1] + words.clamp(min=0)).flatten()
+        x = vectors.flatten(0, 1).index_select(0, places).unflatten(0, words.shape)
+        x, words = functional.pad(x, (0, 0, 1, 0)), functional.pad(words, (1, 0), value=-2)
+        at, present = torch.arange(words.shape[1], device=words.device), words != PADDING
+        from_end = (present.sum(1, keepdim=True) - at) * (at > 0)
+        x = x + self.from_start(at.clamp(max=self._last))
+        x = self.embedded(x + self.from_end(from_end.clamp(0, self._last)))
+        distances = 2 * _FARTHEST_NEIGHBOUR + 1
+        distance = (at - at[:, None] + _FARTHEST_NEIGHBOUR).clamp(0, distances - 1)
+        relation = distance + distances * (words[:, None] == words[:, :, None])
+        relations = (relation[..., None] == torch.arange(2 * distances, device=at.device)).float()
+        mask = additive_mask(present)
+        for block in self.blocks:
+            x = block(x, relations, mask[:, None, None])
+        x = self.norm(x)
+        return x, self.pointer(x)[..., 0].float() + mask
+
+    def tags(
+        self, states: Float[Tensor, "span token width"], head: Int[Tensor, " span"]
+    ) -> Float[Tensor, "span word tag"]:
+        at = torch.arange(1, states.shape[1], device=head.device)
+        offset = (at - head[:, None]).clamp(-_FARTHEST_FROM_HEAD, _FARTHEST_FROM_HEAD)
+        at_head = states.take_along_dim(head[:, None, None], 1)
+        x = self.as_word(states[:, 1:]) + self.as_head(at_head)
+        scores: Tensor = self.tag(functional.gelu(x + self.from_head(offset + _FARTHEST_FROM_HEAD)))
+        return scores.float()
+
+
+def _feedforward(width: int, out: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, out))
