@@ -22,8 +22,11 @@ MODULES = "mlc_lab mlc_lab.experiments mlc_lab.mechanism mlc_lab.models mlc_lab.
 METHODS = {
     "Learner": "answer",
     "Result": "table episodes caveats",
-    "Inspector": "load untrained read answer",
-    "Architecture": "make_batch make_shared_batch encode next_token_logits continue_decoding sites",
+    "Inspector": "load untrained read answer steps",
+    "Architecture": (
+        "make_batch make_shared_batch encode next_token_logits continue_decoding sites "
+        "make_training_batch losses decode explain as_inspected"
+    ),
 }
 UNCALLED = {"Learner", "UserError", "Words", "HookPoint"}
 

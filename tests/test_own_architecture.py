@@ -7,6 +7,8 @@ import pytest
 from mlc_lab.scripts.eval.score import main as score
 from mlc_lab.scripts.train import main as train
 
+from mlc_lab.experiments import inspect
+
 
 @pytest.fixture
 def example(root):
@@ -61,3 +63,43 @@ def test_a_broken_contract_names_its_part(example, train_arguments, refusal, rig
     assert right in example
     Path("my_net.py").write_text(example.replace(right, wrong))
     assert message in refusal(train, *train_arguments(model="my_net.py:MyNet"))
+
+
+@pytest.fixture
+def with_own_losses(root):
+    page = (root / "docs/own-architecture.md").read_text()
+    return "\n\n".join(re.findall("```python\n(.*?)```", page, re.S))
+
+
+@pytest.mark.slow
+def test_the_manuals_network_with_its_own_losses_trains_and_is_inspected(
+    with_own_losses, train_arguments, small_dataset
+):
+    Path("my_net.py").write_text(with_own_losses)
+    train(train_arguments(model="my_net.py:Counting", episodes_per_epoch=40))
+    records = map(json.loads, Path("runs/net.log.jsonl").read_text().splitlines())
+    losses = [record["answer_loss"] for record in records if "count_loss" in record]
+    assert losses[-1] < 0.9 * losses[0]
+    options = {"data": small_dataset, "architecture": "my_net.py:Counting", "queries": 2}
+    result = inspect("runs/net.pt", "out", analyses=["decode", "patch"], episodes=6, **options)
+    assert "from the parse" in " ".join(result.caveats()["net"])
+    assert "writer.first" in Path("out/mechanism.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("def losses", "def loss", "must define losses"),
+        ("learns_from_parse = True", "pass", "Counting.make_training_batch raised KeyError"),
+        ("rules.float())", 'rules.float(), reduction="none")', "tensors of one number"),
+        ("return answers", "return answers[1:]", "for each of the 7 queries"),
+        ("if has_ended else cap]", "if has_ended else None] + [0] * cap", "at most 6 tokens"),
+        ('"ok" if has_ended else "capped"', "str(len(batch))", "batch size"),
+    ],
+)
+def test_broken_losses_or_decoding_are_named(
+    with_own_losses, train_arguments, refusal, right, wrong, message
+):
+    assert right in with_own_losses
+    Path("my_net.py").write_text(with_own_losses.replace(right, wrong))
+    assert message in refusal(train, *train_arguments(model="my_net.py:Counting"))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -114,7 +114,7 @@ class Architecture(nn.Module, ABC):
         """The activations that `mlc-inspect` may read and replace, by name, earliest first."""
         return {}
 
-    def as_inspected(self) -> Self:
+    def as_inspected(self) -> "Architecture":
         """The network whose activations are analysed, if its decoding must be simpler for that."""
         return self
 

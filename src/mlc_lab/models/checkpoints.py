@@ -30,12 +30,21 @@ class Checkpoint:
         """What a reader of its scores should know about how it was trained."""
         runs = lineage(self.training)
         recipes = [run.get("train_config", {}) for run in runs]
+        is_recursive = self.architecture == "mlc_recursive"
+        readings = self.model_config.get("readings", 1) if is_recursive else 1
         facts = {
             "started from planted heads": any(run.get("planted_heads") for run in runs),
             "trained on renamed episodes": any(recipe.get("rename") for recipe in recipes),
             "also trained on drills or extra queries from the training grammars": any(
                 recipe.get("drill_share") or recipe.get("extra_queries") for recipe in recipes
             ),
+            "it learned from the parse of its training inputs, and not from answers alone": any(
+                run.get("learned_from_parse") for run in runs
+            ),
+            "it was also taught the steps of inputs whose answers are longer than any in its "
+            "training (free steps)": any(recipe.get("free_steps") for recipe in recipes),
+            f"it keeps the best of up to {readings} readings, judged on the support": readings > 1,
+            "trained by MAML": any(recipe.get("objective") == "maml" for recipe in recipes),
             "tuned by reinforcement learning": any(recipe.get("grpo") for recipe in recipes),
             "its support never sees the query, unlike the published model's": (
                 self.model_config.get("support_sees_query") is False

@@ -8,7 +8,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -189,7 +189,7 @@ class Recursive(Architecture):
             sites[f"{name}.residual"] = Site(layer.residual, step, call=0)
         return sites
 
-    def as_inspected(self) -> Self:
+    def as_inspected(self) -> Architecture:
         """With one reading: a second would hide what a lesion did to the first."""
         view = copy.copy(self)
         view.config = self.config.model_copy(update={"readings": 1})

@@ -40,7 +40,7 @@ def look_up(name: str) -> Callable[[Setup], Objective]:
         )
     found = import_class(name)
     if not issubclass(found, Objective):
-        raise UserError(f"{name} must be a subclass of mlc_lab.training.Objective.")
+        raise UserError(f"{name} must be a subclass of mlc_lab.training.objectives.Objective.")
     if found.__abstractmethods__:
         raise UserError(f"{name} must define {' and '.join(sorted(found.__abstractmethods__))}.")
     return found

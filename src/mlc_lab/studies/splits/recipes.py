@@ -108,7 +108,7 @@ def _check(recipe: Recipe, model: ModelConfig, split: FixedSplit, arm: str) -> N
         ),
         "GRPO's settings go beside 'train', with the method grpo": any(run.grpo for run in runs),
         "rename would scramble a fixed split, so leave it out": any(run.rename for run in runs),
-        "the tree kernel needs SCAN commands or COGS logical forms": (
+        "the tree kernel needs SCAN commands, or logical forms of COGS, ReCOGS or SLOG": (
             method == "maml" and recipe.maml.similarity == "tree" and not split.language
         ),
         "meta-training makes SCAN episodes, and needs SCAN's pairs": (
