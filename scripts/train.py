@@ -1,7 +1,6 @@
 """Meta-train a network on episodes. A config flag takes a path or a name in configs/."""
 
 import argparse
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,8 +8,6 @@ from pathlib import Path
 from mlc_lab.base.errors import UserError
 
 from .command_line import Parser, add_device, add_seed, positive_number, reporting, whole_number
-
-_WORKERS_FOR_A_GPU = 4
 
 
 def build_parser() -> Parser:
@@ -86,7 +83,7 @@ def build_parser() -> Parser:
         "--workers",
         type=whole_number(0),
         metavar="N",
-        help=f"processes that prepare batches (default: {_WORKERS_FOR_A_GPU} for CUDA on Linux, "
+        help="processes that prepare batches (default: 4 for CUDA on Linux, "
         "else 0); the weights do not depend on it",
     )
     add(
@@ -127,7 +124,6 @@ def _train(args: argparse.Namespace) -> None:
     if not Path(args.fn_out_model).suffix:
         raise UserError("--fn_out_model needs a file name with an extension, such as net.pt.")
     files = RunFiles(args.dir_model.expanduser() / args.fn_out_model)
-    usual_workers = _WORKERS_FOR_A_GPU if device.type == "cuda" and sys.platform == "linux" else 0
     tune_process()
     with _tensorboard(files.tensorboard if args.tensorboard else None) as on_record:
         outcome = train(
@@ -137,7 +133,7 @@ def _train(args: argparse.Namespace) -> None:
             resume=args.resume,
             max_steps=args.max_steps,
             max_minutes=args.max_minutes,
-            workers=usual_workers if args.workers is None else args.workers,
+            workers=args.workers,
             on_record=on_record,
         )
     if outcome.is_leader:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mlc_lab.base.settings import Settings
 from mlc_lab.data.episodes import Task
 from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.models.devices import send
 from mlc_lab.models.sites import Site
 from mlc_lab.models.symbols import SourceSymbols, TargetSymbols
 
@@ -88,7 +89,7 @@ class Architecture(nn.Module, ABC):
 
 def to_device(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, Tensor):
-        return batch.to(device, non_blocking=device.type == "cuda")
+        return send(batch, device)
     if isinstance(batch, dict):
         return {key: to_device(value, device) for key, value in batch.items()}
     if isinstance(batch, tuple | list):

@@ -1,6 +1,7 @@
-"""What `--device` means."""
+"""What `--device` means, and moving tensors without waiting for a GPU."""
 
 import torch
+from torch import Tensor
 
 from mlc_lab.base.errors import UserError
 
@@ -19,3 +20,17 @@ def choose_device(name: str) -> torch.device:
     if kind == "mps" and not torch.backends.mps.is_available():
         raise UserError("--device mps needs an Apple GPU, and there is none. Use --device cpu.")
     return torch.device(name)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor on the device. It keeps its original for `on_cpu`, so change neither in place."""
+    sent = tensor.to(device, non_blocking=device.type == "cuda")
+    if tensor.is_cpu and not sent.is_cpu:
+        vars(sent)["original"] = tensor
+    return sent
+
+
+def on_cpu(tensor: Tensor) -> Tensor:
+    """For working out shapes. Reading from a GPU waits for all its work; an original does not."""
+    original: Tensor = vars(tensor).get("original", tensor)
+    return original.cpu()

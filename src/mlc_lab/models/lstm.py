@@ -14,6 +14,7 @@ from mlc_lab.data.episodes import Task
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.attention import Attend, HookPoint, additive_mask
+from mlc_lab.models.devices import on_cpu, send
 from mlc_lab.models.packing import Packing
 from mlc_lab.models.sites import Layout, Site, attention_sites
 from mlc_lab.models.symbols import padded, round_up
@@ -53,6 +54,20 @@ class Contexts(NamedTuple):
     present: Bool[Tensor, "query token"]
 
 
+class _LSTM(nn.LSTM):
+    """On a GPU it keeps the weights' precision.
+
+    Under any autocast cuDNN works in float16, which neither mixes with bfloat16 nor has the range
+    for gradients that are not scaled.
+    """
+
+    def forward(self, x: Tensor, state: Any = None) -> Any:  # type: ignore[override]
+        if x.is_cpu:
+            return super().forward(x, state)
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x, state)
+
+
 class Reader(nn.Module):
     """A bidirectional LSTM whose directions are summed.
 
@@ -63,9 +78,12 @@ class Reader(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(symbols, config.width)
         self.dropout = nn.Dropout(config.dropout)
-        sizes = [config.width] + [2 * config.width] * (config.layers - 1)
+        width = config.width
         self.forwards, self.backwards = (
-            nn.ModuleList(nn.LSTM(size, config.width, batch_first=True) for size in sizes)
+            nn.ModuleList(
+                _LSTM(2 * width if layer else width, width, batch_first=True)
+                for layer in range(config.layers)
+            )
             for _ in range(2)
         )
 
@@ -110,9 +128,7 @@ class MemoryLSTM(Architecture):
         self.target_embedding = nn.Embedding(self.target.size, width)
         self.dropout = nn.Dropout(config.dropout)
         between_layers = config.dropout if config.layers > 1 else 0.0
-        self.decoder = nn.LSTM(
-            width, width, config.layers, batch_first=True, dropout=between_layers
-        )
+        self.decoder = _LSTM(width, width, config.layers, batch_first=True, dropout=between_layers)
         self.decoder_states = HookPoint()
         if config.decoder_attention:
             self.look_back = Attend()
@@ -152,8 +168,9 @@ class MemoryLSTM(Architecture):
         states = [self.input_reader(bucket)[0] for bucket in batch.sources]
         steps = torch.cat([functional.pad(s, (0, 0, 0, longest - s.shape[1])) for s in states])
         steps = self.reader_states(steps.index_select(0, batch.source_of_query))
-        lengths = torch.cat([bucket.lengths for bucket in batch.sources])[batch.source_of_query]
-        present = torch.arange(longest, device=lengths.device) < lengths[:, None]
+        lengths = torch.cat([on_cpu(bucket.lengths) for bucket in batch.sources])
+        present = torch.arange(longest) < lengths[on_cpu(batch.source_of_query), None]
+        present = send(present, steps.device)
         if self.config.memory:
             packing = Packing(present, batch.task_of_query)
             cues = packing.pack(steps, fill=0)

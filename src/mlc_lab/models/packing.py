@@ -4,6 +4,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from mlc_lab.models.devices import on_cpu, send
 from mlc_lab.models.symbols import round_up
 
 # Every new shape makes the CPU's bfloat16 kernels compile again, so widths come in steps.
@@ -20,15 +21,19 @@ class Packing:
     """
 
     def __init__(self, present: Bool[Tensor, "query step"], row_of_query: Int[Tensor, " query"]):
+        """The places are worked out on the CPU, so `present` is best given there."""
         self._shape = present.shape
-        self._query, self._step = present.nonzero(as_tuple=True)
+        query, step = on_cpu(present).nonzero(as_tuple=True)
         # A row whose queries are all finished is left out; `rows` names those that remain.
-        self.rows, self._row, sizes = row_of_query[self._query].unique(
+        rows, row, sizes = on_cpu(row_of_query)[query].unique(
             return_inverse=True, return_counts=True
         )
         row_starts = sizes.cumsum(0) - sizes
-        self._column = torch.arange(len(self._row), device=present.device) - row_starts[self._row]
-        self._packed_shape = (len(self.rows), round_up(int(sizes.max()), WIDTH_STEP))
+        column = torch.arange(len(row)) - row_starts[row]
+        self._packed_shape = (len(rows), round_up(int(sizes.max()), WIDTH_STEP))
+        self.rows, self._row, self._column, self._query, self._step = (
+            send(places, row_of_query.device) for places in (rows, row, column, query, step)
+        )
         self.query = self._scatter(self._query, fill=-1)
         self.step = self._scatter(self._step, fill=0)
 

@@ -16,6 +16,7 @@ from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.grammar.examples import Words
 from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.attention import HookPoint, KeysValues, MultiHeadAttention, additive_mask
+from mlc_lab.models.devices import on_cpu, send
 from mlc_lab.models.packing import WIDTH_STEP, Packing
 from mlc_lab.models.sites import Site, attention_sites
 from mlc_lab.models.symbols import padded
@@ -147,15 +148,15 @@ class Relational(Architecture):
         self, encoded: EncodedSupport, prefixes: Int[Tensor, "query step"]
     ) -> Float[Tensor, "query step symbol"]:
         words = encoded.batch.queries
-        answering = prefixes != self.target.pad
-        asking = (words != _PADDING) & answering[:, :1]
+        answering = on_cpu(prefixes) != self.target.pad
+        asking = (on_cpu(words) != _PADDING) & answering[:, :1]
         packing = Packing(torch.cat([asking, answering], dim=1), encoded.batch.task_of_query)
         in_answer = packing.step >= words.shape[1]
         tokens = Tokens(
             symbol=packing.pack(torch.cat([words, prefixes], dim=1), _PADDING),
             side=torch.where(in_answer, _ANSWER, _QUERY_INPUT),
             from_start=packing.step - in_answer * words.shape[1],
-            from_end=(asking.sum(1)[packing.query] - packing.step) * ~in_answer,
+            from_end=(send(asking.sum(1), words.device)[packing.query] - packing.step) * ~in_answer,
             example=packing.query,
         )
         x = self._embed(tokens)

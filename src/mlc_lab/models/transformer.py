@@ -13,6 +13,7 @@ from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.models import planting
 from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.attention import HookPoint, KeysValues, MultiHeadAttention, additive_mask
+from mlc_lab.models.devices import on_cpu, send
 from mlc_lab.models.packing import WIDTH_STEP, Packing
 from mlc_lab.models.positions import sinusoids
 from mlc_lab.models.sites import Site, attention_sites
@@ -131,7 +132,9 @@ class Transformer(Architecture):
             if self.config.support_sees_query:
                 allowed |= (seeing == _SUPPORT) & (seen == owners[:, :1, None])
         mask = additive_mask(allowed[:, None])
-        x = self.embedded_source(self._embed(self.source_embedding, batch.tokens, batch.positions))
+        length = int(on_cpu(batch.positions).max()) + 1
+        x = self._embed(self.source_embedding, batch.tokens, batch.positions, length)
+        x = self.embedded_source(x)
         for layer in self.encoder:
             x = layer(x, mask)
         x = self.encoder_norm(x)
@@ -140,13 +143,14 @@ class Transformer(Architecture):
     def next_token_logits(
         self, encoded: Memory, prefixes: Int[Tensor, "query step"]
     ) -> Float[Tensor, "query step symbol"]:
-        packing = Packing(prefixes != self.target.pad, encoded.sources.row_of_query)
+        packing = Packing(on_cpu(prefixes) != self.target.pad, encoded.sources.row_of_query)
         query, step = packing.query[:, :, None], packing.step[:, :, None]
         own_past = additive_mask(((query.mT == query) & (step.mT <= step))[:, None])
         owners = packing.remaining(encoded.sources.owners)[:, None]
         own_source = additive_mask(((owners == _SUPPORT) | (owners == query))[:, None])
         tokens = packing.pack(prefixes, self.target.pad)
-        x = self.embedded_target(self._embed(self.target_embedding, tokens, packing.step))
+        x = self._embed(self.target_embedding, tokens, packing.step, prefixes.shape[1])
+        x = self.embedded_target(x)
         for layer, memory in zip(self.decoder, encoded.per_layer, strict=True):
             x = layer(x, own_past, KeysValues(*map(packing.remaining, memory)), own_source)
         return packing.unpack(self.readout(self.decoder_norm(x)))
@@ -188,8 +192,10 @@ class Transformer(Architecture):
     def _decoder_layers(self) -> list[Layer]:
         return [layer for layer in self.decoder if isinstance(layer, Layer)]
 
-    def _embed(self, embedding: nn.Embedding, tokens: Tensor, positions: Tensor) -> Tensor:
-        table = sinusoids(int(positions.max()) + 1, self.config.width).to(embedding.weight)
+    def _embed(
+        self, embedding: nn.Embedding, tokens: Tensor, positions: Tensor, length: int
+    ) -> Tensor:
+        table = send(sinusoids(length, self.config.width).to(embedding.weight.dtype), tokens.device)
         embedded: Tensor = self.dropout(embedding(tokens) + table[positions])
         return embedded
 

@@ -1,17 +1,18 @@
 """Preparing each step's tensors, ahead of time in workers if there are any."""
 
 import signal
-from collections.abc import Iterable
+from collections.abc import Generator
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
+from mlc_lab.base.errors import UserError
 from mlc_lab.training.hardware import Cluster
 from mlc_lab.training.objectives import Objective, Turn
 from mlc_lab.training.stream import EpisodeStream
 
 
-class _Pools(Dataset[list[Any]]):
+class _Pools(Dataset[list[Any] | UserError]):
     """An item is the steps of a whole pool, or each worker would build every pool."""
 
     def __init__(self, stream: EpisodeStream, objective: Objective, steps: range) -> None:
@@ -23,16 +24,21 @@ class _Pools(Dataset[list[Any]]):
     def __len__(self) -> int:
         return len(self._firsts)
 
-    def __getitem__(self, index: int) -> list[Any]:
+    def __getitem__(self, index: int) -> list[Any] | UserError:
         prepare = self._objective.prepare
         first = self._firsts[index]
         pool = (s for s in range(first, first + self._firsts.step) if s in self._steps)
-        return [prepare(self._stream.batch(s), Turn(s)) for s in pool]
+        try:
+            return [prepare(self._stream.batch(s), Turn(s)) for s in pool]
+        except UserError as error:
+            # Raised in a worker, it would come back with a traceback in its message.
+            return error
 
 
 def prepared_batches(
     stream: EpisodeStream, objective: Objective, cluster: Cluster, steps: range, workers: int
-) -> Iterable[Any]:
+) -> Generator[Any, None, None]:
+    """Close it, to end the workers."""
     loader = DataLoader(
         _Pools(stream, objective, steps),
         batch_size=None,
@@ -40,7 +46,16 @@ def prepared_batches(
         worker_init_fn=_ignore_stop_signals,
         pin_memory=cluster.device.type == "cuda",
     )
-    return (prepared for pool in loader for prepared in pool)
+    pools: Any = iter(loader)
+    try:
+        for pool in pools:
+            if isinstance(pool, UserError):
+                raise pool
+            yield from pool
+    finally:
+        # A traceback keeps them until Python exits, which sends them SIGTERM and waits for ever.
+        if workers:
+            pools._shutdown_workers()
 
 
 def _ignore_stop_signals(_worker: int) -> None:

@@ -3,14 +3,16 @@
 import ctypes
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, distributed
+from torch import distributed
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_WORKERS_FOR_A_GPU = 4
 
 
 @dataclass(frozen=True)
@@ -25,19 +27,16 @@ class Cluster:
         return self.rank == 0
 
     def mean(self, *values: float) -> list[float]:
-        """Over all processes, each of which must call this at the same point."""
+        """Over all processes, each of which must call this at the same point.
+
+        It is taken on the CPU, so that nothing waits for a GPU.
+        """
         if self.processes == 1:
             return list(values)
-        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
+        totals = torch.tensor(values, dtype=torch.float64)
         distributed.all_reduce(totals)
         means: list[float] = (totals / self.processes).tolist()
         return means
-
-    def relative(self, weight: float) -> Tensor:
-        """Divided by its mean over all processes. It stays on the device, so nothing waits."""
-        total = torch.full((), weight, device=self.device)
-        distributed.all_reduce(total)
-        return weight * self.processes / total
 
     def describe(self) -> dict[str, object]:
         is_cuda = self.device.type == "cuda"
@@ -58,7 +57,7 @@ def join_cluster(device: torch.device) -> Iterator[Cluster]:
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:
         yield Cluster(device, distributed.get_rank(), distributed.get_world_size())
     finally:
@@ -74,6 +73,11 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     else:
         is_half = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return torch.bfloat16 if is_half else torch.float32
+
+
+def usual_workers(device: torch.device) -> int:
+    """A GPU would stand idle while the trainer made its batches. Linux starts workers cheaply."""
+    return _WORKERS_FOR_A_GPU if device.type == "cuda" and sys.platform == "linux" else 0
 
 
 def tune_process() -> None:

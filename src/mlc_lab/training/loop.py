@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from mlc_lab.base import atomic
 from mlc_lab.training.batches import prepared_batches
-from mlc_lab.training.hardware import join_cluster
+from mlc_lab.training.hardware import join_cluster, usual_workers
 from mlc_lab.training.plan import Plan
 from mlc_lab.training.run import Run
 from mlc_lab.training.run_files import RunFiles
@@ -39,10 +39,11 @@ def train(
     resume: bool = False,
     max_steps: int | None = None,
     max_minutes: float | None = None,
-    workers: int = 0,
+    workers: int | None = None,
     on_record: Callable[[Mapping[str, float]], None] = lambda record: None,
 ) -> Outcome:
     """`max_steps` counts from the run's beginning, `max_minutes` from this call's first step."""
+    workers = usual_workers(device) if workers is None else workers
     with join_cluster(device) as cluster, ExitStack() as stack:
         if cluster.is_leader:
             stack.enter_context(atomic.sole_writer(files.state))
@@ -73,22 +74,32 @@ def _run_steps(
     reported = len(history.records)
     last_save = time.monotonic()
     start, cpu_start = last_save - history.seconds, time.process_time() - history.cpu_seconds
-    with tqdm(
+    # A GPU works ahead until its losses are read. GRPO must not sample from diverged weights.
+    reads_each_loss = cluster.device.type == "cpu" or bool(config.grpo)
+    batches = prepared_batches(run.stream, run.objective, cluster, steps, workers)
+    bar = tqdm(
         desc="Training", total=config.total_steps, unit=" steps", initial=run.step, disable=hidden
-    ) as bar:
-        for prepared in prepared_batches(run.stream, run.objective, cluster, steps, workers):
-            loss = run.trainer.step(prepared)
-            history.seconds = time.monotonic() - start
-            history.cpu_seconds = time.process_time() - cpu_start
-            bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+    )
+    with bar, closing(batches):
+        for prepared in batches:
+            run.trainer.step(prepared)
             bar.update()
+            if cluster.is_leader:
+                history.unlogged_measures.append(run.objective.measures())
             # Processes must agree, or some would wait for ever for a step that others skip.
             signalled, late = cluster.mean(bool(stopper.signal_number), stopper.is_out_of_time)
             is_last = bool(signalled or late) or run.step == steps.stop
+            ends_epoch = run.step % config.steps_per_epoch == 0
+            is_logged = ends_epoch or is_last or run.step % _STEPS_PER_RECORD == 0
+            if not (is_logged or reads_each_loss):
+                continue
+            losses = run.trainer.read_losses()
+            history.seconds = time.monotonic() - start
+            history.cpu_seconds = time.process_time() - cpu_start
+            bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
             if cluster.is_leader:
-                ends_epoch = run.step % config.steps_per_epoch == 0
-                run.note_loss(loss)
-                if ends_epoch or is_last or run.step % _STEPS_PER_RECORD == 0:
+                history.unlogged_losses += losses
+                if is_logged:
                     run.log_loss()
                 # After a signal, the kill may be seconds away.
                 if ends_epoch or (is_last and not signalled):

@@ -35,6 +35,7 @@ class MetaLoss(Objective):
     ) -> None:
         self._supervised, self._neighbour = supervised, neighbour
         self._inner_rate, self._seed = inner_rate, seed
+        self.is_second_order = bool(inner_rate)
 
     def prepare(self, episodes: Sequence[Episode], turn: Turn) -> Batches:
         rng = stream(self._seed, "neighbours", turn.step)
@@ -46,7 +47,7 @@ class MetaLoss(Objective):
 
     def loss(self, network: nn.Module, prepared: Batches) -> Float[Tensor, ""]:
         loss_of = self._supervised.loss
-        if not self._inner_rate:
+        if not self.is_second_order:
             return loss_of(network, prepared.members) + loss_of(network, prepared.neighbours)
         weights = {name: w for name, w in network.named_parameters() if w.requires_grad}
         # Only this pass is differentiated twice, so the other may use the fused kernels.

@@ -21,6 +21,9 @@ class Turn(NamedTuple):
 
 
 class Objective(ABC):
+    is_second_order = False
+    """Whether its loss holds a gradient, so that the network is differentiated twice."""
+
     @abstractmethod
     def prepare(self, episodes: Sequence[Episode], turn: Turn) -> Any:
         """One process's share of a step's episodes, as CPU tensors. It may run in a worker."""

@@ -105,10 +105,6 @@ class Run:
         episodes = self.step * self.plan.train.batch_size
         return {"step": self.step, "episodes": episodes, "seconds": round(self.history.seconds, 1)}
 
-    def note_loss(self, loss: float) -> None:
-        self.history.unlogged_losses.append(loss)
-        self.history.unlogged_measures.append(self.objective.measures())
-
     def log_loss(self) -> None:
         history = self.history
         if history.unlogged_losses:

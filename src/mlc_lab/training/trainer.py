@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
 from mlc_lab.base.errors import UserError
@@ -18,6 +19,8 @@ from mlc_lab.training.optimisers import build_optimisers
 
 # Early on the average covers only the last tenth of the steps, or it would lag far behind.
 _EARLY_SHARE = 0.1
+# Not cuDNN's, which torch prefers on an H100: it plans anew for each shape, and batches have many.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class DivergedError(UserError):
@@ -26,6 +29,23 @@ class DivergedError(UserError):
             f"Training diverged at step {step}: the loss or the weights are not finite. Any "
             "checkpoint saved before is kept. Lower the learning rates in the training config "
             "and start a new run."
+        )
+
+
+def _check_can_train(network: Architecture, objective: Objective, cluster: Cluster) -> None:
+    if objective.is_second_order and cluster.processes > 1:
+        raise UserError("MAML runs in one process. Start it without torchrun.")
+    if cluster.device.type != "mps":
+        return
+    lstms = [module for module in network.modules() if isinstance(module, nn.LSTM)]
+    if lstms and objective.is_second_order:
+        raise UserError(
+            "MAML needs second derivatives, which an LSTM lacks on mps. Use --device cpu."
+        )
+    if torch.__version__ < "2.14" and any(m.num_layers > 1 and m.dropout for m in lstms):
+        raise UserError(
+            "On mps, torch before 2.14 gives wrong gradients for an LSTM with several layers and "
+            "dropout. Upgrade torch, or use --device cpu."
         )
 
 
@@ -38,7 +58,9 @@ class Trainer:
         cluster: Cluster,
         seed: int,
     ) -> None:
+        _check_can_train(network, objective, cluster)
         self.steps_done = 0
+        self._unread: list[Tensor] = []
         self.averaged = copy.deepcopy(network).to(cluster.device).eval()
         """The running average of the weights: what gets validated and saved."""
         self.dtype = compute_dtype(config.precision, cluster.device)
@@ -49,29 +71,43 @@ class Trainer:
         if cluster.processes > 1:
             self._replica = DistributedDataParallel(network, find_unused_parameters=True)
 
-    def step(self, prepared: Any) -> float:
-        """Learn from what the objective prepared for step `steps_done`, and give the loss."""
+    def step(self, prepared: Any) -> Tensor:
+        """Learn from what the objective prepared for step `steps_done`, and give its own loss.
+
+        It does not wait for a GPU to finish.
+        """
         device, step = self._cluster.device, self.steps_done
         # Seeding dropout from the step leaves no random state to save.
         torch.manual_seed(stream(self._seed, "step", step, self._cluster.rank).getrandbits(63))
-        with torch.autocast(device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+        is_mixed = self.dtype == torch.bfloat16
+        with torch.autocast(device.type, torch.bfloat16, is_mixed), sdpa_kernel(_ATTENTION):
             loss = self._objective.loss(self._replica, to_device(prepared, device))
         if self._cluster.processes > 1:
-            loss = loss * self._cluster.relative(self._objective.weight(prepared))
+            weight = self._objective.weight(prepared)
+            loss = loss * (weight / self._cluster.mean(weight)[0])
         self._network.zero_grad()
         torch.autograd.backward(loss)
         limit = self._config.clip_norm or math.inf
         norm = nn.utils.clip_grad_norm_(self._network.parameters(), limit, foreach=None)
-        mean_loss, mean_norm = self._cluster.mean(loss.item(), norm.item())
-        if not math.isfinite(mean_loss + mean_norm):
-            raise DivergedError(step + 1)
+        self._unread += [loss.detach(), norm]
         for optimiser in self._optimisers:
             for group in optimiser.param_groups:
                 group["lr"] = optimiser.defaults["lr"] * self._config.rate_factor(step)
             optimiser.step()
         self.steps_done += 1
         self._update_average()
-        return mean_loss
+        return loss.detach()
+
+    def read_losses(self) -> list[float]:
+        """Of the steps since the last call. It waits for them, and raises if one diverged."""
+        means = self._cluster.mean(*torch.stack(self._unread).tolist())
+        self._unread = []
+        losses, norms = means[::2], means[1::2]
+        first = self.steps_done - len(losses) + 1
+        for step, (loss, norm) in enumerate(zip(losses, norms, strict=True), first):
+            if not math.isfinite(loss + norm):
+                raise DivergedError(step)
+        return losses
 
     def weights(self) -> dict[str, Tensor]:
         return {k: v.to("cpu", copy=True) for k, v in self.averaged.state_dict().items()}
