@@ -9,6 +9,7 @@ import pytest
 from at_the_limits import HUGE, ROWS, work_at_limits
 
 from mlc_lab.base.text import MIB
+from mlc_lab.models.sizes import MAX_TENSORS, MAX_WEIGHTS
 from mlc_lab.studies.support.config import _MAX_GIB
 from mlc_lab.studies.support.jacobians import MAX_ENTRIES
 
@@ -40,4 +41,6 @@ def test_the_manual_states_the_limits_that_the_code_has(root):
     stated = {row: int(n.replace(",", "")) * (MIB if unit else 1) for row, n, unit in rows}
     # The tests of the support conditions pass these two.
     others = {"Entries of a Jacobian": MAX_ENTRIES, "Images of a support study": _MAX_GIB * 2**30}
+    # And those of training these.
+    others |= {"Weights of a network": MAX_WEIGHTS, "Tensors of a network": MAX_TENSORS}
     assert stated == {row: limit for row, (limit, _, _) in ROWS.items()} | others

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from mlc_lab.base.errors import UserError
@@ -14,6 +13,7 @@ from mlc_lab.base.settings import validate
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.models import published, registry, torch_files
 from mlc_lab.models.architecture import Architecture
+from mlc_lab.models.sizes import build_within_limits
 
 FORMAT_VERSION = 1
 
@@ -95,9 +95,8 @@ def build_network(checkpoint: Checkpoint, path: Path, architecture: str | None) 
             f"{path} was trained as {checkpoint.architecture}, not {architecture}. Name that class."
         )
     kind = registry.look_up(architecture).architecture
-    # Initial weights are about to be replaced, and must not move the caller's random stream.
-    with torch.random.fork_rng(devices=[]):
-        network = kind(validate(kind.Config, checkpoint.model_config, path), checkpoint.vocabulary)
+    config = validate(kind.Config, checkpoint.model_config, path)
+    network = build_within_limits(kind, config, checkpoint.vocabulary)
     load_weights(network, checkpoint.weights, path)
     return network
 

@@ -2,15 +2,17 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError, naming
 from mlc_lab.data.datasets import BENCHMARK, check_is_for_training, content_hash, load_split
 from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
+from mlc_lab.data.episode_text import format_episode
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.exclusion import Exclusion
 from mlc_lab.data.limits import check_source
@@ -52,6 +54,41 @@ class _Dataset(NamedTuple):
     colours: set[str]
     sha256: str
     tally: Tally
+
+
+class _Unchanged(Sequence[Episode]):
+    """A split is read again on each lap, and must still be what the checkpoint's hash says."""
+
+    def __init__(self, name: str, episodes: Sequence[Episode], checksums: Sequence[int]) -> None:
+        self._name, self._episodes, self._checksums = name, episodes, checksums
+
+    def __len__(self) -> int:
+        return len(self._episodes)
+
+    @overload
+    def __getitem__(self, index: int) -> Episode: ...
+    @overload
+    def __getitem__(self, index: slice) -> "_Unchanged": ...
+    def __getitem__(self, index: int | slice) -> "Episode | _Unchanged":
+        if isinstance(index, slice):
+            return _Unchanged(self._name, self._episodes[index], self._checksums[index])
+        try:
+            episode = self._episodes[index]
+        except UserError as error:
+            raise self._changed(str(error)) from None
+        if _checksum(episode) != self._checksums[index]:
+            raise self._changed(f"{episode.where} holds another episode.")
+        return episode
+
+    def _changed(self, how: str) -> UserError:
+        return UserError(
+            f"The dataset {self._name} changed during the run. Any checkpoint saved before is "
+            f"kept. Restore the data and give --resume, or start a new run. {how}"
+        )
+
+
+def _checksum(episode: Episode) -> int:
+    return zlib.crc32(format_episode(episode).encode())
 
 
 def load_corpus(
@@ -131,6 +168,7 @@ def _scan(data_dir: str, condition: str, held_out: int, known: Vocabulary | None
     colours: set[str] = set()
     shapes: set[tuple[int, int]] = set()
     designed: set[bool] = set()
+    checksums: list[int] = []
     tally = Tally()
 
     def checked() -> Iterator[Episode]:
@@ -144,9 +182,11 @@ def _scan(data_dir: str, condition: str, held_out: int, known: Vocabulary | None
             designed.add(episode.designed)
             if not episode.designed:
                 shapes.update([(len(i), len(o)) for i, o in episode.support + episode.queries])
+            checksums.append(_checksum(episode))
             yield episode
 
     sha256 = content_hash(checked())
+    episodes = _Unchanged(data_dir, episodes, checksums)
     cut = len(episodes) - min(held_out, max(1, len(episodes) // 10))
     longest = Longest(*map(max, zip(*shapes, strict=True))) if shapes else None
     trained = Stored(episodes[:cut], longest, any(designed))

@@ -55,6 +55,7 @@ def train(
         )
         if cluster.is_leader:
             run.save()
+            run.warn_if_loss_rose()
     history = run.history
     return Outcome(
         *(run.step, run.step == total, stopper.signal_number, history.records),
@@ -84,8 +85,6 @@ def _run_steps(
         for prepared in batches:
             run.trainer.step(prepared)
             bar.update()
-            if cluster.is_leader:
-                history.unlogged_measures.append(run.objective.measures())
             # Processes must agree, or some would wait for ever for a step that others skip.
             signalled, late = cluster.mean(bool(stopper.signal_number), stopper.is_out_of_time)
             is_last = bool(signalled or late) or run.step == steps.stop
@@ -93,12 +92,13 @@ def _run_steps(
             is_logged = ends_epoch or is_last or run.step % _STEPS_PER_RECORD == 0
             if not (is_logged or reads_each_loss):
                 continue
-            losses = run.trainer.read_losses()
+            losses, measures = run.trainer.read_steps()
             history.seconds = time.monotonic() - start
             history.cpu_seconds = time.process_time() - cpu_start
             bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
             if cluster.is_leader:
                 history.unlogged_losses += losses
+                history.unlogged_measures += measures
                 if is_logged:
                     run.log_loss()
                 # After a signal, the kill may be seconds away.

@@ -1,7 +1,7 @@
 """What the training loop minimises."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxtyping import Float, Int
@@ -37,8 +37,8 @@ class Objective(ABC):
         """How much this process's loss counts beside the others', as shares differ in size."""
         return 1.0
 
-    def measures(self) -> dict[str, float]:
-        """Of the latest step, for the log."""
+    def measures(self) -> Mapping[str, float | Tensor]:
+        """Of the latest step, for the log. A tensor is read later, which spares a GPU a wait."""
         return {}
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Muon for a network's inner matrices, and Adam for the rest."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,10 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.models.architecture import Architecture
+from mlc_lab.models.contract import blaming
+from mlc_lab.models.sizes import build_within_limits
 from mlc_lab.training.config import TrainConfig
 
 _MOMENTUM = 0.95
@@ -61,24 +64,49 @@ def _orthogonalise(stack: Float[Tensor, "matrix out in"]) -> Float[Tensor, "matr
     return x.mT if is_tall else x
 
 
-def inner_matrices(network: Architecture) -> list[nn.Parameter]:
-    """Not the embeddings nor the readout, whose rows stand for tokens of unequal frequency."""
+def _over_tokens(network: Architecture) -> set[str]:
+    """The weights whose shape changes with the vocabulary. A size alone may match by chance."""
+    words, colours = network.vocabulary.words, network.vocabulary.colours
+    # Other counts but no new token, which a network with a table of its tokens would not know.
+    other = Vocabulary(words[:-1], (*colours, colours[-1]))
+    with blaming(f"{type(network).__name__}(config, vocabulary), given other numbers of tokens,"):
+        twin = build_within_limits(type(network), network.config, other)
+    shapes = {name: weight.shape for name, weight in twin.named_parameters()}
+    return {name for name, weight in network.named_parameters() if weight.shape != shapes.get(name)}
+
+
+def inner_matrices(network: Architecture, *, by_size: bool = False) -> list[nn.Parameter]:
+    """Not the embeddings nor the readout, whose rows stand for tokens of unequal frequency.
+
+    `by_size` takes any matrix with a row for each output token for the readout.
+    """
+    weights = dict(network.named_parameters())
+    if by_size:
+        outer = {name for name, w in weights.items() if w.shape[:1] == (network.target.size,)}
+    else:
+        outer = _over_tokens(network)
     embeddings = {id(m.weight) for m in network.modules() if isinstance(m, nn.Embedding)}
     return [
         weight
-        for weight in network.parameters()
+        for name, weight in weights.items()
         if weight.requires_grad
         and weight.ndim == 2
         and id(weight) not in embeddings
         and min(weight.shape) >= _NARROWEST_MATRIX
-        and len(weight) != network.target.size
+        and name not in outer
     ]
 
 
+def fits(optimisers: Sequence[Optimizer], states: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether the saved states divide the weights as these optimisers do."""
+    ours = [[len(group["params"]) for group in o.param_groups] for o in optimisers]
+    return ours == [[len(group["params"]) for group in s["param_groups"]] for s in states]
+
+
 def build_optimisers(
-    network: Architecture, config: TrainConfig, dtype: torch.dtype
+    network: Architecture, config: TrainConfig, dtype: torch.dtype, *, by_size: bool = False
 ) -> list[Optimizer]:
-    matrices = inner_matrices(network) if config.optimizer == "muon" else []
+    matrices = inner_matrices(network, by_size=by_size) if config.optimizer == "muon" else []
     taken = set(map(id, matrices))
     optimisers: list[Optimizer] = []
     if rest := [weight for weight in network.parameters() if id(weight) not in taken]:

@@ -43,9 +43,8 @@ class OwnLosses(Objective):
         self._latest = {name: loss.detach() for name, loss in losses.items()}
         return torch.stack(list(losses.values())).sum()
 
-    def measures(self) -> dict[str, float]:
-        values = torch.stack(list(self._latest.values())).tolist() if self._latest else []
-        return dict(zip(self._latest, values, strict=True))
+    def measures(self) -> dict[str, Tensor]:
+        return self._latest
 
     def _as_taught(self, episode: Episode, rng: Random) -> TrainingEpisode:
         if not self._encoder.learns_from_parse:

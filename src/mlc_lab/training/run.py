@@ -1,7 +1,7 @@
 """A run in progress: its trainer, its history and its best weights, and how they are saved."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -18,6 +18,7 @@ from mlc_lab.models.architecture import Architecture
 from mlc_lab.models.checkpoints import Checkpoint, all_finite, write_checkpoint
 from mlc_lab.models.contract import check_contract
 from mlc_lab.models.learner import NetworkLearner
+from mlc_lab.models.sizes import check_size
 from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.corpus import load_corpus
 from mlc_lab.training.hardware import Cluster
@@ -25,6 +26,10 @@ from mlc_lab.training.plan import Plan
 from mlc_lab.training.run_files import RunFiles
 from mlc_lab.training.stream import EpisodeStream
 from mlc_lab.training.trainer import DivergedError, Trainer
+
+_PARTS_OF_A_RUN = 10
+_FEWEST_EPISODES_IN_A_PART = 100
+_FAR_ABOVE_FACTOR, _FAR_ABOVE_MARGIN = 1.25, 0.05
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +51,23 @@ def _accuracy(network: Architecture, episodes: Sequence[Episode]) -> float:
     return fmean(prediction.correct for episode in predictions for prediction in episode)
 
 
+def rise_of_loss(
+    records: Sequence[Mapping[str, float]], config: TrainConfig
+) -> tuple[float, float] | None:
+    """The lowest loss and the last, if that is far above. Both are means, to even out noise."""
+    # A curriculum makes the episodes harder, and GRPO's loss does not measure progress.
+    logged = [r for r in records if "loss" in r and r["episodes"] > config.curriculum_episodes]
+    if config.grpo or not logged:
+        return None
+    last, size = logged[-1]["episodes"], len(logged) // _PARTS_OF_A_RUN
+    size = max(size, sum(r["episodes"] > last - _FEWEST_EPISODES_IN_A_PART for r in logged))
+    losses = [record["loss"] for record in reversed(logged)]
+    means = [fmean(losses[i : i + size]) for i in range(0, len(losses) - size + 1, size)]
+    lowest, final = min(means), means[0]
+    is_far = final > max(_FAR_ABOVE_FACTOR * lowest, lowest + _FAR_ABOVE_MARGIN)
+    return (lowest, final) if is_far else None
+
+
 def _check_can_be_shared(train: TrainConfig, processes: int) -> None:
     if train.batch_size < processes:
         raise UserError(
@@ -64,6 +86,7 @@ class Run:
         if state:
             files.check_unchanged(state["identity"], plan.identity())
         _check_can_be_shared(plan.train, cluster.processes)
+        check_size(plan.architecture, plan.model)
         known = plan.parent.checkpoint.vocabulary if plan.parent else None
         self.corpus = plan.corpus or load_corpus(plan.dataset, plan.train, plan.seed, known)
         if state:
@@ -104,6 +127,14 @@ class Run:
     def _now(self) -> dict[str, float]:
         episodes = self.step * self.plan.train.batch_size
         return {"step": self.step, "episodes": episodes, "seconds": round(self.history.seconds, 1)}
+
+    def warn_if_loss_rose(self) -> None:
+        if rise := rise_of_loss(self.history.records, self.plan.train):
+            _log.warning(
+                "The loss rose from its lowest, %.3f, to %.3f at the end; see %s. Unless the "
+                "episodes got harder, lower weight_decay or the learning rates.",
+                *(*rise, self.files.log),
+            )
 
     def log_loss(self) -> None:
         history = self.history

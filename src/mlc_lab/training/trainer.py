@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.hardware import Cluster, compute_dtype
 from mlc_lab.training.objectives import Objective
-from mlc_lab.training.optimisers import build_optimisers
+from mlc_lab.training.optimisers import build_optimisers, fits
 
 # Early on the average covers only the last tenth of the steps, or it would lag far behind.
 _EARLY_SHARE = 0.1
@@ -60,7 +61,7 @@ class Trainer:
     ) -> None:
         _check_can_train(network, objective, cluster)
         self.steps_done = 0
-        self._unread: list[Tensor] = []
+        self._unread: list[tuple[Tensor, Tensor, Mapping[str, float | Tensor]]] = []
         self.averaged = copy.deepcopy(network).to(cluster.device).eval()
         """The running average of the weights: what gets validated and saved."""
         self.dtype = compute_dtype(config.precision, cluster.device)
@@ -89,7 +90,7 @@ class Trainer:
         torch.autograd.backward(loss)
         limit = self._config.clip_norm or math.inf
         norm = nn.utils.clip_grad_norm_(self._network.parameters(), limit, foreach=None)
-        self._unread += [loss.detach(), norm]
+        self._unread.append((loss.detach(), norm, dict(self._objective.measures())))
         for optimiser in self._optimisers:
             for group in optimiser.param_groups:
                 group["lr"] = optimiser.defaults["lr"] * self._config.rate_factor(step)
@@ -98,16 +99,21 @@ class Trainer:
         self._update_average()
         return loss.detach()
 
-    def read_losses(self) -> list[float]:
-        """Of the steps since the last call. It waits for them, and raises if one diverged."""
-        means = self._cluster.mean(*torch.stack(self._unread).tolist())
-        self._unread = []
-        losses, norms = means[::2], means[1::2]
-        first = self.steps_done - len(losses) + 1
-        for step, (loss, norm) in enumerate(zip(losses, norms, strict=True), first):
-            if not math.isfinite(loss + norm):
-                raise DivergedError(step)
-        return losses
+    def read_steps(self) -> tuple[list[float], list[dict[str, float]]]:
+        """The losses and measures since the last call. Raises if a step diverged."""
+        unread, self._unread = self._unread, []
+        losses, norms, measures = zip(*unread, strict=True)
+        tensors = [value for step in measures for value in step.values() if torch.is_tensor(value)]
+        numbers = torch.stack([t.reshape(()) for t in (*losses, *norms, *tensors)]).tolist()
+        count = len(unread)
+        means, measured = self._cluster.mean(*numbers[: 2 * count]), iter(numbers[2 * count :])
+        for index in range(count):
+            if not math.isfinite(means[index] + means[count + index]):
+                raise DivergedError(self.steps_done - count + index + 1)
+        return means[:count], [
+            {name: next(measured) if torch.is_tensor(v) else v for name, v in step.items()}
+            for step in measures
+        ]
 
     def weights(self) -> dict[str, Tensor]:
         return {k: v.to("cpu", copy=True) for k, v in self.averaged.state_dict().items()}
@@ -126,6 +132,11 @@ class Trainer:
         self._network.load_state_dict(state["network"])
         self.averaged.load_state_dict(state["averaged"])
         self._objective.load_state_dict(state.get("objective", {}))
+        if not fits(self._optimisers, state["optimisers"]):
+            # The run began under release 1.0.0, and goes on with the matrices that it gave Muon.
+            self._optimisers = build_optimisers(
+                self._network, self._config, self.dtype, by_size=True
+            )
         for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
             optimiser.load_state_dict(saved)
 
