@@ -24,6 +24,7 @@ aten = torch.ops.aten
 CPU, CUDA = torch.device("cpu"), torch.device("cuda:0")
 HALVES = (torch.float16, torch.bfloat16)
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
 ACROSS_DEVICES = (aten.copy_, aten._has_compatible_shallow_copy_type)
 
 
@@ -115,7 +116,11 @@ def launch(operator, args, kwargs):
 
     usage.kernels += 1
     args, kwargs = tree_map_only(CudaTensor, lambda tensor: tensor.numbers, (args, kwargs))
-    result = operator(*args, **kwargs | ({"device": CPU} if destination else {}))
+    if operator.overloadpacket in PRODUCTS and {t.dtype for t in given} == {torch.bfloat16}:
+        # A GPU sums these in float32 too, and many CPUs are very slow in bfloat16.
+        result = operator(*(matrix.float() for matrix in args), **kwargs).bfloat16()
+    else:
+        result = operator(*args, **kwargs | ({"device": CPU} if destination else {}))
     written = {id(getattr(t, "numbers", t)): t for t in given if operator._schema.is_mutable}
 
     def place(numbers):

@@ -209,17 +209,27 @@ def test_the_pretend_gpu_gives_the_answers_of_the_cpu(gpu):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", BUILT_IN)
-def test_the_gpu_is_waited_for_once_for_each_logged_loss(gpu, training, model):
+def test_a_step_does_not_wait_for_the_gpu(gpu, training, model):
     line = training(model, BUILT_IN[model].train_config_file)
-    waits = Counter(gpu(call_without_validating, *line, "--max-steps=3").waits)
-    more = Counter(
-        gpu(call_without_validating, *line, "--max-steps=26", "--fn_out_model=b.pt").waits
-    )
-    assert more - waits == {"trainer.py:read_steps": 1}
-    assert [json.loads(row)["step"] for row in Path("b.log.jsonl").read_text().splitlines()] == [
-        25,
-        26,
-    ]
+    one = gpu(call_without_validating, *line, "--max-steps=1")
+    three = gpu(call_without_validating, *line, "--max-steps=3", "--fn_out_model=three.pt")
+    assert Counter(three.waits) == Counter(one.waits)
+
+
+@pytest.mark.slow
+def test_the_gpu_is_waited_for_once_for_each_logged_loss_which_is_the_cpus(gpu, train_arguments):
+    def line(name):
+        recipe = {"precision": "float32", "use_dropout": False, "episodes_per_epoch": 200}
+        return ["mlc-train", *train_arguments(name, **recipe), "--max-steps=27", "--workers=0"]
+
+    def losses(name):
+        records = map(json.loads, Path(f"runs/{name}.log.jsonl").read_text().splitlines())
+        return {record["step"]: record["loss"] for record in records}
+
+    call_without_validating(*line("cpu"))
+    usage = gpu(call_without_validating, *line("gpu"), "--device=cuda")
+    assert usage.waits.count("trainer.py:read_steps") == len(losses("gpu")) == 2
+    assert losses("gpu") == pytest.approx(losses("cpu"), rel=1e-4)
 
 
 def call_without_validating(*line):

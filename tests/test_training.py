@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from shutil import copytree
@@ -16,14 +17,20 @@ from mlc_lab.scripts.eval.score import main as score
 from mlc_lab.scripts.train import main as train
 
 from mlc_lab.base import atomic
+from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import file_hash
 from mlc_lab.base.settings import read_settings
-from mlc_lab.models.checkpoints import read_checkpoint
+from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
+from mlc_lab.data.generation import DatasetPlan, generate_dataset
+from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.models import Architecture, ModelConfig, sizes
+from mlc_lab.models.checkpoints import read_checkpoint, write_checkpoint
 from mlc_lab.models.registry import BUILT_IN
+from mlc_lab.training import optimisers
 from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.objectives import NextTokenLoss
-from mlc_lab.training.optimisers import StackedMuon
-from mlc_lab.training.run import Run
+from mlc_lab.training.optimisers import StackedMuon, inner_matrices
+from mlc_lab.training.run import Run, rise_of_loss
 from mlc_lab.training.trainer import Trainer
 
 draw_curve = figures.save_training_curve
@@ -279,6 +286,194 @@ def test_a_malformed_episode_stops_the_run_before_it_starts(
     assert "000040.txt, line 2" in message
 
 
+def generate_anew(seed, episodes):
+    plan = DatasetPlan(seed=seed, training_episodes=episodes, validation_episodes=6)
+    generate_dataset(Path("data"), plan, overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("data", "episodes", "flags"),
+    [
+        ({"data_dir": "data"}, 60, []),
+        pytest.param({"data_dir": "data"}, 1, [], marks=pytest.mark.slow),
+        pytest.param(
+            {"mixture": [{"weight": 1, "data_dir": "data"}]}, 60, [], marks=pytest.mark.slow
+        ),
+        pytest.param({"data_dir": "data"}, 60, ["--workers=1"], marks=pytest.mark.slow),
+    ],
+)
+def test_a_dataset_that_is_generated_anew_stops_the_run(
+    train_arguments, refusal, monkeypatch, small_dataset, data, episodes, flags
+):
+    copytree(small_dataset, "data")
+    arguments = train_arguments(sort_by_length=False, episodes_per_epoch=4, epochs=8)
+    Path("net.dataset.json").write_text(json.dumps(data))
+    with monkeypatch.context() as patch:
+        after_step(patch, 2, partial(generate_anew, 6, episodes))
+        assert "The dataset data changed during the run" in refusal(train, *arguments, *flags)
+    generate_anew(5, 60)
+    train([*arguments, "--resume"])
+    assert checkpoint().training["finished"]
+
+
+def test_a_dataset_that_is_generated_again_the_same_does_no_harm(
+    train_arguments, monkeypatch, small_dataset
+):
+    copytree(small_dataset, "data")
+    after_step(monkeypatch, 1, partial(generate_anew, 5, 60))
+    train([*train_arguments(data={"data_dir": "data"}, sort_by_length=False), "--max-steps=3"])
+    assert list(log()) == [3]
+
+
+def test_adam_decays_only_if_asked():
+    assert TrainConfig(optimizer="adam").weight_decay == 0
+    assert TrainConfig(optimizer="adam", weight_decay=0.01).weight_decay == 0.01
+    assert TrainConfig(optimizer="adamw").weight_decay == TrainConfig().weight_decay == 0.01
+
+
+def test_a_run_begun_with_adams_decay_goes_on_only_with_it(train_arguments, refusal):
+    """Release 1.0.0 recorded 0.01 for a config that named none."""
+    arguments = partial(train_arguments, optimizer="adam", epochs=1)
+    train([*arguments(weight_decay=0.01), "--max-steps=2"])
+    message = refusal(train, *arguments(), "--resume")
+    assert "train_config.weight_decay was 0.01 and is now 0.0. Restore the earlier" in message
+    train([*arguments(weight_decay=0.01), "--resume"])
+    train(arguments("whole", weight_decay=0.01))
+    assert_same_run("net", "whole")
+
+
+def logged(*losses):
+    return [{"episodes": 400 * (i + 1), "loss": loss} for i, loss in enumerate(losses)]
+
+
+def test_what_counts_as_ending_far_above_the_lowest_loss():
+    plain, rising = TrainConfig(curriculum_episodes=0), logged(1.2, 0.44, 0.6, 0.74)
+    assert rise_of_loss(rising, plain) == (0.44, 0.74)
+    assert rise_of_loss(rising, TrainConfig(curriculum_episodes=800)) is None
+    assert rise_of_loss(rising, TrainConfig(curriculum_episodes=0, grpo={})) is None
+    assert rise_of_loss(logged(1.2, 0.44, 0.5), plain) is None
+    assert rise_of_loss(logged(1.2, 0.001, 0.01), plain) is None
+    assert rise_of_loss(logged(*[0.5] * 99, 1.0), plain) is None
+
+
+def test_no_shipped_run_ends_far_above_its_lowest_loss(root):
+    paths = list(root.glob("out_models/*.log.jsonl"))
+    assert paths
+    for path in paths:
+        records = list(map(json.loads, path.read_text().splitlines()))
+        assert rise_of_loss(records, TrainConfig(curriculum_episodes=0)) is None
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_run_whose_loss_rose_says_so(train_arguments, monkeypatch, capsys, factor):
+    factors, loss = iter([1, factor]), NextTokenLoss.loss
+    monkeypatch.setattr(NextTokenLoss, "loss", lambda *given: loss(*given) * next(factors))
+    monkeypatch.setattr("mlc_lab.training.run._FEWEST_EPISODES_IN_A_PART", 4)
+    train(train_arguments(epochs=2, episodes_per_epoch=4, curriculum_episodes=0))
+    warning = f"The loss rose from its lowest, {log()[1]:.3f}, to {log()[2]:.3f} at the end"
+    assert (warning in capsys.readouterr().err) == (factor == 2)
+
+
+def with_colours(count):
+    return Vocabulary(DEFAULT_VOCABULARY.words, tuple(f"C{i}" for i in range(count)))
+
+
+def shipped_network(model, vocabulary):
+    kind, file, _ = BUILT_IN[model]
+    return kind(read_settings(kind.Config, file), vocabulary)
+
+
+def inner_names(network, **options):
+    inner = set(map(id, inner_matrices(network, **options)))
+    return [name for name, weight in network.named_parameters() if id(weight) in inner]
+
+
+@pytest.mark.parametrize("model", BUILT_IN)
+def test_muons_matrices_do_not_depend_on_the_number_of_tokens(model):
+    usual = shipped_network(model, DEFAULT_VOCABULARY)
+    as_wide = shipped_network(model, with_colours(usual.config.width - 3))
+    assert as_wide.target.size == as_wide.config.width
+    assert inner_names(as_wide) == inner_names(usual) == inner_names(usual, by_size=True)
+    if model == "mlc_transformer":
+        assert (len(inner_names(as_wide)), len(inner_names(as_wide, by_size=True))) == (48, 6)
+
+
+class Bare(Architecture):
+    make_batch = None
+
+
+def test_muon_tells_the_readout_of_any_architecture():
+    class Mine(Bare):
+        def __init__(self, config, vocabulary):
+            super().__init__(config, vocabulary)
+            self.from_one_hot = torch.nn.Linear(self.source.size, 32)
+            self.middle = torch.nn.Linear(32, 32)
+            self.transposed = torch.nn.Parameter(torch.zeros(32, self.target.size))
+            self.numbers = [int(colour[1:]) for colour in vocabulary.colours]
+
+    assert inner_names(Mine(ModelConfig(), with_colours(29))) == ["middle.weight"]
+
+
+def test_a_run_that_found_its_readout_by_size_goes_on_in_that_way(train_arguments, monkeypatch):
+    """As release 1.0.0 began it. The vocabulary makes the readout as long as the width."""
+    monkeypatch.setattr("mlc_lab.training.corpus._vocabulary", lambda *_: as_wide)
+    colours = (*DEFAULT_VOCABULARY.colours, *with_colours(13).colours)[:13]
+    as_wide = replace(DEFAULT_VOCABULARY, colours=colours)
+    with monkeypatch.context() as patch:
+        patch.setattr(optimisers, "inner_matrices", lambda n, **_: inner_matrices(n, by_size=True))
+        train(train_arguments("whole", epochs=1))
+        train([*train_arguments("broken", epochs=1), "--max-steps=2"])
+    train([*train_arguments("broken", epochs=1), "--resume"])
+    assert_same_run("whole", "broken")
+
+
+@pytest.mark.parametrize(
+    ("model", "key", "limit"),
+    [
+        ("mlc_transformer", "encoder_layers", "5,000 tensors"),
+        ("mlc_transformer", "width", "1,000,000,000 weights"),
+        ("mlc_lstm", "layers", "5,000 tensors"),
+        ("mlc_lstm", "width", "1,000,000,000 weights"),
+        ("mlc_relational", "positions", "1,000,000,000 weights"),
+    ],
+)
+def test_an_absurd_size_is_refused_before_the_data_are_read(
+    train_arguments, refusal, model, key, limit
+):
+    size = 10**7 if "layers" in key else 10**12
+    arguments = train_arguments(model=model, model_config={key: size}, data={"data_dir": "none"})
+    assert re.search(f'limit of {limit}.*"{key}": {size}', refusal(train, *arguments))
+
+
+def test_a_checkpoint_of_an_absurd_size_is_refused(root, refusal):
+    real = read_checkpoint(root / "tests/formats/1.0.0/transformer.pt")
+    absurd = replace(real, model_config=real.model_config | {"decoder_layers": 10**7})
+    write_checkpoint(Path("net.pt"), absurd)
+    assert "5,000 tensors" in refusal(score, "validation", "--models=net.pt", "--out-dir=out")
+
+
+@pytest.mark.parametrize(
+    ("make", "most"),
+    [
+        (lambda count: [torch.zeros(1) for _ in range(count)], sizes.MAX_TENSORS),
+        (lambda count: torch.empty((count, 1), device="meta"), sizes.MAX_WEIGHTS),
+        (lambda count: [torch.tensor(1).clone() for _ in range(count)], sizes.MAX_TENSORS),
+    ],
+)
+def test_any_architecture_is_built_up_to_the_limits_and_no_further(make, most):
+    class Config(ModelConfig):
+        count: int
+
+    class Mine(Bare):
+        def __init__(self, config, vocabulary):
+            super().__init__(config, vocabulary)
+            make(config.count)
+
+    sizes.build_within_limits(Mine, Config(count=most), DEFAULT_VOCABULARY)
+    with pytest.raises(UserError, match=f"limit of {most:,}"):
+        sizes.check_size(Mine, Config(count=most + 1))
+
+
 def test_every_shipped_recipe_is_complete(root):
     recipes = list((root / "configs").glob("train_config*.json"))
     assert len(recipes) >= 9
@@ -300,7 +495,7 @@ def test_stacked_muon_takes_the_steps_of_torchs_muon():
     torch.manual_seed(0)
     shapes = [(16, 48), (48, 16), (16, 48)]
     ours, theirs = ([torch.zeros(shape, requires_grad=True) for shape in shapes] for _ in range(2))
-    optimisers = (
+    both = (
         StackedMuon(ours, lr=0.1, weight_decay=0.5, dtype=torch.float32),
         torch.optim.Muon(theirs, lr=0.1, weight_decay=0.5, adjust_lr_fn="match_rms_adamw"),
     )
@@ -308,7 +503,7 @@ def test_stacked_muon_takes_the_steps_of_torchs_muon():
         for mine, other in zip(ours, theirs, strict=True):
             mine.grad = torch.randn_like(mine)
             other.grad = mine.grad.clone()
-        for optimiser in optimisers:
+        for optimiser in both:
             optimiser.step()
     for mine, other in zip(ours, theirs, strict=True):
         assert (mine - other).norm() < 0.03 * other.norm()

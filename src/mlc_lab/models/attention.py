@@ -41,7 +41,7 @@ class Attend(nn.Module):
         queries: Float[Tensor, "row head token dim"],
         keys: Float[Tensor, "row head seen dim"],
         values: Float[Tensor, "row head seen dim"],
-        mask: Float[Tensor, "row 1 #token seen"],
+        mask: Float[Tensor, " row #head #token seen"],
     ) -> Float[Tensor, "row head token dim"]:
         dropout = self.dropout.p if self.training else 0.0
         if self.pattern.is_hooked:
@@ -85,7 +85,7 @@ class MultiHeadAttention(nn.Module):
         self,
         states: Float[Tensor, "row token width"],
         seen: KeysValues,
-        mask: Float[Tensor, "row 1 #token seen"],
+        mask: Float[Tensor, " row #head #token seen"],
     ) -> Float[Tensor, "row token width"]:
         heads = self.attend(self._split(self.query(states)), *seen, mask)
         mixed: Tensor = self.output(heads.transpose(1, 2).flatten(2))

@@ -55,7 +55,9 @@ def train(
         )
         if cluster.is_leader:
             run.save()
-            run.warn_if_loss_rose()
+            # Not sooner, as tuning raises the loss until the learning rate has fallen again.
+            if run.step == total:
+                run.warn_if_loss_rose()
     history = run.history
     return Outcome(
         *(run.step, run.step == total, stopper.signal_number, history.records),
