@@ -10,6 +10,7 @@ It alters torch for good, so it lives in a process of its own. By hand:
 
 import sys
 import traceback
+import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -18,7 +19,6 @@ from pathlib import Path
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 CPU, CUDA = torch.device("cpu"), torch.device("cuda:0")
@@ -96,12 +96,29 @@ def is_cuda(value):
     return isinstance(value, CudaTensor)
 
 
+def mapped(kind, change, value):
+    """Torch's `tree_map_only`, which would take most of the time."""
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) in (tuple, list):
+        return type(value)([mapped(kind, change, item) for item in value])
+    if type(value) is dict:
+        return {key: mapped(kind, change, item) for key, item in value.items()}
+    return value
+
+
+def tensors_in(*values):
+    found = []
+    mapped(torch.Tensor, found.append, values)
+    return found
+
+
 def launch(operator, args, kwargs):
     """Run one of torch's operators on the numbers, under the rules of a GPU."""
     if operator is torch.ops.prim.device.default:
         # The autograd engine would ask the driver for a stream.
         return CPU if differentiating else CUDA
-    given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    given = tensors_in(args, kwargs)
     reads_gpu = any(map(is_cuda, given))
     destination = kwargs.get("device")
     writes_gpu = destination.type == "cuda" if destination else reads_gpu
@@ -115,7 +132,7 @@ def launch(operator, args, kwargs):
         return operator(*args, **kwargs)
 
     usage.kernels += 1
-    args, kwargs = tree_map_only(CudaTensor, lambda tensor: tensor.numbers, (args, kwargs))
+    args, kwargs = mapped(CudaTensor, lambda tensor: tensor.numbers, (args, kwargs))
     if operator.overloadpacket in PRODUCTS and {t.dtype for t in given} == {torch.bfloat16}:
         # A GPU sums these in float32 too, and many CPUs are very slow in bfloat16.
         result = operator(*(matrix.float() for matrix in args), **kwargs).bfloat16()
@@ -129,7 +146,7 @@ def launch(operator, args, kwargs):
             return written[id(numbers)]
         return CudaTensor(numbers) if writes_gpu else numbers
 
-    return tree_map_only(torch.Tensor, place, result)
+    return mapped(torch.Tensor, place, result)
 
 
 def check_devices(operator, args, kwargs, given):
@@ -177,7 +194,8 @@ class Relabel(torch.autograd.Function):
 
 def by_cpu_kernel(function, args, kwargs, dtype):
     """For what torch hands to a library of NVIDIA's. `dtype` is what autocast makes of it."""
-    given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    # Whole numbers are the lengths of packed sequences, which belong on the CPU.
+    given = [tensor for tensor in tensors_in(args, kwargs) if tensor.dtype != torch.int64]
     if not all(map(is_cuda, given)):
         raise RuntimeError(f"{function.__name__} got tensors on two devices, cuda:0 and cpu")
     dtypes = {dtype or tensor.dtype for tensor in given if tensor.is_floating_point()}
@@ -192,9 +210,9 @@ def by_cpu_kernel(function, args, kwargs, dtype):
     usage.kernels += 1
     usage.dtypes.add(dtype)
     with _disable_current_modes():
-        args, kwargs = tree_map_only(CudaTensor, take, (args, kwargs))
+        args, kwargs = mapped(CudaTensor, take, (args, kwargs))
         result = function(*args, **kwargs)
-        return tree_map_only(torch.Tensor, lambda t: Relabel.apply(t.to(dtype)), result)
+        return mapped(torch.Tensor, lambda t: Relabel.apply(t.to(dtype)), result)
 
 
 def autocast_dtype():
@@ -213,7 +231,8 @@ def recurrence(function, args, kwargs):
         return by_cpu_kernel(function, args, kwargs, autocast_dtype())
     # Torch's AutocastRNN.cpp casts to float16, whichever type autocast was given.
     results = by_cpu_kernel(function, args, kwargs, autocast_dtype() and torch.float16)
-    is_training = args[6]
+    is_packed = torch.is_tensor(args[1]) and not args[1].is_floating_point()
+    is_training = args[6 + is_packed]
 
     def check_backward(_gradient):
         if not is_training:
@@ -280,6 +299,7 @@ def install():
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("streamless")
     torch.accelerator.is_available = answering(False)
     torch.accelerator.current_accelerator = answering(None)
+    warnings.filterwarnings("ignore", "'pin_memory' argument is set")
     torch.cuda.is_available = torch.cuda.is_bf16_supported = answering(True)
     torch.cuda.is_current_stream_capturing = answering(False)
     torch.cuda.device_count, torch.cuda.current_device = answering(1), answering(0)

@@ -1,5 +1,6 @@
 """The code for GPUs, run on the pretend one of pretend_gpu.py, which needs a process of its own."""
 
+import copy
 import csv
 import json
 import multiprocessing
@@ -24,7 +25,7 @@ from conftest import ROOT, TINY_MODELS
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import find_config, read_object
 from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.models import lstm, transformer
+from mlc_lab.models import devices, lstm, transformer
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.models.registry import BUILT_IN
 from mlc_lab.training import batches, maml, objective_names, trainer
@@ -274,9 +275,26 @@ def test_the_manuals_own_architecture_trains_on_the_pretend_gpu(gpu, training):
     assert_trained_on_the_gpu(gpu(call, *training("my_net.py:MyNet", "train_config.json")))
 
 
+def differentiate_a_copy_of_a_packed_gru():
+    original = torch.nn.GRU(2, 2)
+    devices.keep_recurrent_layers_unmixed(original)
+    layer = copy.deepcopy(original).cuda()
+    halves = torch.ones(3, 2, dtype=torch.bfloat16, device="cuda")
+    packed = torch.nn.utils.rnn.PackedSequence(halves, torch.tensor([2, 1]))
+    with torch.autocast("cuda", torch.bfloat16):
+        _, state = layer(packed, hx=halves[None, :2])
+    state.sum().backward()
+    assert state.dtype == layer.weight_hh_l0.grad.dtype == torch.float32
+
+
+@pytest.mark.slow
+def test_a_recurrent_layer_stays_in_float32_whatever_it_is_given(gpu):
+    assert torch.float16 not in gpu(differentiate_a_copy_of_a_packed_gru).dtypes
+
+
 PLANTED = {
     "a table left on the CPU": lambda: patch.object(transformer, "send", lambda table, _: table),
-    "an LSTM under autocast": lambda: patch.object(lstm._LSTM, "forward", torch.nn.LSTM.forward),
+    "an LSTM under autocast": lambda: patch.object(devices, "_unmixed", torch.nn.LSTM.forward),
     "cuDNN under MAML": lambda: patch.object(
         maml, "_twice_differentiable", partial(maml.sdpa_kernel, maml.SDPBackend.MATH)
     ),

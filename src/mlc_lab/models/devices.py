@@ -1,7 +1,10 @@
-"""What `--device` means, and moving tensors without waiting for a GPU."""
+"""What `--device` means, and what a network must do differently on a GPU."""
+
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mlc_lab.base.errors import UserError
 
@@ -34,3 +37,31 @@ def on_cpu(tensor: Tensor) -> Tensor:
     """For working out shapes. Reading from a GPU waits for all its work; an original does not."""
     original: Tensor = vars(tensor).get("original", tensor)
     return original.cpu()
+
+
+def keep_recurrent_layers_unmixed(network: nn.Module) -> None:
+    """Make its LSTMs, GRUs and RNNs keep their weights' precision on a GPU, also in its copies.
+
+    Under any autocast cuDNN runs them in float16, which neither mixes with bfloat16 nor has the
+    range for gradients that are not scaled.
+    """
+    for layer in network.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.forward = partial(_unmixed, layer)
+
+
+def _unmixed(layer: nn.RNNBase, *args: Any, **kwargs: Any) -> Any:
+    weight, forward = next(layer.parameters()), type(layer).forward
+    if weight.is_cpu:
+        return forward(layer, *args, **kwargs)
+
+    def cast(value: Any) -> Any:
+        if isinstance(value, nn.utils.rnn.PackedSequence):
+            return value.to(weight.dtype)
+        if isinstance(value, tuple | list):
+            return tuple(map(cast, value))
+        is_float = torch.is_tensor(value) and value.is_floating_point()
+        return value.to(weight.dtype) if is_float else value
+
+    with torch.autocast(weight.device.type, enabled=False):
+        return forward(layer, *cast(args), **{key: cast(value) for key, value in kwargs.items()})

@@ -14,7 +14,7 @@ from mlc_lab.data.episodes import Task
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.attention import Attend, HookPoint, additive_mask
-from mlc_lab.models.devices import on_cpu, send
+from mlc_lab.models.devices import keep_recurrent_layers_unmixed, on_cpu, send
 from mlc_lab.models.packing import Packing
 from mlc_lab.models.sites import Layout, Site, attention_sites
 from mlc_lab.models.symbols import padded, round_up
@@ -54,20 +54,6 @@ class Contexts(NamedTuple):
     present: Bool[Tensor, "query token"]
 
 
-class _LSTM(nn.LSTM):
-    """On a GPU it keeps the weights' precision.
-
-    Under any autocast cuDNN works in float16, which neither mixes with bfloat16 nor has the range
-    for gradients that are not scaled.
-    """
-
-    def forward(self, x: Tensor, state: Any = None) -> Any:  # type: ignore[override]
-        if x.is_cpu:
-            return super().forward(x, state)
-        with torch.autocast(x.device.type, enabled=False):
-            return super().forward(x, state)
-
-
 class Reader(nn.Module):
     """A bidirectional LSTM whose directions are summed.
 
@@ -81,7 +67,7 @@ class Reader(nn.Module):
         width = config.width
         self.forwards, self.backwards = (
             nn.ModuleList(
-                _LSTM(2 * width if layer else width, width, batch_first=True)
+                nn.LSTM(2 * width if layer else width, width, batch_first=True)
                 for layer in range(config.layers)
             )
             for _ in range(2)
@@ -128,12 +114,15 @@ class MemoryLSTM(Architecture):
         self.target_embedding = nn.Embedding(self.target.size, width)
         self.dropout = nn.Dropout(config.dropout)
         between_layers = config.dropout if config.layers > 1 else 0.0
-        self.decoder = _LSTM(width, width, config.layers, batch_first=True, dropout=between_layers)
+        self.decoder = nn.LSTM(
+            width, width, config.layers, batch_first=True, dropout=between_layers
+        )
         self.decoder_states = HookPoint()
         if config.decoder_attention:
             self.look_back = Attend()
             self.emit = nn.Linear(2 * width, width)
         self.readout = nn.Linear(width, self.target.size)
+        keep_recurrent_layers_unmixed(self)
 
     def make_batch(self, tasks: Sequence[Task]) -> LSTMBatch:
         source, target = self.source, self.target

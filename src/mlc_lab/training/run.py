@@ -17,6 +17,7 @@ from mlc_lab.evidence.scoring import score
 from mlc_lab.models.architecture import Architecture
 from mlc_lab.models.checkpoints import Checkpoint, all_finite, write_checkpoint
 from mlc_lab.models.contract import check_contract
+from mlc_lab.models.devices import keep_recurrent_layers_unmixed
 from mlc_lab.models.learner import NetworkLearner
 from mlc_lab.models.sizes import check_size
 from mlc_lab.training.config import TrainConfig
@@ -93,6 +94,7 @@ class Run:
             files.check_unchanged(state["data"], self._data)
         self._describe_corpus()
         network, self._is_planted = plan.initial_network(self.corpus.vocabulary)
+        keep_recurrent_layers_unmixed(network)
         check_contract(network, self.corpus.held_out)
         self.stream = EpisodeStream(
             *(self.corpus, plan.train, plan.dataset.condition, plan.seed),
