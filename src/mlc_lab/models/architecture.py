@@ -16,6 +16,7 @@ from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.grammar.examples import Example, Words
 from mlc_lab.grammar.trees import Node
 from mlc_lab.learners.protocol import Answer
+from mlc_lab.models.devices import send
 from mlc_lab.models.sites import Site
 from mlc_lab.models.symbols import SourceSymbols, TargetSymbols
 
@@ -131,7 +132,7 @@ class Architecture(nn.Module, ABC):
 
 def to_device(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, Tensor):
-        return batch.to(device, non_blocking=device.type == "cuda")
+        return send(batch, device)
     if isinstance(batch, dict):
         return {key: to_device(value, device) for key, value in batch.items()}
     if isinstance(batch, tuple | list):

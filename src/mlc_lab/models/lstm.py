@@ -14,6 +14,7 @@ from mlc_lab.data.episodes import Task
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.attention import Attend, HookPoint, additive_mask
+from mlc_lab.models.devices import keep_recurrent_layers_unmixed, on_cpu, send
 from mlc_lab.models.packing import Packing
 from mlc_lab.models.sites import Layout, Site, attention_sites
 from mlc_lab.models.symbols import padded, round_up
@@ -63,9 +64,12 @@ class Reader(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(symbols, config.width)
         self.dropout = nn.Dropout(config.dropout)
-        sizes = [config.width] + [2 * config.width] * (config.layers - 1)
+        width = config.width
         self.forwards, self.backwards = (
-            nn.ModuleList(nn.LSTM(size, config.width, batch_first=True) for size in sizes)
+            nn.ModuleList(
+                nn.LSTM(2 * width if layer else width, width, batch_first=True)
+                for layer in range(config.layers)
+            )
             for _ in range(2)
         )
 
@@ -118,6 +122,7 @@ class MemoryLSTM(Architecture):
             self.look_back = Attend()
             self.emit = nn.Linear(2 * width, width)
         self.readout = nn.Linear(width, self.target.size)
+        keep_recurrent_layers_unmixed(self)
 
     def make_batch(self, tasks: Sequence[Task]) -> LSTMBatch:
         source, target = self.source, self.target
@@ -152,8 +157,9 @@ class MemoryLSTM(Architecture):
         states = [self.input_reader(bucket)[0] for bucket in batch.sources]
         steps = torch.cat([functional.pad(s, (0, 0, 0, longest - s.shape[1])) for s in states])
         steps = self.reader_states(steps.index_select(0, batch.source_of_query))
-        lengths = torch.cat([bucket.lengths for bucket in batch.sources])[batch.source_of_query]
-        present = torch.arange(longest, device=lengths.device) < lengths[:, None]
+        lengths = torch.cat([on_cpu(bucket.lengths) for bucket in batch.sources])
+        present = torch.arange(longest) < lengths[on_cpu(batch.source_of_query), None]
+        present = send(present, steps.device)
         if self.config.memory:
             packing = Packing(present, batch.task_of_query)
             cues = packing.pack(steps, fill=0)

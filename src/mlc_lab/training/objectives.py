@@ -1,7 +1,7 @@
 """What the training loop minimises."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxtyping import Float, Int
@@ -22,6 +22,9 @@ class Turn(NamedTuple):
 
 
 class Objective(ABC):
+    is_second_order = False
+    """Whether its loss holds a gradient, so that the network is differentiated twice."""
+
     @abstractmethod
     def prepare(self, episodes: Sequence[Episode], turn: Turn) -> Any:
         """One process's share of a step's episodes, as CPU tensors. It may run in a worker."""
@@ -34,8 +37,8 @@ class Objective(ABC):
         """How much this process's loss counts beside the others', as shares differ in size."""
         return 1.0
 
-    def measures(self) -> dict[str, float]:
-        """Of the latest step, for the log."""
+    def measures(self) -> Mapping[str, float | Tensor]:
+        """Of the latest step, for the log. A tensor is read later, which spares a GPU a wait."""
         return {}
 
     def state_dict(self) -> dict[str, Any]:
