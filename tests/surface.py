@@ -18,17 +18,21 @@ SCRIPTS = (
     "eval.score eval.battery eval.sweep eval.report eval.inspect eval.benchmark_analysis "
     "eval.battery_accuracy generate train study"
 )
-MODULES = "mlc_lab mlc_lab.experiments mlc_lab.mechanism mlc_lab.models mlc_lab.studies.support"
+MODULES = (
+    "mlc_lab mlc_lab.experiments mlc_lab.mechanism mlc_lab.models mlc_lab.studies.support "
+    "mlc_lab.training.objectives"
+)
 METHODS = {
     "Learner": "answer",
     "Result": "table episodes caveats",
+    "Objective": "prepare loss weight measures state_dict load_state_dict",
     "Inspector": "load untrained read answer steps",
     "Architecture": (
         "make_batch make_shared_batch encode next_token_logits continue_decoding sites "
         "make_training_batch losses decode explain as_inspected"
     ),
 }
-UNCALLED = {"Learner", "UserError", "Words", "HookPoint"}
+UNCALLED = {"Learner", "UserError", "Words", "HookPoint", "Objective"}
 
 
 def parser_of(script):

@@ -104,7 +104,7 @@ def test_a_query_is_scored_the_same_alone_and_in_any_batch(name, changes, mixed)
     check_contract(network, mixed)
 
 
-@pytest.mark.parametrize("name", ["transformer", "lstm", "relational"])
+@pytest.mark.parametrize("name", ["transformer", "lstm", "relational", "recursive"])
 def test_batch_size_does_not_change_a_shipped_networks_answers(root, name, mixed):
     network = load(root / "out_models" / f"{name}.pt")
     tasks = [episode.task for episode in mixed]

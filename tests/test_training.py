@@ -73,7 +73,8 @@ def after_step(monkeypatch, number, action):
 
 @pytest.mark.parametrize("model", BUILT_IN)
 def test_resumed_run_equals_uninterrupted_run(train_arguments, model):
-    data = {"condition": "algebraic+biases"}
+    needs_parse = BUILT_IN[model].architecture.learns_from_parse
+    data = {"condition": "algebraic" if needs_parse else "algebraic+biases"}
     train(train_arguments("whole", model, data))
     train([*train_arguments("broken", model, data), "--resume", "--max-steps", "7"])
     assert max(log("broken")) == 7
@@ -479,7 +480,9 @@ def test_every_shipped_recipe_is_complete(root):
     assert len(recipes) >= 9
     for path in recipes:
         keys = read_settings(TrainConfig, path).model_fields_set
-        assert keys | {"grpo"} == set(TrainConfig.model_fields)
+        assert keys | {"grpo", "objective", "objective_options", "free_steps"} == set(
+            TrainConfig.model_fields
+        )
 
 
 def test_published_schedules():

@@ -32,6 +32,7 @@ class Checkpoint:
         recipes = [run.get("train_config", {}) for run in runs]
         is_recursive = self.architecture == "mlc_recursive"
         readings = self.model_config.get("readings", 1) if is_recursive else 1
+        objectives = [recipe.get("objective") for recipe in recipes]
         facts = {
             "started from planted heads": any(run.get("planted_heads") for run in runs),
             "trained on renamed episodes": any(recipe.get("rename") for recipe in recipes),
@@ -44,7 +45,7 @@ class Checkpoint:
             "it was also taught the steps of inputs whose answers are longer than any in its "
             "training (free steps)": any(recipe.get("free_steps") for recipe in recipes),
             f"it keeps the best of up to {readings} readings, judged on the support": readings > 1,
-            "trained by MAML": any(recipe.get("objective") == "maml" for recipe in recipes),
+            **{f"trained with the objective {name}": bool(name) for name in objectives},
             "tuned by reinforcement learning": any(recipe.get("grpo") for recipe in recipes),
             "its support never sees the query, unlike the published model's": (
                 self.model_config.get("support_sees_query") is False

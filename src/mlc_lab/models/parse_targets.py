@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn import functional
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.grammar.examples import Example, Words
@@ -123,3 +124,13 @@ def _placed(
     for pair in support:
         yield at, pair, parses[pair.input]
         at += len(pair.input) + len(pair.output)
+
+
+def summed_loss(scores: Tensor, labels: Tensor) -> Float[Tensor, ""]:
+    return functional.cross_entropy(
+        scores.float().flatten(0, -2), labels.flatten(), reduction="sum"
+    )
+
+
+def mean_loss(scores: Tensor, labels: Tensor) -> Float[Tensor, ""]:
+    return summed_loss(scores, labels) / (labels != IGNORED).sum().clamp(min=1)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -25,16 +25,17 @@ from mlc_lab.models.architecture import Architecture, TrainingEpisode, to_device
 from mlc_lab.models.attention import additive_mask
 from mlc_lab.models.parse_targets import (
     IGNORED,
-    INSIDE,
     MOST_ARGUMENTS,
     OUTSIDE,
     OWN_COLOUR,
     ROLES,
     Hints,
     hints_of,
+    mean_loss,
     roles_of,
     split_of,
     steps_of,
+    summed_loss,
 )
 from mlc_lab.models.readings import Reading, best_readings
 from mlc_lab.models.recursion import Span, Step, Template
@@ -46,12 +47,13 @@ from mlc_lab.models.recursive_layers import (
     Stepper,
     Supports,
     SupportStates,
+    by_use,
+    is_output,
+    slot_scores,
+    supports_of,
 )
 from mlc_lab.models.relational import (
-    SUPPORT_INPUT,
-    SUPPORT_OUTPUT,
     Block,
-    tokenise,
     words_of,
 )
 from mlc_lab.models.sites import Site, attention_sites
@@ -109,11 +111,11 @@ class Recursive(Architecture):
             number = words_of(task).index
             spans += [Span(index, tuple(map(number, query))) for query in task.queries]
             examples.append([(tuple(map(number, i)), o) for i, o in task.support])
-        return RecursiveBatch(self._supports(tasks), spans, examples)
+        return RecursiveBatch(supports_of(tasks, self.target), spans, examples)
 
     def make_training_batch(self, episodes: Sequence[TrainingEpisode]) -> TrainingBatch:
         tasks = [Task(episode.support, ()) for episode in episodes]
-        supports = self._supports(tasks)
+        supports = supports_of(tasks, self.target)
         by_size, concatenations = defaultdict(list), set()
         for index, (episode, task) in enumerate(zip(episodes, tasks, strict=True)):
             number = words_of(task).index
@@ -147,20 +149,20 @@ class Recursive(Architecture):
         splits = torch.zeros((), device=self.device)
         for steps in batch.steps:
             states, pointer = self.stepper(read.vectors, steps.task, steps.words)
-            splits = splits + _summed_loss(pointer, steps.head)
-            splits = splits + _summed_loss(self.stepper.tags(states, steps.head), steps.tags)
+            splits = splits + summed_loss(pointer, steps.head)
+            splits = splits + summed_loss(self.stepper.tags(states, steps.head), steps.tags)
         joined = self.concatenation.expand(len(batch.concatenations), -1, -1)
         layers = len(read.per_layer)
         colours = self.colour_hint(read.per_layer[(layers - 1) // 3])
         arguments = self.argument_hint(read.per_layer[(2 * layers - 1) // 3])
         hints = (
-            _mean_loss(colours, batch.hints.colour)
-            + 2 * _mean_loss(arguments, batch.hints.argument)
-            + 3 * _mean_loss(read.roles, batch.roles)
+            mean_loss(colours, batch.hints.colour)
+            + 2 * mean_loss(arguments, batch.hints.argument)
+            + 3 * mean_loss(read.roles, batch.roles)
         )
         return {
             "split_loss": 2 * splits / max(1, sum(len(steps.head) for steps in batch.steps)),
-            "template_loss": _template_loss(read, batch) + _mean_loss(joined, batch.concatenations),
+            "template_loss": _template_loss(read, batch) + mean_loss(joined, batch.concatenations),
             "hint_loss": self.config.hint_weight * hints,
         }
 
@@ -254,10 +256,10 @@ class Recursive(Architecture):
         self, roles: Tensor, choices: Tensor, supports: Supports
     ) -> list[tuple[Template, ...]]:
         """For each word of each task, the likeliest that is copied from one of its uses."""
-        chances, slots = _slot_scores(roles.log_softmax(-1)).max(-1)
-        slots = slots * _is_output(supports)
-        scores = choices + _by_use(chances, supports)[:, None]
-        scores = scores + additive_mask(_by_use(slots.float(), supports) > 0)[:, None]
+        chances, slots = slot_scores(roles.log_softmax(-1)).max(-1)
+        slots = slots * is_output(supports)
+        scores = choices + by_use(chances, supports)[:, None]
+        scores = scores + additive_mask(by_use(slots.float(), supports) > 0)[:, None]
         tasks, width = supports.tokens.symbol.shape
         best = scores.argmax(-1) + width * torch.arange(tasks, device=self.device)[:, None]
         best = best.where((supports.uses & (scores > _RULED_OUT)).any(-1), PADDING)
@@ -268,14 +270,6 @@ class Recursive(Architecture):
             templates[place].append(self.target.names[symbol] if slot == OWN_COLOUR else slot)
         return [tuple(tuple(templates[place]) for place in row) for row in best.tolist()]
 
-    def _supports(self, tasks: Sequence[Task]) -> Supports:
-        tokens = tokenise(tasks, self.target).support
-        words = torch.arange(max(1, *(len(words_of(task)) for task in tasks))) + self.target.size
-        same_example = tokens.example[:, None] == tokens.example[:, :, None]
-        task, word, token = (same_example & (tokens.side == SUPPORT_INPUT)[..., None]).nonzero().T
-        pairs = torch.stack([word, token]) + task * tokens.symbol.shape[1]
-        return Supports(tokens, tokens.symbol[:, None] == words[:, None], pairs)
-
 
 @cache
 def _gumbel_noise(number: int) -> Float[Tensor, "key role"]:
@@ -284,39 +278,12 @@ def _gumbel_noise(number: int) -> Float[Tensor, "key role"]:
     return torch.from_numpy(drawn * bool(number)).float()
 
 
-def _slot_scores(roles: Float[Tensor, "pair role"]) -> Float[Tensor, "pair slot"]:
-    """A token inside a copy adds no more to a template than one outside the rule's output."""
-    nothing = torch.cat([roles[:, :1], roles[:, INSIDE + 1 :]], 1).logsumexp(1, keepdim=True)
-    return torch.cat([nothing, roles[:, 1 : OWN_COLOUR + 1]], 1)
-
-
-def _is_output(supports: Supports) -> Bool[Tensor, " pair"]:
-    return supports.tokens.side.flatten()[supports.pairs[1]] == SUPPORT_OUTPUT
-
-
-def _by_use(values: Float[Tensor, " pair"], supports: Supports) -> Float[Tensor, "task token"]:
-    """For each use of a word, the sum over its example's output."""
-    shape = supports.tokens.symbol.shape
-    sums = values.new_zeros(shape.numel())
-    return sums.index_add(0, supports.pairs[0], values * _is_output(supports)).view(shape)
-
-
 def _template_loss(read: SupportStates, batch: TrainingBatch) -> Float[Tensor, ""]:
     """Any use of a word will do, so the network learns to copy from one that it can read."""
     slots = batch.roles.where(batch.roles <= OWN_COLOUR, OUTSIDE)
-    chances = _slot_scores(read.roles).gather(1, slots[:, None])[:, 0]
+    chances = slot_scores(read.roles).gather(1, slots[:, None])[:, 0]
     # A use inside an argument that is dropped shows nothing.
-    showing = batch.supports.uses & (_by_use(slots.float(), batch.supports) > 0)[:, None]
-    joint = read.choices + _by_use(chances, batch.supports)[:, None] + additive_mask(showing)
+    showing = batch.supports.uses & (by_use(slots.float(), batch.supports) > 0)[:, None]
+    joint = read.choices + by_use(chances, batch.supports)[:, None] + additive_mask(showing)
     is_shown = showing.any(-1)
     return -joint.logsumexp(-1).where(is_shown, 0).sum() / is_shown.sum().clamp(min=1)
-
-
-def _summed_loss(scores: Tensor, labels: Tensor) -> Float[Tensor, ""]:
-    return functional.cross_entropy(
-        scores.float().flatten(0, -2), labels.flatten(), reduction="sum"
-    )
-
-
-def _mean_loss(scores: Tensor, labels: Tensor) -> Float[Tensor, ""]:
-    return _summed_loss(scores, labels) / (labels != IGNORED).sum().clamp(min=1)

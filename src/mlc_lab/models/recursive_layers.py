@@ -1,5 +1,6 @@
 """The two parts of the recursive network: one reads the support, and one takes a step."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,9 +9,20 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mlc_lab.data.episodes import Task
 from mlc_lab.models.attention import HookPoint, MultiHeadAttention, additive_mask
-from mlc_lab.models.parse_targets import MOST_ARGUMENTS, ROLES
-from mlc_lab.models.relational import Block, RelationalConfig, Tokens, attention_masks
+from mlc_lab.models.parse_targets import INSIDE, MOST_ARGUMENTS, OWN_COLOUR, ROLES
+from mlc_lab.models.relational import (
+    SUPPORT_INPUT,
+    SUPPORT_OUTPUT,
+    Block,
+    RelationalConfig,
+    Tokens,
+    attention_masks,
+    tokenise,
+    words_of,
+)
+from mlc_lab.models.symbols import TargetSymbols
 
 PADDING = -1
 _FARTHEST_NEIGHBOUR = 2
@@ -170,3 +182,29 @@ class Stepper(nn.Module):
 
 def _feedforward(width: int, out: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, out))
+
+
+def supports_of(tasks: Sequence[Task], target: TargetSymbols) -> Supports:
+    tokens = tokenise(tasks, target).support
+    words = torch.arange(max(1, *(len(words_of(task)) for task in tasks))) + target.size
+    same_example = tokens.example[:, None] == tokens.example[:, :, None]
+    task, word, token = (same_example & (tokens.side == SUPPORT_INPUT)[..., None]).nonzero().T
+    pairs = torch.stack([word, token]) + task * tokens.symbol.shape[1]
+    return Supports(tokens, tokens.symbol[:, None] == words[:, None], pairs)
+
+
+def slot_scores(roles: Float[Tensor, "pair role"]) -> Float[Tensor, "pair slot"]:
+    """A token inside a copy adds no more to a template than one outside the rule's output."""
+    nothing = torch.cat([roles[:, :1], roles[:, INSIDE + 1 :]], 1).logsumexp(1, keepdim=True)
+    return torch.cat([nothing, roles[:, 1 : OWN_COLOUR + 1]], 1)
+
+
+def is_output(supports: Supports) -> Bool[Tensor, " pair"]:
+    return supports.tokens.side.flatten()[supports.pairs[1]] == SUPPORT_OUTPUT
+
+
+def by_use(values: Float[Tensor, " pair"], supports: Supports) -> Float[Tensor, "task token"]:
+    """For each use of a word, the sum over its example's output."""
+    shape = supports.tokens.symbol.shape
+    sums = values.new_zeros(shape.numel())
+    return sums.index_add(0, supports.pairs[0], values * is_output(supports)).view(shape)

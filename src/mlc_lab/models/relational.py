@@ -131,6 +131,13 @@ class Relational(Architecture):
     def next_token_logits(
         self, encoded: EncodedSupport, prefixes: Int[Tensor, "query step"]
     ) -> Float[Tensor, "query step symbol"]:
+        packing, states = self.query_states(encoded, prefixes)
+        return packing.unpack(self.readout(states))[:, encoded.batch.queries.shape[1] :]
+
+    def query_states(
+        self, encoded: EncodedSupport, prefixes: Int[Tensor, "query step"]
+    ) -> tuple[Packing, Float[Tensor, "row token width"]]:
+        """The last states of each query's words, and then of its prefix."""
         words = encoded.batch.queries
         answering = on_cpu(prefixes) != self.target.pad
         asking = (on_cpu(words) != _PADDING) & answering[:, :1]
@@ -147,7 +154,7 @@ class Relational(Architecture):
         masks = attention_masks(tokens, packing.remaining(encoded.batch.support.symbol))
         for block, support in zip(self.blocks, encoded.per_layer, strict=True):
             x, _ = block(x, *masks, KeysValues(*map(packing.remaining, support)))
-        return packing.unpack(self.readout(self.final_norm(x)))[:, words.shape[1] :]
+        return packing, self.final_norm(x)
 
     def sites(self) -> dict[str, Site]:
         """The same blocks read the support and then the query, so each point has two names."""

@@ -20,7 +20,7 @@ from mlc_lab.models.sites import Site, attention_sites
 from mlc_lab.models.symbols import padded
 
 # Owners of source tokens, besides a query's index.
-_SUPPORT, _NOBODY = -2, -3
+SUPPORT_OWNER, _NOBODY = -2, -3
 # Where a query of the median length and its SOS would push the support.
 _USUAL_SUPPORT_START = 4
 
@@ -128,9 +128,9 @@ class Transformer(Architecture):
         if len(batch.row_of_query) == len(owners) and self.config.support_sees_query:
             allowed = seen != _NOBODY
         else:
-            allowed = (seen == _SUPPORT) | (seen == seeing)
+            allowed = (seen == SUPPORT_OWNER) | (seen == seeing)
             if self.config.support_sees_query:
-                allowed |= (seeing == _SUPPORT) & (seen == owners[:, :1, None])
+                allowed |= (seeing == SUPPORT_OWNER) & (seen == owners[:, :1, None])
         mask = additive_mask(allowed[:, None])
         length = int(on_cpu(batch.positions).max()) + 1
         x = self._embed(self.source_embedding, batch.tokens, batch.positions, length)
@@ -147,7 +147,7 @@ class Transformer(Architecture):
         query, step = packing.query[:, :, None], packing.step[:, :, None]
         own_past = additive_mask(((query.mT == query) & (step.mT <= step))[:, None])
         owners = packing.remaining(encoded.sources.owners)[:, None]
-        own_source = additive_mask(((owners == _SUPPORT) | (owners == query))[:, None])
+        own_source = additive_mask(((owners == SUPPORT_OWNER) | (owners == query))[:, None])
         tokens = packing.pack(prefixes, self.target.pad)
         x = self._embed(self.target_embedding, tokens, packing.step, prefixes.shape[1])
         x = self.embedded_target(x)
@@ -214,7 +214,7 @@ class Transformer(Architecture):
             start = support_start or len(task.queries[0]) + 1
             tokens[row] += support
             positions[row] += range(start, start + len(support))
-            owners[row] += [_SUPPORT] * len(support)
+            owners[row] += [SUPPORT_OWNER] * len(support)
         return Sources(
             padded(tokens, self.source.pad, WIDTH_STEP),
             padded(positions, 0, WIDTH_STEP),

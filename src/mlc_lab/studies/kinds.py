@@ -13,6 +13,7 @@ from mlc_lab.studies.study import Study, StudyConfig
 _FOLDER = "configs/studies"
 # By name, since they import torch and `--list` should not wait for that.
 _KINDS = {
+    "networks": "mlc_lab.studies.ladder.study:NetworksStudy",
     "splits": "mlc_lab.studies.splits.study:SplitsStudy",
     "support": "mlc_lab.studies.support.study:SupportStudy",
     "transfer": "mlc_lab.studies.transfer:TransferStudy",

@@ -11,23 +11,21 @@ from typing import Any
 from pydantic import Field
 
 from mlc_lab.base import atomic
-from mlc_lab.base.errors import UserError, naming
+from mlc_lab.base.errors import naming
 from mlc_lab.base.text import read_text
-from mlc_lab.data.datasets import BENCHMARK, content_hash
-from mlc_lab.data.episodes import Episode
+from mlc_lab.data.datasets import content_hash
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.designs.distributions import whole_distribution
-from mlc_lab.designs.mixture_items import read_mixture
 from mlc_lab.evidence.scoring import score
 from mlc_lab.evidence.tables import as_csv
 from mlc_lab.evidence.trained_on import mark
-from mlc_lab.experiments import Drawing
 from mlc_lab.learners.ideal import IdealOpen
 from mlc_lab.models.devices import choose_device
 from mlc_lab.models.learner import NetworkLearner
 from mlc_lab.report.images import image_files
 from mlc_lab.studies.folder import run_lock
-from mlc_lab.studies.study import RUNS, Job, Mean, Measurement, Outcome, Request, Study, StudyConfig
+from mlc_lab.studies.sampled_tests import TestedOnEpisodes, sample_tests
+from mlc_lab.studies.study import RUNS, Job, Mean, Measurement, Outcome, Request, Study
 from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, trained_network
 from mlc_lab.studies.transfer_cells import Cell, pooled
 from mlc_lab.studies.transfer_figure import transfer_figure
@@ -37,21 +35,15 @@ from mlc_lab.training.plan import Plan, make_plan
 
 _RIGHT = "right.json"
 _PARENT, _IDEAL = "(parent)", "(ideal_open)"
-_TEST_SEED = 0
 
 Right = Mapping[str, Sequence[int]]
 """For each test, the number of right answers in each episode."""
 
 
-class TransferConfig(StudyConfig):
+class TransferConfig(TestedOnEpisodes):
     arms: dict[str, list[Any]] = Field(min_length=1)
     init_from: str = "transformer"
     train: TrainConfig
-    tests: list[dict[str, Any]] = Field(min_length=1)
-    """Written as the items of a mixture, without weights."""
-    episodes: int = Field(default=100, ge=1)
-    training_data: list[str] = Field(default=[BENCHMARK])
-    """The tests leave out the grammars of these datasets."""
 
 
 class TransferStudy(Study):
@@ -68,7 +60,7 @@ class TransferStudy(Study):
         assert self._start.parent is not None
         self._parent = self._start.parent
         self._corpora = {arm: self._try_out(arm) for arm in config.arms}
-        self._tests = self._sample_tests()
+        self._tests = sample_tests(config, self._parent.checkpoint.vocabulary)
 
     def identity(self, job: Job) -> Mapping[str, Any]:
         corpus = self._corpora[job.arm]
@@ -110,18 +102,6 @@ class TransferStudy(Study):
         with naming(f"The arm {arm!r}"):
             dataset = DatasetConfig(mixture=self.config.arms[arm])
             return load_corpus(dataset, one_step, known=self._parent.checkpoint.vocabulary)
-
-    def _sample_tests(self) -> dict[Condition, list[Episode]]:
-        with naming("The tests"):
-            items = read_mixture([{"weight": 1, **test} for test in self.config.tests])
-            if any(item.data_dir for item in items):
-                raise UserError("A test is sampled, and cannot be a data_dir. Use mlc-score.")
-        conditions = [Condition("transfer", item.name, item.design) for item in items]
-        datasets = self.config.training_data
-        drawing = Drawing(training_data=datasets) if datasets else Drawing(exclude="none")
-        vocabulary = self._parent.checkpoint.vocabulary
-        samples = drawing.sample(conditions, self.config.episodes, _TEST_SEED, vocabulary)
-        return {condition: sample.episodes for condition, sample in samples.items()}
 
     @cached_property
     def _asked(self) -> dict[str, list[int]]:

@@ -12,6 +12,8 @@ from mlc_lab.data.episodes import Episode, Task
 from mlc_lab.models.architecture import Architecture
 from mlc_lab.training.config import TrainConfig
 
+__all__ = ["Objective", "Setup"]
+
 
 class Turn(NamedTuple):
     """A step, and which share of the episodes to take. The loop hands over only a process's own."""

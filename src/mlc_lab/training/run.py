@@ -145,7 +145,7 @@ class Run:
             loss = fmean(history.unlogged_losses)
             steps = history.unlogged_measures
             means = {key: fmean(step[key] for step in steps) for key in self.objective.measures()}
-            history.records.append({**self._now(), "loss": loss, "rate_factor": rate, **means})
+            history.records.append({**means, **self._now(), "loss": loss, "rate_factor": rate})
             history.unlogged_losses, history.unlogged_measures = [], []
 
     def validate(self, *, may_be_best: bool) -> None:
@@ -203,6 +203,7 @@ class Run:
             "came_out": dict(self.corpus.came_out),
             "data_sha256": self.corpus.sha256,
             "planted_heads": self._is_planted,
+            "learned_from_parse": plan.architecture.learns_from_parse,
             "hardware": {**self.cluster.describe(), "precision": str(self.trainer.dtype)},
             "versions": package_versions(),
             "parent": plan.parent and plan.parent.record(),

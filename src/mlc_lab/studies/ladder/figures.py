@@ -1,0 +1,69 @@
+"""Each seed's accuracy: by arm, and along lines of arms."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from math import ceil
+from statistics import fmean
+
+from matplotlib.figure import Figure
+
+from mlc_lab.plots.palette import COLOURS, model_styles
+from mlc_lab.studies.study import Job, Outcome
+
+_MOST_COLUMNS = 4
+
+
+def _by_test(outcomes: Mapping[Job, Outcome]) -> dict[str, dict[tuple[str, str], list[float]]]:
+    """The seeds' percentages, by the arm and by what else was changed for scoring."""
+    found: dict[str, dict[tuple[str, str], list[float]]] = defaultdict(lambda: defaultdict(list))
+    for job, outcome in outcomes.items():
+        for test, metric, value in outcome.measurements:
+            found[test][job.arm, metric.removeprefix("accuracy")].append(100 * value)
+    return found
+
+
+def arms_figure(outcomes: Mapping[Job, Outcome]) -> Figure:
+    tests = _by_test(outcomes)
+    rows = list(dict.fromkeys(row for arms in tests.values() for row in arms))
+    figure = Figure(figsize=(3 + 1.7 * len(tests), 1.4 + 0.3 * len(rows)), layout="constrained")
+    panels = figure.subplots(1, max(1, len(tests)), sharey=True, squeeze=False)[0]
+    for axes, (test, arms) in zip(panels, tests.items(), strict=False):
+        for row, seeds in arms.items():
+            axes.barh(rows.index(row), fmean(seeds), color=COLOURS[5])
+            axes.plot(seeds, [rows.index(row)] * len(seeds), "k.", clip_on=False)
+        axes.set_title(test, fontsize=10, parse_math=False)
+        axes.set(xlim=(0, 100), xticks=(0, 50, 100))
+    panels[0].set_yticks(range(len(rows)), map("".join, rows), parse_math=False)
+    panels[0].invert_yaxis()
+    figure.supxlabel("Determined queries right, %. A bar is the mean, and a dot a seed.", size=10)
+    return figure
+
+
+def series_figure(
+    outcomes: Mapping[Job, Outcome], points: Mapping[str, tuple[str, str]], x_label: str
+) -> Figure:
+    tests, places = _by_test(outcomes), list(dict.fromkeys(place for _, place in points.values()))
+    columns = max(1, min(len(tests), _MOST_COLUMNS))
+    rows = max(1, ceil(len(tests) / columns))
+    figure = Figure(figsize=(1 + 2.6 * columns, 1.2 + 2.2 * rows), layout="constrained")
+    for number, (test, arms) in enumerate(tests.items(), start=1):
+        axes = figure.add_subplot(rows, columns, number)
+        lines: dict[str, dict[int, list[float]]] = defaultdict(dict)
+        for (arm, change), seeds in arms.items():
+            if arm in points:
+                lines[points[arm][0] + change][places.index(points[arm][1])] = seeds
+        for line, style in model_styles(lines).items():
+            xs, colour = sorted(lines[line]), style.colour
+            means = [fmean(lines[line][x]) for x in xs]
+            axes.plot(xs, means, color=colour, marker=style.marker, label=line, clip_on=False)
+            for x, seeds in lines[line].items():
+                axes.plot([x] * len(seeds), seeds, ".", color=colour, alpha=0.5, clip_on=False)
+        axes.set_xticks(range(len(places)), places, parse_math=False)
+        axes.set_title(test, fontsize=10, parse_math=False)
+        axes.set_ylim(0, 100)
+        if number == 1 and lines:
+            for text in figure.legend(loc="outside upper center", ncols=len(lines)).get_texts():
+                text.set_parse_math(False)
+    figure.supxlabel(x_label, size=10, parse_math=False)
+    figure.supylabel("Determined queries right, %", size=10)
+    return figure
