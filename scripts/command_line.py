@@ -1,6 +1,7 @@
 """What every command shares: flags in both spellings, and errors without a traceback."""
 
 import argparse
+import io
 import logging
 import math
 import os
@@ -17,6 +18,9 @@ from tqdm import tqdm
 from mlc_lab.base import paths
 from mlc_lab.base.errors import IncompleteError, UserError
 
+_CLOSED_PIPE = 141
+"""The status of a program that SIGPIPE ends."""
+
 
 class Parser(argparse.ArgumentParser):
     """Takes each flag in both --dash-case and --snake_case, and lists it once."""
@@ -30,10 +34,17 @@ class Parser(argparse.ArgumentParser):
         def respell(match: re.Match[str]) -> str:
             return flags.get(match[0].replace("_", "-"), match[0])
 
+        if args is None and sys.getfilesystemencoding() == "ascii":
+            # Python cannot open a path or read an argument with an accent in such a locale.
+            os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
         given = sys.argv[1:] if args is None else args
         return super().parse_known_args(
             [re.sub(r"^--[\w-]+", respell, a) for a in given], namespace
         )
+
+    def print_help(self, file: Any = None) -> None:
+        with _printing():
+            super().print_help(file)
 
     def as_recorded(self, argv: Sequence[str] | None) -> list[str]:
         """The command, as results that get shared keep it."""
@@ -104,6 +115,23 @@ class _AboveProgressBars(logging.Handler):
 
 
 @contextmanager
+def _printing() -> Iterator[None]:
+    """To a terminal that lacks some characters, or to a reader that leaves, as `head` does."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes once more at exit.
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise SystemExit(_CLOSED_PIPE) from None
+
+
+@contextmanager
 def reporting(program: str) -> Iterator[None]:
     """Show the library's messages, and end on a user's mistake with one line and status 2."""
     logger, handler = logging.getLogger("mlc_lab"), _AboveProgressBars()
@@ -112,7 +140,16 @@ def reporting(program: str) -> Iterator[None]:
     # So that a scheduler's stop clears away drafts and workers, as Ctrl-C does.
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        yield
+        with _printing():
+            yield
+    except UnicodeEncodeError as error:
+        text = error.object[max(0, error.start - 20) : error.end + 20]
+        print(
+            f"{program}: error: {text!a} cannot be written as {error.encoding}. Rename it, or set "
+            "PYTHONUTF8=1.",
+            file=sys.stderr,
+        )
+        raise SystemExit(2) from None
     except (UserError, OSError) as error:
         if os.environ.get("MLC_LAB_TRACEBACK"):
             raise

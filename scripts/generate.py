@@ -2,8 +2,9 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import validate
@@ -99,6 +100,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             plan = _mixed(plan, args)
         folder = args.data_dir.expanduser()
         description = generate_dataset(folder, plan, workers=args.workers, overwrite=args.overwrite)
+        _print(args, folder, description)
+
+
+def _print(args: argparse.Namespace, folder: Path, description: Mapping[str, Any]) -> None:
     print(f"Wrote {args.nsamp_train} training and {args.nsamp_val} validation episodes to {folder}")
     print(*describe_tally(description["train"]["came_out"]), sep="\n")
     for split in ("train", "val"):

@@ -1,14 +1,18 @@
 """Compare training methods over arms and seeds. Run the same command again to resume."""
 
 import argparse
+import re
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
+from mlc_lab.base.errors import UserError
 from mlc_lab.studies.kinds import built_in
 from mlc_lab.studies.study import Mean, Request
 
 from .command_line import Parser, add_device, print_table, reporting, whole_number
+
+_FLAG = re.compile(r"(?<![\w/-])--\w[\w-]*")
 
 
 def _path(text: str) -> Path:
@@ -95,7 +99,20 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.list:
             print_table(("study", "about"), list(built_in().items()), text_columns=2)
         else:
-            _run(args, parser.as_recorded(argv))
+            try:
+                _run(args, parser.as_recorded(argv))
+            except UserError as error:
+                raise UserError(_with_own_advice(str(error), parser)) from error.__cause__
+
+
+def _with_own_advice(message: str, parser: Parser) -> str:
+    """Training and scoring advise the flags of their own commands, which this one lacks."""
+    own = set(_FLAG.findall(parser.format_usage()))
+    cause, *advice = re.split(r"(?<=\.) (?=[A-Z])", message)
+    kept = [sentence for sentence in advice if own.issuperset(_FLAG.findall(sentence))]
+    if advice and not kept:
+        kept = ["Change the study's config, or start it in another --out-dir."]
+    return " ".join([cause, *kept])
 
 
 def _run(args: argparse.Namespace, command: Sequence[str]) -> None:

@@ -141,6 +141,8 @@ def _print(report: "Report") -> None:
         print_table([" / ".join(_WORDS), *report.learners], rows, text_columns=1)
     for inspection in report.inspections:
         _print_inspection(inspection)
+    if report.warnings:
+        print("", *report.warnings, sep="\n")
     print(f"\nOpen {report.page}")
 
 

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,22 +17,31 @@ def _draft_of(path: Path) -> Path:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    draft = _draft_of(path)
+    write_together({path: content})
+
+
+def write_together(files: Mapping[Path, bytes]) -> None:
+    """None is replaced until all are on the disk. They then take their places in this order."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
+        for path, content in files.items():
+            if path.is_dir():
+                raise UserError(f"Cannot write {path}, as it is a folder. Move it away.")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with _draft_of(path).open("wb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        for path in files:
+            _draft_of(path).replace(path)
     except OSError as error:
         raise UserError(
             f"Cannot write {path}: {error.strerror}. What was there is unchanged. "
             "Free some space or choose another folder."
         ) from error
+    finally:
+        for draft in map(_draft_of, files):
+            with suppress(OSError):
+                draft.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

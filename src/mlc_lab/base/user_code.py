@@ -1,31 +1,39 @@
-"""Importing a class that a user names as `file.py:Class` or `module:Class`."""
+"""Importing and running a class that a user names as `file.py:Class` or `module:Class`."""
 
 import hashlib
 import importlib
 import importlib.util
-import inspect
 import re
 import sys
-from contextlib import suppress
-from modulefinder import ModuleFinder
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 
+from mlc_lab.base.code_hashes import Sources, named_files_hash, sources_of
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.provenance import file_hash
+
+_working_directories: dict[object, Path] = {}
+"""Where a user's code went, by its class or by what it was imported as."""
+_hashed: list[Sources] = []
 
 
 def import_class(reference: str) -> type:
     location, _, name = reference.rpartition(":")
     if not location:
         raise UserError(f"{reference!r} names no class. Write it as file.py:Class.")
+    _forget_edited_modules()
     try:
         if location.lower().endswith(".py"):
-            module = _import_file(Path(location).expanduser())
+            _working_directories.pop(location, None)
+            with _in_its_directory(location):
+                module = _import_file(Path(location).expanduser().absolute())
         else:
             # An installed command, unlike `python -m`, does not look in the working directory.
             sys.path.append(str(Path.cwd()))
-            module = importlib.import_module(location)
+            with _in_its_directory(location):
+                module = importlib.import_module(location)
     except UserError:
         raise
     except (Exception, SystemExit) as error:
@@ -36,6 +44,9 @@ def import_class(reference: str) -> type:
     classes = {key: value for key, value in vars(module).items() if isinstance(value, type)}
     if name not in classes:
         raise UserError(f"{location} has no class {name!r}. {suggest(name, classes)}")
+    _working_directories.pop(classes[name], None)
+    if location in _working_directories:
+        _working_directories[classes[name]] = _working_directories[location]
     return classes[name]
 
 
@@ -47,14 +58,48 @@ def names_a_class(text: str) -> bool:
     return re.fullmatch(r"(.+\.py|[\w.]+):\w+", text, re.IGNORECASE) is not None
 
 
-def source_hash(kind: type) -> str:
-    """Of the class's file, and of the modules beside it that it imports."""
-    path = Path(inspect.getfile(kind))
-    finder = ModuleFinder([str(path.parent)])
-    with suppress(ImportError, SyntaxError):
-        finder.run_script(str(path))
-    files = {path} | {Path(f) for m in finder.modules.values() if (f := vars(m).get("__file__"))}
-    return hashlib.sha256("".join(sorted(map(file_hash, files))).encode()).hexdigest()
+def fingerprint(owner: object) -> tuple[Sources, dict[str, str]]:
+    """The code of a user's object, and what the files that it names add to its identity."""
+    with running(type(owner)):
+        sources, files = sources_of(type(owner)), named_files_hash(owner)
+    if sources not in _hashed:
+        _hashed.append(sources)
+    return sources, {"files_sha256": files} if files else {}
+
+
+@contextmanager
+def running(kind: type) -> Iterator[None]:
+    """Around every call of a user's class, which may import its neighbours or change directory."""
+    if folder := _neighbours.folders.get(kind.__module__):
+        _neighbours.switch_to(folder)
+    with _in_its_directory(kind):
+        yield
+
+
+@contextmanager
+def _in_its_directory(key: object) -> Iterator[None]:
+    """It finds the working directory as it left it, and so do we."""
+    ours = Path.cwd()
+    with chdir(_working_directories.get(key, ours)):
+        start = Path.cwd()
+        try:
+            yield
+        finally:
+            if Path.cwd() != start:
+                _working_directories[key] = Path.cwd()
+
+
+def _forget_edited_modules() -> None:
+    """Or a notebook would run the modules that it has loaded, under the hash of the new files."""
+    for sources in _hashed.copy():
+        if any(not path.exists() or file_hash(path) != was for path, was in sources.files.items()):
+            _hashed.remove(sources)
+            names = {path.name for path in sources.files}
+            for name, module in list(sys.modules.items()):
+                file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+                is_by_path = name in _neighbours.folders
+                if file.name in names and file.resolve() in sources.files and not is_by_path:
+                    del sys.modules[name]
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -71,12 +116,6 @@ def _import_file(path: Path) -> ModuleType:
     _neighbours.switch_to(_neighbours.folders[name], afresh=True)
     spec.loader.exec_module(module)
     return module
-
-
-def use_neighbours_of(kind: type) -> None:
-    """Before a user's class runs, since its methods may import too."""
-    if folder := _neighbours.folders.get(kind.__module__):
-        _neighbours.switch_to(folder)
 
 
 class _Neighbours:

@@ -24,15 +24,26 @@ _log = logging.getLogger(__name__)
 
 def load_split(dataset: str | Path, split: str) -> Sequence[Episode]:
     """The `train` or `val` episodes of a dataset, given as a path or a name in `datasets/`."""
-    found = (
-        _build_benchmark_training_split() if is_unbuilt(dataset, split) else _find(dataset, split)
-    )
+    if is_unbuilt(dataset, split):
+        return open_split(_build_benchmark_training_split(), split)
+    return open_split(_existing(dataset, split), split)
+
+
+def check_exists(dataset: str | Path) -> None:
+    """As training data, without reading any."""
+    check_is_for_training(dataset)
+    if not is_unbuilt(dataset, "train"):
+        _existing(dataset, "train")
+
+
+def _existing(dataset: str | Path, split: str) -> Path:
+    found = _find(dataset, split)
     if found is None:
         raise UserError(
             f"There is no dataset or folder {dataset}, here or under datasets/. "
             "Check the path, or write a dataset with mlc-generate."
         )
-    return open_split(found, split)
+    return found
 
 
 def check_is_for_training(dataset: str | Path) -> None:

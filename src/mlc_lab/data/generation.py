@@ -1,12 +1,15 @@
 """Writing a sampled dataset to disk."""
 
 import json
+import os
 import signal
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
-from multiprocessing import get_context
+from multiprocessing import get_context, parent_process
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -84,9 +87,10 @@ def generate_dataset(
                 )
         with atomic.new_folder(folder / "train") as train, atomic.new_folder(folder / "val") as val:
             redrawn, tally = write_splits(plan, train, val, workers)
-        description = plan.describe(redrawn, tally)
-        description["train"]["came_out"] = tally.record()
-        atomic.write_text(folder / DESCRIPTION_FILE, json.dumps(description, indent=2) + "\n")
+            description = plan.describe(redrawn, tally)
+            description["train"]["came_out"] = tally.record()
+            # Before the splits take their places, which needs no space on the disk.
+            atomic.write_text(folder / DESCRIPTION_FILE, json.dumps(description, indent=2) + "\n")
     return description
 
 
@@ -172,6 +176,10 @@ def _write_training(
     )
     try:
         yield from pool.map(_write_in_worker, jobs)
+    except BrokenProcessPool:
+        raise UserError(
+            "A worker was killed, perhaps for want of memory. Try again with fewer --workers."
+        ) from None
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -197,7 +205,16 @@ def _start_worker(plan: DatasetPlan, folder: Path, excluded: Exclusion) -> None:
     global _worker_writer
     # Ctrl-C reaches the workers too, and their parent is the one to clear up.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     _worker_writer = _job_writer(plan, folder, excluded)
+
+
+def _end_with_parent() -> None:
+    """Or the workers of a killed run would go on writing into the next run's folder."""
+    parent = parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
 
 
 def _write_in_worker(indices: range) -> _Piece:

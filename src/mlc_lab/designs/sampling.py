@@ -46,12 +46,16 @@ class Sample(NamedTuple):
     """How they were drawn, for `run.json`."""
 
 
+def check_size(conditions: Sequence[Condition], episodes: int) -> None:
+    sizes = (c.design.support.nsupport + c.design.query.nquery for c in conditions if c.design)
+    check_experiment(episodes * len(conditions), pairs=episodes * sum(sizes))
+
+
 def sample_conditions(
     conditions: Sequence[Condition], episodes: int, sampling: Sampling
 ) -> dict[Condition, Sample]:
-    sizes = (c.design.support.nsupport + c.design.query.nquery for c in conditions if c.design)
+    check_size(conditions, episodes)
     total = episodes * len(conditions)
-    check_experiment(total, pairs=episodes * sum(sizes))
     samplers = [ConditionSampler(condition, sampling) for condition in conditions]
     # One of each first, so that a condition that cannot be met fails before the long work.
     drawn = [[sampler.draw(0)] for sampler in samplers]

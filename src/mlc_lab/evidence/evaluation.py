@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from mlc_lab.base.code_hashes import own_code_hash
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import package_versions
 from mlc_lab.data.datasets import content_hash
@@ -17,12 +18,13 @@ from mlc_lab.evidence.answering import answer_rows, as_shown_to
 from mlc_lab.evidence.comparisons import compare
 from mlc_lab.evidence.determinacy import determined
 from mlc_lab.evidence.entrants import Entrant
-from mlc_lab.evidence.marks import model_of
+from mlc_lab.evidence.identity import check_seeds
 from mlc_lab.evidence.result_folder import ResultFolder
 from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.summaries import Summary, accuracy_table, count_errors, summarise
 from mlc_lab.evidence.tables import Row, as_csv
 from mlc_lab.evidence.trained_on import trained_on
+from mlc_lab.learners.language.learner import LanguageLearner
 
 _SECONDS_BETWEEN_SAVES = 2.0
 
@@ -34,6 +36,8 @@ class Findings(NamedTuple):
     rows: Sequence[Row]
     summaries: Sequence[Summary]
     files: Mapping[str, bytes]
+    is_replacing: bool = False
+    """Nothing that the folder held before may be used."""
 
     def with_files(self, files: Mapping[str, bytes]) -> "Findings":
         return self._replace(files={**self.files, **files})
@@ -68,9 +72,13 @@ def evaluate(
     ]
     run = _describe(entrants, experiment, caps, command)
     by_label = {condition.label: group for condition, group in episodes.items()}
+    check_seeds(run, run["models"])
     with ResultFolder.open(out_dir, run, by_label, overwrite=overwrite) as folder:
-        _check_labels(folder.run["models"])
+        check_seeds(folder.run, run["models"])
         folder.forget([entrant.label for entrant in entrants if entrant.can_change_unseen])
+        for entrant, groups in zip(entrants, shown, strict=True):
+            _check_nothing_is_asked_twice(folder, entrant, groups)
+        folder.start()
         verdicts = _determine(folder, entrants, episodes)
         for entrant, groups in zip(entrants, shown, strict=True):
             _score_missing(folder, entrant, groups, caps, verdicts)
@@ -102,16 +110,31 @@ def _describe(
         },
         "models": {e.label: {"identity": dict(e.identity), **e.details} for e in entrants},
         "versions": package_versions(),
+        "code_sha256": own_code_hash(),
     }
 
 
-def _check_labels(labels: Mapping[str, Any]) -> None:
-    for label in labels:
-        if model_of(label) != label and model_of(label) in labels:
-            raise UserError(
-                f"{label!r} is a seed of {model_of(label)!r}, which is also a model's own label. "
-                "Give that one a seed too, or another name."
-            )
+def _check_nothing_is_asked_twice(
+    folder: ResultFolder,
+    entrant: Entrant,
+    groups: Mapping[Condition, Sequence[tuple[Episode, Episode]]],
+) -> None:
+    """Other code reads a language model's stored replies again, which is free if all are there."""
+    if not isinstance(entrant.learner, LanguageLearner):
+        return
+    tasks = [
+        given.task
+        for condition, group in groups.items()
+        for episode, given in group
+        if folder.is_outdated(entrant.label, condition.label, episode)
+    ]
+    if requests := sum(map(len, entrant.learner.missing(tasks))):
+        raise UserError(
+            f"The folder's answers of {entrant.label!r} are from other code of mlc-lab, and "
+            f"scoring it again would repeat {requests} requests whose replies are not stored. "
+            "To keep its score, leave it out of --models; mlc-report reads the folder as it is. "
+            "Or name the file of its replies with --replies, or give --overwrite to ask again."
+        )
 
 
 def _determine(
@@ -168,7 +191,7 @@ def _finish(
     if lacking := {model: count for model in models if (count := folder.lacking(model))}:
         folder.run["incomplete"] = lacking
     rows = folder.rows(model for model in models if model not in lacking)
-    findings = _findings(folder.run, rows)
+    findings = _findings(folder.run, rows)._replace(is_replacing=folder.is_replacing)
     findings = experiment.analyse(findings) if rows else findings
     marks = trained_on(models, folder.run["settings"], episodes)
     summaries = [

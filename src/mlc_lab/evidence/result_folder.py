@@ -5,9 +5,12 @@ one is. Pieces there outlive a kill, and the next run picks up those that still 
 """
 
 import json
+import logging
 import shutil
+import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -15,9 +18,11 @@ from typing import Any
 
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.text import stored
+from mlc_lab.base.settings import differences
+from mlc_lab.base.text import read_text, stored
 from mlc_lab.data.episode_lines import format_line, read_lines
 from mlc_lab.data.episodes import Episode
+from mlc_lab.evidence.identity import COMPUTED_BY, can_change_unseen, code_of, describe_code
 from mlc_lab.evidence.predictions import COLUMNS
 from mlc_lab.evidence.results import (
     EPISODES,
@@ -35,7 +40,57 @@ from mlc_lab.evidence.summaries import Summary
 from mlc_lab.evidence.tables import Row, format_csv, read_csv
 
 _READY = "ready"
+_REPLACING = "replacing"
+"""A file in `.progress/`, while a run that `--overwrite` started is unfinished."""
+_ANSWERED = ".answered.json"
+"""When users' learners first answered. Apart from `run.json`, which a rerun gives unchanged."""
 _REMEDY = "Choose another --out-dir, or give --overwrite to replace it."
+_KEY = itemgetter("model", "condition", "episode")
+_log = logging.getLogger(__name__)
+
+
+def check_can_join(path: Path, planned: Mapping[str, Any]) -> None:
+    """Refuse at once what `ResultFolder.open` would, by a part of the run's record."""
+    if not (path / RUN).exists() or (path / PROGRESS / _REPLACING).exists():
+        return
+    if not (path / PROGRESS / _READY).exists():
+        for reason in _other_plans(read_run(path), json.loads(json.dumps(planned))):
+            raise UserError(f"{path} holds a result {reason}. {_REMEDY}")
+
+
+def _other_plans(earlier: Mapping[str, Any], planned: Mapping[str, Any]) -> Iterator[str]:
+    for key in ("experiment", "seed"):
+        if earlier[key] != planned.get(key, earlier[key]):
+            yield f"with the {key} {earlier[key]!r}, not {planned[key]!r}"
+    for label, identity in planned.get("identities", {}).items():
+        if label in earlier["models"] and _changes(earlier["models"][label]["identity"], identity):
+            yield _other_model(label)
+    for label, was in earlier["settings"].items() if "settings" in planned else ():
+        now = planned["settings"].get(label)
+        if now is None or now["episodes"] < was["episodes"]:
+            yield f"with {was['episodes']} episodes of {label!r}, some of which would be missing"
+        elif changes := _changes(was, now["design"]):
+            yield f"whose episodes of {label!r} are different: {changes[0]}"
+        elif now["episodes"] == was["episodes"] and now["cap"] not in (None, was["decoder_cap"]):
+            yield f"with decoder_cap {was['decoder_cap']}, not {now['cap']}"
+    for change in _changes(earlier.get("design", {}), planned.get("design", {})):
+        yield f"whose episodes are different: {change}"
+
+
+def _changes(was: Mapping[str, Any], part: Mapping[str, Any]) -> list[str]:
+    return differences({key: was.get(key) for key in part}, part)
+
+
+def _is_users_class(model: Mapping[str, Any]) -> bool:
+    return can_change_unseen(model) and "object" not in model["identity"]
+
+
+def _time(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds).astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
+def _other_model(label: str) -> str:
+    return f"of other weights, code or settings under the name {label!r}"
 
 
 class ResultFolder:
@@ -47,6 +102,12 @@ class ResultFolder:
         self._episodes = episodes
         self._rows: dict[tuple[str, str, str], list[Row]] = {}
         self._pieces = 0
+        self._named = list(run["models"])
+        self.is_replacing = False
+        self._resumed: list[Row] = []
+        self._answered: dict[str, str] = {}
+        self._outdated_code: dict[str, str] = {}
+        self._outdated: set[tuple[str, str, str]] = set()
 
     @classmethod
     @contextmanager
@@ -58,16 +119,35 @@ class ResultFolder:
         *,
         overwrite: bool,
     ) -> Iterator["ResultFolder"]:
-        """`episodes` are by the label of their condition."""
-        if path.exists() and not path.is_dir():
-            raise UserError(f"{path} is a file. Give --out-dir a folder.")
+        """`episodes` are by the label of their condition. Nothing is dropped before `start`."""
         folder = cls(path, run, episodes)
         with atomic.sole_writer(path / RUN):
             folder._publish()
-            if not overwrite:
+            folder.is_replacing = overwrite or folder._goes_on_replacing()
+            if not folder.is_replacing:
                 folder._take_over_finished_run()
-            folder._resume_or_start(overwrite)
+            if not overwrite:
+                folder._take_over_unfinished_run()
             yield folder
+
+    def start(self) -> None:
+        """Say what is reused and what is not, and begin this run's `.progress/`."""
+        for label in self._named:
+            self._announce(label)
+        with atomic.new_folder(self._progress) as draft:
+            atomic.write_text(draft / EPISODES, self._episode_lines())
+            atomic.write_text(draft / RUN, self._run_text())
+            if self._answered:
+                atomic.write_text(draft / _ANSWERED, json.dumps(self._answered))
+            if self.is_replacing:
+                (draft / _REPLACING).touch()
+            if self._resumed:
+                atomic.write_text(draft / "piece-0.csv", format_csv(COLUMNS, self._resumed))
+
+    def is_outdated(self, model: str, condition: str, episode: Episode) -> bool:
+        """Whether other code answered it, so that it is about to be answered again."""
+        key = model, condition, episode.id
+        return key in self._outdated and key not in self._rows
 
     def has(self, model: str, condition: str, episode: Episode) -> bool:
         return len(self._rows.get((model, condition, episode.id), ())) == len(episode.queries)
@@ -110,6 +190,8 @@ class ResultFolder:
             RUN: self._run_text(),
         }
         files = {name: text.encode() for name, text in texts.items()} | dict(more_files)
+        if self._answered:
+            files[_ANSWERED] = json.dumps(self._answered).encode()
         with atomic.new_folder(self._progress / _READY) as draft:
             for name, content in files.items():
                 atomic.write_bytes(draft / name, content)
@@ -138,16 +220,15 @@ class ResultFolder:
         if missing := [name for name in (RUN, EPISODES, PREDICTIONS) if name not in present]:
             raise UserError(f"{self._path} holds {present[0]} but no {missing[0]}. {_REMEDY}")
         earlier, named = read_run(self._path), self.run["models"]
-        changed = [
-            f"of other weights, code or settings under the name {label!r}"
-            for label in named.keys() & earlier["models"].keys() - self._unchanged_models(earlier)
-        ]
+        changed = map(_other_model, named.keys() & earlier["models"].keys() - self._same(earlier))
         for reason in [*self._conflicts(earlier, self._path), *sorted(changed)]:
             raise UserError(f"{self._path} holds a result {reason}. {_REMEDY}")
-        predictions = read_predictions(self._path)
         self.run["models"] = earlier["models"] | named
-        if self._would_answer_alike(earlier):
-            self._remember(predictions)
+        for label in earlier["models"].keys() - named.keys():
+            # A model that is not named keeps its answers, and with them the code that gave them.
+            if (code := code_of(earlier, label)) != code_of(self.run, label):
+                self.run["models"][label] = earlier["models"][label] | {COMPUTED_BY: code}
+        self._remember(self._reusable(earlier, self._path, read_predictions(self._path)))
         for model in earlier["models"].keys() - named.keys():
             if self.lacking(model) > earlier.get("incomplete", {}).get(model, 0):
                 raise UserError(
@@ -155,34 +236,75 @@ class ResultFolder:
                     "Add it to --models, or choose another --out-dir."
                 )
 
-    def _resume_or_start(self, overwrite: bool) -> None:
-        pieces = sorted(self._progress.glob("piece-*.csv"))
-        kept: list[Row] = []
-        if (self._progress / RUN).exists() and pieces:
-            earlier = read_run(self._progress)
-            conflict = next(self._conflicts(earlier, self._progress), None)
-            if conflict and not overwrite:
-                raise UserError(f"{self._path} holds an unfinished run {conflict}. {_REMEDY}")
-            if not conflict and self._would_answer_alike(earlier):
-                # A learner that was mended after it failed starts again; the others go on.
-                models = self._unchanged_models(earlier)
-                kept = [row for p in pieces for row in read_csv(p) if row["model"] in models]
-        self._remember(kept)
-        with atomic.new_folder(self._progress) as draft:
-            atomic.write_text(draft / EPISODES, self._episode_lines())
-            atomic.write_text(draft / RUN, self._run_text())
-            if kept:
-                atomic.write_text(draft / "piece-0.csv", format_csv(COLUMNS, kept))
+    def _goes_on_replacing(self) -> bool:
+        """Whether this is the run that `--overwrite` started, given again without that flag."""
+        if not (self._progress / _REPLACING).exists():
+            return False
+        earlier = read_run(self._progress)
+        is_same = earlier["models"].keys() == self.run["models"].keys()
+        return is_same and not any(self._conflicts(earlier, self._progress))
 
-    def _unchanged_models(self, earlier: Mapping[str, Any]) -> set[str]:
+    def _take_over_unfinished_run(self) -> None:
+        pieces = sorted(self._progress.glob("piece-*.csv"))
+        if not (pieces and (self._progress / RUN).exists()):
+            return
+        if (self._progress / _REPLACING).exists() and not self.is_replacing and self._rows:
+            raise UserError(
+                f"{self._path} holds a result, and an unfinished run that was to replace it. "
+                f"Give that run's command again without --overwrite. Or: {_REMEDY}"
+            )
+        earlier = read_run(self._progress)
+        for conflict in self._conflicts(earlier, self._progress):
+            raise UserError(f"{self._path} holds an unfinished run {conflict}. {_REMEDY}")
+        rows = (row for piece in pieces for row in read_csv(piece))
+        self._resumed = self._reusable(earlier, self._progress, rows)
+        self._remember(self._resumed)
+
+    def _same(self, earlier: Mapping[str, Any]) -> set[str]:
         was, now = earlier["models"], self.run["models"]
         return {m for m in was.keys() & now.keys() if was[m]["identity"] == now[m]["identity"]}
 
+    def _reusable(self, earlier: Mapping[str, Any], folder: Path, rows: Iterable[Row]) -> list[Row]:
+        """Those whose learner, code and cap are this run's. A mended learner starts again."""
+        now, was = self.run["settings"], earlier["settings"]
+        same_caps = all(was[label]["decoder_cap"] == now[label]["decoder_cap"] for label in was)
+        same = self._same(earlier)
+        outdated = {m for m in same if code_of(earlier, m) != code_of(self.run, m)}
+        self._outdated_code |= {m: describe_code(code_of(earlier, m)) for m in outdated}
+        kept = []
+        for row in rows:
+            if row["model"] in outdated:
+                self._outdated.add(_KEY(row))
+            elif row["model"] in same and same_caps:
+                kept.append(row)
+        times: dict[str, str] = {}
+        with suppress(UserError, ValueError):
+            times = json.loads(read_text(folder / _ANSWERED))
+        for label in {row["model"] for row in kept}:
+            if _is_users_class(self.run["models"][label]):
+                written = _time((folder / RUN).stat().st_mtime)
+                self._answered.setdefault(label, times.get(label, written))
+        return kept
+
+    def _announce(self, label: str) -> None:
+        if outdated := sum(key[0] == label for key in self._outdated - self._rows.keys()):
+            _log.warning(
+                "%s: its stored answers to %d episodes are from other code (%s), and are computed "
+                "again. To keep a finished score, stop and leave the model out of --models.",
+                *(label, outdated, self._outdated_code[label]),
+            )
+        if label in self._answered:
+            _log.warning(
+                "%s: reusing its answers to %d episodes, from %s. If it reads a file that has "
+                "changed since, give --overwrite, and list the file in its depends_on.",
+                *(label, sum(key[0] == label for key in self._rows), self._answered[label]),
+            )
+        elif _is_users_class(self.run["models"][label]):
+            self._answered[label] = _time(time.time())
+
     def _conflicts(self, earlier: Mapping[str, Any], folder: Path) -> Iterator[str]:
         """How this run is not the earlier one, perhaps with more conditions or episodes."""
-        for key in ("experiment", "seed"):
-            if earlier[key] != self.run[key]:
-                yield f"with the {key} {earlier[key]!r}, not {self.run[key]!r}"
+        yield from _other_plans(earlier, {key: self.run[key] for key in ("experiment", "seed")})
         for key, value in earlier.get("design", {}).items():
             if value and folder == self._path and not self.run["design"].get(key):
                 yield f"of a wider analysis ({key}: {value}), whose files this run would drop"
@@ -197,14 +319,8 @@ class ResultFolder:
             if is_same_data and was["decoder_cap"] != settings["decoder_cap"]:
                 yield f"with decoder_cap {was['decoder_cap']}, not {settings['decoder_cap']}"
 
-    def _would_answer_alike(self, earlier: Mapping[str, Any]) -> bool:
-        """Another release may have corrected a result, and another cap cuts answers elsewhere."""
-        now, was = self.run["settings"], earlier["settings"]
-        same_caps = all(was[label]["decoder_cap"] == now[label]["decoder_cap"] for label in was)
-        return same_caps and earlier["versions"]["mlc-lab"] == self.run["versions"]["mlc-lab"]
-
     def _remember(self, rows: Iterable[Row]) -> None:
-        for key, group in groupby(rows, itemgetter("model", "condition", "episode")):
+        for key, group in groupby(rows, _KEY):
             self._rows[key] = list(group)
 
     def _episode_lines(self) -> str:

@@ -12,6 +12,12 @@ from mlc_lab.base.provenance import check_format_version
 from mlc_lab.base.text import read_text, stored
 from mlc_lab.data.episode_lines import read_lines
 from mlc_lab.data.episodes import Episode
+from mlc_lab.evidence.identity import (
+    COMPUTED_BY,
+    EPISODE_WARNINGS,
+    describe_code,
+    seed_warnings,
+)
 from mlc_lab.evidence.saved_tables import read_plausible, read_unedited
 from mlc_lab.evidence.summaries import Summary
 from mlc_lab.evidence.tables import Row
@@ -64,7 +70,12 @@ class Result:
 
     def caveats(self) -> dict[str, list[str]]:
         """For each model, what its accuracy alone does not say."""
-        caveats = {name: list(m.get("caveats", ())) for name, m in self.run["models"].items()}
+        caveats: dict[str, list[str]] = {}
+        for name, record in self.run["models"].items():
+            caveats[name] = [*record.get(EPISODE_WARNINGS, ()), *record.get("caveats", ())]
+            if code := record.get(COMPUTED_BY):
+                caveats[name].append(f"its answers are from other code ({describe_code(code)})")
+        caveats |= {model: [said] for model, said in seed_warnings(self.run["models"]).items()}
         statuses = Counter((row["model"], row["status"]) for row in read_predictions(self.path))
         totals = Counter[str]()
         for (model, _), count in statuses.items():

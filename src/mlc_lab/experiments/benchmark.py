@@ -34,9 +34,10 @@ def validation(
     **options: Unpack[Options],
 ) -> Result:
     """`mlc-score validation`. `data` is its `--validation`, and `limit` its `--episodes`."""
-    episodes = first_episodes(data, limit)
+    episodes, split = first_episodes(data, limit)
     condition = Condition(VALIDATION, VALIDATION, decoder_cap=decoder_cap)
     run = Run(models, out_dir, **options)
+    run.warn_of_overlap(episodes, split)
     return run.evaluate(Experiment({condition: run.names.given_to(episodes)}))
 
 
@@ -56,6 +57,7 @@ def structure(
     names = [paths.portable(name) for name in (dataset, against) if name is not None]
     splits = [_both_splits(name) for name in (dataset, against) if name is not None]
     episodes = in_memory(splits[0]["val"])
+    run.warn_of_overlap(episodes, episodes)
     censuses = list(map(_censuses, splits))
     training, tables = censuses[0]["train"], _dataset_tables(names, censuses)
 

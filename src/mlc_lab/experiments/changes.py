@@ -42,11 +42,13 @@ def consistency(
     changes = [changes] if isinstance(changes, str) else changes
     for change in set(changes) - CHANGES.keys():
         raise UserError(f"There is no change {change!r}. {suggest(change, CHANGES)}")
-    episodes = [replace(episode, tags=()) for episode in first_episodes(data, limit)]
+    read, split = first_episodes(data, limit)
+    episodes = [replace(episode, tags=()) for episode in read]
     copies = 1 + len(set(changes)) * variants
     pairs = sum(len(episode.support) + len(episode.queries) for episode in episodes)
     check_experiment(copies * len(episodes), copies * pairs)
     run = Run(models, out_dir, **options)
+    run.warn_of_overlap(read, split)
     episodes, vocabulary = _with_vocabulary(run.names.given_to(episodes), run.names.vocabulary)
     groups: dict[str, list[Episode]] = {UNCHANGED: episodes} | {
         c: [] for c in CHANGES if c in changes

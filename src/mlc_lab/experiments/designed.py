@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, Literal, Unpack
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.settings import validate
-from mlc_lab.data.datasets import BENCHMARK
+from mlc_lab.data.datasets import BENCHMARK, check_exists
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.exclusion import Exclusion, Strictness
 from mlc_lab.data.other_names import Names
@@ -19,9 +20,15 @@ from mlc_lab.data.training_grammars import TrainingGrammars
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.designs import layers
 from mlc_lab.designs.built_in import built_in_probes, built_in_sweeps
-from mlc_lab.designs.conditions import Condition
+from mlc_lab.designs.conditions import MAX_DECODER_CAP, Condition
 from mlc_lab.designs.probes import probe_conditions, read_probes
-from mlc_lab.designs.sampling import Sample, Sampling, sample_conditions
+from mlc_lab.designs.sampling import (
+    ConditionSampler,
+    Sample,
+    Sampling,
+    check_size,
+    sample_conditions,
+)
 from mlc_lab.designs.sweeps import Sweep, read_sweep, sweep_conditions
 from mlc_lab.evidence.defaults import EPISODES
 from mlc_lab.evidence.evaluation import Experiment, Findings
@@ -33,6 +40,8 @@ from mlc_lab.grammar.trees import Measures, measure
 from mlc_lab.loading.entrants import Models
 
 Definition = Mapping[str, Any]
+
+_TRIED_FOR_A_CAP = 20
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,7 @@ class Drawing:
                 raise UserError(f"{key} is {value!r}. {suggest(value, known)}")
         if isinstance(self.training_data, str | Path):
             object.__setattr__(self, "training_data", [self.training_data])
-        if not self.training_data:
+        if not self.training_data and self.exclude != "none":
             raise UserError("training_data is empty. Name a dataset, or set exclude to 'none'.")
 
     @property
@@ -170,10 +179,12 @@ def battery_conditions(
 def _evaluate(
     run: Run, conditions: Sequence[Condition], episodes: int, drawing: Drawing, design: Definition
 ) -> Result:
+    _check_plan(run, conditions, episodes, drawing)
+    names = run.names
     training = drawing.training
-    samples = drawing.sample(conditions, episodes, run.seed, run.names.for_sampling)
+    samples = drawing.sample(conditions, episodes, run.seed, names.for_sampling)
     for condition, sample in samples.items():
-        if condition.design and (planting := condition.design.planting):
+        if drawing.training_data and condition.design and (planting := condition.design.planting):
             sample.record["rules_like_it_in_training"] = training.count_like(planting.entries)
 
     def analyse(findings: Findings) -> Findings:
@@ -198,6 +209,42 @@ def _evaluate(
             analyse=analyse,
         )
     )
+
+
+def _check_plan(run: Run, conditions: Sequence[Condition], episodes: int, drawing: Drawing) -> None:
+    """The mistakes that show without torch and the training grammars, which take seconds each."""
+    check_count("episodes", episodes)
+    check_size(conditions, episodes)
+    for dataset in drawing.training_data:
+        check_exists(dataset)
+    settings = {
+        c.label: {"episodes": episodes, "cap": c.decoder_cap, "design": c.design.record()}
+        for c in conditions
+        if c.design
+    }
+    design = {"sampler": drawing.sampler, "exclude": drawing.exclude}
+    run.check_can_join(
+        {"experiment": conditions[0].experiment, "settings": settings, "design": design}
+    )
+    vocabulary = run.usual_names.for_sampling
+    for condition in conditions:
+        assert condition.design is not None
+        cap, possible = condition.decoder_cap, condition.design.query.output_lengths[-1]
+        if run.has_usual_names:
+            ConditionSampler(condition, Sampling(vocabulary=vocabulary))
+        if cap is not None and not possible <= cap <= MAX_DECODER_CAP:
+            _check_cap(condition, episodes, Sampling(run.seed, drawing.sampler, vocabulary))
+
+
+def _check_cap(condition: Condition, episodes: int, sampling: Sampling) -> None:
+    """On the episodes as they are with nothing left out, which are nearly all the real ones."""
+    drawn: list[Episode] = []
+    # A checkpoint's own names may allow what these do not, and the real sampling then tells.
+    with suppress(UserError):
+        sampler = ConditionSampler(condition, sampling)
+        drawn = [sampler.draw(index).episode for index in range(min(episodes, _TRIED_FOR_A_CAP))]
+    if drawn:
+        condition.cap_for(drawn)
 
 
 def _what_came_out(label: str, sample: Sample) -> dict[str, object]:

@@ -52,12 +52,14 @@ def inspect(
     chosen = [name for name in ANALYSES if name in (named or ANALYSES)]
     drawing = drawing or Drawing()
     designed = _designed(probes, cells, sweeps or {}, drawing)
-    groups = {Condition(EXPERIMENT, VALIDATION): first_episodes(data, episodes)}
+    read, split = first_episodes(data, episodes)
+    groups = {Condition(EXPERIMENT, VALIDATION): read}
     check_experiment(episodes * len(designed), pairs=0)
     run = Run(models, out_dir, **options)
     if not options.get("overwrite") and (run.out_dir / INDEX).exists():
         # Before any answer is computed, so that a folder which cannot be extended is left alone.
         read_index(run.out_dir)
+    run.warn_of_overlap(read, split)
     records = {}
     for label, own in designed.items():
         (sample,) = drawing.sample([own], episodes, run.seed, run.names.for_sampling).values()
@@ -67,7 +69,8 @@ def inspect(
     check_request(run.entrants, list(groups.values()), named)
 
     def analyse(findings: Findings) -> Findings:
-        store = Store(run.out_dir, findings.run, overwrite=options.get("overwrite", False))
+        store = Store(run.out_dir, findings.run, overwrite=findings.is_replacing)
+        store.forget([e.label for e in run.entrants if e.can_change_unseen])
         answered = [e for e in run.entrants if e.label not in findings.run.get("incomplete", ())]
         materials = {c.label: Material(g, c.cap_for(g)) for c, g in groups.items()}
         run_analyses(answered, materials, chosen, store, run.seed)

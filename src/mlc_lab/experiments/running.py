@@ -1,11 +1,13 @@
 """What every experiment shares: its options, its learners, their vocabulary and its figure."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 from mlc_lab.base import paths
+from mlc_lab.base.code_hashes import own_code_hash
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.data.datasets import load_split
 from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
@@ -13,13 +15,16 @@ from mlc_lab.data.episodes import Episode
 from mlc_lab.data.limits import MAX_EPISODES, in_memory
 from mlc_lab.data.other_names import Names
 from mlc_lab.data.vocabulary import Vocabulary
-from mlc_lab.evidence.entrants import Entrant
+from mlc_lab.evidence.entrants import SHUFFLED, Entrant
 from mlc_lab.evidence.evaluation import Experiment, Findings, evaluate
+from mlc_lab.evidence.identity import EPISODE_WARNINGS, check_seeds
+from mlc_lab.evidence.overlap import overlap_warnings
+from mlc_lab.evidence.result_folder import check_can_join
 from mlc_lab.evidence.results import Result
 from mlc_lab.experiments.costs import DryRun, demands_of
 from mlc_lab.learners.language.settings import LanguageOptions
 from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
-from mlc_lab.loading.entrants import Models, load_entrants
+from mlc_lab.loading.entrants import Models, find_models, load_pending
 from mlc_lab.loading.language_models import replies_file
 
 _USUAL_REFERENCE = "transformer"
@@ -41,6 +46,8 @@ class Options(TypedDict, total=False):
 
 
 class Run:
+    """Networks load at the first use of `entrants` or `names`, so that mistakes show first."""
+
     def __init__(self, models: Models, out_dir: str | Path, **options: Unpack[Options]) -> None:
         for key in options.keys() - Options.__optional_keys__:
             raise UserError(
@@ -49,7 +56,12 @@ class Run:
         self._options, self.out_dir = options, Path(out_dir).expanduser()
         self.seed = options.get("seed", 0)
         self._language = options.get("language", LanguageOptions())
-        self.entrants = load_entrants(
+        if any(path.is_file() for path in (self.out_dir, *self.out_dir.parents)):
+            raise UserError(
+                f"{self.out_dir} is a file, or lies below one. Give --out-dir a folder."
+            )
+        own_code_hash()  # Now, as it is kept: the files may be edited while a long run goes on.
+        self._pending = find_models(
             models,
             device=options.get("device", "auto"),
             batch_size=options.get("batch_size", DEFAULT_BATCH_SIZE),
@@ -58,10 +70,53 @@ class Run:
             out_dir=self.out_dir,
             seed=self.seed,
         )
-        if options.get("shuffle_support"):
-            self.entrants = [entrant.with_shuffled_support() for entrant in self.entrants]
-        reference = _reference_vocabulary(self.entrants, options.get("reference_model"))
-        self.names = Names(options.get("vocabulary"), self.seed, reference)
+        reference = options.get("reference_model")
+        if reference is not None and reference not in self._pending:
+            raise UserError(
+                f"--reference-model {reference!r} is not one of --models. "
+                f"{suggest(reference, self._pending)}"
+            )
+        self._reference = reference or _USUAL_REFERENCE
+        self.usual_names = Names(options.get("vocabulary"), self.seed)
+        shuffled = {SHUFFLED: options.get("shuffle_support") or None}
+        identities = {label: {**m.identity, **shuffled} for label, m in self._pending.items()}
+        known = {
+            label: {"identity": m.identity, **({"checkpoint": True} if m.is_checkpoint else {})}
+            for label, m in self._pending.items()
+        }
+        check_seeds({"models": known}, known)
+        self.check_can_join({"seed": self.seed, "identities": identities})
+
+    @cached_property
+    def entrants(self) -> list[Entrant]:
+        entrants = load_pending(self._pending, self._options.get("device", "auto"))
+        if self._options.get("shuffle_support"):
+            return [entrant.with_shuffled_support() for entrant in entrants]
+        return entrants
+
+    @cached_property
+    def names(self) -> Names:
+        own = next((e.vocabulary for e in self.entrants if e.label == self._reference), None)
+        return Names(self._options.get("vocabulary"), self.seed, _in_order(own))
+
+    @property
+    def has_usual_names(self) -> bool:
+        """Whether `names` is known to be `usual_names`, without loading a network."""
+        reference = self._pending.get(self._reference)
+        return not (reference and reference.is_checkpoint)
+
+    def check_can_join(self, planned: Mapping[str, Any]) -> None:
+        if not (self._options.get("overwrite") or self._language.dry_run):
+            check_can_join(self.out_dir, planned)
+
+    def warn_of_overlap(self, scored: Sequence[Episode], split: Sequence[Episode]) -> None:
+        """Of episodes from files, before they are renamed. `scored` are the first of `split`."""
+        trainings = [entrant.details.get("training", {}) for entrant in self.entrants]
+        found = zip(self.entrants, overlap_warnings(scored, split, trainings), strict=True)
+        self.entrants = [
+            replace(e, details={**e.details, EPISODE_WARNINGS: said}) if said else e
+            for e, said in found
+        ]
 
     def evaluate(self, experiment: Experiment) -> Result:
         if self._language.dry_run:
@@ -94,20 +149,16 @@ def check_count(name: str, count: object) -> None:
         raise UserError(f"{name} is {count!r}. Give a whole number from 1 to {MAX_EPISODES:,}.")
 
 
-def first_episodes(data: str | Path, limit: int | None) -> list[Episode]:
+def first_episodes(data: str | Path, limit: int | None) -> tuple[list[Episode], Sequence[Episode]]:
+    """With the whole split, which is read only if it is used."""
     if limit is not None:
         check_count("limit", limit)
-    return in_memory(load_split(data, "val")[:limit])
+    split = load_split(data, "val")
+    return in_memory(split[:limit]), split
 
 
-def _reference_vocabulary(entrants: Sequence[Entrant], reference: str | None) -> Vocabulary:
-    vocabularies = {entrant.label: entrant.vocabulary for entrant in entrants}
-    if reference is not None and reference not in vocabularies:
-        raise UserError(
-            f"--reference-model {reference!r} is not one of --models. "
-            f"{suggest(reference, vocabularies)}"
-        )
-    own = vocabularies.get(reference or _USUAL_REFERENCE) or DEFAULT_VOCABULARY
+def _in_order(vocabulary: Vocabulary | None) -> Vocabulary:
+    own = vocabulary or DEFAULT_VOCABULARY
     # In one order, so that models with the same tokens get the same episodes.
     words, colours = (
         usual if set(tokens) == set(usual) else tuple(sorted(tokens))

@@ -1,24 +1,47 @@
 """Items of `--models`, and learners in memory, as entrants."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import chdir
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import file_hash
-from mlc_lab.base.user_code import import_class, names_a_class, source_hash
+from mlc_lab.base.user_code import fingerprint, import_class, names_a_class, running
 from mlc_lab.evidence.entrants import CONTROLS, Entrant, control
 from mlc_lab.learners.language.settings import LOCAL, SERVED, LanguageOptions
 from mlc_lab.learners.protocol import Learner
-from mlc_lab.loading.language_models import language_settings, load_language_model
+from mlc_lab.loading.language_models import language_settings, load_language_model, template_of
 from mlc_lab.loading.registered import Registry, locate_checkpoint, registered_models
 
 Models: TypeAlias = Sequence[str | Learner] | Mapping[str, str | Learner]
 """Items as `--models` takes them, or learners; a mapping gives them labels."""
 
 
+class Pending(NamedTuple):
+    """A model as far as it is known without torch, which takes seconds to import."""
+
+    load: Callable[[], Entrant]
+    identity: Mapping[str, Any]
+    """All of it, or a part."""
+    is_checkpoint: bool = False
+
+    @staticmethod
+    def of(entrant: Entrant) -> "Pending":
+        return Pending(lambda: entrant, entrant.identity)
+
+
 def load_entrants(
+    models: Models, *, device: str, batch_size: int, architecture: str | None = None
+) -> list[Entrant]:
+    found = find_models(models, device=device, batch_size=batch_size, architecture=architecture)
+    return load_pending(found, device)
+
+
+def find_models(
     models: Models,
     *,
     device: str,
@@ -27,40 +50,48 @@ def load_entrants(
     language: LanguageOptions | None = None,
     out_dir: Path = Path(),
     seed: int = 0,
-) -> list[Entrant]:
-    language = language or LanguageOptions()
-    if device not in ("auto", "cpu"):
-        from mlc_lab.models.devices import choose_device
-
-        choose_device(device)
-    entrants: dict[str, Entrant] = {}
-    registry = registered_models()
+) -> dict[str, Pending]:
+    """By label. Every mistake in an item is found before any network is loaded."""
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+        raise UserError(f"There is no device {device!r}. Use auto, cpu, cuda, cuda:N or mps.")
+    language, registry = language or LanguageOptions(), registered_models()
+    found: dict[str, Pending] = {}
     for label, target in labelled(models, registry).items():
         if isinstance(target, type):
             raise UserError(f"{target.__name__} is a class. Give a learner: {target.__name__}().")
         if not isinstance(target, str):
             identity = {"object": type(target).__name__}
-            entrants[label] = Entrant(label, _checked(target), identity, can_change_unseen=True)
+            entrant = Entrant(label, _checked(target), identity, can_change_unseen=True)
+            found[label] = Pending.of(entrant)
         elif target in CONTROLS:
-            entrants[label] = control(target, label)
+            found[label] = Pending.of(control(target, label))
         elif settings := language_settings(target, language, registry):
-            entrants[label] = load_language_model(
-                label,
-                settings,
-                language,
+            template_of(settings)
+            load = partial(
+                load_language_model,
+                *(label, settings, language),
                 out_dir=out_dir,
                 device=device,
                 batch_size=batch_size,
                 seed=seed,
             )
+            found[label] = Pending(load, {})
         elif names_a_class(target):
-            entrants[label] = _load_class(label, target)
+            found[label] = Pending.of(_load_class(label, target))
         else:
             path, registered = locate_checkpoint(target, registry)
-            entrants[label] = _load_network(
-                label, path, device, batch_size, registered or architecture
-            )
-    return list(entrants.values())
+            sha256, kind = file_hash(path), registered or architecture
+            load = partial(_load_network, label, path, sha256, device, batch_size, kind)
+            found[label] = Pending(load, {"sha256": sha256}, is_checkpoint=True)
+    return found
+
+
+def load_pending(found: Mapping[str, Pending], device: str) -> list[Entrant]:
+    if device not in ("auto", "cpu"):
+        from mlc_lab.models.devices import choose_device
+
+        choose_device(device)
+    return [model.load() for model in found.values()]
 
 
 def labelled(models: Models, registry: Registry) -> dict[str, str | Learner]:
@@ -120,14 +151,17 @@ def _load_class(label: str, reference: str) -> Entrant:
     kind = import_class(reference)
     _checked(kind)
     try:
-        learner = kind()
+        with running(kind):
+            learner = kind()
     except (Exception, SystemExit) as error:
         raise UserError(
             f"{kind.__name__}() failed with {type(error).__name__}: {error}. "
             "A learner's class must work without arguments."
         ) from error
-    identity = {"class": kind.__name__, "sha256": source_hash(kind)}
-    return Entrant(label, learner, identity, {"source": paths.portable(reference)})
+    sources, files = fingerprint(learner)
+    identity = {"class": kind.__name__, "sha256": sources.sha256, **files}
+    details = {"source": paths.portable(reference), "libraries": sources.libraries}
+    return Entrant(label, learner, identity, details)
 
 
 def _checked(learner: Any) -> Any:
@@ -141,7 +175,7 @@ def _checked(learner: Any) -> Any:
 
 
 def _load_network(
-    label: str, path: Path, device: str, batch_size: int, architecture: str | None
+    label: str, path: Path, sha256: str, device: str, batch_size: int, architecture: str | None
 ) -> Entrant:
     from mlc_lab.models.checkpoints import build_network, read_checkpoint
     from mlc_lab.models.devices import choose_device
@@ -150,11 +184,12 @@ def _load_network(
 
     chosen_device = choose_device(device)
     checkpoint = read_checkpoint(path)
-    network = build_network(checkpoint, path, architecture)
-    identity: dict[str, Any] = {"sha256": file_hash(path)}
-    if checkpoint.architecture not in BUILT_IN:
-        identity["architecture_sha256"] = source_hash(type(network))
-    details = {
+    if file_hash(path) != sha256:
+        raise UserError(f"{path} was written again just now. Score a copy, or wait for its run.")
+    with chdir(Path.cwd()):  # A user's architecture may go elsewhere.
+        network = build_network(checkpoint, path, architecture)
+    identity: dict[str, Any] = {"sha256": sha256}
+    details: dict[str, Any] = {
         "checkpoint": paths.portable(path),
         "architecture": checkpoint.architecture,
         "model_config": dict(checkpoint.model_config),
@@ -162,5 +197,9 @@ def _load_network(
         "caveats": checkpoint.caveats(),
         "device": chosen_device.type,
     }
+    if checkpoint.architecture not in BUILT_IN:
+        sources, files = fingerprint(network)
+        identity |= {"architecture_sha256": sources.sha256, **files}
+        details["libraries"] = sources.libraries
     learner = NetworkLearner(network.to(chosen_device), batch_size)
     return Entrant(label, learner, identity, details, checkpoint.vocabulary)

@@ -39,7 +39,10 @@ def registered_models() -> Registry:
 
 
 def locate_checkpoint(item: str, registry: Registry | None = None) -> tuple[Path, str | None]:
-    """The file behind a name or a path, and where its entry says that its architecture is."""
+    """The file behind a name or a path, and where its entry says that its architecture is.
+
+    With a `registry` the item is one of `--models`, and without one it must be a checkpoint.
+    """
     models = registered_models() if registry is None else registry
     entry = models.get(item, Registered(checkpoint=item))
     if isinstance(entry, LanguageSettings):
@@ -49,6 +52,12 @@ def locate_checkpoint(item: str, registry: Registry | None = None) -> tuple[Path
         raise UserError(
             f"The model {item!r} is registered as {entry.checkpoint}, which does not exist. "
             f"Mend its entry in {_REGISTRY}."
+        )
+    if path is None and registry is None:
+        networks = (name for name, own in models.items() if isinstance(own, Registered))
+        raise UserError(
+            f"There is no checkpoint {item!r}, and only a checkpoint can be trained further. "
+            f"{suggest(item, networks)} The path of a file that mlc-train wrote works too."
         )
     if path is None:
         raise UserError(

@@ -6,13 +6,14 @@ Each piece waits in `.analyses/` until the folder is complete, so that a kill lo
 import hashlib
 import json
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlc_lab.base import atomic
 from mlc_lab.base.text import read_text
+from mlc_lab.evidence.identity import code_of
 from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.saved_tables import read_unedited
 from mlc_lab.evidence.tables import as_csv
@@ -46,8 +47,17 @@ class Store:
         """`run` is what the folder's `run.json` is about to hold."""
         self._folder, self._run = folder, run
         self._pieces: dict[Address, Piece] = {}
-        if not overwrite and (folder / INDEX).exists():
+        if overwrite:
+            shutil.rmtree(folder / _WAITING, ignore_errors=True)
+        elif (folder / INDEX).exists():
             self._take_over()
+
+    def forget(self, models: Collection[str]) -> None:
+        for address in map(
+            Address._make, product(models, self._run["settings"], self._run["design"])
+        ):
+            self._pieces.pop(address, None)
+            self._waiting(address).unlink(missing_ok=True)
 
     def has(self, address: Address) -> bool:
         if address not in self._pieces and (path := self._waiting(address)).exists():
@@ -110,7 +120,7 @@ class Store:
             address,
             run["models"].get(address.model, {}).get("identity"),
             [settings.get("data_sha256"), settings.get("decoder_cap")],
-            [run["seed"], run["versions"]["mlc-lab"], FORMAT_VERSION],
+            [run["seed"], *code_of(run, address.model).values(), FORMAT_VERSION],
         ]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 

@@ -76,7 +76,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     except (KeyError, AttributeError, TypeError, IndexError) as error:
         raise UserError(
             f"{path} is no checkpoint of mlc-lab or of the published MLC code (it lacks {error}). "
-            "Name the file that --fn_out_model gave."
+            "Name a checkpoint that mlc-train wrote."
         ) from None
 
 

@@ -11,7 +11,8 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.data.episodes import Episode
 from mlc_lab.evidence import consistency
 from mlc_lab.evidence.entrants import IDEALS, SHORTCUTS
-from mlc_lab.evidence.marks import seed_groups
+from mlc_lab.evidence.identity import EPISODE_WARNINGS, seed_warnings
+from mlc_lab.evidence.marks import model_of, seed_groups
 from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.summaries import Summary, summarise
 from mlc_lab.evidence.tables import Row
@@ -19,9 +20,10 @@ from mlc_lab.evidence.trained_on import trained_on
 from mlc_lab.report import mechanism, structure_figure
 from mlc_lab.report.failures import Failures
 from mlc_lab.report.hierarchy import Outcome, Test, judge_section
+from mlc_lab.report.labels import Labels
 from mlc_lab.report.mechanism import Inspection
 from mlc_lab.report.mechanism_files import is_inspection
-from mlc_lab.report.sections import Labels, Section, group_into_sections, load
+from mlc_lab.report.sections import Section, group_into_sections, load
 from mlc_lab.report.side_tables import side_tables
 from mlc_lab.report.tables import Table
 
@@ -42,6 +44,8 @@ class Chapter:
     summaries: Sequence[Summary]
     structure: Mapping[str, Sequence[Row]]
     """The tables of a benchmark analysis, if one of its folders holds one."""
+    warnings: Sequence[tuple[str, str]] = ()
+    """A learner, and why its scores here are not what they seem."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class Contents:
     failures: Failures
     incomplete: Sequence[tuple[str, str]]
     """Each model that has not finished an experiment, with its name."""
+    warnings: Sequence[str]
 
     @property
     def baselines(self) -> dict[str, Outcome]:
@@ -63,7 +68,9 @@ class Contents:
         return {m: own for c in validations[::-1] for m, own in c.tests[0].outcomes.items()}
 
 
-def gather(results: Sequence[Result], threshold: float, failures: int) -> Contents:
+def gather(
+    results: Sequence[Result], threshold: float, failures: int, left_out: Sequence[str] = ()
+) -> Contents:
     labels, browsed, names = Labels(results), Failures(failures), set(_IDS_OF_THE_PAGE)
     named = [label for label in labels.models if label not in (*IDEALS, *SHORTCUTS)]
     named = named or list(labels.models)
@@ -76,9 +83,10 @@ def gather(results: Sequence[Result], threshold: float, failures: int) -> Conten
             name = _claim_name(section.title, names)
             chapters.append(_chapter(section, name, episodes, rows, labels, learners, threshold))
             browsed.add(section.title, episodes, rows, named)
+    inspected = group_into_sections(list(filter(is_inspection, results)))
     merged = [
         mechanism.merge(section.results, labels, section.title, _claim_name(section.title, names))
-        for section in group_into_sections(list(filter(is_inspection, results)))
+        for section in inspected
     ]
     inspections = [inspection for inspection in merged if inspection.accuracies]
     if not chapters and not inspections:
@@ -88,7 +96,16 @@ def gather(results: Sequence[Result], threshold: float, failures: int) -> Conten
         for result in results
         for label in result.run.get("incomplete", ())
     ]
-    return Contents(threshold, learners, labels.models, chapters, inspections, browsed, incomplete)
+    warnings = [*left_out, *labels.warnings]
+    warnings += [f"{model}: {said}." for model, said in seed_warnings(labels.models).items()]
+    warnings += [
+        f"{model}, in {section.title}: {said}."
+        for section in (*sections, *inspected)
+        for model, said in _of_episodes(section, labels)
+    ]
+    return Contents(
+        threshold, learners, labels.models, chapters, inspections, browsed, incomplete, warnings
+    )
 
 
 def _chapter(
@@ -107,7 +124,20 @@ def _chapter(
     training = trained_on(labels.models, section.run["settings"], episodes)
     tests = judge_section(section, rows, changed, learners, threshold, training)
     tables = side_tables(section, labels, rows, summaries, learners)
-    return Chapter(section, name, tests, tables, summaries, _structure(section))
+    pooled = {s.model for s in summaries if s.seed_sd is not None}
+    warnings = [own for own in seed_warnings(labels.models).items() if own[0] in pooled]
+    warnings += _of_episodes(section, labels)
+    return Chapter(section, name, tests, tables, summaries, _structure(section), warnings)
+
+
+def _of_episodes(section: Section, labels: Labels) -> list[tuple[str, str]]:
+    warnings = (
+        (model_of(labels.of(result, label)), said)
+        for result in section.results
+        for label, model in result.run["models"].items()
+        for said in model.get(EPISODE_WARNINGS, ())
+    )
+    return list(dict.fromkeys(warnings))
 
 
 def _structure(section: Section) -> dict[str, list[Row]]:

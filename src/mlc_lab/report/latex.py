@@ -1,10 +1,11 @@
 """Tables as LaTeX, which needs the booktabs package."""
 
+import unicodedata
 from collections.abc import Sequence
 
 from mlc_lab.report.tables import Table
 
-_ESCAPES: dict[str, str | int | None] = {
+_ESCAPES = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -17,6 +18,37 @@ _ESCAPES: dict[str, str | int | None] = {
     "*": "{*}",
     "\n": " ",
 }
+# The Greek letters in order. Mathematics has a name for each that is unlike a Latin letter.
+_GREEK = dict(
+    zip(
+        map(chr, (*range(0x391, 0x3A2), *range(0x3A3, 0x3AA), *range(0x3B1, 0x3CA))),
+        [r"A", r"B", r"\Gamma", r"\Delta", r"E", r"Z", r"H", r"\Theta", r"I", r"K", r"\Lambda", r"M", r"N", r"\Xi", r"O", r"\Pi", r"P", r"\Sigma", r"T", r"\Upsilon", r"\Phi", r"X", r"\Psi", r"\Omega", r"\alpha", r"\beta", r"\gamma", r"\delta", r"\epsilon", r"\zeta", r"\eta", r"\theta", r"\iota", r"\kappa", r"\lambda", r"\mu", r"\nu", r"\xi", r"o", r"\pi", r"\rho", r"\varsigma", r"\sigma", r"\tau", r"\upsilon", r"\phi", r"\chi", r"\psi", r"\omega"],
+        strict=True,
+    )
+)
+_ACUTE = "\N{COMBINING ACUTE ACCENT}"
+# Of the Latin letters and signs up to U+017E, those that LaTeX's default fonts lack.
+_NOT_IN_DEFAULT_FONTS = "«»ÐÞðþĄąĐđĘęĦħĮįĸĿŀŉŊŋŦŧŲų"
+_OTHER_CHARACTERS = (
+    r"% A character that the font lacks is shown as its code point. With XeLaTeX or LuaLaTeX, "
+    "choose a font that has it.\n"
+    r"\providecommand{\mlcchar}[2]{\ifnum0\ifdefined\Uchar\iffontchar\font"
+    r'"#1 1\fi\fi=1 #2\else[U+#1]\fi}%'
+)
+
+
+def _spelt(character: str) -> str:
+    """So that pdfLaTeX takes it without further packages."""
+    if character.isascii():
+        return _ESCAPES.get(character, character)
+    letter, *marks = unicodedata.normalize("NFD", character)
+    if letter in _GREEK and marks in ([], [_ACUTE]):
+        name = rf"\mathrm{{{_GREEK[letter]}}}"
+        return rf"$\acute{{{name}}}$" if marks else f"${name}$"
+    is_latin = "\xa0" <= character <= "\u017e" and character not in _NOT_IN_DEFAULT_FONTS
+    if is_latin or character in "\N{EN DASH}\N{EM DASH}\N{HORIZONTAL ELLIPSIS}":
+        return character
+    return rf"\mlcchar{{{ord(character):04X}}}{{{character}}}"
 
 
 def latex_table(table: Table) -> str:
@@ -26,8 +58,10 @@ def latex_table(table: Table) -> str:
     """
 
     def line(cells: Sequence[str]) -> str:
-        return " & ".join(cell.translate(str.maketrans(_ESCAPES)) for cell in cells) + r" \\"
+        texts = (unicodedata.normalize("NFC", cell) for cell in cells)
+        return " & ".join("".join(map(_spelt, text)) for text in texts) + r" \\"
 
     columns = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
     top = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(table.header), r"\midrule"]
-    return "\n".join([*top, *map(line, table.rows), r"\bottomrule", r"\end{tabular}", ""])
+    text = "\n".join([*top, *map(line, table.rows), r"\bottomrule", r"\end{tabular}", ""])
+    return f"{_OTHER_CHARACTERS}\n{text}" if r"\mlcchar{" in text else text

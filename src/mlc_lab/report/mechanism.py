@@ -8,9 +8,9 @@ from mlc_lab.evidence.marks import model_of
 from mlc_lab.evidence.results import PREDICTIONS, Result
 from mlc_lab.evidence.summaries import Summary, summarise
 from mlc_lab.evidence.tables import Row
+from mlc_lab.report.labels import Labels
 from mlc_lab.report.mechanism_figures import TITLES
 from mlc_lab.report.mechanism_files import FINDINGS, notes_of, table_of, verdict
-from mlc_lab.report.sections import Labels
 from mlc_lab.report.tables import Table, percent, with_interval
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
+from mlc_lab.evidence.marks import model_of
 from mlc_lab.evidence.tables import as_csv
 from mlc_lab.report.contents import Chapter, Contents
 from mlc_lab.report.figures import experiment_figure
@@ -22,7 +23,11 @@ def paper_files(contents: Contents) -> dict[str, bytes]:
     files, verdicts = dict[str, bytes](), []
     for chapter in tqdm(contents.chapters, "Figures", leave=False, disable=None):
         files |= _of_chapter(chapter, contents.learners)
-        verdicts += verdict_rows(chapter.section.title, chapter.tests, contents.baselines)
+        for row in verdict_rows(chapter.section.title, chapter.tests, contents.baselines):
+            said = [
+                said for model, said in chapter.warnings if model == model_of(str(row["model"]))
+            ]
+            verdicts.append(row | ({"warning": "; ".join(said)} if said else {}))
     for inspection in contents.inspections:
         files |= _of_inspection(inspection)
     return files | {"tables/verdicts.csv": as_csv(verdicts)}

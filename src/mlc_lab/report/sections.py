@@ -1,6 +1,5 @@
 """Result folders, merged into one section for each set of episodes."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, groupby
@@ -10,15 +9,20 @@ from typing import Any
 
 from tqdm import tqdm
 
+from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
+from mlc_lab.base.text import stored
 from mlc_lab.data.episodes import Episode
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.evidence.answering import answer_rows, as_shown_to
 from mlc_lab.evidence.determinacy import determined
-from mlc_lab.evidence.entrants import IDEALS, SHORTCUTS, SHUFFLED, control, control_behind
-from mlc_lab.evidence.marks import by_model_and_condition, model_of
-from mlc_lab.evidence.results import RUN, Result
+from mlc_lab.evidence.entrants import SHORTCUTS, control
+from mlc_lab.evidence.identity import code_of
+from mlc_lab.evidence.marks import by_model_and_condition
+from mlc_lab.evidence.results import PREDICTIONS, PROGRESS, RUN, Result
 from mlc_lab.evidence.tables import Row
+from mlc_lab.report.labels import Labels
+from mlc_lab.report.mechanism_files import is_inspection
 
 _ORDER = {"validation": 0, "battery": 1, "consistency": 3, "human": 4}
 _SWEEPS = 2
@@ -26,7 +30,7 @@ _SWEEPS = 2
 
 @dataclass
 class Section:
-    """One experiment, from the folders that agree on its episodes."""
+    """One experiment, from the folders that agree on its episodes and their caps."""
 
     experiment: str
     title: str
@@ -40,23 +44,56 @@ class Section:
 
     def accepts(self, result: Result) -> bool:
         ours, theirs = self.run["settings"], result.run["settings"]
+        if is_inspection(result) and not all(_find_alike(result, r) for r in self.results):
+            return False
         return result.run["experiment"] == self.experiment and all(
-            ours[label]["data_sha256"] == theirs[label]["data_sha256"]
+            ours[label][key] == theirs[label][key]
             for label in ours.keys() & theirs.keys()
+            for key in ("data_sha256", "decoder_cap")
         )
 
 
-def open_results(results: Sequence[Result | str | Path]) -> list[Result]:
-    """Each is a result folder, or a folder that holds some."""
-    opened = []
+def _find_alike(one: Result, other: Result) -> bool:
+    """An inspection's findings depend on the seed and the code, even where its answers do not."""
+    shared = one.run["models"].keys() & other.run["models"].keys()
+    return one.run["seed"] == other.run["seed"] and all(
+        code_of(one.run, label) == code_of(other.run, label) for label in shared
+    )
+
+
+def open_results(results: Sequence[Result | str | Path]) -> tuple[list[Result], list[str]]:
+    """Each is a result folder, or a folder that holds some. Also says what is left out."""
+    opened, left_out = [], []
     for result in results:
         if isinstance(result, Result):
             opened.append(result)
             continue
         path = Path(result).expanduser()
-        inner = [] if (path / RUN).exists() else sorted(path.glob(f"[!.]*/{RUN}"))
-        opened += [Result(run.parent) for run in inner] or [Result(path)]
-    return opened
+        inner = [] if (path / RUN).exists() else sorted(path.glob("[!.]*/"))
+        finished = [Result(folder) for folder in inner if (folder / RUN).exists()]
+        reasons = [said for f in inner if not (f / RUN).exists() and (said := _why_left_out(f))]
+        if reasons and not finished:
+            raise UserError(f"{path} holds no finished result. {' '.join(reasons)}")
+        opened += finished or [Result(path)]
+        left_out += reasons
+    left_out += [
+        f"{paths.portable(result.path)} also holds an unfinished run, which is left out."
+        for result in opened
+        if (result.path / PROGRESS).exists()
+    ]
+    return opened, left_out
+
+
+def _why_left_out(folder: Path) -> str | None:
+    """Of a folder without a `run.json`. None if it has nothing of a result."""
+    name = paths.portable(folder)
+    if (folder / PROGRESS).exists():
+        return f"{name} holds an unfinished run, and is left out. Run its command again."
+    if any(folder.glob(f"[!.]*/{RUN}")) or any(folder.glob(f"[!.]*/{PROGRESS}")):
+        return f"{name} holds further result folders, which are left out unless it is named."
+    if stored(folder / PREDICTIONS).exists():
+        return f"{name} has lost its {RUN}, and is left out."
+    return None
 
 
 def group_into_sections(results: Sequence[Result]) -> list[Section]:
@@ -71,42 +108,6 @@ def group_into_sections(results: Sequence[Result]) -> list[Section]:
             )
         section.results.append(result)
     return sorted(sections, key=lambda section: _ORDER.get(section.experiment, _SWEEPS))
-
-
-class Labels:
-    """One label for each different model, where folders use one label for several."""
-
-    def __init__(self, results: Sequence[Result]) -> None:
-        self._labels: dict[tuple[str, str], str] = {}
-        self.models: dict[str, Mapping[str, Any]] = {}
-        self._taken = {*IDEALS, *SHORTCUTS}
-        self._seeded = {
-            model_of(label)
-            for result in results
-            for label in result.run["models"]
-            if model_of(label) != label
-        }
-        for result in results:
-            for label, model in result.run["models"].items():
-                key = label, json.dumps(model["identity"], sort_keys=True)
-                if key not in self._labels:
-                    self._labels[key] = self._choose(label, model, result)
-                    self.models[self._labels[key]] = model
-
-    def of(self, result: Result, label: str) -> str:
-        identity = result.run["models"][label]["identity"]
-        return self._labels[label, json.dumps(identity, sort_keys=True)]
-
-    def _choose(self, label: str, model: Mapping[str, Any], result: Result) -> str:
-        if (name := control_behind(model)) in (*IDEALS, *SHORTCUTS):
-            return str(name)
-        stem, seed = model_of(label), label.removeprefix(model_of(label))
-        stem += ", shuffled support" if model["identity"].get(SHUFFLED) else ""
-        # A label without a seed must not pass for one more seed of its namesake.
-        while stem + seed in self._taken or stem in (self._taken if seed else self._seeded):
-            stem += f" ({result.path.resolve().name})"
-        self._taken.add(stem + seed)
-        return stem + seed
 
 
 def load(section: Section, labels: Labels) -> tuple[dict[str, list[Episode]], list[Row]]:
@@ -126,14 +127,7 @@ def _merged_rows(section: Section, labels: Labels) -> dict[str, dict[str, list[R
             model = labels.of(result, label)
             for row in chain.from_iterable(conditions.values()):
                 row["model"] = model
-            known = groups.setdefault(model, {})
-            differ = any(known.get(name, rows) != rows for name, rows in conditions.items())
-            if differ and "object" in labels.models[model]["identity"]:
-                raise UserError(
-                    f"{result.path} and another folder hold different answers under the label "
-                    f"{label!r}. Label them apart, as in {{'wide': one, 'deep': other}}."
-                )
-            known.update(conditions)
+            groups.setdefault(model, {}).update(conditions)
     return groups
 
 

@@ -8,7 +8,8 @@ from mlc_lab.evidence.errors import ERROR_TYPES
 from mlc_lab.evidence.marks import model_of, seed_groups
 from mlc_lab.evidence.summaries import Summary
 from mlc_lab.evidence.tables import Row
-from mlc_lab.report.sections import Labels, Section
+from mlc_lab.report.labels import Labels
+from mlc_lab.report.sections import Section
 from mlc_lab.report.tables import Table, percent, with_interval
 
 

@@ -27,6 +27,8 @@ class Report:
     learners: Sequence[str]
     chapters: Sequence[Chapter]
     inspections: Sequence[Inspection] = ()
+    warnings: Sequence[str] = ()
+    """What is left out, kept apart or not what it seems, as at the top of the page."""
 
 
 def write_report(
@@ -40,11 +42,19 @@ def write_report(
     """`mlc-report`. An earlier report in `out_dir` is replaced."""
     folder = Path(out_dir).expanduser()
     check_request(folder, threshold, overwrite=overwrite)
-    contents = gather(open_results(results), threshold, failures)
+    opened, left_out = open_results(results)
+    contents = gather(opened, threshold, failures, left_out)
     files = paper_files(contents)
     files[_PAGE] = render_page(contents, files)
-    _publish(folder, files, threshold)
-    return Report(folder / _PAGE, contents.learners, contents.chapters, contents.inspections)
+    with atomic.sole_writer(folder / _MANIFEST):
+        _publish(folder, files, threshold)
+    return Report(
+        folder / _PAGE,
+        contents.learners,
+        contents.chapters,
+        contents.inspections,
+        contents.warnings,
+    )
 
 
 def check_request(folder: Path, threshold: float, *, overwrite: bool) -> None:
@@ -64,8 +74,8 @@ def check_request(folder: Path, threshold: float, *, overwrite: bool) -> None:
 def _publish(folder: Path, files: Mapping[str, bytes], threshold: float) -> None:
     outdated = set(_earlier_files(folder)) - files.keys()
     manifest = {"format_version": FORMAT_VERSION, "threshold": threshold, "files": sorted(files)}
-    for name, content in {_MANIFEST: json.dumps(manifest, indent=1).encode(), **files}.items():
-        atomic.write_bytes(folder / name, content)
+    files = {_MANIFEST: json.dumps(manifest, indent=1).encode(), **files}
+    atomic.write_together({folder / name: content for name, content in files.items()})
     for name in outdated:
         if (folder / name).resolve().is_relative_to(folder.resolve()):
             (folder / name).unlink(missing_ok=True)

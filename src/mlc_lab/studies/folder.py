@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mlc_lab.base import atomic
+from mlc_lab.base.code_hashes import own_code_hash
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import check_format_version
 from mlc_lab.base.settings import differences
@@ -17,6 +18,7 @@ from mlc_lab.studies.study import RUNS, Measurement, Outcome
 
 FORMAT_VERSION = 1
 _RECORD, _OUTCOME = "study.json", "outcome.json"
+_CODE = "code_sha256"
 
 
 def claim(folder: Path, record: Mapping[str, Any], *, overwrite: bool) -> None:
@@ -33,14 +35,13 @@ def claim(folder: Path, record: Mapping[str, Any], *, overwrite: bool) -> None:
         # Even --overwrite removes only what a study wrote.
         elif found := [n for n in (RUNS, "runs.csv", "summary.csv") if (folder / n).exists()]:
             raise UserError(f"{folder} holds {found[0]}, but no study. Choose another --out-dir.")
-        _write_record(folder, record, files)
+        atomic.write_text(folder / _RECORD, _record_text(record, files))
 
 
 def publish(folder: Path, record: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
     with _guard(folder):
-        _write_record(folder, record, sorted(files))
-        for name, content in files.items():
-            atomic.write_bytes(folder / name, content)
+        files = {_RECORD: _record_text(record, sorted(files)).encode(), **files}
+        atomic.write_together({folder / name: content for name, content in files.items()})
 
 
 def run_lock(run: Path) -> FileLock:
@@ -53,12 +54,19 @@ def is_finished(run: Path) -> bool:
 
 
 def write_outcome(run: Path, outcome: Outcome) -> None:
-    _write_json(run / _OUTCOME, outcome._asdict())
+    atomic.write_text(run / _OUTCOME, _json_text({**outcome._asdict(), _CODE: own_code_hash()}))
 
 
 def read_outcome(run: Path) -> Outcome:
     stored = _read_json(run / _OUTCOME)
+    stored.pop(_CODE, None)
     return Outcome(**{**stored, "measurements": [Measurement(*m) for m in stored["measurements"]]})
+
+
+def code_of(run: Path) -> str | None:
+    """The hash of the code that finished a run. Release 1.0.0 kept none."""
+    code: str | None = _read_json(run / _OUTCOME).get(_CODE)
+    return code
 
 
 def _outdated(
@@ -100,8 +108,8 @@ def _guard(folder: Path) -> FileLock:
     return FileLock(folder / ".study.lock")
 
 
-def _write_record(folder: Path, record: Mapping[str, Any], files: list[str]) -> None:
-    _write_json(folder / _RECORD, {"format_version": FORMAT_VERSION, **record, "files": files})
+def _record_text(record: Mapping[str, Any], files: list[str]) -> str:
+    return _json_text({"format_version": FORMAT_VERSION, **record, "files": files})
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -111,5 +119,5 @@ def _read_json(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged. Remove it, or choose another --out-dir.") from None
 
 
-def _write_json(path: Path, content: Mapping[str, Any]) -> None:
-    atomic.write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+def _json_text(content: Mapping[str, Any]) -> str:
+    return json.dumps(content, indent=2, ensure_ascii=False) + "\n"

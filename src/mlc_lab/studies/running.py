@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from filelock import Timeout
 
+from mlc_lab.base.code_hashes import own_code_hash
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.provenance import package_versions
 from mlc_lab.evidence.tables import as_csv
@@ -58,7 +59,14 @@ def run_study(
     }
     record = json.loads(json.dumps(record))
     folder.claim(request.out_dir, record, overwrite=overwrite)
+    code = own_code_hash()  # Before the runs, as the files may be edited while they go on.
     outcomes = _run_jobs(study, jobs)
+    if others := [str(job) for job in jobs if folder.code_of(study.folder_of(job)) != code]:
+        # Hours of training are not thrown away unasked.
+        record["notes"].append(
+            f"{len(others)} of the {len(jobs)} runs, such as {others[0]}, are reused from other "
+            "code of mlc-lab. For numbers from this code alone, choose another --out-dir."
+        )
     means = summarise(outcomes, config)
     files = {
         "runs.csv": as_csv(run_rows(outcomes)),

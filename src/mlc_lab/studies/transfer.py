@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import Field
 
 from mlc_lab.base import atomic
+from mlc_lab.base.code_hashes import own_code_hash
 from mlc_lab.base.errors import UserError, naming
 from mlc_lab.base.text import read_text
 from mlc_lab.data.datasets import BENCHMARK, content_hash
@@ -146,7 +147,8 @@ class TransferStudy(Study):
 
     def _kept(self, learner: str, score_it: Callable[[], Right]) -> Right:
         """A learner that is no arm is scored once, whichever process or rerun asks."""
-        digest = hashlib.sha256(json.dumps([learner, self._test_hashes]).encode()).hexdigest()
+        facts = [learner, self._test_hashes, own_code_hash()]
+        digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
         path = self.request.out_dir / RUNS / ".references" / f"{digest[:16]}.json"
         with run_lock(path):
             if not path.exists():

@@ -133,7 +133,8 @@ def _built_in_name(parent: Parent) -> str:
     if name not in registry.BUILT_IN:
         raise UserError(
             f"{parent.path} holds the architecture {name}, which is not built in. "
-            "Say where it is with --model_name file.py:Class."
+            "Say where it is with --model_name file.py:Class. "
+            'An entry in configs/models.json can name both the checkpoint and its "architecture".'
         )
     return name
 
