@@ -10,7 +10,7 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.data.aiming import aimed_inputs, can_aim
 from mlc_lab.data.datasets_grammar import Parameters
 from mlc_lab.data.inputs import ANY_FRAME, input_sampler
-from mlc_lab.grammar.examples import Example, Words
+from mlc_lab.grammar.examples import MAX_OUTPUT_TOKENS, Example, Words
 from mlc_lab.grammar.grammars import Grammar, Interpreter, NoParseError, TooLongError
 from mlc_lab.grammar.prior import ANY_PRIMITIVE, lone_words
 from mlc_lab.grammar.trees import Node, measure
@@ -22,6 +22,8 @@ _AIMED_DRAWS = 3000
 _PLAIN_DRAWS_WITHOUT_AIMING = 5000
 PLAIN_DRAWS_FOR_A_PAIR_KNOWN_TO_EXIST = 200_000
 _COST_OF_AN_AIMED_DRAW = 5
+_LONGEST_INPUT_INTERPRETED_AT_ONCE = 12
+"""The output of a longer one is measured first, as most are far too long."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +137,7 @@ class _Search:
         self._interpreter, self.wanted, self._tried = interpreter, wanted, tried
         parameters = wanted.parameters
         self._inputs, self._outputs = parameters.input_lengths, parameters.output_lengths
+        self._most_colours = min(self._outputs[-1], MAX_OUTPUT_TOKENS)
         self._measures = parameters.measure_ranges
 
     def copy(self) -> "_Search":
@@ -145,6 +148,9 @@ class _Search:
             return None
         self._tried.add(words)
         try:
+            is_long = len(words) > _LONGEST_INPUT_INTERPRETED_AT_ONCE
+            if is_long and self._interpreter.output_length(words, self._most_colours) is None:
+                return None
             pair = Example(words, self._interpreter.interpret(words))
         except (NoParseError, TooLongError):
             return None
@@ -156,18 +162,17 @@ class _Search:
         """Whether some choice of primitives might make a skeleton a pair that is wanted."""
         by_width = sorted(self._grammar.primitives, key=lambda rule: len(rule.template))
         narrowest, widest = by_width[0], by_width[-1]
-        interpret, nesting = self._interpreter.interpret, self._interpreter.nesting
+        output_length, nesting = self._interpreter.output_length, self._interpreter.nesting
 
         def could_do(skeleton: Words) -> bool:
             words = tuple(narrowest.pattern[0] if s is ANY_PRIMITIVE else s for s in skeleton)
             try:
                 if "nesting" in self._measures and nesting(words) not in self._measures["nesting"]:
                     return False
-                shortest = len(interpret(words))
-            except (NoParseError, TooLongError):
+                shortest = output_length(words, self._most_colours)
+            except NoParseError:
                 return False
-            longest = shortest * len(widest.template)
-            fits = shortest <= self._outputs[-1] and longest >= self._outputs[0]
+            fits = shortest is not None and shortest * len(widest.template) >= self._outputs[0]
             return fits and (self.wanted.suits is None or self._parse_suits(words))
 
         return could_do

@@ -34,7 +34,8 @@ def error_type(
     if answer.status != OK:
         return "no_answer"
     given = answer.words
-    if given and grammar and tree and (kind := _Changes(grammar, tree, given).smallest(words)):
+    changes = _Changes(grammar, tree, target, given) if given and grammar and tree else None
+    if changes and (kind := changes.smallest(words)):
         return kind
     if given == target[: len(given)]:
         return "stopped_early"
@@ -49,11 +50,12 @@ def constituent_score(answer: Words, target: Words, tree: Node) -> float:
 
 
 class _Changes:
-    def __init__(self, grammar: Grammar, tree: Node, answer: Words) -> None:
+    def __init__(self, grammar: Grammar, tree: Node, target: Words, answer: Words) -> None:
         colours = dict.fromkeys([*answer, *(c for rule in grammar.rules for c in rule.colours)])
         self._characters = {colour: chr(index + 1) for index, colour in enumerate(colours)}
         self._grammar, self._tree = grammar, tree
         self._answer = "".join(map(self._characters.__getitem__, answer))
+        self._target = "".join(map(self._characters.__getitem__, target))
         self._nodes = [node for node in tree.walk() if node.output_spans]
 
     def smallest(self, words: Words) -> str | None:
@@ -97,25 +99,17 @@ class _Changes:
 
     def _filler(self, nodes: Sequence[Node]) -> str | None:
         """What these nodes would have to give for the answer to come out."""
-        context = self._render(self._tree, holes=nodes)
-        holes = context.count(_HOLE)
-        if not holes:
-            return None
+        spans = sorted(span for node in nodes for span in node.output_spans)
+        ends = [0, *(at for span in spans for at in span), len(self._target)]
+        context = _HOLE.join(self._target[a:b] for a, b in zip(ends[::2], ends[1::2], strict=True))
+        holes = len(spans)
         start = context.index(_HOLE)
         size = (len(self._answer) - len(context)) // holes + 1
         filler = self._answer[start : start + max(0, size)]
         return filler if context.replace(_HOLE, filler) == self._answer else None
 
-    def _render(
-        self,
-        node: Node,
-        holes: Sequence[Node] = (),
-        rule: Rule | None = None,
-        template: Template = (),
-    ) -> str:
-        if any(node is hole for hole in holes):
-            return _HOLE
-        parts = [self._render(child, holes, rule, template) for child in node.children]
+    def _render(self, node: Node, rule: Rule | None = None, template: Template = ()) -> str:
+        parts = [self._render(child, rule, template) for child in node.children]
         output = self._fill(template if rule and node.rule == rule else node.rule.slots, parts)
         # What is longer than the answer cannot be part of it, and must not grow without bound.
         return output[: len(self._answer) + 1]

@@ -13,6 +13,7 @@ from mlc_lab.grammar.rules import Rule, Span, number_variables
 from mlc_lab.grammar.trees import Node
 
 MOST_ORDERS = 40_320
+_LONGEST_PART_WORTH_KEEPING = 12
 
 
 class NoParseError(UserError):
@@ -150,6 +151,7 @@ class Interpreter:
         self._rules = grammar.rules
         self._rules_for_phrases = [rule for rule in grammar.rules if len(rule.pattern) > 1]
         self._outputs: dict[Words, Words] = {}
+        self._lengths: dict[Words, int] = {}
         self._nestings: dict[Words, int] = {}
 
     def interpret(self, words: Words) -> Words:
@@ -159,6 +161,27 @@ class Interpreter:
 
     def parse(self, words: Words) -> Node:
         return self._node(words, 0, [0], len(self.interpret(words)))
+
+    def output_length(self, words: Words, most: int) -> int | None:
+        """None past `most`. For a sampler, whose many rejected outputs would fill the memory.
+
+        >>> doubling = Interpreter(Grammar.from_rules(["dax -> RED", "x1 fep -> [x1] [x1]"]))
+        >>> [doubling.output_length(("dax", *["fep"] * 3), most) for most in (8, 7)]
+        [8, None]
+        """
+        if (length := self._lengths.get(words)) is None:
+            rule, spans = self._outermost(words)
+            length = sum(isinstance(slot, str) for slot in rule.slots)
+            for index, (start, end) in enumerate(spans):
+                copies = rule.slots.count(index)
+                room = (most - length) // copies if copies else MAX_OUTPUT_TOKENS
+                part = self.output_length(words[start:end], room) if room > 0 else None
+                if part is None:
+                    return None
+                length += copies * part
+            if len(words) <= _LONGEST_PART_WORTH_KEEPING:
+                self._lengths[words] = length
+        return length if length <= most else None
 
     def nesting(self, words: Words) -> int:
         """That measure of the parse, at a fraction of the cost of building it."""

@@ -65,10 +65,10 @@ def _font_with(character: str) -> str | None:
     if character.isascii() or get_font(findfont(FontProperties())).get_char_index(ord(character)):
         return ""
     # Matplotlib's own last resort has a box for every character.
-    families = {font.name for font in fontManager.ttflist if not font.name.startswith("Last Res")}
-    for family in sorted(families):
-        if get_font(findfont(FontProperties(family=[family]))).get_char_index(ord(character)):
-            return family
+    plain = (font for font in fontManager.ttflist if (font.style, font.weight) == ("normal", 400))
+    for name, file in sorted((font.name, font.fname) for font in plain):
+        if not name.startswith("Last Resort") and get_font(file).get_char_index(ord(character)):
+            return name
     return None
 
 

@@ -1,5 +1,6 @@
 """Tables as LaTeX, which needs the booktabs package."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 
@@ -18,14 +19,9 @@ _ESCAPES = {
     "*": "{*}",
     "\n": " ",
 }
-# The Greek letters in order. Mathematics has a name for each that is unlike a Latin letter.
-_GREEK = dict(
-    zip(
-        map(chr, (*range(0x391, 0x3A2), *range(0x3A3, 0x3AA), *range(0x3B1, 0x3CA))),
-        [r"A", r"B", r"\Gamma", r"\Delta", r"E", r"Z", r"H", r"\Theta", r"I", r"K", r"\Lambda", r"M", r"N", r"\Xi", r"O", r"\Pi", r"P", r"\Sigma", r"T", r"\Upsilon", r"\Phi", r"X", r"\Psi", r"\Omega", r"\alpha", r"\beta", r"\gamma", r"\delta", r"\epsilon", r"\zeta", r"\eta", r"\theta", r"\iota", r"\kappa", r"\lambda", r"\mu", r"\nu", r"\xi", r"o", r"\pi", r"\rho", r"\varsigma", r"\sigma", r"\tau", r"\upsilon", r"\phi", r"\chi", r"\psi", r"\omega"],
-        strict=True,
-    )
-)
+_GREEK_NAME = re.compile(r"GREEK (?:SMALL|CAPITAL) LETTER (?:FINAL )?(\w+)")
+# Mathematics has a command for each Greek letter that is unlike a Latin one.
+_LIKE_LATIN = dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True))  # noqa: RUF001
 _ACUTE = "\N{COMBINING ACUTE ACCENT}"
 # Of the Latin letters and signs up to U+017E, those that LaTeX's default fonts lack.
 _NOT_IN_DEFAULT_FONTS = "«»ÐÞðþĄąĐđĘęĦħĮįĸĿŀŉŊŋŦŧŲų"
@@ -42,9 +38,12 @@ def _spelt(character: str) -> str:
     if character.isascii():
         return _ESCAPES.get(character, character)
     letter, *marks = unicodedata.normalize("NFD", character)
-    if letter in _GREEK and marks in ([], [_ACUTE]):
-        name = rf"\mathrm{{{_GREEK[letter]}}}"
-        return rf"$\acute{{{name}}}$" if marks else f"${name}$"
+    greek = _GREEK_NAME.fullmatch(unicodedata.name(letter, ""))
+    if greek and "\u0391" <= letter <= "\u03c9" and marks in ([], [_ACUTE]):
+        name = greek[1].replace("LAMDA", "LAMBDA")
+        name = name.title() if letter.isupper() else "var" * ("FINAL" in greek[0]) + name.lower()
+        symbol = rf"\mathrm{{{_LIKE_LATIN[letter]}}}" if letter in _LIKE_LATIN else rf"\{name}"
+        return rf"$\acute{{{symbol}}}$" if marks else f"${symbol}$"
     is_latin = "\xa0" <= character <= "\u017e" and character not in _NOT_IN_DEFAULT_FONTS
     if is_latin or character in "\N{EN DASH}\N{EM DASH}\N{HORIZONTAL ELLIPSIS}":
         return character
