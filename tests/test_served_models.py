@@ -16,6 +16,7 @@ from mlc_lab.scripts.eval import battery, report
 from mlc_lab.scripts.eval.score import main
 
 from mlc_lab import Example, experiments
+from mlc_lab.evidence import evaluation
 from mlc_lab.experiments import Result
 from mlc_lab.learners.language import store
 from mlc_lab.learners.shortcuts import WordByWord
@@ -180,6 +181,19 @@ def test_a_run_killed_at_four_fifths_asks_only_for_the_rest(mock):
     main(arguments)
     assert files(resumed) == files("out")
     assert (resumed / "run.json").read_text() == Path("out/run.json").read_text()
+
+
+def test_other_code_never_pays_for_a_reply_again_unasked(mock, monkeypatch, refusal):
+    arguments = ["validation", "--models=m=openai:mock", "--episodes=1", "--out-dir=out"]
+    main(arguments)
+    before = Result("out").table()
+    monkeypatch.setattr(evaluation, "own_code_hash", lambda: "other")
+    Path("out", store.STORE_FILE).rename("moved")
+    assert "would repeat 10 requests" in refusal(main, *arguments)
+    assert not Path("out/.progress").exists()
+    main([*arguments, "--replies=moved"])
+    assert (Result("out").table(), Result("out").run["code_sha256"]) == (before, "other")
+    assert len(mock.bodies) == 10
 
 
 def test_dry_runs_limits_and_rescoring_ask_no_more_than_they_say(mock, capsys):

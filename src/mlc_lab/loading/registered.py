@@ -1,5 +1,7 @@
 """The names in `configs/models.json`."""
 
+import pickle
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
@@ -66,4 +68,10 @@ def locate_checkpoint(item: str, registry: Registry | None = None) -> tuple[Path
         )
     if not path.is_file():
         raise UserError(f"{path} is a folder. Name the checkpoint file in it.")
+    with path.open("rb") as file:
+        # Torch writes a zip file, or in its older format a pickle. This much shows without torch.
+        if file.read(1) != pickle.PROTO and not zipfile.is_zipfile(file):
+            raise UserError(
+                f"{path} is cut off or damaged, or is no checkpoint. Copy or train it again."
+            )
     return path, entry.architecture

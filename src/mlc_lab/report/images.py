@@ -2,9 +2,9 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from matplotlib import rc_context
@@ -45,7 +45,7 @@ def _legible(figure: Figure) -> Iterator[None]:
             spelt = {place: _spelt(label.get_text()) for place, label in ticks.items()}
             if any(spelt[place] != label.get_text() for place, label in ticks.items()):
                 restore.callback(axis.set_major_formatter, axis.get_major_formatter())
-                axis.set_major_formatter(lambda place, _, spelt=spelt: spelt.get(place, ""))
+                axis.set_major_formatter(partial(_label_at, spelt))
         for text in figure.findobj(Text):
             words, families = text.get_text(), text.get_fontfamily()
             if not words.isascii():
@@ -53,6 +53,10 @@ def _legible(figure: Figure) -> Iterator[None]:
                 further = sorted({family for c in words if (family := _font_with(c))})
                 text.set(text=_spelt(words), fontfamily=[*families, *further])
         yield
+
+
+def _label_at(labels: Mapping[float, str], place: float, _: object) -> str:
+    return labels.get(place, "")
 
 
 def _spelt(words: str) -> str:

@@ -37,7 +37,7 @@ def _spelt(character: str) -> str:
     """So that pdfLaTeX takes it without further packages."""
     if character.isascii():
         return _ESCAPES.get(character, character)
-    letter, *marks = unicodedata.normalize("NFD", character)
+    letter, *marks = list(unicodedata.normalize("NFD", character))
     greek = _GREEK_NAME.fullmatch(unicodedata.name(letter, ""))
     if greek and "\u0391" <= letter <= "\u03c9" and marks in ([], [_ACUTE]):
         name = greek[1].replace("LAMDA", "LAMBDA")
