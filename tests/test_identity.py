@@ -16,8 +16,7 @@ from mlc_lab.scripts.study import main as study
 
 from mlc_lab import UserError, experiments
 from mlc_lab.base import atomic
-from mlc_lab.base.code_hashes import sources_of
-from mlc_lab.base.user_code import import_class
+from mlc_lab.base.user_code import fingerprint, import_class
 from mlc_lab.data.generation import DatasetPlan, generate_dataset
 from mlc_lab.evidence import evaluation, intervals
 from mlc_lab.evidence.tables import read_csv
@@ -179,9 +178,23 @@ def test_an_edit_to_what_a_learner_imports_is_never_scored_stale(item, statement
     assert accuracy(models=[item], overwrite=True) == 1
 
 
+def test_a_class_from_a_factory_is_known_by_the_file_and_the_name_that_were_given():
+    Path("core.py").write_text(
+        "def make(colour): return type('Made', (), {'answer': lambda *_: [colour]})"
+    )
+    Path("made.py").write_text("from core import make\nA, B = make('BLUE'), make('RED')")
+    assert accuracy(models=["m=made.py:A"]) == 0
+    with pytest.raises(UserError, match="other weights, code or settings"):
+        run(models=["m=made.py:B"])
+    Path("made.py").write_text("from core import make\nA = make('RED')")
+    with pytest.raises(UserError, match="other weights, code or settings"):
+        run(models=["m=made.py:A"])
+
+
 def test_installed_packages_count_by_their_versions():
     Path("L.py").write_text("import json, tqdm, mlc_lab\nclass L: pass")
-    sources = sources_of(import_class("L.py:L"))
+    kind = import_class("L.py:L")
+    sources, _ = fingerprint(kind, kind())
     assert ([path.name for path in sources.files], list(sources.libraries)) == (["L.py"], ["tqdm"])
 
 

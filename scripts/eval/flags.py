@@ -72,7 +72,9 @@ def add_out_dir(parser: Parser, *, optional: str = "") -> None:
         help=f"the result folder to write, or to go on with ({optional or 'required'})",
     )
     parser.add_argument(
-        "--overwrite", action="store_true", help="replace the result that --out-dir holds"
+        "--overwrite",
+        action="store_true",
+        help="replace the result that --out-dir holds, and reuse none of its answers",
     )
 
 

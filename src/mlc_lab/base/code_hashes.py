@@ -2,9 +2,7 @@
 
 import ast
 import hashlib
-import inspect
 import os
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -13,6 +11,7 @@ from importlib.machinery import all_suffixes
 from importlib.metadata import packages_distributions, version
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 from mlc_lab.base.errors import UserError
@@ -48,12 +47,10 @@ def own_code_hash() -> str:
     return digest.hexdigest()
 
 
-def sources_of(kind: type) -> Sources:
-    """A class's module and all that it imports, by reading, so that late imports count too."""
-    module = sys.modules[kind.__module__]
-    own_package = kind.__module__.partition(".")[0]
-    waiting = [(Path(inspect.getfile(module)), module.__package__ or "")]
-    waiting += _files_of(kind.__module__)
+def sources_of(module: ModuleType) -> Sources:
+    """A module and all that it imports, found by reading, so that late imports count too."""
+    own_package = module.__name__.partition(".")[0]
+    waiting = _files_of(module.__name__)
     files, installed = dict[Path, str](), set[str]()
     while waiting:
         path, package = waiting.pop()

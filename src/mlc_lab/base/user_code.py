@@ -16,6 +16,8 @@ from mlc_lab.base.provenance import file_hash
 
 _working_directories: dict[object, Path] = {}
 """Where a user's code went, by its class or by what it was imported as."""
+_homes: dict[type, ModuleType] = {}
+"""The module that each class was named in, which may have made it from another's code."""
 _hashed: list[Sources] = []
 
 
@@ -44,6 +46,7 @@ def import_class(reference: str) -> type:
     classes = {key: value for key, value in vars(module).items() if isinstance(value, type)}
     if name not in classes:
         raise UserError(f"{location} has no class {name!r}. {suggest(name, classes)}")
+    _homes[classes[name]] = module
     _working_directories.pop(classes[name], None)
     if location in _working_directories:
         _working_directories[classes[name]] = _working_directories[location]
@@ -58,10 +61,10 @@ def names_a_class(text: str) -> bool:
     return re.fullmatch(r"(.+\.py|[\w.]+):\w+", text, re.IGNORECASE) is not None
 
 
-def fingerprint(owner: object) -> tuple[Sources, dict[str, str]]:
-    """The code of a user's object, and what the files that it names add to its identity."""
-    with running(type(owner)):
-        sources, files = sources_of(type(owner)), named_files_hash(owner)
+def fingerprint(kind: type, owner: object) -> tuple[Sources, dict[str, str]]:
+    """The code behind an imported class, and what its instance's files add to an identity."""
+    with running(kind):
+        sources, files = sources_of(_homes[kind]), named_files_hash(owner)
     if sources not in _hashed:
         _hashed.append(sources)
     return sources, {"files_sha256": files} if files else {}
@@ -70,7 +73,8 @@ def fingerprint(owner: object) -> tuple[Sources, dict[str, str]]:
 @contextmanager
 def running(kind: type) -> Iterator[None]:
     """Around every call of a user's class, which may import its neighbours or change directory."""
-    if folder := _neighbours.folders.get(kind.__module__):
+    home = _homes[kind].__name__ if kind in _homes else kind.__module__
+    if folder := _neighbours.folders.get(home):
         _neighbours.switch_to(folder)
     with _in_its_directory(kind):
         yield

@@ -158,8 +158,8 @@ def _load_class(label: str, reference: str) -> Entrant:
             f"{kind.__name__}() failed with {type(error).__name__}: {error}. "
             "A learner's class must work without arguments."
         ) from error
-    sources, files = fingerprint(learner)
-    identity = {"class": kind.__name__, "sha256": sources.sha256, **files}
+    sources, files = fingerprint(kind, learner)
+    identity = {"class": reference.rpartition(":")[2], "sha256": sources.sha256, **files}
     details = {"source": paths.portable(reference), "libraries": sources.libraries}
     return Entrant(label, learner, identity, details)
 
@@ -198,7 +198,7 @@ def _load_network(
         "device": chosen_device.type,
     }
     if checkpoint.architecture not in BUILT_IN:
-        sources, files = fingerprint(network)
+        sources, files = fingerprint(type(network), network)
         identity |= {"architecture_sha256": sources.sha256, **files}
         details["libraries"] = sources.libraries
     learner = NetworkLearner(network.to(chosen_device), batch_size)
