@@ -23,7 +23,7 @@ from mlc_lab.evidence.tables import read_csv
 from mlc_lab.experiments import Result
 from mlc_lab.learners.shortcuts import Nearest
 from mlc_lab.models.checkpoints import read_checkpoint, write_checkpoint
-from mlc_lab.report import images, paper_files
+from mlc_lab.report import figures, images, paper_files
 from mlc_lab.report.contents import gather
 from mlc_lab.report.labels import Labels
 from mlc_lab.report.mechanism_files import FINDINGS, table_of
@@ -61,6 +61,9 @@ def forty_episodes(empty_working_directory, monkeypatch):
     # Pictures and precise intervals would take most of the time.
     for module in (images, paper_files):
         monkeypatch.setattr(module, "render", lambda figure, kind: os.urandom(4))
+    for module in (figures, paper_files):
+        monkeypatch.setattr(module, "experiment_figure", lambda run, summaries: None)
+    monkeypatch.setattr(intervals, "_DRAWS_FOR_A_COMPARISON", 200)
     monkeypatch.setattr(intervals, "_MOST_DRAWS", 2000)
     monkeypatch.setattr(sys, "path", [*sys.path])
     yield

@@ -173,6 +173,7 @@ def test_a_character_that_no_font_has_is_drawn_as_its_code_point(monkeypatch):
     assert drawn("λ模", "svg").decode().count(">λ模<") == 2
 
 
+@pytest.mark.slow
 def test_a_battery_refuses_before_it_loads_torch_or_the_training_grammars(small_dataset):
     Path("text.txt").write_text("no weights")
     first = ["--probes=swap_span", "--episodes=2", f"--training-data={small_dataset}"]

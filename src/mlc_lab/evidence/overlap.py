@@ -20,15 +20,16 @@ def overlap_warnings(
 ) -> Iterator[list[str]]:
     """For each record of a training run, which may be empty. `scored` are the first of `split`."""
     different, whole = len(set(map(_content, scored))), cache(lambda: content_hash(split))
-    copies = [
-        f"only {different} of the {len(scored)} episodes differ, but each copy counts as an "
-        "episode, so its interval is too narrow"
-    ] * (different < len(scored))
     for training in trainings:
-        seen = max(_seen(run, scored, len(split), whole) for run in lineage(training))
-        yield copies + [f"{seen} of the {len(scored)} episodes are from its training split"] * (
-            seen > 0
-        )
+        warnings = []
+        if different < len(scored):
+            warnings.append(
+                f"only {different} of the {len(scored)} episodes differ, but each copy counts as "
+                "an episode, so its interval is too narrow"
+            )
+        if seen := max(_seen(run, scored, len(split), whole) for run in lineage(training)):
+            warnings.append(f"{seen} of the {len(scored)} episodes are from its training split")
+        yield warnings
 
 
 def _content(episode: Episode) -> object:

@@ -6,6 +6,7 @@ one is. Pieces there outlive a kill, and the next run picks up those that still 
 
 import json
 import logging
+import os
 import shutil
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -19,7 +20,7 @@ from typing import Any
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import differences
-from mlc_lab.base.text import read_text, stored
+from mlc_lab.base.text import stored
 from mlc_lab.data.episode_lines import format_line, read_lines
 from mlc_lab.data.episodes import Episode
 from mlc_lab.evidence.identity import COMPUTED_BY, can_change_unseen, code_of, describe_code
@@ -42,8 +43,6 @@ from mlc_lab.evidence.tables import Row, format_csv, read_csv
 _READY = "ready"
 _REPLACING = "replacing"
 """A file in `.progress/`, while a run that `--overwrite` started is unfinished."""
-_ANSWERED = ".answered.json"
-"""When users' learners first answered. Apart from `run.json`, which a rerun gives unchanged."""
 _REMEDY = "Choose another --out-dir, or give --overwrite to replace it."
 _KEY = itemgetter("model", "condition", "episode")
 _log = logging.getLogger(__name__)
@@ -85,6 +84,11 @@ def _is_users_class(model: Mapping[str, Any]) -> bool:
     return can_change_unseen(model) and "object" not in model["identity"]
 
 
+def _stamp(folder: Path, label: str) -> Path:
+    """An empty file, dated when that learner first answered. So reruns give the same bytes."""
+    return folder / f".answered-{text_hash(label)[:12]}"
+
+
 def _time(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds).astimezone():%Y-%m-%d %H:%M:%S %Z}"
 
@@ -105,7 +109,7 @@ class ResultFolder:
         self._named = list(run["models"])
         self.is_replacing = False
         self._resumed: list[Row] = []
-        self._answered: dict[str, str] = {}
+        self._answered: dict[str, float] = {}
         self._outdated_code: dict[str, str] = {}
         self._outdated: set[tuple[str, str, str]] = set()
 
@@ -137,8 +141,7 @@ class ResultFolder:
         with atomic.new_folder(self._progress) as draft:
             atomic.write_text(draft / EPISODES, self._episode_lines())
             atomic.write_text(draft / RUN, self._run_text())
-            if self._answered:
-                atomic.write_text(draft / _ANSWERED, json.dumps(self._answered))
+            self._write_stamps(draft)
             if self.is_replacing:
                 (draft / _REPLACING).touch()
             if self._resumed:
@@ -190,11 +193,10 @@ class ResultFolder:
             RUN: self._run_text(),
         }
         files = {name: text.encode() for name, text in texts.items()} | dict(more_files)
-        if self._answered:
-            files[_ANSWERED] = json.dumps(self._answered).encode()
         with atomic.new_folder(self._progress / _READY) as draft:
             for name, content in files.items():
                 atomic.write_bytes(draft / name, content)
+            self._write_stamps(draft)
         self._publish()
 
     def _publish(self) -> None:
@@ -277,14 +279,16 @@ class ResultFolder:
                 self._outdated.add(_KEY(row))
             elif row["model"] in same and same_caps:
                 kept.append(row)
-        times: dict[str, str] = {}
-        with suppress(UserError, ValueError):
-            times = json.loads(read_text(folder / _ANSWERED))
         for label in {row["model"] for row in kept}:
             if _is_users_class(self.run["models"][label]):
-                written = _time((folder / RUN).stat().st_mtime)
-                self._answered.setdefault(label, times.get(label, written))
+                dated = stamp if (stamp := _stamp(folder, label)).exists() else folder / RUN
+                self._answered.setdefault(label, dated.stat().st_mtime)
         return kept
+
+    def _write_stamps(self, folder: Path) -> None:
+        for label, seconds in self._answered.items():
+            _stamp(folder, label).touch()
+            os.utime(_stamp(folder, label), (seconds, seconds))
 
     def _announce(self, label: str) -> None:
         if outdated := sum(key[0] == label for key in self._outdated - self._rows.keys()):
@@ -297,10 +301,10 @@ class ResultFolder:
             _log.warning(
                 "%s: reusing its answers to %d episodes, from %s. If it reads a file that has "
                 "changed since, give --overwrite, and list the file in its depends_on.",
-                *(label, sum(key[0] == label for key in self._rows), self._answered[label]),
+                *(label, sum(key[0] == label for key in self._rows), _time(self._answered[label])),
             )
         elif _is_users_class(self.run["models"][label]):
-            self._answered[label] = _time(time.time())
+            self._answered[label] = time.time()
 
     def _conflicts(self, earlier: Mapping[str, Any], folder: Path) -> Iterator[str]:
         """How this run is not the earlier one, perhaps with more conditions or episodes."""

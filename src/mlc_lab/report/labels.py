@@ -94,10 +94,7 @@ class Labels:
             for episode in ours.keys() & theirs.keys()
             for a, b in zip(ours[episode], theirs[episode], strict=True)
         )
-        if (
-            differ
-            and "object" in one.model(seed)["identity"].keys() & other.model(seed)["identity"]
-        ):
+        if differ and "object" in one.model(seed)["identity"]:
             raise UserError(
                 f"{one.result.path} and {other.result.path} hold different answers under the label "
                 f"{one.labels[seed]!r}. Label them apart, as in {{'wide': one, 'deep': other}}."
@@ -121,7 +118,7 @@ class Labels:
     def _name_learners(self) -> None:
         seeded = {learner[0].name for learner in self._learners if "" not in learner[0].labels}
         taken: dict[str, list[_Entry]] = {}
-        # A label without a seed must not pass for one more seed of its namesake.
+        # A label without a seed comes last, and must not pass for one more seed of its namesake.
         for learner in sorted(
             self._learners, key=lambda own: own[0].name in seeded and "" in own[0].labels
         ):
