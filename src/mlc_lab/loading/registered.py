@@ -1,5 +1,7 @@
 """The names in `configs/models.json`."""
 
+import pickle
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
@@ -39,7 +41,10 @@ def registered_models() -> Registry:
 
 
 def locate_checkpoint(item: str, registry: Registry | None = None) -> tuple[Path, str | None]:
-    """The file behind a name or a path, and where its entry says that its architecture is."""
+    """The file behind a name or a path, and where its entry says that its architecture is.
+
+    With a `registry` the item is one of `--models`, and without one it must be a checkpoint.
+    """
     models = registered_models() if registry is None else registry
     entry = models.get(item, Registered(checkpoint=item))
     if isinstance(entry, LanguageSettings):
@@ -50,6 +55,12 @@ def locate_checkpoint(item: str, registry: Registry | None = None) -> tuple[Path
             f"The model {item!r} is registered as {entry.checkpoint}, which does not exist. "
             f"Mend its entry in {_REGISTRY}."
         )
+    if path is None and registry is None:
+        networks = (name for name, own in models.items() if isinstance(own, Registered))
+        raise UserError(
+            f"There is no checkpoint {item!r}, and only a checkpoint can be trained further. "
+            f"{suggest(item, networks)} The path of a file that mlc-train wrote works too."
+        )
     if path is None:
         raise UserError(
             f"There is no model or checkpoint {item!r}. {suggest(item, [*models, *CONTROLS])} "
@@ -57,4 +68,10 @@ def locate_checkpoint(item: str, registry: Registry | None = None) -> tuple[Path
         )
     if not path.is_file():
         raise UserError(f"{path} is a folder. Name the checkpoint file in it.")
+    with path.open("rb") as file:
+        # Torch writes a zip file, or in its older format a pickle. This much shows without torch.
+        if file.read(1) != pickle.PROTO and not zipfile.is_zipfile(file):
+            raise UserError(
+                f"{path} is cut off or damaged, or is no checkpoint. Copy or train it again."
+            )
     return path, entry.architecture

@@ -1,10 +1,12 @@
 """Tables as LaTeX, which needs the booktabs package."""
 
+import re
+import unicodedata
 from collections.abc import Sequence
 
 from mlc_lab.report.tables import Table
 
-_ESCAPES: dict[str, str | int | None] = {
+_ESCAPES = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -17,6 +19,35 @@ _ESCAPES: dict[str, str | int | None] = {
     "*": "{*}",
     "\n": " ",
 }
+_GREEK_NAME = re.compile(r"GREEK (?:SMALL|CAPITAL) LETTER (?:FINAL )?(\w+)")
+# Mathematics has a command for each Greek letter that is unlike a Latin one.
+_LIKE_LATIN = dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True))  # noqa: RUF001
+_ACUTE = "\N{COMBINING ACUTE ACCENT}"
+# Of the Latin letters and signs up to U+017E, those that LaTeX's default fonts lack.
+_NOT_IN_DEFAULT_FONTS = "«»ÐÞðþĄąĐđĘęĦħĮįĸĿŀŉŊŋŦŧŲų"
+_OTHER_CHARACTERS = (
+    r"% A character that the font lacks is shown as its code point. With XeLaTeX or LuaLaTeX, "
+    "choose a font that has it.\n"
+    r"\providecommand{\mlcchar}[2]{\ifnum0\ifdefined\Uchar\iffontchar\font"
+    r'"#1 1\fi\fi=1 #2\else[U+#1]\fi}%'
+)
+
+
+def _spelt(character: str) -> str:
+    """So that pdfLaTeX takes it without further packages."""
+    if character.isascii():
+        return _ESCAPES.get(character, character)
+    letter, *marks = list(unicodedata.normalize("NFD", character))
+    greek = _GREEK_NAME.fullmatch(unicodedata.name(letter, ""))
+    if greek and "\u0391" <= letter <= "\u03c9" and marks in ([], [_ACUTE]):
+        name = greek[1].replace("LAMDA", "LAMBDA")
+        name = name.title() if letter.isupper() else "var" * ("FINAL" in greek[0]) + name.lower()
+        symbol = rf"\mathrm{{{_LIKE_LATIN[letter]}}}" if letter in _LIKE_LATIN else rf"\{name}"
+        return rf"$\acute{{{symbol}}}$" if marks else f"${symbol}$"
+    is_latin = "\xa0" <= character <= "\u017e" and character not in _NOT_IN_DEFAULT_FONTS
+    if is_latin or character in "\N{EN DASH}\N{EM DASH}\N{HORIZONTAL ELLIPSIS}":
+        return character
+    return rf"\mlcchar{{{ord(character):04X}}}{{{character}}}"
 
 
 def latex_table(table: Table) -> str:
@@ -26,8 +57,10 @@ def latex_table(table: Table) -> str:
     """
 
     def line(cells: Sequence[str]) -> str:
-        return " & ".join(cell.translate(str.maketrans(_ESCAPES)) for cell in cells) + r" \\"
+        texts = (unicodedata.normalize("NFC", cell) for cell in cells)
+        return " & ".join("".join(map(_spelt, text)) for text in texts) + r" \\"
 
     columns = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
     top = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(table.header), r"\midrule"]
-    return "\n".join([*top, *map(line, table.rows), r"\bottomrule", r"\end{tabular}", ""])
+    text = "\n".join([*top, *map(line, table.rows), r"\bottomrule", r"\end{tabular}", ""])
+    return f"{_OTHER_CHARACTERS}\n{text}" if r"\mlcchar{" in text else text
