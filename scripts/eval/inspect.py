@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mlc_lab.base.errors import UserError
 from mlc_lab.evidence import defaults
 from mlc_lab.report.tables import interval, percent
 
@@ -19,8 +20,13 @@ if TYPE_CHECKING:
 def build_parser() -> Parser:
     parser = Parser(prog="mlc-inspect", description=__doc__)
     flags.add_learners(parser)
-    flags.add_out_dir(parser)
+    flags.add_out_dir(parser, optional="required, except with --steps")
     add = parser.add_argument
+    add(
+        "--steps",
+        action="store_true",
+        help="only print the steps behind each answer, of a network such as recursive",
+    )
     add(
         "--analyses",
         **flags.SEVERAL,
@@ -73,23 +79,32 @@ def build_parser() -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = flags.parse(build_parser(), argv)
+    parser = build_parser()
+    args = flags.parse(parser, argv)
+    if not (args.steps or args.out_dir):
+        parser.error("the following arguments are required: --out-dir")
     with printing.running("mlc-inspect"):
-        from mlc_lab import experiments
+        from mlc_lab.experiments.inspection import inspect, steps_behind_answers
 
-        result = experiments.inspect(
-            args.models,
-            args.out_dir,
-            analyses=args.analyses,
-            episodes=args.episodes,
-            queries=args.queries,
-            data=args.validation,
-            probes=_probes(args),
-            cells=args.cells,
-            sweeps=read_sweep_file(args.sweep_file),
-            drawing=flags.drawing(args),
+        request: dict[str, Any] = {
+            "episodes": args.episodes,
+            "queries": args.queries,
+            "data": args.validation,
+            "probes": _probes(args),
+            "cells": args.cells,
+            "sweeps": read_sweep_file(args.sweep_file) or {},
+            "drawing": flags.drawing(args),
             **flags.options(args),
-        )
+        }
+        if args.steps:
+            if args.out_dir or args.analyses or args.shuffle_support:
+                raise UserError(
+                    "--steps only prints, and takes no --out-dir, --analyses or --shuffle-support."
+                )
+            for text in steps_behind_answers(args.models, **request):
+                print(text, end="\n\n")
+            return
+        result = inspect(args.models, args.out_dir, analyses=args.analyses, **request)
         printing.print_summaries(result)
         _print_findings(result)
         printing.finish(result)

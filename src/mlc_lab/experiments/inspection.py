@@ -1,9 +1,9 @@
 """Level 3: the analyses of `mlc_lab.mechanism`, on validation episodes and on harder ones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.data.datasets import BENCHMARK
@@ -53,19 +53,13 @@ def inspect(
     drawing = drawing or Drawing()
     designed = _designed(probes, cells, sweeps or {}, drawing)
     read, split = first_episodes(data, episodes)
-    groups = {Condition(EXPERIMENT, VALIDATION): read}
     check_experiment(episodes * len(designed), pairs=0)
     run = Run(models, out_dir, **options)
     if not options.get("overwrite") and (run.out_dir / INDEX).exists():
         # Before any answer is computed, so that a folder which cannot be extended is left alone.
         read_index(run.out_dir)
     run.warn_of_overlap(read, split)
-    records = {}
-    for label, own in designed.items():
-        (sample,) = drawing.sample([own], episodes, run.seed, run.names.for_sampling).values()
-        condition = replace(own, experiment=EXPERIMENT, label=label)
-        groups[condition], records[condition] = sample.episodes, sample.record
-    groups = {c: run.names.given_to(_shortened(e, queries) for e in g) for c, g in groups.items()}
+    groups, records = _groups(run, read, designed, drawing, episodes, queries)
     check_request(run.entrants, list(groups.values()), named)
 
     def analyse(findings: Findings) -> Findings:
@@ -92,6 +86,64 @@ def inspect(
     )
     tidy(result)
     return result
+
+
+def steps_behind_answers(
+    models: Models,
+    *,
+    episodes: int,
+    queries: int,
+    data: str | Path,
+    probes: Sequence[str | Definition],
+    cells: Sequence[str],
+    sweeps: Mapping[str, Definition],
+    drawing: Drawing,
+    **options: Unpack[Options],
+) -> Iterator[str]:
+    """`mlc-inspect --steps`: a text for each episode that `inspect` would take."""
+    from mlc_lab.mechanism import Inspector
+    from mlc_lab.models.learner import NetworkLearner
+
+    designed = _designed(probes, cells, sweeps, drawing)
+    check_experiment(episodes * len(designed), pairs=0)
+    read, _ = first_episodes(data, episodes)
+    options["overwrite"] = True  # Nothing is written, so no folder has to take the answers.
+    run, inspectors = Run(models, Path(), **options), {}
+    for entrant in run.entrants:
+        learner = entrant.learner
+        if not (isinstance(learner, NetworkLearner) and learner.network.defines("explain")):
+            raise UserError(
+                f"{entrant.label} takes no steps that it could show. "
+                "Name a network such as recursive."
+            )
+        inspectors[entrant.label] = Inspector(learner.network)
+    for condition, group in _groups(run, read, designed, drawing, episodes, queries)[0].items():
+        for episode in group:
+            lines = [f"{condition.label}, episode {episode.id}. Support:"]
+            lines += [f"  {' '.join(i)} -> {' '.join(o)}" for i, o in episode.support]
+            for index, query in enumerate(episode.queries):
+                for label, inspector in inspectors.items():
+                    lines += ["", f"{label}, for the target {' '.join(query.output)}:"]
+                    lines.append(inspector.steps(episode, index))
+            yield "\n".join(lines)
+
+
+def _groups(
+    run: Run,
+    read: Sequence[Episode],
+    designed: Mapping[str, Condition],
+    drawing: Drawing,
+    episodes: int,
+    queries: int,
+) -> tuple[dict[Condition, list[Episode]], dict[Condition, Any]]:
+    """Each condition's episodes, and how the designed ones were drawn."""
+    groups, records = {Condition(EXPERIMENT, VALIDATION): read}, {}
+    for label, own in designed.items():
+        (sample,) = drawing.sample([own], episodes, run.seed, run.names.for_sampling).values()
+        condition = replace(own, experiment=EXPERIMENT, label=label)
+        groups[condition], records[condition] = sample.episodes, sample.record
+    named = {c: run.names.given_to(_shortened(e, queries) for e in g) for c, g in groups.items()}
+    return named, records
 
 
 def _shortened(episode: Episode, queries: int) -> Episode:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import chdir
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -15,7 +16,7 @@ from mlc_lab.evidence.entrants import CONTROLS, Entrant, control
 from mlc_lab.learners.language.settings import LOCAL, SERVED, LanguageOptions
 from mlc_lab.learners.protocol import Learner
 from mlc_lab.loading.language_models import language_settings, load_language_model, template_of
-from mlc_lab.loading.registered import Registry, locate_checkpoint, registered_models
+from mlc_lab.loading.registered import Registered, Registry, locate_checkpoint, registered_models
 
 Models: TypeAlias = Sequence[str | Learner] | Mapping[str, str | Learner]
 """Items as `--models` takes them, or learners; a mapping gives them labels."""
@@ -80,9 +81,12 @@ def find_models(
             found[label] = Pending.of(_load_class(label, target))
         else:
             path, registered = locate_checkpoint(target, registry)
-            sha256, kind = file_hash(path), registered or architecture
-            load = partial(_load_network, label, path, sha256, device, batch_size, kind)
-            found[label] = Pending(load, {"sha256": sha256}, is_checkpoint=True)
+            known: dict[str, Any] = {"sha256": file_hash(path)}
+            if isinstance(entry := registry.get(target), Registered) and entry.answer_with:
+                known["answer_with"] = entry.answer_with
+            kind = registered or architecture
+            load = partial(_load_network, label, path, known, device, batch_size, kind)
+            found[label] = Pending(load, known, is_checkpoint=True)
     return found
 
 
@@ -175,7 +179,12 @@ def _checked(learner: Any) -> Any:
 
 
 def _load_network(
-    label: str, path: Path, sha256: str, device: str, batch_size: int, architecture: str | None
+    label: str,
+    path: Path,
+    known: Mapping[str, Any],
+    device: str,
+    batch_size: int,
+    architecture: str | None,
 ) -> Entrant:
     from mlc_lab.models.checkpoints import build_network, read_checkpoint
     from mlc_lab.models.devices import choose_device
@@ -184,11 +193,13 @@ def _load_network(
 
     chosen_device = choose_device(device)
     checkpoint = read_checkpoint(path)
-    if file_hash(path) != sha256:
+    if file_hash(path) != known["sha256"]:
         raise UserError(f"{path} was written again just now. Score a copy, or wait for its run.")
+    changes = known.get("answer_with", {})
+    checkpoint = replace(checkpoint, model_config={**checkpoint.model_config, **changes})
     with chdir(Path.cwd()):  # A user's architecture may go elsewhere.
         network = build_network(checkpoint, path, architecture)
-    identity: dict[str, Any] = {"sha256": sha256}
+    identity = dict(known)
     details: dict[str, Any] = {
         "checkpoint": paths.portable(path),
         "architecture": checkpoint.architecture,

@@ -4,7 +4,9 @@ import pickle
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+from pydantic import Field
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, suggest
@@ -18,6 +20,8 @@ _REGISTRY = Path("configs", "models.json")
 class Registered(Settings):
     checkpoint: str
     architecture: str | None = None
+    answer_with: dict[str, Any] = Field(default={})
+    """Changes to the checkpoint's model config, under which its weights answer."""
 
 
 Registry: TypeAlias = Mapping[str, Registered | LanguageSettings]

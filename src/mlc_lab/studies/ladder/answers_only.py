@@ -153,17 +153,19 @@ class AnswersOnly(Recursive):
         read: SupportStates = self.reader(supports)
         rng = Random(int(torch.randint(2**31, ())))
         joined = self.concatenation.log_softmax(1)
-        of_joining = {t: joined[range(len(joined)), (*t, OUTSIDE)].sum() for t in ((1, 2), (2, 1))}
+        of_joining: dict[Template, Tensor] = {
+            order: joined[range(len(joined)), (*order, OUTSIDE)].sum() for order in ((1, 2), (2, 1))
+        }
         of_sample, sources = self._sample_templates(read, supports)
         chances = of_sample.sampling_chance.tolist()
-        templates = {
+        templates: dict[tuple[int, int], Mapping[Template, float]] = {
             word: {template: sum(chances[i] for i in own) for template, own in found.items()}
             for word, found in sources.items()
         }
         joining = {template: float(score.detach().exp()) for template, score in of_joining.items()}
         templates |= {(task, _CONCATENATION): joining for task in range(len(read.vectors))}
         search = Search(self._split_chances(read, asked.spans), templates)
-        ways = [way for pair in asked.pairs for way in search.draw(*pair, rng)]
+        ways = [way for span, output in asked.pairs for way in search.draw(span, output, rng)]
         drawn = [
             rng.choices(own, [chances[i] for i in own])[0]
             for way in ways
