@@ -1,3 +1,4 @@
+import csv
 import json
 from pathlib import Path
 from random import Random
@@ -5,6 +6,7 @@ from random import Random
 import pytest
 import torch
 from conftest import TINY_MODELS
+from mlc_lab.scripts.eval.battery import main as battery
 from mlc_lab.scripts.study import main as study
 from test_recursive import GRAMMAR, asking, pair, taught
 
@@ -107,6 +109,16 @@ def test_a_quick_run_scores_every_network(name, figures):
     assert all(f"\n{arm},0," in runs for arm in read_study(name)[1].arms)
     assert ",accuracy with 8 readings," in runs
     assert len([*Path("out").glob("*.png")]) == figures
+
+
+@pytest.mark.slow
+def test_no_arm_of_breadth_trains_on_a_shape_that_it_is_tested_on():
+    study(["breadth", "--quick", "--arms", "recursive_0", "recursive_1750", "--out-dir", "out"])
+    tested = [test["probe"] for test in read_study("breadth")[1].tests if "probe" in test]
+    flags = ["--probes", *tested, "--episodes", "1", "--exclude", "none", "--out-dir", "probes"]
+    battery(["--models", "out/runs/recursive_1750/seed_0/net.pt", *flags])
+    rows = csv.DictReader(Path("probes/summary.csv").read_text().splitlines())
+    assert [row["trained_on"] for row in rows] == ["no"] * 5
 
 
 @pytest.mark.parametrize(

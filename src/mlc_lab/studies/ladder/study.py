@@ -48,6 +48,8 @@ class NetworksConfig(TestedOnEpisodes):
     arms: dict[str, Arm] = Field(min_length=1)
     for_all: dict[str, Any] = Field(default={})
     """Changes to every arm's recipe, which win over its own."""
+    hold_out: list[str] = Field(default=[])
+    """Given to each `prior` in the arms' mixtures that has none of its own."""
     x_label: str = ""
 
 
@@ -113,8 +115,14 @@ class NetworksStudy(Study):
         values = read_settings(TrainConfig, recipe).model_dump() | arm.train | self.config.for_all
         train = validate(TrainConfig, values, "train")
         plan = make_plan(model_name=arm.model_name, train_config_file=train)
-        dataset = DatasetConfig(mixture=arm.mixture)
+        dataset = DatasetConfig(mixture=[*map(self._holding_out, arm.mixture)])
         return replace(plan, model=_changed(plan.model, arm.model), dataset=dataset)
+
+    def _holding_out(self, item: Any) -> Any:
+        match item:
+            case {"prior": dict(prior)} if self.config.hold_out:
+                return {**item, "prior": {"hold_out": self.config.hold_out, **prior}}
+        return item
 
     @cached_property
     def _determined(self) -> dict[str, list[Episode]]:
