@@ -13,6 +13,7 @@ import pytest
 from mlc_lab.scripts.eval.report import main as report
 from mlc_lab.scripts.eval.score import main as score
 from mlc_lab.scripts.study import main as study
+from mlc_lab.scripts.train import main as train
 
 from mlc_lab import UserError, experiments
 from mlc_lab.base import atomic
@@ -315,6 +316,90 @@ def test_seeds_that_different_code_answered_are_never_pooled(monkeypatch):
         run("a", 0, seeds(2))
 
 
+def test_different_classes_as_seeds_are_said_beside_the_number(capsys):
+    Path("L.py").write_text(LEARNER.format(extra="") + "class M(L): pass")
+    run("a", 40, seeds(0, 1))
+    run("b", 40, seeds(2, item="L.py:M"))
+    report(["a", "b", "--out-dir=report"])
+    assert "mine@0 and mine@2 are different classes" in capsys.readouterr().out
+
+
+def two_checkouts(statement, core):
+    for folder, colour in ((".", "RED"), ("old", "BLUE")):
+        Path(folder, core).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, core).write_text(f"COLOUR = {colour!r}")
+        Path(folder, "mine.py").write_text(BY_ITS_CORE.format(statement=statement))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("new", ["mine:L", "mine.py:L"])
+@pytest.mark.parametrize(
+    ("statement", "core"),
+    [
+        ("import core", "core.py"),
+        ("from mypkg import core", "mypkg/core.py"),
+        ("import sys; sys.path.insert(0, __file__[:-7] + 'lib'); import core", "lib/core.py"),
+    ],
+)
+def test_two_checkouts_of_a_learner_each_run_their_own_modules(statement, core, new, order):
+    two_checkouts(statement, core)
+    result = run(models=[f"new={new}", "old=old/mine.py:L"][::order])
+    assert {row.model: row.accuracy for row in result.summaries} == {"new": 1, "old": 0}
+
+
+def test_a_neighbour_that_the_working_directory_hides_is_refused():
+    two_checkouts("import core", "core.py")
+    sys.path.insert(0, "")
+    with pytest.raises(UserError, match=r"would import .*core.py, and not .*old.core.py"):
+        run(models=["old/mine.py:L"])
+
+
+def test_two_modules_that_change_places_are_never_scored_stale():
+    Path("mine.py").write_text(BY_ITS_CORE.format(statement="import core, spare"))
+    for colours, right in ((("RED", "BLUE"), 1), (("BLUE", "RED"), 0)):
+        for name, colour in zip(("core.py", "spare.py"), colours, strict=True):
+            Path(name).write_text(f"COLOUR = {colour!r}")
+        assert accuracy(models=["mine.py:L"]) == right
+
+
+def test_a_named_folder_counts_with_the_folders_that_it_links_to():
+    Path("L.py").write_text(LEARNER.format(extra="depends_on = ['tables']"))
+    for name in ("tables", "real"):
+        Path(name).mkdir()
+    Path("tables/current").symlink_to("../real")
+    run(right=1)
+    Path("real/weights.txt").touch()
+    with pytest.raises(UserError, match=r"other weights, code or settings.*drop all"):
+        run()
+
+
+OWN_NETWORK = "from mlc_lab.models.lstm import MemoryLSTM\nclass Net(MemoryLSTM): pass\n"
+
+
+@pytest.mark.slow
+def test_a_study_never_pools_runs_of_an_edited_architecture(release, refusal):
+    Path("net.py").write_text(OWN_NETWORK)
+    config = Path("tiny_study.json")
+    own = config.read_text().replace("mlc_lstm", "net.py:Net")
+    config.write_text(own.replace('"models"', '"model_name": "net.py:Net", "models"'))
+    arguments = "tiny_study.json --train pairs.csv --test pairs.csv --out-dir own --seeds 0"
+    study(arguments.split())
+    study([*arguments.split(), "1"])
+    Path("net.py").write_text(OWN_NETWORK + "Net.edited = True")
+    assert "hash of your own code" in refusal(study, *arguments.split(), "1", "2")
+
+
+@pytest.mark.slow
+def test_a_run_that_is_resumed_after_an_edit_says_so(train_arguments):
+    Path("net.py").write_text(OWN_NETWORK)
+    arguments = [*train_arguments("own", model="mlc_lstm"), "--model_name=net.py:Net", "--resume"]
+    for steps, was_edited in enumerate((False, False, True, True), start=1):
+        Path("net.py").write_text(OWN_NETWORK + "Net.edited = True" * was_edited)
+        train([*arguments, f"--max-steps={steps}"])
+        caveats = read_checkpoint(Path("runs/own.pt")).caveats()
+        assert ("its code was edited while it trained" in caveats) == was_edited
+
+
 def test_another_decoder_cap_gets_a_section_of_its_own():
     results = [run(f"cap{cap}", 1, decoder_cap=cap) for cap in (1, 2)]
     assert len(gather(results, 0.9, 0).chapters) == 2
@@ -327,14 +412,24 @@ def test_another_decoder_cap_gets_a_section_of_its_own():
         ("relational.pt", "differ in architecture"),
         ("faster.pt", "differ in train_config"),
         ("oracle", "are a checkpoint and another kind of learner"),
+        ("child.pt", "differ in the number of stages"),
+        ("later.pt", "were trained with the same seed and data"),
+        ("stopped.pt", "differ in being finished"),
         ("seed.pt", None),
     ],
 )
 def test_only_different_checkpoints_of_one_recipe_are_seeds(release, other, reason):
     checkpoint = read_checkpoint(shutil.copy("lstm.pt", Path("copy.pt")))
     recipe = checkpoint.training["train_config"]
-    for name, change in (("faster", {"learning_rate": 1}), ("seed", {"a_later_setting": 1})):
-        training = checkpoint.training | {"seed": 1, "train_config": recipe | change}
+    changes = {
+        "faster": {"train_config": recipe | {"learning_rate": 1}},
+        "seed": {"train_config": recipe | {"a_later_setting": 1}},
+        "child": {"parent": {"sha256": "", "training": checkpoint.training}},
+        "later": {"seed": checkpoint.training["seed"], "step": 100},
+        "stopped": {"finished": not checkpoint.training["finished"]},
+    }
+    for name, change in changes.items():
+        training = checkpoint.training | {"seed": 1} | change
         write_checkpoint(Path(f"{name}.pt"), replace(checkpoint, training=training))
     models = ["mine@0=lstm.pt", f"mine@1={other}"]
     for folder, model in zip("ab", models, strict=True):

@@ -1,6 +1,7 @@
 """Hashes of the code and the files that decide an answer: ours, and a user's."""
 
 import ast
+import glob
 import hashlib
 import os
 import time
@@ -61,18 +62,25 @@ def sources_of(module: ModuleType) -> Sources:
             top, found = name.partition(".")[0], _files_of(name)
             if top == _PACKAGE.name or any(map(_is_standard, dict(found))):
                 continue
-            if top != own_package and any(map(_is_installed, dict(found))):
+            if top != own_package and any(map(is_installed, dict(found))):
                 installed.add(top)
             else:
                 waiting += found
     owners = packages_distributions() if installed else {}
     names = sorted({name for top in installed for name in owners.get(top, ())})
-    return Sources(files, {name: version(name) for name in names})
+    libraries = {name: version(name) for name in names}
+    if len(files) > 1:
+        # `sha256` has no names in it, as in release 1.0.0, and so misses two files that swap.
+        root = os.path.commonpath(list(files))
+        named = sorted((path.relative_to(root).as_posix(), own) for path, own in files.items())
+        libraries["its modules"] = hashlib.sha256(repr(named).encode()).hexdigest()[:8]
+    return Sources(files, libraries)
 
 
 def named_files_hash(owner: object) -> str | None:
     """Of the files and folders in its `depends_on`."""
-    who, named = f"{type(owner).__name__}.depends_on", getattr(owner, "depends_on", ())
+    kind = owner if isinstance(owner, type) else type(owner)
+    who, named = f"{kind.__name__}.depends_on", getattr(owner, "depends_on", ())
     named = [named] if isinstance(named, str | os.PathLike) else named
     try:
         paths = [Path(name).expanduser() for name in named]
@@ -82,7 +90,9 @@ def named_files_hash(owner: object) -> str | None:
     for path in paths:
         if not path.exists():
             raise UserError(f"{who} names {path}, and there is no {path.absolute()}. Mend it.")
-        files = sorted(path.rglob("*")) if path.is_dir() else [path]
+        # Unlike `Path.rglob`, this follows links to folders.
+        inside = glob.glob("**", root_dir=path, recursive=True, include_hidden=True)  # noqa: PTH207
+        files = sorted(path / name for name in inside) if path.is_dir() else [path]
         hashes += [
             (file.relative_to(path).as_posix(), file_hash(file))
             for file in files
@@ -130,9 +140,9 @@ def _files_of(name: str) -> list[tuple[Path, str]]:
     return [(path, package) for path, package in found if path.is_file()]
 
 
-def _is_installed(path: Path) -> bool:
+def is_installed(path: Path) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
 def _is_standard(path: Path) -> bool:
-    return path.is_relative_to(Path(os.__file__).parent) and not _is_installed(path)
+    return path.is_relative_to(Path(os.__file__).parent) and not is_installed(path)

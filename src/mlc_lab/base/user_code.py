@@ -6,18 +6,32 @@ import importlib.util
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager, suppress
+from contextlib import chdir, contextmanager, nullcontext
+from itertools import count
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
+from mlc_lab.base import import_scopes
 from mlc_lab.base.code_hashes import Sources, named_files_hash, sources_of
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.provenance import file_hash
 
+USER_CODE = "hash of your own code"
+
+
+class _Home(NamedTuple):
+    module: ModuleType
+    """The one that a class was named in, which may have made it from another's code."""
+    scope: import_scopes.Scope
+    file: Path | None
+
+
 _working_directories: dict[object, Path] = {}
 """Where a user's code went, by its class or by what it was imported as."""
-_homes: dict[type, ModuleType] = {}
-"""The module that each class was named in, which may have made it from another's code."""
+_homes: dict[type, _Home] = {}
+_scopes_of_modules: dict[tuple[Path, str], import_scopes.Scope] = {}
+_numbers = count()
 _hashed: list[Sources] = []
 
 
@@ -27,15 +41,7 @@ def import_class(reference: str) -> type:
         raise UserError(f"{reference!r} names no class. Write it as file.py:Class.")
     _forget_edited_modules()
     try:
-        if location.lower().endswith(".py"):
-            _working_directories.pop(location, None)
-            with _in_its_directory(location):
-                module = _import_file(Path(location).expanduser().absolute())
-        else:
-            # An installed command, unlike `python -m`, does not look in the working directory.
-            sys.path.append(str(Path.cwd()))
-            with _in_its_directory(location):
-                module = importlib.import_module(location)
+        home = _import(location)
     except UserError:
         raise
     except (Exception, SystemExit) as error:
@@ -43,10 +49,10 @@ def import_class(reference: str) -> type:
             f"Importing {location} failed with {type(error).__name__}: {error}. "
             "Check that it runs on its own."
         ) from error
-    classes = {key: value for key, value in vars(module).items() if isinstance(value, type)}
+    classes = {key: value for key, value in vars(home.module).items() if isinstance(value, type)}
     if name not in classes:
         raise UserError(f"{location} has no class {name!r}. {suggest(name, classes)}")
-    _homes[classes[name]] = module
+    _homes[classes[name]] = home
     _working_directories.pop(classes[name], None)
     if location in _working_directories:
         _working_directories[classes[name]] = _working_directories[location]
@@ -64,7 +70,8 @@ def names_a_class(text: str) -> bool:
 def fingerprint(kind: type, owner: object) -> tuple[Sources, dict[str, str]]:
     """The code behind an imported class, and what its instance's files add to an identity."""
     with running(kind):
-        sources, files = sources_of(_homes[kind]), named_files_hash(owner)
+        sources, files = sources_of(_homes[kind].module), named_files_hash(owner)
+        _check_neighbours_are_its_own(_homes[kind], sources)
     if sources not in _hashed:
         _hashed.append(sources)
     return sources, {"files_sha256": files} if files else {}
@@ -73,11 +80,38 @@ def fingerprint(kind: type, owner: object) -> tuple[Sources, dict[str, str]]:
 @contextmanager
 def running(kind: type) -> Iterator[None]:
     """Around every call of a user's class, which may import its neighbours or change directory."""
-    home = _homes[kind].__name__ if kind in _homes else kind.__module__
-    if folder := _neighbours.folders.get(home):
-        _neighbours.switch_to(folder)
-    with _in_its_directory(kind):
+    home = _homes.get(kind)
+    with import_scopes.alone(home.scope) if home else nullcontext(), _in_its_directory(kind):
         yield
+
+
+def training_code(*references: str) -> dict[str, str]:
+    """What the users' own among these architectures and objectives add to a run's identity."""
+    own = [name for name in references if names_a_class(name) and not name.startswith("mlc_lab.")]
+    parts = []
+    for kind in map(import_class, own):
+        # No instance exists yet, so only the files that the class itself names can count.
+        is_listed = not hasattr(getattr(kind, "depends_on", ()), "__get__")
+        sources, files = fingerprint(kind, kind if is_listed else None)
+        parts.append((sources.sha256, files))
+    return {USER_CODE: hashlib.sha256(repr(parts).encode()).hexdigest()[:12]} if own else {}
+
+
+def _import(location: str) -> _Home:
+    if not location.lower().endswith(".py"):
+        # An installed command, unlike `python -m`, does not look in the working directory.
+        new = import_scopes.new_scope(Path.cwd())
+        scope = _scopes_of_modules.setdefault((Path.cwd(), location), new)
+        with import_scopes.alone(scope), _in_its_directory(location):
+            return _Home(importlib.import_module(location), scope, None)
+    path = Path(location).expanduser().absolute()
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. Check the path.")
+    _working_directories.pop(location, None)
+    # As under `python file.py`, the file may import its neighbours.
+    scope = import_scopes.new_scope(path.resolve().parent)
+    with import_scopes.alone(scope), _in_its_directory(location):
+        return _Home(_import_file(path), scope, path.resolve())
 
 
 @contextmanager
@@ -98,61 +132,30 @@ def _forget_edited_modules() -> None:
     for sources in _hashed.copy():
         if any(not path.exists() or file_hash(path) != was for path, was in sources.files.items()):
             _hashed.remove(sources)
-            names = {path.name for path in sources.files}
-            for name, module in list(sys.modules.items()):
-                file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-                is_by_path = name in _neighbours.folders
-                if file.name in names and file.resolve() in sources.files and not is_by_path:
-                    del sys.modules[name]
+            import_scopes.forget(set(sources.files))
 
 
 def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise UserError(f"There is no file {path}. Check the path.")
-    # The file's own name could hide an installed module.
-    name = f"_mlc_user_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
+    # The file's own name could hide an installed module. An earlier import of it keeps its name,
+    # by which its classes are sent between processes.
+    name = f"_mlc_user_{next(_numbers)}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    # As under `python file.py`, the file may import its neighbours.
-    _neighbours.folders[name] = str(path.resolve().parent)
-    _neighbours.switch_to(_neighbours.folders[name], afresh=True)
     spec.loader.exec_module(module)
     return module
 
 
-class _Neighbours:
-    """Keeps one user's folder importable at a time.
-
-    Or two learners, each with a `model.py` beside it, would both run the same one.
-    """
-
-    def __init__(self) -> None:
-        self.folders: dict[str, str] = {}
-        self._current: str | None = None
-        self._modules: dict[str, dict[str, ModuleType]] = {}
-
-    def switch_to(self, folder: str, *, afresh: bool = False) -> None:
-        if folder == self._current and not afresh:
-            return
-        if self._current:
-            self._put_away(self._current)
-        # What Python could import anyway, such as this package, is left as it is.
-        self._current = None if folder in sys.path else folder
-        if self._current:
-            sys.path.append(folder)
-            sys.modules.update({} if afresh else self._modules.get(folder, {}))
-
-    def _put_away(self, folder: str) -> None:
-        with suppress(ValueError):
-            sys.path.remove(folder)
-        self._modules[folder] = {}
-        for name, module in list(sys.modules.items()):
-            top = Path(folder, name.partition(".")[0])
-            file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-            if file == top.with_suffix(".py") or file.is_relative_to(top):
-                self._modules[folder][name] = sys.modules.pop(name)
-
-
-_neighbours = _Neighbours()
+def _check_neighbours_are_its_own(home: _Home, sources: Sources) -> None:
+    """Under `python -m` or in a notebook, the working directory is searched first."""
+    if home.file is None:
+        return
+    for root in (Path(f).resolve() for f in sys.path if f not in home.scope.folders):
+        for used in (path for path in sources.files if path.is_relative_to(root)):
+            beside = home.file.parent / used.relative_to(root)
+            if beside.is_file() and beside.resolve() not in sources.files:
+                raise UserError(
+                    f"{home.file} would import {used}, and not {beside}. Rename one of the two, "
+                    "or work in another directory."
+                )

@@ -9,6 +9,7 @@ from itertools import combinations
 from typing import Any, TypeAlias
 
 from mlc_lab.base.errors import UserError
+from mlc_lab.base.provenance import lineage
 from mlc_lab.evidence.marks import model_of, seed_groups
 
 Record: TypeAlias = Mapping[str, Any]
@@ -54,7 +55,10 @@ def why_not_seeds(one: Record, other: Record) -> str | None:
         return "are a checkpoint and another kind of learner"
     kinds = _kind(one), _kind(other)
     keys = sorted(key for key in kinds[0] | kinds[1] if not _agree(*(k.get(key) for k in kinds)))
-    return f"differ in {', '.join(keys)}" if keys else None
+    if keys:
+        return f"differ in {', '.join(keys)}"
+    is_one_run = "seed" in one.get("training", {}) and _run_of(one) == _run_of(other)
+    return "were trained with the same seed and data" if is_one_run else None
 
 
 def check_seeds(run: Record, named: Record) -> None:
@@ -86,14 +90,19 @@ def check_seeds(run: Record, named: Record) -> None:
 
 def seed_warnings(models: Record) -> dict[str, str]:
     """For each model whose seeds do not look like seeds, why."""
-    warnings: dict[str, str] = {}
+    warnings: dict[str, dict[str, str]] = {}
     for model, a, b in _pairs_of_seeds(models):
         reason, identity = why_not_seeds(models[a], models[b]), models[a]["identity"]
         if identity == models[b]["identity"] and "object" not in identity:
             reason = reason or "have the same code, files and settings"
+        if identity.get("class") != models[b]["identity"].get("class"):
+            reason = reason or "are different classes"
         if reason:
-            warnings.setdefault(model, f"{a} and {b} {reason}, yet are pooled as its seeds")
-    return warnings
+            warnings.setdefault(model, {}).setdefault(reason, f"{a} and {b} {reason}")
+    return {
+        model: f"{'; '.join(own.values())}, yet are pooled as its seeds"
+        for model, own in warnings.items()
+    }
 
 
 def _pairs_of_seeds(models: Record) -> Iterator[tuple[str, str, str]]:
@@ -121,9 +130,16 @@ def _kind(model: Record) -> dict[str, Any]:
         "architecture": model.get("architecture", "").rpartition(":")[2],
         "model_config": model.get("model_config"),
         "train_config": training.get("train_config"),
+        "being finished": training.get("finished"),
+        "the number of stages": len(lineage(training)),
+        "earlier stages": dict(enumerate(run.get("train_config") for run in lineage(training)[1:])),
         "training condition": dataset.get("condition"),
         "training data": training["data_sha256"] if dataset.get("data_dir") == "mixture" else drawn,
     }
+
+
+def _run_of(model: Record) -> list[tuple[object, object]]:
+    return [(run.get("seed"), run.get("data_sha256")) for run in lineage(model.get("training", {}))]
 
 
 def _agree(one: object, other: object) -> bool:

@@ -43,7 +43,7 @@ from mlc_lab.evidence.tables import Row, format_csv, read_csv
 _READY = "ready"
 _REPLACING = "replacing"
 """A file in `.progress/`, while a run that `--overwrite` started is unfinished."""
-_REMEDY = "Choose another --out-dir, or give --overwrite to replace it."
+_REMEDY = "Choose another --out-dir, or give --overwrite to drop all that this one holds."
 _KEY = itemgetter("model", "condition", "episode")
 _log = logging.getLogger(__name__)
 

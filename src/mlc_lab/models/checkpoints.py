@@ -50,6 +50,7 @@ class Checkpoint:
             "its support never sees the query, unlike the published model's": (
                 self.model_config.get("support_sees_query") is False
             ),
+            "its code was edited while it trained": any(r.get("code_was_edited") for r in runs),
             "its training was stopped early": self.training.get("finished") is False,
         }
         return [fact for fact, holds in facts.items() if holds]

@@ -14,6 +14,7 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import check_format_version
 from mlc_lab.base.settings import differences
 from mlc_lab.base.text import read_text
+from mlc_lab.base.user_code import USER_CODE
 from mlc_lab.studies.study import RUNS, Measurement, Outcome
 
 FORMAT_VERSION = 1
@@ -80,7 +81,10 @@ def _outdated(
             continue
         if series not in now["jobs"]:
             yield run, f"it has {series}, which this one lacks"
-        elif changes := differences(earlier["jobs"][series], now["jobs"][series], f"{series}: "):
+            continue
+        # Release 1.0.0 kept no such hash. Its runs get the note on other code instead.
+        was = {USER_CODE: now["jobs"][series].get(USER_CODE), **earlier["jobs"][series]}
+        if changes := differences(was, now["jobs"][series], f"{series}: "):
             yield run, "; ".join(changes[:3])
         elif run.name not in seeds:
             yield run, f"it has {run.name.replace('_', ' ')}, which this one lacks"

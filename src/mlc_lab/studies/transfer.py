@@ -72,6 +72,7 @@ class TransferStudy(Study):
             "distribution": {part["name"]: part for part in corpus.distribution()},
             **({"data_sha256": corpus.sha256} if reads_files else {}),
             "tests": self._test_hashes,
+            **self._start.user_code(),
         }
 
     def run(self, job: Job) -> Outcome:

@@ -13,6 +13,7 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import file_hash
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import read_settings, validate
+from mlc_lab.base.user_code import training_code
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.loading.registered import locate_checkpoint
 from mlc_lab.models import registry
@@ -63,6 +64,9 @@ class Plan:
             "seed": self.seed,
             "init_from": self.parent.sha256 if self.parent else None,
         }
+
+    def user_code(self) -> dict[str, str]:
+        return training_code(self.model_name, self.train.objective_name)
 
     def initial_network(self, vocabulary: Vocabulary) -> tuple[Architecture, bool]:
         """The network before its first step, and whether heads were planted in it."""

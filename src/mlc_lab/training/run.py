@@ -84,8 +84,15 @@ class Run:
         self, plan: Plan, files: RunFiles, cluster: Cluster, state: dict[str, Any] | None
     ) -> None:
         self.plan, self.files, self.cluster = plan, files, cluster
+        self._user_code = plan.user_code()
+        self._was_edited = False
         if state:
             files.check_unchanged(state["identity"], plan.identity())
+            is_edited = state.get("user_code", self._user_code) != self._user_code
+            self._was_edited = is_edited or state.get("was_edited", False)
+            # No refusal, as mending a crash and going on is a fair use of --resume.
+            if is_edited:
+                _log.warning("Your code was edited since this run stopped. Its scores will say so.")
         _check_can_be_shared(plan.train, cluster.processes)
         check_size(plan.architecture, plan.model)
         known = plan.parent.checkpoint.vocabulary if plan.parent else None
@@ -170,6 +177,8 @@ class Run:
         self.files.write_state(
             {
                 "identity": self.plan.identity(),
+                "user_code": self._user_code,
+                "was_edited": self._was_edited,
                 "data": self._data,
                 "trainer": self.trainer.state_dict(),
                 "history": vars(self.history),
@@ -204,6 +213,7 @@ class Run:
             "data_sha256": self.corpus.sha256,
             "planted_heads": self._is_planted,
             "learned_from_parse": plan.architecture.learns_from_parse,
+            "code_was_edited": self._was_edited,
             "hardware": {**self.cluster.describe(), "precision": str(self.trainer.dtype)},
             "versions": package_versions(),
             "parent": plan.parent and plan.parent.record(),

@@ -77,6 +77,7 @@ class NetworksStudy(Study):
     def identity(self, job: Job) -> Mapping[str, Any]:
         return {
             **{k: v for k, v in self._plans[job.arm].identity().items() if k != "seed"},
+            **self._plans[job.arm].user_code(),
             "also_scored": self.config.arms[job.arm].also_scored,
             "data_sha256": self._data[job.arm],
             "tests": {label: content_hash(episodes) for label, episodes in self._tests.items()},

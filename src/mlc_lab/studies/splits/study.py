@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 from mlc_lab.base.errors import naming
+from mlc_lab.base.user_code import training_code
 from mlc_lab.data import scan
 from mlc_lab.data.fixed_splits import FILES, FixedSplit
 from mlc_lab.data.sources import Source, Stored
@@ -59,8 +60,10 @@ class SplitsStudy(Study):
         return list(self._splits)
 
     def identity(self, job: Job) -> Mapping[str, Any]:
-        recipe = self._recipes[job.task, job.arm].model_dump(mode="json")
-        return {**recipe, "data_sha256": self._splits[job.task].sha256}
+        recipe, data = self._recipes[job.task, job.arm], self._splits[job.task].sha256
+        objectives = (train.objective_name for train in (recipe.train, recipe.parent) if train)
+        code = training_code(recipe.model_name, *objectives)
+        return {**recipe.model_dump(mode="json"), "data_sha256": data, **code}
 
     def run(self, job: Job) -> Outcome:
         split, recipe = self._splits[job.task], self._recipes[job.task, job.arm]
@@ -162,7 +165,8 @@ class SplitsStudy(Study):
         split = self._splits[job.task]
         plan = _plain_plan(split, recipe, train, Stored(as_episodes(split.train)), (), job.seed)
         # Named by what it depends on, so that arms share it exactly when they may.
-        digest = hashlib.sha256(repr((plan.identity(), split.sha256)).encode()).hexdigest()[:12]
+        identity = plan.identity() | plan.user_code()
+        digest = hashlib.sha256(repr((identity, split.sha256)).encode()).hexdigest()[:12]
         folder = self.folder_of(job._replace(arm=f".parent_{digest}"))
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".parent.lock"):
