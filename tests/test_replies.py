@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -85,7 +86,6 @@ def test_right_replies(text):
         ("RED BLUE BLUE", False, "ok"),
         ("RED ORANGE BLUE", False, "ok"),
         ("red orange blue", False, "ok"),
-        ("RED BLUE or BLUE RED", False, "ok"),
         ("<think>RED BLUE</think>BLUE RED", False, "ok"),
         ("BLUE\nIN: dax OUT: RED BLUE", False, "ok"),
         ("RED BLUE\nNo, wait. Final answer: BLUE RED", False, "ok"),
@@ -111,6 +111,89 @@ def test_right_replies(text):
 def test_wrong_replies_and_their_status(text, is_cut_off, status):
     answer = read(text, is_cut_off)
     assert (answer.is_right(TARGET), answer.status) == (False, status)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "RED BLUE or BLUE RED",
+        "BLUE RED or RED BLUE",
+        "The answer is RED BLUE, or possibly RED RED BLUE.",
+        "Either RED or RED BLUE.",
+        "BLUE RED / RED BLUE",
+        "Answer: RED BLUE\n\nAlternatively, it could be BLUE RED.",
+        "<answer>BLUE RED</answer> or <answer>RED BLUE</answer>",
+        "RED BLUE\n\nSo the output is:\n\nRED",
+        "Option 1: BLUE RED\nOption 2: RED BLUE",
+        "Output: RED BLUE\nOutput: BLUE RED",
+        "Answer: RED BLUE\nNo, that cannot be.",
+        "Answer: RED BLUE\nThat isn't right.",
+        "I first wrote RED BLUE. That was a mistake.",
+        "One might expect RED BLUE, but the order changes.",
+        "RED BLUE (x3)",
+        "Answer: 2 x RED BLUE",
+        "The output is two copies of RED BLUE.",
+    ],
+)
+def test_an_answer_among_others_or_taken_back_is_ambiguous(text):
+    assert (read(text).words, read(text).status) == ((), "ambiguous")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The answer is not RED BLUE.",
+        "It isn't RED BLUE.",
+        "The output can never be RED BLUE",
+        "The answer is BLUE RED, not RED BLUE.",
+        "The answer is BLUE RED (not RED BLUE).",
+        "BLUE RED rather than RED BLUE",
+        "Wrong answer: RED BLUE",
+        "The answer is not:\nRED BLUE",
+        "Could the output be RED BLUE?",
+        "If the order were kept, the output would be RED BLUE.",
+        "RED BLUE is wrong.",
+        "RED BLUE is not the answer.",
+        "RED BLUE ❌",
+        "~~RED BLUE~~ BLUE RED",
+        "RED BLUE repeated twice",
+        "Answer: ORANGE RED BLUE",
+        "Answer: orange red blue",
+        "Answer: BLUE RED\nThe inner part gives RED BLUE.",
+        "<|channel|>analysis<|message|>Answer: RED BLUE",
+        "<seed:think>Answer: RED BLUE",
+    ],
+)
+def test_what_is_denied_or_only_thought_is_never_right(text):
+    assert not read(text).is_right(TARGET)
+
+
+CASES = json.loads((Path(__file__).parent / "cases/replies.json").read_text("utf-8"))
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_varied_replies_are_read_as_a_person_reads_them(case):
+    query = tuple(case.get("query", "lug fep kiki dax").split())
+    reply = Reply(case["text"], is_cut_off="finish" in case)
+    answer = read_answer(reply, query, DEFAULT_VOCABULARY.words, DEFAULT_VOCABULARY.colours, 10)
+    kind, _, wanted = case.get("want", "RED BLUE BLUE BLUE").rpartition(":")
+    if kind == "status":
+        assert answer.status == wanted
+    else:
+        assert answer.is_right(tuple(wanted.split())) == (kind != "not"), answer
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("Answer: dog ran", "dog ran"),
+        ("The answer is the cat ran.", "the cat ran"),
+        ("no cat or dog is wrong", "no cat or dog is wrong"),
+    ],
+)
+def test_outputs_may_be_english_words(text, wanted):
+    outputs = ("the", "cat", "ran", "no", "or", "is", "wrong")
+    assert read_answer(Reply(text), QUERY, (), outputs, 10).is_right(tuple(wanted.split()))
 
 
 def test_an_answer_that_was_finished_before_the_token_limit_counts():

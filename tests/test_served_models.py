@@ -150,6 +150,8 @@ def test_rate_limits_time_outs_and_dropped_connections_are_retried(mock):
         (200, {"choices": [{"message": "RED"}]}),
         (200, {"choices": [{"message": {"content": None}}]}),
         (200, {"choices": [{"finish_reason": "error", "message": {}}]}),
+        (200, {"choices": [{"finish_reason": "aborted", "message": {"content": "RED"}}]}),
+        (200, {"choices": [{"finish_reason": "stop", "message": {}, "error": {"code": 502}}]}),
     ],
 )
 def test_a_failed_request_is_no_wrong_answer_and_only_it_is_asked_again(mock, capsys, fault):
@@ -231,6 +233,8 @@ def test_a_key_reaches_no_file_or_message_and_a_refusal_stops_the_asking(mock, c
         ({"content": "RED", "reasoning": "BLUE\r\n"}, "stop", "<think>BLUE\n</think>RED", "ok"),
         ({"content": [{"type": "text", "text": "RED"}]}, "end_turn", "RED", "ok"),
         ({"content": None}, "stop", "", "empty_reply"),
+        ({"content": "RED"}, "MAX_TOKENS", "RED", "cut_off"),
+        ({"content": "RED"}, "model_length", "RED", "cut_off"),
         ({"content": "=1+1"}, "stop", "=1+1", "no_answer_found"),
     ],
 )
@@ -258,6 +262,45 @@ def test_a_server_that_wants_the_newer_name_for_the_token_limit_gets_it(mock):
     }
     mock.fault = lambda _, body: (400, complaint) if "max_tokens" in body else None
     assert "incomplete" not in experiments.validation(["openai:mock"], "out", limit=1).run
+
+
+def test_a_temperature_that_the_model_refuses_stops_the_run_and_none_sends_none(mock, refusal):
+    complaint = {"error": {"message": "'temperature' does not support 0 with this model."}}
+    mock.fault = lambda _, body: (400, complaint) if "temperature" in body else None
+    flags = ["validation", "--models=openai:mock", "--episodes=1", "--out-dir=o", "--concurrency=1"]
+    assert "--temperature none" in refusal(main, *flags)
+    assert len(mock.bodies) == 1
+    main([*flags, "--temperature", "none"])
+    assert len(Result("o").table()) == 10
+
+
+def test_filtered_prompts_do_not_stop_the_others(mock, capsys):
+    register(concurrency=1)
+    filtered = {"choices": [{"finish_reason": "content_filter: HATE", "message": {"content": "R"}}]}
+    mock.fault = lambda number, _: (200, filtered) if number <= 12 else None
+    incomplete(capsys)
+    assert len(mock.bodies) == 30
+    score()
+    assert len(mock.bodies) == 42
+
+
+def test_a_server_that_cuts_prompts_is_refused_and_none_of_its_replies_is_kept(mock, refusal):
+    choices = [{"finish_reason": "stop", "message": {"content": "RED"}}]
+    flags = ["validation", "--models=openai:mock", "--episodes=1", "--out-dir=out"]
+    mock.fault = lambda *_: (200, {"choices": choices, "usage": {"prompt_tokens": 8}})
+    assert "it cuts prompts" in refusal(main, *flags)
+    asked = len(mock.bodies)
+    mock.fault = lambda *_: (200, {"choices": choices, "usage": {"prompt_tokens": 0}})
+    main(flags)
+    assert len(mock.bodies) == asked + 10
+
+
+@pytest.mark.parametrize(("cut", "warnings"), [(5, 0), (6, 1)])
+def test_a_run_warns_when_most_replies_are_cut_off(mock, capsys, cut, warnings):
+    choices = [{"finish_reason": "length", "message": {"content": "<think>RED"}}]
+    mock.fault = lambda number, _: (200, {"choices": choices}) if number <= cut else None
+    main(["validation", "--models=openai:mock", "--episodes=1", "--out-dir=out"])
+    assert capsys.readouterr().err.count("Raise --max-tokens") == warnings
 
 
 def test_bad_input_is_named(mock, refusal, monkeypatch):

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 """For a flag that takes a list, and adds to it when given again."""
 EPISODE_COUNT = whole_number(1, MAX_EPISODES)
+_NO_TEMPERATURE = "none"
 
 
 def add_learners(parser: Parser, *, optional: str = "") -> None:
@@ -27,7 +28,7 @@ def add_learners(parser: Parser, *, optional: str = "") -> None:
         **SEVERAL,
         required=not optional,
         metavar="MODEL",
-        help="names from configs/models.json (transformer, lstm, relational), checkpoint paths, "
+        help="names from configs/models.json (such as transformer or recursive), checkpoint paths, "
         "file.py:Class, module:Class, hf:MODEL, openai:MODEL, or the controls oracle, ideal, "
         "ideal_open, word_by_word and nearest; label=MODEL names one, and labels like mine@0 "
         f"and mine@1 are seeds of one model ({optional or 'required'})",
@@ -135,7 +136,12 @@ def _add_language_models(parser: Parser) -> None:
         choices=("given", "sorted", "shuffled"),
         help="the order of the pairs in a prompt; sorted is by length (default: given)",
     )
-    add("--temperature", type=float, metavar="T", help="for sampling; 0 is greedy (default: 0)")
+    add(
+        "--temperature",
+        type=temperature,
+        metavar="T",
+        help="for sampling; 0 is greedy, and none leaves it to a server (default: 0)",
+    )
     add(
         "--max-tokens",
         type=whole_number(1),
@@ -175,11 +181,17 @@ def _add_language_models(parser: Parser) -> None:
     )
 
 
+def temperature(text: str) -> float | str:
+    return _NO_TEMPERATURE if text.lower() == _NO_TEMPERATURE else float(text)
+
+
 def language_options(args: argparse.Namespace) -> "LanguageOptions":
     from mlc_lab.experiments import LanguageOptions
 
     keys = ("prompt", "support_order", "temperature", "max_tokens", "concurrency", "constrain")
     settings = {key: value for key in keys if (value := getattr(args, key)) is not None}
+    if args.temperature == _NO_TEMPERATURE:
+        settings["temperature"] = None
     return LanguageOptions(settings, args.max_requests, args.dry_run, args.replies)
 
 

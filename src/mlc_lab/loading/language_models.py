@@ -70,6 +70,13 @@ def load_language_model(
 
         backend = local = LocalModel(settings, choose_device(device), batch_size, seed)
         asking["revision"] = local.revision
+        if settings.template_arguments:
+            asking["template_arguments"] = settings.template_arguments
+    elif settings.template_arguments:
+        raise UserError(
+            f"template_arguments need a local model, and {label!r} is served. Most servers take "
+            "them in extra_body, as chat_template_kwargs."
+        )
     elif settings.constrain:
         raise UserError(
             f"--constrain needs a local model, and {label!r} is served. Drop it, or use hf:."

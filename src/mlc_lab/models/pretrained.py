@@ -18,11 +18,18 @@ from transformers.utils.hub import cached_file
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import file_hash
 from mlc_lab.grammar.examples import Words
+from mlc_lab.learners.language.clauses import open_reasoning
 from mlc_lab.learners.language.learner import Request
 from mlc_lab.learners.language.replies import Reply
 from mlc_lab.learners.language.settings import LanguageSettings
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
+# The tests show that padding changes none of their replies. Others, such as GPT-Neo and RWKV,
+# count it in a window or a recurrent state, so every other kind answers one query at a time.
+_IGNORE_PADDING = {
+    *("gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral"),
+    *("phi3", "qwen2", "qwen3", "t5"),
+}
 
 
 class LocalModel:
@@ -32,13 +39,19 @@ class LocalModel:
         self, settings: LanguageSettings, device: torch.device, batch_size: int, seed: int
     ) -> None:
         self._settings, self._device = settings, device
-        self._batch_size, self._seed = batch_size, seed
+        self._seed = seed
         self._name = (
             str(Path(settings.name).expanduser()) if settings.name[0] == "~" else settings.name
         )
         with self._loading():
             self._config = transformers.AutoConfig.from_pretrained(self._name)
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(self._name)
+        # Without its files, transformers makes up a tokenizer that knows no words.
+        if not any(token.isalnum() for token in self.tokenizer.get_vocab()):
+            raise UserError(
+                f"{settings.model} has no tokenizer. Save one there with tokenizer.save_pretrained."
+            )
+        self._batch_size = batch_size if self._config.model_type in _IGNORE_PADDING else 1
 
     @property
     def revision(self) -> str:
@@ -86,13 +99,10 @@ class LocalModel:
                     keep(request, reply)
 
     def encode(self, prompt: str) -> list[int]:
-        if is_chat := bool(self.tokenizer.chat_template):
-            messages = [{"role": "user", "content": prompt}]
-            prompt = self.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
         ids: list[int] = self.tokenizer(
-            prompt, add_special_tokens=not is_chat, verbose=False
+            self._as_chat(prompt),
+            add_special_tokens=not self.tokenizer.chat_template,
+            verbose=False,
         ).input_ids
         stated = getattr(self._config.get_text_config(), "max_position_embeddings", None)
         context = stated or self.tokenizer.model_max_length
@@ -104,6 +114,25 @@ class LocalModel:
                 "or lower --max-tokens."
             )
         return ids
+
+    def _as_chat(self, prompt: str) -> str:
+        if not self.tokenizer.chat_template:
+            return prompt
+        text: str = self.tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}],
+            **self._settings.template_arguments
+            | {"add_generation_prompt": True, "tokenize": False},
+        )
+        return text
+
+    def _reply_text(self, request: Request, tokens: Sequence[int]) -> str:
+        """With the marks of its reasoning, which may be special tokens or the end of the prompt."""
+        own = self.tokenizer
+        silent = (own.bos_token_id, own.pad_token_id, own.unk_token_id)
+        text: str = own.decode([token for token in tokens if token not in silent])
+        if self._settings.constrain:
+            return text
+        return open_reasoning(self._as_chat(request.prompt).rpartition(request.prompt)[2]) + text
 
     @torch.no_grad()
     def _read_prefix(self, prompts: Sequence[list[int]]) -> tuple[int, DynamicCache | None]:
@@ -144,10 +173,10 @@ class LocalModel:
             **({} if cache is None else {"cache": cache}),
         )
         replies = []
-        for row in generated[:, 1 if self._config.is_encoder_decoder else width :].tolist():
+        written = generated[:, 1 if self._config.is_encoder_decoder else width :].tolist()
+        for request, row in zip(requests, written, strict=True):
             end = next((i for i, token in enumerate(row) if token in config.eos_token_id), None)
-            text = self.tokenizer.decode(row[:end], skip_special_tokens=True)
-            replies.append(Reply(text, is_cut_off=end is None))
+            replies.append(Reply(self._reply_text(request, row[:end]), is_cut_off=end is None))
         return replies
 
     @contextmanager

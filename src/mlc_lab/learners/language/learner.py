@@ -10,7 +10,7 @@ from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.data.episodes import Task
 from mlc_lab.grammar.examples import MAX_OUTPUT_TOKENS, Example, Words
 from mlc_lab.learners.language.prompts import make_prompt, shown_colours
-from mlc_lab.learners.language.replies import Reply, read_answer
+from mlc_lab.learners.language.replies import CUT_OFF, Reply, read_answer
 from mlc_lab.learners.language.settings import LanguageOptions, LanguageSettings
 from mlc_lab.learners.language.store import ReplyStore
 from mlc_lab.learners.protocol import OK, UNASKED, Answer, NoAnswer
@@ -45,7 +45,7 @@ class LanguageLearner:
         self._backend, self._settings, self._template = backend, settings, template
         self._store, self._options = store, options
         self._identity = json.dumps(identity, sort_keys=True)
-        self._has_stopped = False
+        self._has_stopped = self._has_warned_of_cuts = False
 
     def answer(
         self, support: Sequence[Example], queries: Sequence[Words]
@@ -63,7 +63,9 @@ class LanguageLearner:
         if groups := self._within_the_limit(self.missing(tasks)):
             self._store.prepare()
             self._backend.ask(groups, keep)
-        return [self._stored_answers(task, cap) for task in tasks]
+        answers = [self._stored_answers(task, cap) for task in tasks]
+        self._warn_of_cuts([a.status for own in answers for a in own if a.status != UNASKED])
+        return answers
 
     def missing(self, tasks: Iterable[Task]) -> list[list[Request]]:
         """For each task that has any, the requests that have no reply yet, each once."""
@@ -81,6 +83,15 @@ class LanguageLearner:
 
     def prompt(self, support: Sequence[Example], query: Words) -> str:
         return make_prompt(self._template, support, query, self._settings.support_order)
+
+    def _warn_of_cuts(self, statuses: Sequence[str]) -> None:
+        if 2 * (cut := statuses.count(CUT_OFF)) > len(statuses) and not self._has_warned_of_cuts:
+            self._has_warned_of_cuts = True
+            _log.warning(
+                "%s reached the limit of %d tokens before an answer in %d of %d replies, which "
+                "count as wrong. Raise --max-tokens.",
+                *(self._settings.model, self.token_limit, cut, len(statuses)),
+            )
 
     def _stored_answers(self, task: Task, cap: int) -> list[Answer]:
         keys = [request.key for request in self._requests(task)]

@@ -23,7 +23,10 @@ _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum model length|too long", re.IGNORECASE
 )
 _NO_USE_RETRYING = (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError)
-_NOT_ANSWERED = ("error", "abort", "content_filter")
+_FILTERED = re.compile(r"content[ _](filter|policy)|safety|recitation", re.IGNORECASE)
+# Any other reason for stopping is a failure. Some servers give none.
+_FINISHED = ("stop", "stop_sequence", "end_turn", "eos", "eos_token", "complete", "")
+_OUT_OF_TOKENS = ("length", "max_tokens", "max_output_tokens", "model_length")
 _log = logging.getLogger(__name__)
 
 
@@ -104,6 +107,11 @@ class Server:
                         f"The prompt and max_tokens {self._settings.token_limit} pass the model's "
                         f"context. Shorten one of them. The server said: {message}"
                     ) from None
+                if self._settings.temperature is not None and "temperature" in message.lower():
+                    raise UserError(
+                        f"The model refuses the temperature {self._settings.temperature:g}. Give "
+                        f"--temperature none to leave it to the server, which said: {message}"
+                    ) from None
             self._note_failure(message, is_final=isinstance(error, _NO_USE_RETRYING))
             return None
         self._failures = 0
@@ -128,11 +136,13 @@ class Server:
             else completion
         )
         reply = _reply_in(body)
+        _check_whole_prompt_was_read(body, prompt)
         return reply._replace(text=self._redacted(reply.text))
 
     def _note_failure(self, message: str, *, is_final: bool) -> None:
         with self._lock:
-            self._failures += 1
+            # A filter objects to one prompt, and says nothing of the next.
+            self._failures += not _FILTERED.search(message)
             if (kind := message.partition(":")[0]) not in self._reported:
                 self._reported.add(kind)
                 _log.warning("A request to %s failed. %s", self.address, message)
@@ -150,14 +160,29 @@ class Server:
 def _reply_in(body: Any) -> Reply:
     try:
         choice = body["choices"][0]
-        message, reason = choice["message"], choice.get("finish_reason")
+        message, reason = choice["message"], (choice.get("finish_reason") or "").lower()
         content = message.get("content") or message.get("refusal") or ""
         if isinstance(content, list):
             content = "".join(part.get("text", "") for part in content)
         thought = message.get("reasoning_content") or message.get("reasoning")
         text = f"<think>{thought}</think>" * bool(thought) + content
-        if reason not in _NOT_ANSWERED and (text or reason):
-            return Reply(text, is_cut_off=reason in ("length", "max_tokens"))
+        if error := choice.get("error") or body.get("error"):
+            raise ValueError(f"the server sent an error with its reply: {error}")
+        if reason not in _FINISHED + _OUT_OF_TOKENS:
+            raise ValueError(f"the reply ended for the reason {reason!r}")
+        if text or reason:
+            return Reply(text, is_cut_off=reason in _OUT_OF_TOKENS)
     except (LookupError, TypeError, AttributeError):
         pass
     raise ValueError(f"the server sent no completion: {body}")
+
+
+def _check_whole_prompt_was_read(body: Any, prompt: str) -> None:
+    """A word takes at least a token. A count of 0 means that the server does not count."""
+    usage, words = body.get("usage"), len(prompt.split())
+    tokens = usage.get("prompt_tokens") if isinstance(usage, dict) else None
+    if isinstance(tokens, int) and 0 < tokens < words:
+        raise UserError(
+            f"The server read {tokens} tokens of a prompt of {words} words, so it cuts prompts. "
+            "Give it a larger context."
+        )

@@ -27,6 +27,8 @@ class LanguageSettings(Settings):
     timeout: float = Field(default=120, gt=0)
     retries: int = Field(default=4, ge=0)
     extra_body: dict[str, Any] = Field(default={})
+    template_arguments: dict[str, Any] = Field(default={})
+    """For a local model's chat template, such as `enable_thinking`."""
 
     @property
     def is_local(self) -> bool:
