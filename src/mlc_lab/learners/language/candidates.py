@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from enum import IntEnum
-from itertools import groupby, zip_longest
+from itertools import groupby, takewhile, zip_longest
 from typing import NamedTuple
 
 from mlc_lab.data.vocabulary import case_matches
@@ -13,6 +13,7 @@ from mlc_lab.learners.language.clauses import MARK, SIGNS, Clause
 _LEADS_ON = {*SIGNS, MARK, "is", "be", "gives", "get", "becomes", "therefore", "so", "thus"}
 _ANNOUNCES = {"answer", "output", "result"}
 _DENIES = {"not", "never", "cannot", "rather", "instead", "if", "whether", "wrong", "incorrect"}
+_INTRODUCES = {"for", "of", "in", "input"}
 _ARTICLES = {"a", "an", "the"}
 _MULTIPLIES = re.compile(r"x?\d+x?|x|times|twice|thrice|copies|repeat\w*|revers\w*")
 
@@ -59,20 +60,21 @@ def find_candidates(
         aside = following.tokens if goes_on and len(following.tokens) <= 3 else []
         for lead, given in _statements(clause.tokens, known):
             said = [token.casefold() for token in lead]
-            named = [spellings.get(token, token) for token in lead]
-            inputs = [tuple(run) for is_word, run in groupby(named, words.__contains__) if is_word]
+            before, run, after = _without_prose(given, known) if given else ([], [], [])
+            inputs = _subjects([spellings.get(t, t) for t in (*lead, *before)], query, words)
             subject = query if query in inputs else inputs[-1] if inputs else context.subject
             announces = bool(_ANNOUNCES.intersection(said))
             if given:
-                prose = {*said, *context.lead} - {*words}
-                is_denied = _DENIES & prose or (lead and "?" in clause.ending)
-                before, run = _without_prose(given, known)
-                firmness = _firmness([*context.lead, *said], before, query in inputs)
+                prose = [token.casefold() for token in (*before, *after)]
+                is_denied = _denies([*context.lead, *said, *prose]) or (
+                    lead and "?" in clause.ending
+                )
+                firmness = _firmness([*context.lead, *said], prose, query in inputs)
                 is_answer = firmness > Firmness.GIVEN or 2 * sum(t in known for t in run) > len(run)
                 if MARK in lead and subject not in ((), query):
                     subject, firmness = query, Firmness.MENTIONED
-                if is_answer and subject in ((), query) and not (is_denied or _DENIES & {*before}):
-                    near = (token.casefold() for token in (*before, *aside) if token not in known)
+                if is_answer and subject in ((), query) and not is_denied:
+                    near = (token.casefold() for token in (*prose, *aside) if token not in known)
                     spelled_out = not any(map(_MULTIPLIES.fullmatch, near))
                     answer = tuple(spellings.get(token, token) for token in run)
                     yield Candidate(answer, firmness, index, is_first, spelled_out)
@@ -86,6 +88,29 @@ def find_candidates(
             else:
                 context = _Context()
             is_first = is_first and not given and (announces or subject == query or len(said) == 1)
+
+
+def _subjects(lead: Sequence[str], query: Words, words: Collection[str]) -> list[Words]:
+    """The inputs that the lead is about, and not those that it names in passing.
+
+    >>> _subjects("as fep binds first the output is".split(), ("dax", "fep"), ["dax", "fep"])
+    []
+    """
+    runs = [(), *(tuple(run) for _, run in groupby(lead, words.__contains__)), ()]
+    found = []
+    for place, (before, run, after) in enumerate(zip(runs, runs[1:], runs[2:], strict=False)):
+        between = [token.casefold() for token in after if token not in SIGNS]
+        is_near = place >= len(runs) - 4 and len(between) < (2 if _ANNOUNCES & {*between} else 4)
+        is_introduced = _INTRODUCES & {token.casefold() for token in before[-2:]}
+        if run[0] in words and (run == query or is_near or is_introduced):
+            found.append(run)
+    return found
+
+
+def _denies(said: Sequence[str]) -> bool:
+    # `My mistake: RED` is a correction, and `A mistake is to answer RED` a warning.
+    since_a_sign = takewhile(lambda token: token not in SIGNS, reversed(said))
+    return bool(_DENIES.intersection(said)) or "mistake" in since_a_sign
 
 
 def _firmness(lead: Sequence[str], prose: Sequence[str], follows_query: bool) -> Firmness:
@@ -125,8 +150,8 @@ def _statements(
             lead = tokens[last + 1 : end]
 
 
-def _without_prose(given: list[str], colours: Collection[str]) -> tuple[list[str], list[str]]:
-    """The prose around a run of colours, and the run. A token that could be part of it stays."""
+def _without_prose(given: list[str], colours: Collection[str]) -> tuple[list[str], ...]:
+    """The prose before the colours, their run with all that could be part of it, and the rest."""
     places = [place for place, token in enumerate(given) if token in colours]
     start, end = places[0], places[-1] + 1
     # Only capitals set the colours off from the words before them.
@@ -141,4 +166,4 @@ def _without_prose(given: list[str], colours: Collection[str]) -> tuple[list[str
     run = given[start:end]
     if run[-2:-1] == ["and"] and "and" not in colours:
         del run[-2]
-    return [*(token.casefold() for token in given[:start]), *after], run
+    return given[:start], run, after

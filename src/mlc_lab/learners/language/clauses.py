@@ -24,7 +24,7 @@ _CLEANING = [
     for text, replacement in (
         (r"~~.*?~~|<(s|del)>.*?</\1>", " "),
         (r"<(?:answer|output)>\s*|\\boxed", f" {_MARK_STAND_IN} "),
-        (r"\s*</(?:answer|output)>", "; "),
+        (r'\s*</(?:answer|output)>|,(?=\s*"\w+"\s*:)', "; "),
         (r"<?[-=]+>|[→⇒⟶⟹➡↦]|\\(?:to|mapsto|implies|(?:long)?rightarrow)\b", " -> "),
         (r"\\times\b|×", " times "),  # noqa: RUF001
         (r"[❌✗✘]", " wrong "),
@@ -39,7 +39,10 @@ _CLEANING = [
 _CLAUSE_ENDS = _pattern(r"((?<!\\)[.!?;](?:\s|$)|[()—。]|\s[-–]\s)")  # noqa: RUF001
 _TOKEN = re.compile(r"->|[=:]|[^\s,=:]+")
 _DECORATION = re.compile(r"^[\W_]+|[\W_]+$")
-_OPEN_A_CLAUSE = {"because", "since", "which", "where", "so", "but", "or", "rather", "instead"}
+_OPEN_A_CLAUSE = {
+    *("because", "since", "which", "where", "so"),
+    *("but", "though", "although", "or", "rather", "instead"),
+}
 
 
 class Clause(NamedTuple):

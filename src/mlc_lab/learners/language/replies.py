@@ -73,16 +73,21 @@ def _standing(candidates: Sequence[Candidate], prose: Sequence[Sequence[str]]) -
 
 
 def _settled(candidates: Sequence[Candidate], prose: Sequence[Sequence[str]]) -> Candidate | None:
-    """The firmest. Its equals must be the same, or parts that lead up to it or explain it."""
+    """The firmest. Its equals, and all that follow it, must be the same or parts of it."""
     if not candidates:
         return None
     most = max(candidate.firmness for candidate in candidates)
     firmest = [candidate for candidate in candidates if candidate.firmness == most]
     chosen = max(reversed(firmest), key=lambda candidate: len(candidate.words))
-    afterwards = prose[chosen.clause + 1 : firmest[-1].clause + 1]
-    has_place = chosen is firmest[-1] or any(_EXPLAIN & {*said} for said in afterwards)
+    later = [c for c in candidates if c.clause > chosen.clause and c.words != chosen.words]
     whole = f" {' '.join(chosen.words)} "
-    has_parts = all(f" {' '.join(candidate.words)} " in whole for candidate in firmest)
+    has_parts = all(f" {' '.join(candidate.words)} " in whole for candidate in (*firmest, *later))
+    # A shorter run that follows may as well be a new answer.
+    has_place = all(
+        (most > Firmness.GIVEN and part.firmness < most)
+        or any(_EXPLAIN & {*said} for said in prose[chosen.clause + 1 : part.clause + 1])
+        for part in later
+    )
     # Doubts on the way to an answer that is called so do not count.
     offered = [c for c in candidates if most <= Firmness.GIVEN or c.clause >= firmest[0].clause]
     has_alternative = any(
