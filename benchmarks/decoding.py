@@ -38,7 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results_new/benchmarks/decoding.json"))
     args = parser.parse_args()
-    names = ("baseline", "transformer", "lstm", "relational")
+    names = ("baseline", "transformer", "lstm", "relational", "recursive", "recursive_one_reading")
     speeds = {name: in_fresh_process(_decode, name) for name in names}
     compare(speeds, "queries_per_second", "baseline")
     save(args.out, {"speeds": speeds})

@@ -1,3 +1,4 @@
+import csv
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -5,6 +6,8 @@ from random import Random
 
 import pytest
 import torch
+from mlc_lab.scripts.eval.inspect import main as inspect
+from mlc_lab.scripts.eval.score import main as score
 from mlc_lab.scripts.train import main as train
 from test_networks import load, tiny
 
@@ -123,6 +126,43 @@ def test_the_steps_behind_an_answer_can_be_printed(shipped):
         "  wif fep -> [wif] [wif] [wif] = GREEN GREEN GREEN",
         "    wif -> GREEN",
     ]
+
+
+def test_the_printed_steps_end_in_the_answers_that_are_scored(capsys):
+    flags = ["--models", "recursive", "--episodes", "3"]
+    inspect([*flags, "--steps", "--queries", "10"])
+    blocks = [block.splitlines() for block in capsys.readouterr().out.split("\n\n")]
+    first_steps = [lines[1] for lines in blocks if lines and "for the target" in lines[0]]
+    assert not [*Path().iterdir()]
+    score(["validation", *flags, "--out-dir", "out"])
+    rows = [*csv.DictReader(Path("out/predictions.csv").read_text().splitlines())]
+    assert len(rows) == 30
+    for step, row in zip(first_steps, rows, strict=True):
+        assert step.startswith(f"{row['input']} -> ")
+        assert step.endswith(row["prediction"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["lstm", "--steps"], "lstm takes no steps"),
+        (["ideal", "--steps"], "ideal takes no steps"),
+        (["recursive", "--steps", "--out-dir", "out"], "--steps only prints"),
+        (["recursive"], "--out-dir"),
+    ],
+)
+def test_steps_that_cannot_be_shown_are_refused(refusal, flags, message):
+    assert message in refusal(inspect, "--episodes", "1", "--models", *flags)
+
+
+def test_the_number_of_readings_is_part_of_a_models_identity(refusal):
+    flags = ["validation", "--episodes", "1", "--out-dir", "out", "--models"]
+    score([*flags, "recursive", "mine=recursive_one_reading"])
+    models = json.loads(Path("out/run.json").read_text())["models"]
+    assert [model["model_config"]["readings"] for model in models.values()] == [8, 1]
+    assert ["8 readings" in " ".join(model["caveats"]) for model in models.values()] == [1, 0]
+    assert "--overwrite" in refusal(score, *flags, "mine=recursive")
+    assert "not two seeds" in refusal(score, *flags, "a@0=recursive", "a@1=recursive_one_reading")
 
 
 def test_a_word_that_the_support_lacks_gives_a_status(shipped):

@@ -11,7 +11,8 @@ from mlc_lab.scripts.eval.score import main as score
 
 import mlc_lab.experiments
 from mlc_lab.base.provenance import file_hash, lineage
-from mlc_lab.models.checkpoints import read_checkpoint
+from mlc_lab.models.checkpoints import build_network, read_checkpoint
+from mlc_lab.models.learner import NetworkLearner
 
 MODELS = ("transformer", "lstm", "relational")
 
@@ -67,6 +68,45 @@ def test_the_shipped_checkpoints_give_the_shipped_scores(root):
     assert now["transformer"] >= 0.925
     assert now["relational"] >= 0.945
     assert now["lstm"] >= 0.70
+
+
+@pytest.mark.parametrize("name", ["recursive", "recursive_wide"])
+def test_the_recursive_results_and_card_are_of_the_shipped_checkpoint(root, name):
+    digest = file_hash(root / "out_models" / f"{name}.pt")
+    runs = [json.loads(path.read_text()) for path in root.glob("results/recursive/*/run.json")]
+    assert [run["models"][name]["identity"]["sha256"] for run in runs] == [digest] * 7
+    assert "learned from the parse" in " ".join(runs[0]["models"][name]["caveats"])
+    rows = table(root / "results/recursive/validation/summary.csv")
+    (accuracy,) = (f"{float(row['accuracy']):.2%}" for row in rows if row["model"] == name)
+    assert f"| {accuracy} | `{digest}` |" in (root / "out_models/README.md").read_text()
+    assert f"| `{name}` | {accuracy} |" in (root / "README.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "folder", "condition"),
+    [
+        ("recursive", "long_queries", "24"),
+        ("recursive", "nesting_deep", "6"),
+        ("recursive_wide", "battery", "rotate_three"),
+    ],
+)
+def test_the_recursive_checkpoints_give_the_shipped_answers(root, name, folder, condition):
+    result = mlc_lab.experiments.Result(root / "results/recursive" / folder)
+    episodes = result.episodes()[condition][:20]
+    path = root / "out_models" / f"{name}.pt"
+    learner = NetworkLearner(build_network(read_checkpoint(path), path))
+    answers = learner.answer_tasks([episode.task for episode in episodes], 100)
+    now = [
+        answer.is_right(query.output)
+        for episode, own in zip(episodes, answers, strict=True)
+        for query, answer in zip(episode.queries, own, strict=True)
+    ]
+    rows = (row for row in result.table() if (row["model"], row["condition"]) == (name, condition))
+    then = [row["correct"] == "1" for row in rows][: len(now)]
+    # Another processor rounds differently, which can turn a near tie.
+    assert sum(a != b for a, b in zip(now, then, strict=True)) <= 4
+    assert sum(now) > 0.7 * len(now)
 
 
 @pytest.mark.slow

@@ -13,14 +13,20 @@ from mlc_lab.plots.palette import model_styles
 from mlc_lab.report.episode_figures import draw_episode
 from mlc_lab.report.figures import points
 
-_PROBES = ("swap_token", "swap_span", "prefix_repeat", "keep_left", "prim_w2")
+_PROBES = ("swap_span", "keep_right", "prefix_repeat", "rotate_three", "prim_w3")
 _LEFT_OUT = ("oracle", "ideal", "nearest", "word_by_word")
 _WIDTH, _PLOTS_HEIGHT = 10.5, 3.3
 
 
-def overview_figure(validation: Result, length: Result, battery: Result) -> Figure:
+def overview_figure(
+    validation: Result, length: Result, battery: Result, more: Sequence[Result] = ()
+) -> Figure:
+    """`more` hold further models' results in the same experiments."""
+
     def marks(result: Result) -> list[Point]:
-        shown = (point for point in points(result.summaries) if point.model not in _LEFT_OUT)
+        same = (own for own in (result, *more) if own.run["experiment"] == result.run["experiment"])
+        every = (point for own in same for point in points(own.summaries))
+        shown = (p for p in every if p.model not in _LEFT_OUT and "one_reading" not in p.model)
         return sorted(shown, key=lambda point: point.model == "ideal_open")
 
     episode = _small_example(validation.episodes()["validation"])
@@ -38,12 +44,12 @@ def overview_figure(validation: Result, length: Result, battery: Result) -> Figu
     benchmark, longer, odd = bottom.subplots(1, 3, width_ratios=(3, 4, 4))
     styles = model_styles(point.model for point in marks(length))
     draw_by_condition(benchmark, [p._replace(condition=p.model) for p in marks(validation)], styles)
-    benchmark.set(title="They score on the benchmark,", xlabel="Exact answers")
+    benchmark.set(title="Many pass the benchmark,", xlabel="Exact answers")
     draw_curves(
         longer, marks(length), styles, {cell: float(cell) for cell in length.run["settings"]}
     )
     mark_training_range(longer, *length.run["design"]["sweep"]["training_range"])
-    longer.set(title="but not on longer inputs", xlabel="Tokens in the query")
+    longer.set(title="but few on longer inputs", xlabel="Tokens in the query")
     familiar = [p for p in _PROBES if battery.run["settings"][p]["rules_like_it_in_training"]]
     chosen = sorted(
         (p for p in marks(battery) if p.condition in _PROBES),
@@ -51,7 +57,7 @@ def overview_figure(validation: Result, length: Result, battery: Result) -> Figu
     )
     draw_by_condition(odd, chosen, styles, familiar)
     odd.set(title="or on rules of another shape", xlabel="Exact answers")
-    add_legend_below(figure, longer, columns=5)
+    add_legend_below(figure, longer, columns=7)
     return figure
 
 
