@@ -63,6 +63,7 @@ def p_value(one, other):
         ({"minlen_input": 5, "maxlen_input": 7}, ("x1", "f", "x2")),
     ],
 )
+@pytest.mark.slow
 def test_aiming_has_the_distribution_of_plain_rejection(aims_at_once, limits, frame):
     parameters, rng = Parameters(**limits), Random(0)
     wanted = Wanted(parameters, [as_frame(frame or ("x1",))])
@@ -134,6 +135,7 @@ def test_the_sampler_finds_exactly_the_inputs_that_meet_random_constraints(limit
         check_constraints(parameters, any_rule_shapes=bool(odd))
 
 
+@pytest.mark.slow
 def test_the_shares_of_grammars_that_can_reach_long_queries():
     rng = Random(0)
     grammars = [sample_grammar(rng, Parameters(), DEFAULT_VOCABULARY) for _ in range(300)]

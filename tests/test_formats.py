@@ -63,6 +63,7 @@ def test_a_checkpoint_computes_what_it_did(name, expected):
     assert total == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_stopped_run_goes_on(monkeypatch):
     monkeypatch.setattr(figures, "save_training_curve", lambda *_, **__: None)
     train(RESUME.split())

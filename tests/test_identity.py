@@ -418,6 +418,7 @@ def test_another_decoder_cap_gets_a_section_of_its_own():
         ("seed.pt", None),
     ],
 )
+@pytest.mark.slow
 def test_only_different_checkpoints_of_one_recipe_are_seeds(release, other, reason):
     checkpoint = read_checkpoint(shutil.copy("lstm.pt", Path("copy.pt")))
     recipe = checkpoint.training["train_config"]

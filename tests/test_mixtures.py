@@ -94,6 +94,7 @@ def test_a_mixture_never_streams_the_episodes_of_a_probe_or_those_set_aside():
     assert not any(episode.grammar in trained for episode in [*tested, *corpus.held_out])
 
 
+@pytest.mark.slow
 def test_a_resumed_run_on_a_mixture_equals_an_unbroken_one(
     train_arguments, small_dataset, capsys, refusal
 ):

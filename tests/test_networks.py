@@ -175,11 +175,18 @@ def test_tokens_may_be_spelt_like_marks_or_be_both_word_and_colour():
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_hook_fires_in_evaluation_mode_and_changes_nothing(name, mixed):
     network = tiny(name)
-    before, fired = likelihoods(network, mixed), set()
+
+    def run():
+        if network.defines("next_token_logits"):
+            return likelihoods(network, mixed)
+        answers = NetworkLearner(network).answer_tasks([e.task for e in mixed], 10)
+        return [str(answer) for own in answers for answer in own]
+
+    before, fired = run(), set()
     points = [module for module in network.modules() if isinstance(module, HookPoint)]
     for point in points:
         point.register_forward_hook(lambda module, *_: fired.add(module))
-    assert likelihoods(network, mixed) == pytest.approx(before, abs=1e-4)
+    assert run() == pytest.approx(before, abs=1e-4)
     assert fired == set(points)
     assert len(points) > 4
 

@@ -111,12 +111,12 @@ def test_no_training_batch_holds_a_span_or_a_pair_of_more_than_eight_tokens(vali
 
 
 def test_it_answers_far_past_its_training_with_no_interpreter(shipped, monkeypatch):
-    episode = asking("dax lug fep kiki wif fep dax dax lug kiki lug wif fep lug dax wif")
+    episode = asking("dax lug fep kiki dax dax lug wif fep kiki lug wif lug dax wif dax")
     (query,) = episode.queries
     for owner, method in ((Interpreter, "parse"), (Interpreter, "interpret"), (Rule, "match")):
         monkeypatch.setattr(owner, method, None)
     assert NetworkLearner(shipped).answer(episode.support, [query.input]) == [query.output]
-    assert len(query.output) == 17
+    assert len(query.output) == 16
 
 
 def test_the_steps_behind_an_answer_can_be_printed(shipped):

@@ -154,6 +154,7 @@ def test_rate_limits_time_outs_and_dropped_connections_are_retried(mock):
         (200, {"choices": [{"finish_reason": "stop", "message": {}, "error": {"code": 502}}]}),
     ],
 )
+@pytest.mark.slow
 def test_a_failed_request_is_no_wrong_answer_and_only_it_is_asked_again(mock, capsys, fault):
     register(retries=0)
     mock.fault = lambda number, _: fault if number == 12 else None

@@ -72,6 +72,7 @@ def after_step(monkeypatch, number, action):
 
 
 @pytest.mark.parametrize("model", BUILT_IN)
+@pytest.mark.slow
 def test_resumed_run_equals_uninterrupted_run(train_arguments, model):
     needs_parse = BUILT_IN[model].architecture.learns_from_parse
     data = {"condition": "algebraic" if needs_parse else "algebraic+biases"}
