@@ -304,7 +304,7 @@ def training_of_a_trillion_steps():
 
     from mlc_lab.training.batches import _Pools
 
-    assert len(_Pools(SimpleNamespace(steps_per_pool=10), None, None, range(10**12))) == 10**11
+    assert len(_Pools(SimpleNamespace(steps_per_pool=10), None, range(10**12))) == 10**11
 
 
 FORMS, NETWORKS = ("txt", "jsonl"), ("lstm", "transformer", "relational")

@@ -83,7 +83,7 @@ def test_the_manuals_network_with_its_own_losses_trains_and_is_inspected(
     options = {"data": small_dataset, "architecture": "my_net.py:Counting", "queries": 2}
     result = inspect("runs/net.pt", "out", analyses=["decode", "patch"], episodes=6, **options)
     assert "from the parse" in " ".join(result.caveats()["net"])
-    assert "writer.first" in Path("out/mechanism.csv").read_text()
+    assert "writer.first" in Path("out/patch.csv").read_text()
 
 
 @pytest.mark.parametrize(

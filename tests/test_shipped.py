@@ -95,7 +95,7 @@ def test_the_recursive_checkpoints_give_the_shipped_answers(root, name, folder, 
     result = mlc_lab.experiments.Result(root / "results/recursive" / folder)
     episodes = result.episodes()[condition][:20]
     path = root / "out_models" / f"{name}.pt"
-    learner = NetworkLearner(build_network(read_checkpoint(path), path))
+    learner = NetworkLearner(build_network(read_checkpoint(path), path, None))
     answers = learner.answer_tasks([episode.task for episode in episodes], 100)
     now = [
         answer.is_right(query.output)
