@@ -57,14 +57,14 @@ def build_parser() -> Parser:
         "lacks (default: refuse)",
     )
     add_device(parser)
-    add = parser.add_argument_group("studies on fixed splits").add_argument
     add(
         "--data",
         type=_path,
         metavar="DIR",
         help="a folder with scan/ (the MCD splits) or cogs/ (default: none, which leaves those "
-        "splits out)",
+        "splits out); for open_ended, the participants' answers",
     )
+    add = parser.add_argument_group("studies on fixed splits").add_argument
     add(
         "--splits",
         nargs="+",
@@ -80,12 +80,12 @@ def build_parser() -> Parser:
         help="your own training pairs, in place of the study's splits; needs --test",
     )
     add("--test", type=_path, metavar="FILE", help="your own test pairs; needs --train")
-    add = parser.add_argument_group("the transfer study").add_argument
+    add = parser.add_argument_group("studies that fine-tune").add_argument
     add(
         "--init-from",
         metavar="CHECKPOINT",
-        help="the file or registered model to fine-tune (default: the study's; transformer in the "
-        "one built in)",
+        help="the file or registered model to fine-tune (default: the study's; transformer for "
+        "transfer, and transformer_human for open_ended)",
     )
     return parser
 
@@ -131,9 +131,20 @@ def _run(args: argparse.Namespace, command: Sequence[str]) -> None:
         overwrite=args.overwrite,
         command=command,
     )
-    header = ("split", "metric", "arm", "mean", "sd", "lead (95%)", "published", "steps", "CPU s")
+    header: tuple[str, ...] = (
+        "split",
+        "metric",
+        "arm",
+        "mean",
+        "sd",
+        "lead (95%)",
+        "detectable",
+        "published",
+    )
+    header += ("steps", "CPU s")
     print_table(header, list(map(_cells, headlines)), text_columns=3)
     print(f"\nOver {headlines[0].seeds} seed(s). A lead is over the baseline arm, seed by seed.")
+    print("A true lead of the detectable size would show in four of five such studies.")
     for note in notes:
         print(textwrap.fill(note, 100))
     print(f"Wrote runs.csv, summary.csv and figures to {args.out_dir}")
@@ -148,7 +159,8 @@ def _cells(mean: Mean) -> list[str]:
         lead += f" ({number(mean.lead_ci_low, '+')} to {number(mean.lead_ci_high, '+')})"
     return [
         *(mean.split, mean.metric, mean.arm, number(mean.mean), number(mean.sd), lead),
-        *(number(mean.published), str(mean.steps), f"{mean.cpu_seconds:.0f}"),
+        *(number(mean.detectable_lead), number(mean.published)),
+        *(str(mean.steps), f"{mean.cpu_seconds:.0f}"),
     ]
 
 

@@ -22,6 +22,7 @@ from mlc_lab.grammar.grammars import Grammar
 from mlc_lab.learners.protocol import CAPPED, Answer
 from mlc_lab.models import decoding, registry
 from mlc_lab.models.checkpoints import read_checkpoint
+from mlc_lab.models.contract import check_contract
 from mlc_lab.studies.splits import kernels, measuring, neighbours
 from mlc_lab.studies.splits.neighbours import MAMLConfig, Neighbours
 from mlc_lab.studies.splits.recombination import recombine
@@ -68,9 +69,61 @@ def chances(network, pairs=TOY):
     return decoding.chances_of(network, [Task((), inputs)], outputs)
 
 
-@pytest.mark.parametrize("name", ["mlc_lstm", "mlc_transformer"])
-def test_the_meta_gradient_agrees_with_finite_differences(name):
-    network, rate = tiny(name).double(), 0.5
+CONKLIN_LSTM = {
+    **{"memory": False, "additional_context": False, "decoder_layers": 1, "start_mark": True},
+    **{"directions": "concatenated", "decoder_start": "final_states", "attention": "additive"},
+    **{"input_feeding": True, "variational_dropout": True, "orthogonal_weights": True},
+}
+TRANSFORMER_SETTINGS = {
+    **{"norm_first": True, "decoder_positions": False},
+    **{"small_embeddings": True, "tied_readout": True},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        *(("mlc_lstm", {key: CONKLIN_LSTM[key]}) for key in list(CONKLIN_LSTM)[2:]),
+        ("mlc_lstm", CONKLIN_LSTM | {"decoder_layers": 2}),
+        *(("mlc_transformer", {key: value}) for key, value in TRANSFORMER_SETTINGS.items()),
+    ],
+    ids=str,
+)
+def test_each_of_the_papers_settings_changes_the_network_and_keeps_its_contract(name, changes):
+    network, usual = tiny(name, **changes, dropout=0.3), tiny(name, dropout=0.3)
+    prefixes, _ = network.target.teacher_forcing([pair.output for pair in TOY])
+    task = Episode(tuple(TOY), tuple(TOY)).task
+
+    def logits(network):
+        torch.manual_seed(1)
+        return network(network.make_batch([task]), prefixes)
+
+    assert not torch.allclose(logits(network), logits(usual))
+    assert changes.keys() <= network.config.model_dump().keys()
+    assert changes.keys() - usual.config.model_dump().keys()
+    check_contract(network, [Episode(tuple(TOY), tuple(TOY))] * 2)
+    encoded, state = network.encode(network.make_batch([task])), None
+    for step in range(2):
+        scores, state = network.continue_decoding(encoded, prefixes[:, : step + 1], state)
+        torch.testing.assert_close(scores, logits(network)[:, step])
+
+
+def test_a_rate_per_pair_is_that_of_a_loss_summed_over_tokens():
+    network, episodes = tiny(), as_episodes(TOY)
+
+    def loss(rate, **unit):
+        objective = MetaLoss(supervised(network), lambda p, _: p, rate, seed=0, **unit)
+        return objective.loss(network, objective.prepare(episodes, Turn())).item()
+
+    # The four outputs have ten symbols, with their end marks.
+    assert loss(0.2, per_pair=True) == pytest.approx(loss(0.5)) != pytest.approx(loss(0.2))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"), [("mlc_lstm", {}), ("mlc_lstm", CONKLIN_LSTM), ("mlc_transformer", {})]
+)
+def test_the_meta_gradient_agrees_with_finite_differences(name, changes):
+    network, rate = tiny(name, **changes).double(), 0.5
     plain, weights = supervised(network), list(network.parameters())
     objective = MetaLoss(plain, lambda p, _: TOY[TOY.index(p) + 2], rate, seed=0)
     batches = objective.prepare(as_episodes(TOY[:2]), Turn())

@@ -2,16 +2,19 @@ import csv
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from mlc_lab.scripts.study import main as study
+from scipy import stats
 
 from mlc_lab.evidence.tables import read_csv
+from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.studies import folder, training, transfer
 from mlc_lab.studies.kinds import built_in, read_study
-from mlc_lab.studies.splits import kernels
+from mlc_lab.studies.splits import kernels, measuring
 from mlc_lab.studies.splits.figures import splits_figure
 from mlc_lab.studies.study import Job, Measurement, Outcome, Request, StudyConfig
-from mlc_lab.studies.summary import summarise
+from mlc_lab.studies.summary import detectable_lead, summarise
 from mlc_lab.training.trainer import Trainer
 
 TRAIN = {"epochs": 2, "episodes_per_epoch": 4, "batch_size": 2, "sort_by_length": False}
@@ -25,6 +28,8 @@ CONFIG = {
     "baseline": "plain",
 }
 OWN = ["--train", "train.csv", "--test", "test.csv"]
+DEV = {"dev_share": 0.5}
+TUNED = {"grid": {"train.learning_rate": [1e-9, 0.03, 1e30]}}
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +81,27 @@ def test_a_killed_study_goes_on_and_ends_as_an_unbroken_one(monkeypatch, capsys,
     Path("test.csv").write_text("a a,A A\n")
     assert "data_sha256" in refusal(study, *arguments(), *OWN)
     assert values("out") == values("whole")
+
+
+def test_a_grid_is_chosen_on_the_dev_set_by_other_seeds_and_only_once(monkeypatch):
+    scored, chances = [], measuring.chances
+    monkeypatch.setattr(measuring, "chances", lambda *x: scored.append({*x[1]}) or chances(*x))
+    longer = {"train": {"optimizer": "adam", "warmup_episodes": 0, "episodes_per_epoch": 10}}
+    flags = [*arguments(arms={"plain": TUNED | longer}, **DEV), *OWN]
+    study(flags)
+    tuning = values("out", "tuning.csv")
+    assert [row["chosen"] for row in tuning] == ["0", "1", "0"]
+    assert float(tuning[1]["dev_pass@1"]) > float(tuning[0]["dev_pass@1"])
+    trained = read_checkpoint(Path("out/runs/own/plain/seed_0/net.pt")).training
+    assert trained["train_config"]["learning_rate"] == 0.03
+    assert {run.name for run in Path("out/runs/own/plain").glob("tuning_*/seed_*")} == {"seed_100"}
+    *trials, test, _, dev = scored
+    assert trials
+    assert all(trial == dev for trial in trials)
+    assert (len(dev), len(test), dev & test) == (3, 3, set())
+    monkeypatch.setattr(training.loop, "train", None)
+    study(flags)
+    assert values("out", "tuning.csv") == tuning
 
 
 def test_only_runs_that_differ_are_removed_and_finished_ones_only_by_overwrite():
@@ -169,6 +195,21 @@ def test_the_summary_pairs_arms_by_seed():
     base, new = summarise(outcomes, StudyConfig(kind="any", arms=scores, baseline="base"))
     assert (base.mean, base.sd, base.ci_high, base.lead) == (0.5, 0.4, 1.4937, None)
     assert (new.lead, new.lead_ci_low, new.lead_ci_high) == (0.1, 0.1, 0.1)
+    config = StudyConfig(kind="any", arms=scores, baseline="base", baselines={"base": "new"})
+    assert [(m.baseline, m.lead) for m in summarise(outcomes, config)] == [
+        ("new", -0.1),
+        ("base", 0.1),
+    ]
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 5])
+def test_a_detectable_lead_shows_in_four_of_five_studies(seeds):
+    leads = np.arange(seeds) / 10
+    drawn = np.random.default_rng(0).normal(
+        detectable_lead(leads), leads.std(ddof=1), (20_000, seeds)
+    )
+    low = stats.ttest_1samp(drawn, 0, axis=1).confidence_interval().low
+    assert (low > 0).mean() == pytest.approx(0.8, abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -197,6 +238,12 @@ def test_the_summary_pairs_arms_by_seed():
         ({"arms": {"plain": {"maml": {"inner_rate": 1}}}}, OWN, "does not use"),
         ({"arms": {"plain": {"models": {"mlc_transformer": {}}}}}, OWN, "not for its model_name"),
         ({"arms": {"plain": {"models": {"mlc_lsmt": {}}}}}, OWN, "Did you mean 'mlc_lstm'"),
+        ({"baselines": {"meta": "plan"}}, [], "Did you mean 'plain'"),
+        ({"arms": {"plain": {"grid": {"train.epochs": [1]}}}}, OWN, "no dev set"),
+        ({"arms": {"plain": {"grid": {"train.epochs": []}}}, **DEV}, OWN, "at least 1 item"),
+        ({"arms": {"plain": {"grid": {"train.epoch": [1]}}}, **DEV}, OWN, "mean 'epochs'"),
+        ({"arms": {"plain": {"grid": {"maml.inner_rate": [1]}}}, **DEV}, OWN, "does not use"),
+        ({"arms": {"plain": TUNED}, "tuning_seeds": [0], **DEV}, OWN, "flatters"),
         ({}, ["--arms", "plan"], "Did you mean 'plain'"),
         ({}, ["--splits", "mcd1"], "scan/tasks_train_mcd1.txt"),
         ({}, ["--splits", "mdc1"], "Did you mean 'mcd1'"),

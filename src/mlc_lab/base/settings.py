@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, suggest
@@ -19,6 +19,11 @@ class Settings(BaseModel):
 
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+def unrecorded_default(default: Any, **limits: Any) -> Any:
+    """A key that records leave out at its default, so that runs begun without it can go on."""
+    return Field(default=default, exclude_if=lambda value: value == default, **limits)
 
 
 def find_config(name: str | Path) -> Path:

@@ -43,11 +43,25 @@ class FixedSplit:
     train: Sequence[Example]
     test: Sequence[Item]
     held_out: Sequence[Example] = ()
-    """For choosing settings: a dev file, or pairs taken out of the training set."""
+    """Pairs taken out of the training set, or a dev file until `cutting_dev` takes that."""
     lines: Mapping[Path, Mapping[int, Item]] = field(
         default_factory=dict, compare=False, repr=False
     )
     """What was read from each file, so that a message can say where a pair stands."""
+
+    dev: Sequence[Example] = ()
+    """For choosing settings: pairs like the test items, and none of them."""
+
+    def cutting_dev(self, share: float) -> "FixedSplit":
+        """A split that comes with a dev file has that as its dev set, and keeps its test items."""
+        if self.held_out:
+            return replace(self, held_out=(), dev=self.held_out)
+        inputs = sorted({item.pair.input for item in self.test})
+        if len(inputs) < 2:
+            raise UserError("One test input cannot give a dev set. Give more, or drop dev_share.")
+        cut = {*stream(0, "dev").sample(inputs, max(1, round(share * len(inputs))))}
+        dev = [item.pair for item in self.test if item.pair.input in cut]
+        return replace(self, dev=dev, test=[i for i in self.test if i.pair.input not in cut])
 
     def holding_out(self, count: int) -> "FixedSplit":
         """Never a pair that is repeated or has a rare word, since a split may hinge on those."""
@@ -71,7 +85,7 @@ class FixedSplit:
 
     @cached_property
     def pairs(self) -> list[Example]:
-        return [*self.train, *self.held_out, *(item.pair for item in self.test)]
+        return [*self.train, *self.held_out, *self.dev, *(item.pair for item in self.test)]
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -80,7 +94,8 @@ class FixedSplit:
 
     @cached_property
     def sha256(self) -> str:
-        parts = (self.train, self.held_out, [(*item.pair, item.case) for item in self.test])
+        tested = [(*item.pair, item.case) for item in self.test]
+        parts = (self.train, self.held_out, tested, *filter(None, [self.dev]))
         return hashlib.sha256(repr([list(map(tuple, part)) for part in parts]).encode()).hexdigest()
 
     @cached_property
@@ -127,9 +142,10 @@ class FixedSplit:
         names = sorted(unseen[0]) + sorted(unseen[1])
         shown = f" ({' '.join(names[:8])}{' …' * (len(names) > 8)})" * bool(names)
         inputs = {pair.input for pair in trained}
+        dev = f", {len(self.dev)} in the dev set" if self.dev else ""
         return (
-            f"{self.name}: {len(self.train)} training pairs, {len(self.held_out)} held out and "
-            f"{len(tested)} test items. Test items that also stand in training: "
+            f"{self.name}: {len(self.train)} training pairs, {len(self.held_out)} held out{dev} "
+            f"and {len(tested)} test items. Test items that also stand in training: "
             f"{sum(pair in trained for pair in tested)}, and with another output there: "
             f"{sum(pair.input in inputs and pair not in trained for pair in tested)}. Test tokens "
             f"never seen in training: {len(names)}{shown}, in {affected} items."

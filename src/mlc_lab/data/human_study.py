@@ -7,6 +7,7 @@ from random import Random
 from typing import Literal, NamedTuple
 
 from mlc_lab.base.errors import UserError
+from mlc_lab.base.randomness import stream
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.grammar.examples import Example, Words
@@ -96,3 +97,12 @@ def draw_naming(
         dict(zip(words, rng.sample(vocabulary.words, len(words)), strict=True)),
         dict(zip(colours, rng.sample(vocabulary.colours, len(colours)), strict=True)),
     )
+
+
+def few_shot_namings(vocabulary: Vocabulary, count: int, seed: int) -> list[Naming]:
+    study = few_shot_episode()
+    placeholders = sorted(study.words()), [*sorted(study.colours()), UNUSED_COLOUR]
+    return [
+        draw_naming(*placeholders, vocabulary, stream(seed, "human", "few_shot", index))
+        for index in range(count)
+    ]

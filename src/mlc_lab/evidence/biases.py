@@ -69,8 +69,15 @@ def run_bias_probes(
             shows_bias(probe.bias, episode.support, episode.queries[0].input, answer)
             for episode, answer in ask(episodes)
         ]
+    marks = open_ended_marks(ask, vocabulary, namings, seed)
+    return shown | {(OPEN_ENDED_TASK, bias): own for bias, own in marks.items()}
+
+
+def open_ended_marks(
+    ask: Asker, vocabulary: Vocabulary, namings: int, seed: int
+) -> dict[str, list[bool]]:
     respondents = list(map(open_ended_biases, _answer_freely(ask, vocabulary, namings, seed)))
-    return shown | {(OPEN_ENDED_TASK, b): [r[b] for r in respondents] for b in OPEN_ENDED_BIASES}
+    return {bias: [shown[bias] for shown in respondents] for bias in OPEN_ENDED_BIASES}
 
 
 def _named(name: str, probe: BiasProbe, vocabulary: Vocabulary, seed: int, index: int) -> Episode:

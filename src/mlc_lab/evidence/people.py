@@ -38,6 +38,8 @@ class People:
     answers: Mapping[Example, int]
     """In the few-shot task: how many people gave each output to each input."""
     biases: Mapping[tuple[str, str], Sequence[bool]]
+    open_ended: Sequence[Episode] = ()
+    """Each person's answers, as the queries."""
 
     @staticmethod
     def read(folder: Path) -> "People":
@@ -71,7 +73,7 @@ class People:
         }
         each = [open_ended_biases(episode.queries) for episode in free]
         biases |= {(OPEN_ENDED_TASK, bias): [r[bias] for r in each] for bias in OPEN_ENDED_BIASES}
-        return People(answers, biases)
+        return People(answers, biases, free)
 
     def accuracy_by_item(self) -> list[float]:
         asked = Counter[Words]()
@@ -101,13 +103,19 @@ class People:
         `chances` holds, for each naming and each of `answers`, the chance of each symbol.
         """
         counts = [n for pair, n in self.answers.items() for _ in range(len(pair.output) + 1)]
-        table = np.array([[p for answer in naming for p in answer] for naming in chances])
+        flat = [p for naming in chances for answer in naming for p in answer]
+        return fit_lapse(flat, [count / len(chances) for count in counts] * len(chances))
 
-        def log_likelihood(lapse: float) -> float:
-            return float((np.log((1 - lapse) * table + lapse / SYMBOLS) @ counts).mean())
 
-        lapse = max((step / 1000 for step in range(1, 1001)), key=log_likelihood)
-        return lapse, log_likelihood(lapse)
+def fit_lapse(chances: Sequence[float], weights: Sequence[float]) -> tuple[float, float]:
+    """The best lapse rate for symbols of these chances, and their weighted log-likelihood."""
+    own, counts = np.array(chances), np.array(weights)
+
+    def log_likelihood(lapse: float) -> float:
+        return float(np.log((1 - lapse) * own + lapse / SYMBOLS) @ counts)
+
+    lapse = max((step / 1000 for step in range(1, 1001)), key=log_likelihood)
+    return lapse, log_likelihood(lapse)
 
 
 def chances_from_one_answer(answer: Answer, output: Words) -> list[float]:

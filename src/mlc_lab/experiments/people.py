@@ -11,15 +11,13 @@ from typing import Unpack
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import IncompleteError, UserError
-from mlc_lab.base.randomness import stream
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.human_study import (
     BIAS_PROBES,
     OPEN_ENDED,
-    UNUSED_COLOUR,
     Naming,
-    draw_naming,
     few_shot_episode,
+    few_shot_namings,
 )
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.evidence.answering import as_shown_to, score_in_turn
@@ -59,13 +57,7 @@ def human(
     run, study = Run(models, out_dir, **options), few_shot_episode()
     if PEOPLE in (entrant.label for entrant in run.entrants):
         raise UserError(f"The label {PEOPLE!r} is kept for the participants. Choose another.")
-    placeholders = sorted(study.words()), [*sorted(study.colours()), UNUSED_COLOUR]
-    names = [
-        draw_naming(
-            *placeholders, run.names.vocabulary, stream(run.seed, EXPERIMENT, "few_shot", index)
-        )
-        for index in range(namings)
-    ]
+    names = few_shot_namings(run.names.vocabulary, namings, run.seed)
     episodes = [
         replace(study.rename(*n), id=f"naming_{i:04}") for i, n in enumerate(names, start=1)
     ]

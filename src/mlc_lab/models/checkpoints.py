@@ -16,6 +16,7 @@ from mlc_lab.models.architecture import Architecture
 from mlc_lab.models.sizes import build_within_limits
 
 FORMAT_VERSION = 1
+_HUMAN_LIKE = ("algebraic_noise", "algebraic+biases")
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ class Checkpoint:
             "training (free steps)": any(recipe.get("free_steps") for recipe in recipes),
             f"it keeps the best of up to {readings} readings, judged on the support": readings > 1,
             **{f"trained with the objective {name}": bool(name) for name in objectives},
+            "trained on targets with people's slips or biases": any(
+                run.get("dataset_config", {}).get("condition") in _HUMAN_LIKE for run in runs
+            ),
             "tuned by reinforcement learning": any(recipe.get("grpo") for recipe in recipes),
             "its support never sees the query, unlike the published model's": (
                 self.model_config.get("support_sees_query") is False

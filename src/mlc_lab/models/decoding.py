@@ -66,6 +66,12 @@ def sample_groups(
     ]
 
 
+@torch.no_grad()
+def sample(network: Architecture, batch: Any, count: int, cap: int) -> Decoded:
+    """One sample at temperature 1 for each of the batch's `count` queries."""
+    return _sample(network, network.encode(batch), count, cap)
+
+
 def _sample(network: Architecture, encoded: Any, count: int, cap: int) -> Decoded:
     target = network.target
     emitted = torch.full((count, 1), target.start, device=network.device)

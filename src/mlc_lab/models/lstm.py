@@ -1,4 +1,4 @@
-"""The LSTM with an episodic memory of Lake (2019)."""
+"""The LSTM with an episodic memory of Lake (2019), and by its settings that of Conklin et al."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -6,35 +6,27 @@ from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
 from mlc_lab.data.episodes import Task
 from mlc_lab.data.vocabulary import Vocabulary
-from mlc_lab.models.architecture import Architecture, ModelConfig
+from mlc_lab.models.architecture import Architecture
 from mlc_lab.models.attention import Attend, HookPoint, additive_mask
 from mlc_lab.models.devices import keep_recurrent_layers_unmixed, on_cpu, send
+from mlc_lab.models.lstm_layers import (
+    AdditiveAttend,
+    Bucket,
+    LSTMConfig,
+    Reader,
+    SequenceDropout,
+    start_orthogonal,
+)
 from mlc_lab.models.packing import Packing
 from mlc_lab.models.sites import Layout, Site, attention_sites
 from mlc_lab.models.symbols import padded, round_up
 
 _NO_PAIR = -1
-
-
-class LSTMConfig(ModelConfig):
-    width: int = Field(default=128, ge=1)
-    layers: int = Field(default=1, ge=1)
-    dropout: float = Field(default=0.5, ge=0, lt=1)
-    memory: bool = True
-    decoder_attention: bool = True
-
-
-class Bucket(NamedTuple):
-    """Sequences of similar length."""
-
-    tokens: Int[Tensor, "sequence token"]
-    lengths: Int[Tensor, " sequence"]
 
 
 class LSTMBatch(NamedTuple):
@@ -52,48 +44,9 @@ class LSTMBatch(NamedTuple):
 class Contexts(NamedTuple):
     steps: Float[Tensor, "query token width"]
     present: Bool[Tensor, "query token"]
-
-
-class Reader(nn.Module):
-    """A bidirectional LSTM whose directions are summed.
-
-    It reverses padded sequences itself, as `PackedSequence` bypasses the CPU's fast kernel.
-    """
-
-    def __init__(self, symbols: int, config: LSTMConfig) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(symbols, config.width)
-        self.dropout = nn.Dropout(config.dropout)
-        width = config.width
-        self.forwards, self.backwards = (
-            nn.ModuleList(
-                nn.LSTM(2 * width if layer else width, width, batch_first=True)
-                for layer in range(config.layers)
-            )
-            for _ in range(2)
-        )
-
-    def forward(
-        self, bucket: Bucket
-    ) -> tuple[Float[Tensor, "sequence token width"], Float[Tensor, "sequence width"]]:
-        """The state at each step, and the final state."""
-        tokens, lengths = bucket
-        sequence = torch.arange(len(tokens), device=tokens.device)
-        position = torch.arange(tokens.shape[1], device=tokens.device)
-        mirrored = (lengths[:, None] - 1 - position) % tokens.shape[1]
-
-        def reverse(states: Tensor) -> Tensor:
-            return states.gather(1, mirrored[:, :, None].expand_as(states))
-
-        directions = [self.embedding(tokens)]
-        for forwards, backwards in zip(self.forwards, self.backwards, strict=True):
-            x = self.dropout(torch.cat(directions, dim=-1))
-            directions = [forwards(x)[0], reverse(backwards(reverse(x))[0])]
-        rightward, leftward = directions
-        return rightward + leftward, rightward[sequence, lengths - 1] + leftward[:, 0]
-
-    def final_states(self, buckets: Sequence[Bucket]) -> Float[Tensor, "sequence width"]:
-        return torch.cat([self(bucket)[1] for bucket in buckets])
+    keys: Float[Tensor, "query token key"]
+    start: Float[Tensor, "query width"]
+    """The decoder's first state."""
 
 
 class MemoryLSTM(Architecture):
@@ -112,16 +65,22 @@ class MemoryLSTM(Architecture):
             self.mix = nn.Linear(2 * width, width)
         self.contexts = HookPoint()
         self.target_embedding = nn.Embedding(self.target.size, width)
-        self.dropout = nn.Dropout(config.dropout)
-        between_layers = config.dropout if config.layers > 1 else 0.0
-        self.decoder = nn.LSTM(
-            width, width, config.layers, batch_first=True, dropout=between_layers
-        )
+        self.dropout = SequenceDropout(config)
+        layers = self._decoder_layers = config.decoder_layers or config.layers
+        if config.input_feeding:
+            self.cells = nn.ModuleList(
+                nn.LSTMCell(width if layer else 2 * width, width) for layer in range(layers)
+            )
+        else:
+            between_layers = config.dropout if layers > 1 else 0.0
+            self.decoder = nn.LSTM(width, width, layers, batch_first=True, dropout=between_layers)
         self.decoder_states = HookPoint()
         if config.decoder_attention:
-            self.look_back = Attend()
+            self.look_back = AdditiveAttend(width) if config.attention == "additive" else Attend()
             self.emit = nn.Linear(2 * width, width)
         self.readout = nn.Linear(width, self.target.size)
+        if config.orthogonal_weights:
+            start_orthogonal(self)
         keep_recurrent_layers_unmixed(self)
 
     def make_batch(self, tasks: Sequence[Task]) -> LSTMBatch:
@@ -131,7 +90,8 @@ class MemoryLSTM(Architecture):
             tail = [source.end]
             if self.config.additional_context:
                 tail = [source.start, *source.support(task.support)]
-            sources += [(*source.ids(query), *tail) for query in task.queries]
+            head = [source.start] * self.config.start_mark
+            sources += [(*head, *source.ids(query), *tail) for query in task.queries]
         pairs = [pair for task in tasks for pair in task.support]
         inputs, keys = self._buckets([(*source.ids(p.input), source.end) for p in pairs])
         outputs, values = self._buckets([(*target.ids(p.output), target.end) for p in pairs])
@@ -154,7 +114,7 @@ class MemoryLSTM(Architecture):
 
     def encode(self, batch: LSTMBatch) -> Contexts:
         longest = batch.sources[-1].tokens.shape[1]
-        states = [self.input_reader(bucket)[0] for bucket in batch.sources]
+        states, finals = zip(*map(self.input_reader, batch.sources), strict=True)
         steps = torch.cat([functional.pad(s, (0, 0, 0, longest - s.shape[1])) for s in states])
         steps = self.reader_states(steps.index_select(0, batch.source_of_query))
         lengths = torch.cat([on_cpu(bucket.lengths) for bucket in batch.sources])
@@ -165,7 +125,14 @@ class MemoryLSTM(Architecture):
             cues = packing.pack(steps, fill=0)
             recalled = self._recall(cues, batch)
             steps = packing.unpack(self.mix(torch.cat([cues, recalled], dim=-1)).tanh())
-        return Contexts(self.contexts(steps), present)
+        steps = self.contexts(steps)
+        if self.config.decoder_start == "final_states":
+            start = torch.cat(finals).index_select(0, batch.source_of_query)
+        else:
+            start = steps[torch.arange(len(steps), device=steps.device), present.sum(1) - 1]
+        is_additive = self.config.attention == "additive"
+        keys = self.get_submodule("look_back.key")(steps) if is_additive else steps
+        return Contexts(steps, present, keys, start)
 
     def next_token_logits(
         self, encoded: Contexts, prefixes: Int[Tensor, "query step"]
@@ -179,22 +146,47 @@ class MemoryLSTM(Architecture):
         return logits[:, 0], state
 
     def _decode(self, encoded: Contexts, tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
-        contexts, present = encoded
         embedded = self.dropout(self.target_embedding(tokens))
-        if state is None:
-            last = contexts[torch.arange(len(contexts), device=contexts.device), present.sum(1) - 1]
-            state = (last.to(embedded.dtype).expand(self.config.layers, -1, -1).contiguous(),) * 2
-        states, state = self.decoder(embedded, state)
-        states = self.decoder_states(states)
-        if self.config.decoder_attention:
-            seen = contexts.to(states.dtype)[:, None]
-            mask = additive_mask(present[:, None, None])
-            attended = self.look_back(states[:, None], seen, seen, mask)[:, 0]
-            states = self.emit(torch.cat([states, attended], dim=-1)).tanh()
+        start = encoded.start.to(embedded.dtype)
+        mask = additive_mask(encoded.present[:, None, None])
+        if self.config.input_feeding:
+            state = state or ([(start, start)] * self._decoder_layers, torch.zeros_like(start))
+            states, state = self._feed(encoded, mask, embedded, *state)
+        else:
+            state = state or (start.expand(self._decoder_layers, -1, -1).contiguous(),) * 2
+            states, state = self.decoder(embedded, state)
+            states = self._attend(encoded, mask, self.decoder_states(states))
         return self.readout(states), state
 
+    def _attend(self, encoded: Contexts, mask: Tensor, states: Tensor) -> Tensor:
+        if not self.config.decoder_attention:
+            return states
+        keys, seen = (part.to(states.dtype)[:, None] for part in (encoded.keys, encoded.steps))
+        attended = self.look_back(states[:, None], keys, seen, mask)[:, 0]
+        emitted: Tensor = self.emit(torch.cat([states, attended], dim=-1)).tanh()
+        return emitted
+
+    def _feed(
+        self, encoded: Contexts, mask: Tensor, embedded: Tensor, layers: Any, fed: Tensor
+    ) -> tuple[Tensor, Any]:
+        """Step by step, since each step reads what the one before attended to (Luong et al.)."""
+        layers, emitted = list(layers), []
+        kept = [self.dropout(torch.ones_like(embedded)).unbind(1) for _ in layers]
+        recurrent = [torch.ones_like(fed) for _ in layers]
+        if self.config.variational_dropout:
+            recurrent = [self.dropout(ones[:, None])[:, 0] for ones in recurrent]
+        for step, token in enumerate(embedded.unbind(1)):
+            for index, cell in enumerate(self.cells):
+                below = (layers[index - 1][0] if index else fed) * kept[index][step]
+                x = below if index else torch.cat([token, below], dim=-1)
+                state, memory = layers[index]
+                layers[index] = cell(x, (state * recurrent[index], memory))
+            fed = self._attend(encoded, mask, layers[-1][0][:, None])[:, 0]
+            emitted.append(fed)
+        return torch.stack(emitted, dim=1), (layers, fed)
+
     def sites(self) -> dict[str, Site]:
-        source: Layout = ("query", "mark")
+        source: Layout = ("mark",) * self.config.start_mark + ("query", "mark")
         source += ("support",) if self.config.additional_context else ()
         sites = {"encoder.states": Site(self.reader_states, source)}
         if self.config.memory:
@@ -202,6 +194,8 @@ class MemoryLSTM(Architecture):
             sites["memory.values"] = Site(self.stored_values, ("pairs",))
             sites |= attention_sites("memory", self.recall, source, ("pairs",))
         sites["encoder.contexts"] = Site(self.contexts, source)
+        if self.config.input_feeding:  # Its decoder's points are passed once for each step.
+            return sites
         sites["decoder.states"] = Site(self.decoder_states, ("answer",))
         if self.config.decoder_attention:
             sites |= attention_sites("decoder.cross", self.look_back, ("answer",), source)

@@ -1,6 +1,6 @@
 """The MLC Transformer of Lake & Baroni (2023): a standard post-norm encoder-decoder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -8,6 +8,8 @@ from jaxtyping import Float, Int
 from pydantic import Field
 from torch import Tensor, nn
 
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.settings import unrecorded_default
 from mlc_lab.data.episodes import Task
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.models import planting
@@ -35,6 +37,13 @@ class TransformerConfig(ModelConfig):
     dropout: float = Field(default=0.1, ge=0, lt=1)
     support_sees_query: bool = True
     """True is the published way. False lets answering, too, encode a support only once."""
+
+    # Where the Transformers of Conklin et al. (2021) and Csordás et al. (2021) differ.
+    norm_first: bool = unrecorded_default(False)
+    decoder_positions: bool = unrecorded_default(True)
+    small_embeddings: bool = unrecorded_default(False)
+    """Tokens and positions both start at 1 / √width of their usual size."""
+    tied_readout: bool = unrecorded_default(False)
 
     def model_post_init(self, context: object) -> None:
         if self.width % self.heads:
@@ -70,6 +79,7 @@ class Layer(nn.Module):
         self.feedforward_norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
         self.residual = HookPoint()
+        self._norm_first = config.norm_first
 
     def forward(
         self,
@@ -78,13 +88,23 @@ class Layer(nn.Module):
         memory: KeysValues | None = None,
         memory_mask: Float[Tensor, "row 1 token seen"] | None = None,
     ) -> Float[Tensor, "row token width"]:
-        drop = self.dropout
-        x = self.attention_norm(x + drop(self.attention(x, self.attention.project(x), mask)))
+        def add(x: Tensor, norm: nn.Module, change: Callable[[Tensor], Tensor]) -> Tensor:
+            drop = self.dropout
+            added: Tensor = (
+                x + drop(change(norm(x))) if self._norm_first else norm(x + drop(change(x)))
+            )
+            return added
+
+        attention = self.attention
+        x = add(x, self.attention_norm, lambda x: attention(x, attention.project(x), mask))
         if memory is not None:
-            x = self.cross_norm(x + drop(self.cross_attention(x, memory, memory_mask)))
-        x = self.feedforward_norm(x + drop(self.contract(drop(self.activation(self.expand(x))))))
-        x = self.residual(x)
+            x = add(x, self.cross_norm, lambda x: self.cross_attention(x, memory, memory_mask))
+        x = self.residual(add(x, self.feedforward_norm, self._feedforward))
         return x
+
+    def _feedforward(self, x: Tensor) -> Tensor:
+        contracted: Tensor = self.contract(self.dropout(self.activation(self.expand(x))))
+        return contracted
 
 
 class Transformer(Architecture):
@@ -107,6 +127,11 @@ class Transformer(Architecture):
         self.decoder_norm = nn.LayerNorm(config.width)
         self.readout = nn.Linear(config.width, self.target.size)
         self._initialise_as_torch_does()
+        self._scale = config.width**-0.5 if config.small_embeddings else 1.0
+        for embedding in (self.source_embedding, self.target_embedding):
+            embedding.weight.data *= self._scale
+        if config.tied_readout:
+            self.readout.weight = self.target_embedding.weight
 
     def make_batch(self, tasks: Sequence[Task]) -> Sources:
         if self.config.support_sees_query:
@@ -149,13 +174,22 @@ class Transformer(Architecture):
         owners = packing.remaining(encoded.sources.owners)[:, None]
         own_source = additive_mask(((owners == SUPPORT_OWNER) | (owners == query))[:, None])
         tokens = packing.pack(prefixes, self.target.pad)
-        x = self._embed(self.target_embedding, tokens, packing.step, prefixes.shape[1])
+        if self.config.decoder_positions:
+            x = self._embed(self.target_embedding, tokens, packing.step, prefixes.shape[1])
+        else:
+            x = self.dropout(self.target_embedding(tokens))
         x = self.embedded_target(x)
         for layer, memory in zip(self.decoder, encoded.per_layer, strict=True):
             x = layer(x, own_past, KeysValues(*map(packing.remaining, memory)), own_source)
         return packing.unpack(self.readout(self.decoder_norm(x)))
 
     def plant_heads(self, *, carry_tokens: bool) -> bool:
+        config = self.config
+        if config.norm_first or config.small_embeddings or not config.decoder_positions:
+            raise UserError(
+                "Planted heads are laid out for the published norms, embeddings and positions. "
+                'Set "plant_heads": false in the training config, or use train_config_plain.json.'
+            )
         encoder = self._encoder_layers
         planting.plant(
             embeddings=(self.source_embedding, self.target_embedding),
@@ -196,7 +230,7 @@ class Transformer(Architecture):
         self, embedding: nn.Embedding, tokens: Tensor, positions: Tensor, length: int
     ) -> Tensor:
         table = send(sinusoids(length, self.config.width).to(embedding.weight.dtype), tokens.device)
-        embedded: Tensor = self.dropout(embedding(tokens) + table[positions])
+        embedded: Tensor = self.dropout(embedding(tokens) + (self._scale * table)[positions])
         return embedded
 
     def _sources(self, tasks: Sequence[Task], support_start: int | None) -> Sources:

@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,17 @@ def publish(folder: Path, record: Mapping[str, Any], files: Mapping[str, bytes])
     with _guard(folder):
         files = {_RECORD: _record_text(record, sorted(files)).encode(), **files}
         atomic.write_together({folder / name: content for name, content in files.items()})
+
+
+def finish_runs(runs: Mapping[Path, Callable[[], Outcome]]) -> dict[Path, Outcome]:
+    """First those that no other process has taken, then waiting for the rest."""
+    for waits in (False, True):
+        for run, perform in runs.items():
+            with suppress(Timeout), run_lock(run).acquire(blocking=waits):
+                if not is_finished(run):
+                    run.mkdir(exist_ok=True)
+                    write_outcome(run, perform())
+    return {run: read_outcome(run) for run in runs}
 
 
 def run_lock(run: Path) -> FileLock:

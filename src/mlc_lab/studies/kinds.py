@@ -1,6 +1,7 @@
 """Study configs, built in or a user's, and the kind of study that each describes."""
 
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -14,6 +15,7 @@ _FOLDER = "configs/studies"
 # By name, since they import torch and `--list` should not wait for that.
 _KINDS = {
     "networks": "mlc_lab.studies.ladder.study:NetworksStudy",
+    "open_ended": "mlc_lab.studies.open_ended:OpenEndedStudy",
     "splits": "mlc_lab.studies.splits.study:SplitsStudy",
     "support": "mlc_lab.studies.support.study:SupportStudy",
     "transfer": "mlc_lab.studies.transfer:TransferStudy",
@@ -42,11 +44,13 @@ def read_study(
     smaller = {"published": [], "notes": [], **config.quick} if quick else {}
     values = merged(values, smaller, changes or {})
     config = validate(study.Config, values, source)
-    if config.baseline is not None and config.baseline not in config.arms:
-        raise UserError(
-            f"{source}: 'baseline' is {config.baseline!r}, which is no arm. "
-            f"{suggest(config.baseline, config.arms)}"
-        )
+    named = {"baseline": [config.baseline], "baselines": chain(*config.baselines.items())}
+    for key, arms in named.items():
+        for arm in arms:
+            if arm is not None and arm not in config.arms:
+                raise UserError(
+                    f"{source}: {key!r} has {arm!r}, which is no arm. {suggest(arm, config.arms)}"
+                )
     return study, config
 
 

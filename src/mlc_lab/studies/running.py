@@ -4,12 +4,10 @@ import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from filelock import Timeout
 
 from mlc_lab.base.code_hashes import own_code_hash
 from mlc_lab.base.errors import UserError, suggest
@@ -102,13 +100,10 @@ def _chosen_arms(known: Mapping[str, Any], chosen: Sequence[str]) -> dict[str, A
 
 
 def _run_jobs(study: Study, jobs: Sequence[Job]) -> dict[Job, Outcome]:
-    # First those that no other process has taken, then waiting for the rest.
-    for waits in (False, True):
-        for number, job in enumerate(jobs, start=1):
-            run = study.folder_of(job)
-            with suppress(Timeout), folder.run_lock(run).acquire(blocking=waits):
-                if not folder.is_finished(run):
-                    _log.info("Run %d of %d: %s", number, len(jobs), job)
-                    run.mkdir(exist_ok=True)
-                    folder.write_outcome(run, study.run(job))
-    return {job: folder.read_outcome(study.folder_of(job)) for job in jobs}
+    def run(number: int, job: Job) -> Outcome:
+        _log.info("Run %d of %d: %s", number, len(jobs), job)
+        return study.run(job)
+
+    runs = {study.folder_of(job): partial(run, n, job) for n, job in enumerate(jobs, start=1)}
+    outcomes = folder.finish_runs(runs)
+    return {job: outcomes[study.folder_of(job)] for job in jobs}

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from pydantic import Field, NonNegativeInt
 
-from mlc_lab.base.settings import Settings
+from mlc_lab.base.settings import Settings, unrecorded_default
 
 RUNS = "runs"
 
@@ -30,6 +30,8 @@ class StudyConfig(Settings):
     arms: dict[str, Any] = Field(min_length=1)
     baseline: str | None = None
     """The arm that the others are compared with."""
+    baselines: dict[str, str] = unrecorded_default({})
+    """For single arms, another to be compared with."""
     seeds: list[NonNegativeInt] = Field(default=[0, 1, 2], min_length=1)
     published: list[Published] = Field(default=[])
     notes: list[str] = Field(default=[])
@@ -98,6 +100,9 @@ class Mean(NamedTuple):
     published: float | None
     steps: int
     cpu_seconds: float
+    baseline: str | None = None
+    detectable_lead: float | None = None
+    """The true lead that so many seeds, with this spread, would show four times in five."""
 
 
 class Study(ABC):

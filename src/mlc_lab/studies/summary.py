@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 
-from scipy import stats
+from scipy import optimize, stats
 
 from mlc_lab.studies.study import Job, Mean, Outcome, StudyConfig
 
 _DIGITS = 4
+_POWER = 0.8
 
 
 def run_rows(outcomes: Mapping[Job, Outcome]) -> list[dict[str, object]]:
@@ -31,11 +32,12 @@ def summarise(outcomes: Mapping[Job, Outcome], config: StudyConfig) -> list[Mean
     published = {(p.arm, p.split, p.metric): p.value for p in config.published}
     means = []
     for (split, metric), by_arm in values.items():
-        baseline = {job.seed: v for job, v in by_arm.get(config.baseline or "", {}).items()}
         for arm, by_job in by_arm.items():
+            other = config.baselines.get(arm, config.baseline)
+            baseline = {job.seed: v for job, v in by_arm.get(other or "", {}).items()}
             own = list(by_job.values())
             leads = [v - baseline[job.seed] for job, v in by_job.items() if job.seed in baseline]
-            is_compared = bool(leads) and arm != config.baseline
+            is_compared = bool(leads) and arm != other
             low, high = seed_interval(own)
             lead_low, lead_high = seed_interval(leads) if is_compared else (None, None)
             means.append(
@@ -52,6 +54,8 @@ def summarise(outcomes: Mapping[Job, Outcome], config: StudyConfig) -> list[Mean
                     published=published.get((arm, split, metric)),
                     steps=round(fmean(outcomes[job].steps for job in by_job)),
                     cpu_seconds=round(fmean(outcomes[job].cpu_seconds for job in by_job), 1),
+                    baseline=other if is_compared else None,
+                    detectable_lead=detectable_lead(leads) if is_compared else None,
                 )
             )
     return means
@@ -67,3 +71,17 @@ def seed_interval(values: Sequence[float]) -> tuple[float, float] | tuple[None, 
         return None, None
     reach = float(stats.t.ppf(0.975, len(values) - 1)) * stdev(values) / len(values) ** 0.5
     return round(fmean(values) - reach, _DIGITS), round(fmean(values) + reach, _DIGITS)
+
+
+def detectable_lead(leads: Sequence[float]) -> float | None:
+    """The true lead whose interval would lie above 0 in 80% of studies of this size and spread.
+
+    >>> detectable_lead([-0.1, -0.1, 0, 0.1, 0.1]), detectable_lead([0.5])
+    (0.1682, None)
+    """
+    if len(leads) < 2:
+        return None
+    freedom = len(leads) - 1
+    critical = stats.t.ppf(0.975, freedom)
+    shift = optimize.brentq(lambda s: stats.nct.sf(critical, freedom, s) - _POWER, 0, 20)
+    return round(float(shift * stdev(leads) / len(leads) ** 0.5), _DIGITS)

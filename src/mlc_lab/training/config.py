@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from operator import not_
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeInt, model_validator
 
 from mlc_lab.base import paths
-from mlc_lab.base.settings import Settings
+from mlc_lab.base.settings import Settings, unrecorded_default
 from mlc_lab.data.datasets import BENCHMARK
 from mlc_lab.data.limits import MAX_EPISODES, MAX_TRAINING_BATCH
 
@@ -78,9 +77,10 @@ class TrainConfig(Settings):
 
     grpo: GRPOConfig | None = None
     # Left out of the record at their defaults, so that runs begun without them can be resumed.
+    small_support_share: float = unrecorded_default(0, ge=0, le=1)
     objective: str = Field(default=SUPERVISED, exclude_if=lambda name: name in (SUPERVISED, "grpo"))
-    objective_options: dict[str, JsonValue] = Field(default={}, exclude_if=not_)
-    free_steps: int = Field(default=0, ge=0, le=1000, exclude_if=not_)
+    objective_options: dict[str, JsonValue] = unrecorded_default({})
+    free_steps: int = unrecorded_default(0, ge=0, le=1000)
 
     @model_validator(mode="before")
     @classmethod

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from math import exp
 from random import Random
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,8 @@ from mlc_lab.training.objectives import Objective, Turn
 class Batches(NamedTuple):
     members: Any
     neighbours: Any
+    inner_rate: float
+    """For a loss that is a mean over tokens."""
 
 
 class MetaLoss(Objective):
@@ -36,9 +39,11 @@ class MetaLoss(Objective):
         neighbour: Callable[[Example, Random], Example],
         inner_rate: float,
         seed: int,
+        *,
+        per_pair: bool = False,
     ) -> None:
         self._supervised, self._neighbour = supervised, neighbour
-        self._inner_rate, self._seed = inner_rate, seed
+        self._inner_rate, self._seed, self._per_pair = inner_rate, seed, per_pair
         self.is_second_order = bool(inner_rate)
 
     def prepare(self, episodes: Sequence[Episode], turn: Turn) -> Batches:
@@ -47,7 +52,12 @@ class MetaLoss(Objective):
             replace(episode, queries=tuple(self._neighbour(q, rng) for q in episode.queries))
             for episode in episodes
         ]
-        return Batches(*(self._supervised.prepare(group, turn) for group in (episodes, similar)))
+        return self._batches(episodes, similar, turn)
+
+    def _batches(self, own: Sequence[Episode], near: Sequence[Episode], turn: Turn) -> Batches:
+        members, neighbours = (self._supervised.prepare(group, turn) for group in (own, near))
+        tokens = fmean(len(query.output) + 1 for episode in own for query in episode.queries)
+        return Batches(members, neighbours, self._inner_rate * (tokens if self._per_pair else 1))
 
     def loss(self, network: nn.Module, prepared: Batches) -> Float[Tensor, ""]:
         loss_of = self._supervised.loss
@@ -61,7 +71,7 @@ class MetaLoss(Objective):
                 before, list(weights.values()), create_graph=True, materialize_grads=True
             )
         stepped = {
-            name: weight - self._inner_rate * gradient
+            name: weight - prepared.inner_rate * gradient
             for (name, weight), gradient in zip(weights.items(), gradients, strict=True)
         }
         after = loss_of(lambda *x: functional_call(network, stepped, x), prepared.neighbours)
@@ -88,7 +98,7 @@ class MetaLossOnEpisodes(MetaLoss):
             near = tuple(self._near(query, others, rng) for query in own)
             members.append(replace(episode, queries=own, tags=()))
             neighbours.append(replace(episode, queries=near, tags=()))
-        return Batches(*(self._supervised.prepare(group, turn) for group in (members, neighbours)))
+        return self._batches(members, neighbours, turn)
 
     def _near(self, query: Example, others: Sequence[Example], rng: Random) -> Example:
         distances = [Levenshtein.distance(query.input, other.input) for other in others]

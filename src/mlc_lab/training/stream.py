@@ -70,6 +70,10 @@ class EpisodeStream:
             # A smaller support might lack the pairs that make a designed episode's queries fair.
             stage = FULL_SIZE if episode.designed else stage
             episode = self._cut(episode, stage, source.longest, rng)
+            share = self._config.small_support_share
+            if share and not episode.designed and rng.random() < share:
+                size = rng.randint(0, len(episode.support))
+                episode = replace(episode, support=episode.support[:size])
         if self._config.rename:
             episode = episode.rename(*self._corpus.vocabulary.permutation(rng))
         queries = self._queries(episode, stage, rng)
@@ -112,9 +116,12 @@ class EpisodeStream:
     def _queries(self, episode: Episode, stage: Stage, rng: Random) -> list[Example]:
         if self._condition == "retrieve":
             return list(episode.support)
+        # Only people's own answers come here without a grammar, and they have their biases.
+        is_peoples = self._condition == "algebraic+biases" and not episode.grammar
+        condition = "algebraic" if is_peoples else self._condition
         colours = self._corpus.vocabulary.colours
         queries = [
-            Example(query.input, target_under(self._condition, query, episode, colours, rng))
+            Example(query.input, target_under(condition, query, episode, colours, rng))
             for query in episode.queries
         ]
         if self._config.support_as_queries:

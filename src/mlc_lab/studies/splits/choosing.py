@@ -57,4 +57,6 @@ def _ready(split: FixedSplit, config: SplitsConfig) -> FixedSplit:
         parts = {"train": split.train, "test": split.test, "held_out": split.held_out}
         fewer: dict[str, Any] = {k: rng.sample(v, min(most, len(v))) for k, v in parts.items()}
         split = replace(split, **fewer)
+    if config.dev_share:
+        split = split.cutting_dev(config.dev_share)
     return split.holding_out(config.held_out_pairs)

@@ -29,20 +29,24 @@ _INPUTS_SAMPLED = 256
 def accuracies(
     network: Architecture, split: FixedSplit, support: tuple[Example, ...]
 ) -> Iterator[Measurement]:
-    tested = _chances(network, [item.pair for item in split.test], support)
-    parts = {"held_out": _chances(network, split.held_out, support), "test": tested}
-    for name, chances in parts.items():
-        metrics: dict[str, Sequence[float]] = {
-            "accuracy": [is_right for is_right, _ in chances],
-            "pass@1": [chance for _, chance in chances],
-            f"pass@{_TRIES}": [1 - (1 - chance) ** _TRIES for _, chance in chances],
-        }
-        for metric, values in metrics.items():
-            yield Measurement(f"{split.name}/{name}", metric, fmean(values))
+    tested = chances(network, [item.pair for item in split.test], support)
+    yield from scores(split, "held_out", chances(network, split.held_out, support))
+    if split.dev:
+        yield from scores(split, "dev", chances(network, split.dev, support))
+    yield from scores(split, "test", tested)
     for name, members in breakdown(split).items():
         where = f"{split.name}/test/{name}"
         yield Measurement(where, "accuracy", fmean(tested[index][0] for index in members))
         yield Measurement(where, "items", len(members))
+
+
+def scores(split: FixedSplit, part: str, found: Sequence[tuple[bool, float]]) -> list[Measurement]:
+    metrics: dict[str, Sequence[float]] = {
+        "accuracy": [is_right for is_right, _ in found],
+        "pass@1": [chance for _, chance in found],
+        f"pass@{_TRIES}": [1 - (1 - chance) ** _TRIES for _, chance in found],
+    }
+    return [Measurement(f"{split.name}/{part}", name, fmean(v)) for name, v in metrics.items()]
 
 
 def breakdown(split: FixedSplit) -> dict[str, list[int]]:
@@ -85,9 +89,10 @@ def _phrases(words: Words) -> list[Words]:
     return [words[i : i + _PHRASE_LENGTH] for i in range(max(1, len(words) - _PHRASE_LENGTH + 1))]
 
 
-def _chances(
+def chances(
     network: Architecture, pairs: Sequence[Example], support: tuple[Example, ...]
 ) -> list[tuple[bool, float]]:
+    """For each pair, whether the greedy answer is right, and the chance that a sample is."""
     distinct = sorted(dict.fromkeys(pairs), key=lambda pair: len(pair.output))
     found: dict[Example, tuple[bool, float]] = {}
     for start in range(0, len(distinct), _PAIRS_AT_ONCE):

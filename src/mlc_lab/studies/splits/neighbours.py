@@ -16,7 +16,7 @@ from rapidfuzz.distance import Levenshtein
 from tqdm import trange
 
 from mlc_lab.base import atomic
-from mlc_lab.base.settings import Settings
+from mlc_lab.base.settings import Settings, unrecorded_default
 from mlc_lab.data.fixed_splits import FixedSplit
 from mlc_lab.grammar.examples import Example
 from mlc_lab.studies.splits import kernels
@@ -30,6 +30,8 @@ Similarity = Callable[[slice], Any]
 class MAMLConfig(Settings):
     similarity: Literal["uniform", "levenshtein", "string", "tree"] = "levenshtein"
     inner_rate: float = Field(default=1e-3, ge=0)
+    inner_loss: Literal["per_token", "per_pair"] = unrecorded_default("per_token")
+    """Conklin et al.'s is per pair: summed over a pair's tokens. It sets the unit of the rate."""
     neighbours: int = Field(default=100, ge=1, le=10_000)
     temperature: float = Field(default=1.0, gt=0)
     uniform_share: float = Field(default=0.5, ge=0, le=1)

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.settings import Settings, merged, validate
+from mlc_lab.base.settings import Settings, merged, unrecorded_default, validate
 from mlc_lab.data.fixed_splits import FixedSplit
 from mlc_lab.models import registry
 from mlc_lab.models.architecture import ModelConfig
+from mlc_lab.studies.grid import Grid, points
 from mlc_lab.studies.splits.neighbours import MAMLConfig
 from mlc_lab.studies.study import StudyConfig
 from mlc_lab.training.config import GRPOConfig, TrainConfig
@@ -30,13 +31,24 @@ class SplitsConfig(StudyConfig):
     for_all: dict[str, Any] = Field(default={})
     """Changes that come even after an arm's own, as a smoke run needs."""
     held_out_pairs: int = Field(default=300, ge=1)
+    dev_share: float = unrecorded_default(0, ge=0, le=0.5)
+    """Of the test inputs, which then choose settings and are left out of the score."""
+    tuning_seeds: list[NonNegativeInt] = unrecorded_default([100], min_length=1)
     most_pairs: int | None = Field(default=None, ge=10)
     """For a smoke run: only this many of each part of a split."""
 
 
 class Recipe(Settings):
     method: Literal[
-        "supervised", "maml", "grpo", "curriculum", "recombination", "meta_training", "parent"
+        "supervised",
+        "maml",
+        "grpo",
+        "curriculum",
+        "recombination",
+        "word_swaps",
+        "span_swaps",
+        "meta_training",
+        "parent",
     ] = "supervised"
     model_name: str = "mlc_lstm"
     models: dict[str, dict[str, Any]] = Field(default={})
@@ -48,6 +60,10 @@ class Recipe(Settings):
     grpo: GRPOConfig = GRPOConfig()
     curriculum_share: float = Field(default=0.5, ge=0, le=1)
     """Of the run, for the methods `curriculum` and `meta_training`."""
+    episodes_from: Literal["all_commands", "training_split"] = unrecorded_default("all_commands")
+    swap_share: float = unrecorded_default(0.5, gt=0, le=1)
+    grid: Grid | None = unrecorded_default(None)
+    """Settings to choose among on the dev set."""
 
     def model(self, train: TrainConfig) -> ModelConfig:
         kind = registry.look_up(self.model_name).architecture.Config
@@ -55,8 +71,30 @@ class Recipe(Settings):
         return validate(kind, values | ({} if train.use_dropout else {"dropout": 0.0}), "models")
 
 
-def recipe_for(config: SplitsConfig, split: FixedSplit, arm: str) -> Recipe:
-    layers = [config.recipe, config.by_split.get(split.name, {}), config.arms[arm], config.for_all]
+def candidates_for(config: SplitsConfig, split: FixedSplit, arm: str) -> dict[str, Recipe]:
+    """The recipe at each point of the arm's grid. Without a grid, there is one."""
+    if grid := recipe_for(config, split, arm).grid:
+        if not split.dev:
+            raise UserError(
+                f"The arm {arm!r} has a grid, and no dev set to choose on. Give the study a "
+                '"dev_share", such as 0.2.'
+            )
+        if shared := {*config.seeds} & {*config.tuning_seeds}:
+            raise UserError(
+                f"Seed {min(shared)} would both choose the settings and be reported, which "
+                "flatters the choice. Change the seeds or tuning_seeds."
+            )
+    return {
+        label: recipe_for(config, split, arm, changes | {"grid": None})
+        for label, changes in points(grid or {}).items()
+    }
+
+
+def recipe_for(
+    config: SplitsConfig, split: FixedSplit, arm: str, point: Mapping[str, Any] | None = None
+) -> Recipe:
+    own = config.arms[arm]
+    layers = [config.recipe, config.by_split.get(split.name, {}), own, config.for_all, point or {}]
     if not all(isinstance(layer.get("train", {}), dict) for layer in layers):
         raise UserError(f"The arm {arm!r}: 'train' must be a training config, as in {{}}.")
     values = merged({"train": _FOR_EPISODES_ONLY}, *layers)
@@ -64,7 +102,7 @@ def recipe_for(config: SplitsConfig, split: FixedSplit, arm: str) -> Recipe:
         values["parent"] = _FOR_EPISODES_ONLY | values["parent"]
     recipe = validate(Recipe, values, f"The arm {arm!r}")
     model = recipe.model(recipe.train)
-    _check_has_effect(config.arms[arm], recipe, arm)
+    _check_has_effect(merged(own, point or {}), recipe, arm)
     _check(recipe, model, split, arm)
     return recipe
 
@@ -78,6 +116,8 @@ def _check_has_effect(own: Mapping[str, Any], recipe: Recipe, arm: str) -> None:
         "maml": ["maml"],
         "grpo": ["grpo"],
         "curriculum_share": ["curriculum", "meta_training"],
+        "episodes_from": ["meta_training"],
+        "swap_share": ["word_swaps", "span_swaps"],
     }
     for key, methods in readers.items():
         if key in own and recipe.method not in methods:

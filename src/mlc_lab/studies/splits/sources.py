@@ -1,18 +1,23 @@
 """A fixed split as episodes, in the orders and the forms that the methods need."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import permutations
 from random import Random
 
 from mlc_lab.base.randomness import stream
 from mlc_lab.data import scan
 from mlc_lab.data.episodes import Episode
+from mlc_lab.data.sources import Stored
+from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.grammar.examples import Example
 
 BARE_PRIMITIVES = tuple(Example((word,), (action,)) for word, action in scan.ACTIONS.items())
 
 _FIRST_SHARE = 0.05
 _SUPPORT_SIZE = _QUERY_COUNT = 20
+_STUDY_EXAMPLES = 10
+_PERMUTED_SHARE = 0.95
 
 
 def as_episodes(pairs: Iterable[Example], support: tuple[Example, ...] = ()) -> list[Episode]:
@@ -36,6 +41,64 @@ class ShortToLong:
 
     def anywhere(self, rng: Random) -> Episode:
         return rng.choice(self._episodes)
+
+
+class Swapped(Stored):
+    """Laps through the pairs, of which a share is changed anew each time."""
+
+    def __init__(
+        self, pairs: Sequence[Example], swap: Callable[[Example, Random], Example], share: float
+    ) -> None:
+        super().__init__(as_episodes(pairs))
+        self._swap, self._share = swap, share
+
+    def at(self, seed: int, position: int) -> Episode:
+        episode, rng = super().at(seed, position), stream(seed, "swaps", position)
+        if rng.random() >= self._share:
+            return episode
+        return replace(episode, queries=(self._swap(episode.queries[0], rng),))
+
+
+def study_examples(train: Sequence[Example], lexicon: Mapping[str, str]) -> tuple[Example, ...]:
+    """The support at test: each aligned word's shortest pair, and others drawn once."""
+    source = PermutedTraining(train, lexicon)
+    return source.unpermuted(stream(0, "study examples"), grown=1).support
+
+
+class PermutedTraining:
+    """Lake & Baroni's (2023) episodes: training pairs, with the aligned words and tokens permuted.
+
+    Every support holds the shortest pair of each aligned word, and grows from those alone to its
+    full size over `span` episodes.
+    """
+
+    longest, has_designed = None, True
+
+    def __init__(self, train: Sequence[Example], lexicon: Mapping[str, str], span: int = 0) -> None:
+        pairs = sorted({*train}, key=lambda pair: (len(pair.input), len(pair.output), pair))
+        shortest = (next(pair for pair in pairs if word in pair.input) for word in lexicon)
+        self._shortest = tuple(dict.fromkeys(shortest))
+        self._others = [pair for pair in pairs if pair not in self._shortest]
+        self._permuted = Vocabulary(tuple(lexicon), tuple(sorted({*lexicon.values()})))
+        self._span = span
+
+    def at(self, seed: int, position: int) -> Episode:
+        grown = min(1, position / self._span) if self._span else 1
+        return self._draw(stream(seed, "source", position), grown)
+
+    def anywhere(self, rng: Random) -> Episode:
+        return self._draw(rng, grown=1)
+
+    def unpermuted(self, rng: Random, grown: float) -> Episode:
+        more = round(grown**3 * max(0, _STUDY_EXAMPLES - len(self._shortest)))
+        pairs = rng.sample(self._others, min(len(self._others), _QUERY_COUNT + more))
+        queries, shown = tuple(pairs[:_QUERY_COUNT]), pairs[_QUERY_COUNT:]
+        return Episode((*self._shortest, *shown), queries or self._shortest, designed=True)
+
+    def _draw(self, rng: Random, grown: float) -> Episode:
+        episode = self.unpermuted(rng, grown)
+        is_permuted = rng.random() < _PERMUTED_SHARE
+        return episode.rename(*self._permuted.permutation(rng)) if is_permuted else episode
 
 
 class PermutedScan:

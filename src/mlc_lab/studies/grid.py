@@ -1,0 +1,29 @@
+"""A grid of settings, written as lists of values under dotted keys."""
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from itertools import product
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import Field, JsonValue
+
+from mlc_lab.base.settings import merged
+
+Grid: TypeAlias = dict[str, Annotated[list[JsonValue], Field(min_length=1)]]
+
+
+def points(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:
+    """Every combination of the values, as nested changes, by a label.
+
+    >>> points({"train.epochs": [1, 2]})
+    {'train.epochs=1': {'train': {'epochs': 1}}, 'train.epochs=2': {'train': {'epochs': 2}}}
+    """
+    combinations = ([*zip(grid, values, strict=True)] for values in product(*grid.values()))
+    return {
+        " ".join(f"{key}={value}" for key, value in own): merged(*(_nested(*kv) for kv in own))
+        for own in combinations
+    }
+
+
+def _nested(key: str, value: Any) -> Any:
+    return reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
