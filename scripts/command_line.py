@@ -53,7 +53,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def _portable_argument(argument: str) -> str:
-    parts = re.split("(=|^hf:|(?<==)hf:)", argument, maxsplit=2)
+    parts = re.split("(=|(?:^|(?<==))(?:hf|answers):)", argument, maxsplit=2)
     return "".join(paths.portable(part) if Path(part).is_absolute() else part for part in parts)
 
 

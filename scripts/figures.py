@@ -1,14 +1,14 @@
 """Redraw figures/ from results/. Run it in a checkout: python -m scripts.figures"""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from mlc_lab.base.text import read_text
 from mlc_lab.evidence.results import Result
-from mlc_lab.plots.curves import draw_accuracy_against_time, draw_held_out_accuracy, draw_loss
+from mlc_lab.plots.curves import draw_accuracy_against_time
 from mlc_lab.report.figures import experiment_figure
 from mlc_lab.report.images import save
 from mlc_lab.report.mechanism_figures import TITLES, analysis_figure
@@ -16,15 +16,6 @@ from mlc_lab.report.overview import overview_figure
 from mlc_lab.report.structure_figure import structure_figure
 
 from .command_line import Parser, reporting
-
-
-def save_training_curve(records: Sequence[Mapping[str, float]], path: Path, title: str) -> None:
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    loss_axes, accuracy_axes = figure.subplots(1, 2, sharex=True)
-    draw_loss(loss_axes, records)
-    draw_held_out_accuracy(accuracy_axes, records)
-    figure.suptitle(title, parse_math=False)
-    save(figure, path)
 
 
 def _accuracy_against_time(results: Path) -> Figure:

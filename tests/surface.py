@@ -16,7 +16,7 @@ MARK = "<!-- `uv run python tests/surface.py` writes the rest of this page. -->"
 SHARED = "Each command's own flags come first, and then those that several share."
 SCRIPTS = (
     "eval.score eval.battery eval.sweep eval.report eval.inspect eval.benchmark_analysis "
-    "eval.battery_accuracy generate train study"
+    "eval.battery_accuracy generate train study ask audit"
 )
 MODULES = (
     "mlc_lab mlc_lab.experiments mlc_lab.mechanism mlc_lab.models mlc_lab.studies.support "
@@ -24,7 +24,8 @@ MODULES = (
 )
 METHODS = {
     "Learner": "answer",
-    "Result": "table episodes caveats",
+    "Episode": "from_pairs",
+    "Result": "table episodes caveats plot",
     "Objective": "prepare loss weight measures state_dict load_state_dict",
     "Inspector": "load untrained read answer steps",
     "Architecture": (

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from mlc_lab.scripts import figures
 from mlc_lab.scripts.eval.inspect import main as inspect
 from mlc_lab.scripts.eval.report import main as report
 from mlc_lab.scripts.eval.score import main as score
@@ -17,6 +16,7 @@ from mlc_lab.data.splits import open_split
 from mlc_lab.experiments import Result
 from mlc_lab.models.checkpoints import build_network, read_checkpoint
 from mlc_lab.models.decoding import symbol_log_likelihoods
+from mlc_lab.report import training_curve
 from mlc_lab.report.mechanism_files import FINDINGS, table_of
 from mlc_lab.studies import training
 
@@ -65,7 +65,7 @@ def test_a_checkpoint_computes_what_it_did(name, expected):
 
 @pytest.mark.slow
 def test_a_stopped_run_goes_on(monkeypatch):
-    monkeypatch.setattr(figures, "save_training_curve", lambda *_, **__: None)
+    monkeypatch.setattr(training_curve, "save_training_curve", lambda *_, **__: None)
     train(RESUME.split())
     records = list(map(json.loads, Path("lstm.log.jsonl").read_text().splitlines()))
     assert [r["step"] for r in records if "held_out_accuracy" in r] == [50, 98, 100]

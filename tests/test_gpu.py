@@ -46,7 +46,7 @@ FEW_EPISODES = {"batch_size": 2, "held_out_episodes": 1}
 
 def call(*line):
     command, *arguments = map(str, line)
-    with patch("mlc_lab.scripts.figures.save_training_curve"):
+    with patch("mlc_lab.report.training_curve.save_training_curve"):
         import_module(f"mlc_lab.scripts.{MODULES[command]}").main(arguments)
 
 

@@ -61,7 +61,7 @@ def test_mamls_neighbours_are_other_queries_of_the_episode_and_the_nearest_when_
     def gap(temperature):
         objective = MetaLossOnEpisodes(Unchanged(), MetaOptions(temperature=temperature), seed=0)
         batches, total = objective.prepare(validation[:20], Turn()), 0
-        for whole, own, near in zip(validation, *batches, strict=False):
+        for whole, own, near in zip(validation, *batches[:2], strict=False):
             assert {*near.queries} <= {*whole.queries} - {*own.queries}
             pairs = zip(own.queries, near.queries, strict=True)
             total += sum(abs(len(a.input) - len(b.input)) for a, b in pairs)

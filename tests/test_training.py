@@ -12,7 +12,6 @@ from shutil import copytree
 
 import pytest
 import torch
-from mlc_lab.scripts import figures
 from mlc_lab.scripts.eval.score import main as score
 from mlc_lab.scripts.train import main as train
 
@@ -26,6 +25,7 @@ from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.models import Architecture, ModelConfig, sizes
 from mlc_lab.models.checkpoints import read_checkpoint, write_checkpoint
 from mlc_lab.models.registry import BUILT_IN
+from mlc_lab.report import training_curve
 from mlc_lab.training import optimisers
 from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.objectives import NextTokenLoss
@@ -33,13 +33,13 @@ from mlc_lab.training.optimisers import StackedMuon, inner_matrices
 from mlc_lab.training.run import Run, rise_of_loss
 from mlc_lab.training.trainer import Trainer
 
-draw_curve = figures.save_training_curve
+draw_curve = training_curve.save_training_curve
 
 
 @pytest.fixture(autouse=True)
 def no_curve(monkeypatch):
     """Drawing takes longer than these runs do, so only one test does it."""
-    monkeypatch.setattr(figures, "save_training_curve", lambda *_, **__: None)
+    monkeypatch.setattr(training_curve, "save_training_curve", lambda *_, **__: None)
 
 
 def checkpoint(name="net"):
@@ -135,7 +135,7 @@ def test_max_minutes_stops_early(train_arguments):
 
 @pytest.mark.slow
 def test_training_learns_and_leaves_its_log_curve_and_record(train_arguments, monkeypatch):
-    monkeypatch.setattr(figures, "save_training_curve", draw_curve)
+    monkeypatch.setattr(training_curve, "save_training_curve", draw_curve)
     recipe = {"episodes_per_epoch": 100, "muon_learning_rate": 0.02, "learning_rate": 0.01}
     arguments = train_arguments(model="mlc_relational", data={"condition": "retrieve"}, **recipe)
     train([*arguments, "--seed", "3", "--tensorboard"])
@@ -481,9 +481,8 @@ def test_every_shipped_recipe_is_complete(root):
     assert len(recipes) >= 9
     for path in recipes:
         keys = read_settings(TrainConfig, path).model_fields_set
-        assert keys | {"grpo", "objective", "objective_options", "free_steps"} == set(
-            TrainConfig.model_fields
-        )
+        optional = {"grpo", "objective", "objective_options", "free_steps", "small_support_share"}
+        assert keys | optional == set(TrainConfig.model_fields)
 
 
 def test_published_schedules():

@@ -29,16 +29,11 @@ def add_learners(parser: Parser, *, optional: str = "") -> None:
         required=not optional,
         metavar="MODEL",
         help="names from configs/models.json (such as transformer or recursive), checkpoint paths, "
-        "file.py:Class, module:Class, hf:MODEL, openai:MODEL, or the controls oracle, ideal, "
-        "ideal_open, word_by_word and nearest; label=MODEL names one, and labels like mine@0 "
-        f"and mine@1 are seeds of one model ({optional or 'required'})",
+        "file.py:Class, module:Class, hf:MODEL, openai:MODEL, answers:FILE, or the controls "
+        "oracle, ideal, ideal_open, word_by_word and nearest; label=MODEL names one, and labels "
+        f"like mine@0 and mine@1 are seeds of one model ({optional or 'required'})",
     )
-    add(
-        "--architecture",
-        metavar="FILE.py:CLASS",
-        help="the class of a checkpoint whose architecture is neither built in nor named in "
-        "configs/models.json",
-    )
+    add_architecture(parser)
     add(
         "--batch-size",
         type=whole_number(1),
@@ -61,6 +56,15 @@ def add_learners(parser: Parser, *, optional: str = "") -> None:
     add_seed(parser)
     add_device(parser)
     _add_language_models(parser)
+
+
+def add_architecture(parser: Parser) -> None:
+    parser.add_argument(
+        "--architecture",
+        metavar="FILE.py:CLASS",
+        help="the class of a checkpoint whose architecture is neither built in nor named in "
+        "configs/models.json",
+    )
 
 
 def add_out_dir(parser: Parser, *, optional: str = "") -> None:
@@ -98,7 +102,7 @@ def add_validation(parser: Parser, role: str) -> None:
         "--validation",
         default="datasets/data_algebraic/val",
         metavar="PATH",
-        help=f"{role}: a folder of episodes, a dataset, or an episodes.jsonl "
+        help=f"{role}: a folder of episodes, a dataset, an episodes.jsonl, or a table of pairs "
         "(default: %(default)s)",
     )
 

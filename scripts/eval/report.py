@@ -12,7 +12,7 @@ from ..command_line import Parser, print_table, whole_number
 from . import flags, printing
 
 if TYPE_CHECKING:
-    from mlc_lab.evidence.results import Result
+    from mlc_lab.experiments import Result
     from mlc_lab.report.mechanism import Inspection
     from mlc_lab.report.writing import Report
 

@@ -37,7 +37,7 @@ def build_parser() -> Parser:
             "--episodes",
             type=flags.EPISODE_COUNT,
             metavar="N",
-            help="take only the first N episodes (default: all)",
+            help="take only the first N episodes, in validation of each condition (default: all)",
         )
         flags.add_decoder_cap(command, "the longest target")
     consistency.add_argument(

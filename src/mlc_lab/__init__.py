@@ -3,10 +3,57 @@
 The public names are those in docs/reference.md. Everything else may change.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from mlc_lab import report
 from mlc_lab.base.errors import UserError
-from mlc_lab.data.episodes import Task
+from mlc_lab.data.episodes import Episode, Task
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.grammar.examples import Example, Words
+from mlc_lab.grammar.grammars import Grammar
 from mlc_lab.learners.protocol import Learner, NoAnswer
 
-__all__ = ["Example", "Learner", "NoAnswer", "Task", "UserError", "Vocabulary", "Words"]
+if TYPE_CHECKING:
+    from mlc_lab.experiments.result import Result
+    from mlc_lab.interface import audit, evaluate, load, sample, train
+
+__all__ = [
+    "Episode",
+    "Example",
+    "Grammar",
+    "Learner",
+    "NoAnswer",
+    "Result",
+    "Task",
+    "UserError",
+    "Vocabulary",
+    "Words",
+    "audit",
+    "evaluate",
+    "load",
+    "report",
+    "sample",
+    "train",
+]
+
+
+def _picture(episode: Episode) -> bytes:
+    from mlc_lab.report.episode_figures import episode_figure
+    from mlc_lab.report.images import render
+
+    return render(episode_figure(episode), "png")
+
+
+# What a notebook shows. It is set here, since the episodes' own package lies below the figures.
+Episode._repr_png_ = _picture  # type: ignore[attr-defined]
+
+if not TYPE_CHECKING:
+    # Every command imports this package, and should not wait for what it does not use.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module("mlc_lab.interface"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

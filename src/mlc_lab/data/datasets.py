@@ -22,11 +22,11 @@ BENCHMARK_PLAN = DatasetPlan(sampler="original", seed=0)
 _log = logging.getLogger(__name__)
 
 
-def load_split(dataset: str | Path, split: str) -> Sequence[Episode]:
+def load_split(dataset: str | Path, split: str, *, by_condition: bool = False) -> Sequence[Episode]:
     """The `train` or `val` episodes of a dataset, given as a path or a name in `datasets/`."""
     if is_unbuilt(dataset, split):
         return open_split(_build_benchmark_training_split(), split)
-    return open_split(_existing(dataset, split), split)
+    return open_split(_existing(dataset, split), split, by_condition=by_condition)
 
 
 def check_exists(dataset: str | Path) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
@@ -9,22 +10,22 @@ from pydantic import BaseModel, Field, ValidationError
 from mlc_lab.base.errors import UserError, naming
 from mlc_lab.base.json_text import parse_json_lines
 from mlc_lab.base.text import read_text
-from mlc_lab.data.episode_text import make_example, with_grammar
-from mlc_lab.data.episodes import Episode
+from mlc_lab.data.episode_text import with_grammar
+from mlc_lab.data.episodes import Episode, examples_of
 from mlc_lab.data.limits import check_episode
-from mlc_lab.grammar.examples import Example
+from mlc_lab.grammar.examples import Example, make_example
 from mlc_lab.grammar.grammars import Grammar
 
 _log = logging.getLogger(__name__)
 
 
-class _Pair(BaseModel):
+class _Pair(BaseModel, extra="allow", coerce_numbers_to_str=True):
     input: str
     output: str
     tags: dict[str, str] = {}
 
 
-class _Record(BaseModel, extra="allow"):
+class _Record(BaseModel, extra="allow", coerce_numbers_to_str=True):
     id: str
     condition: str = ""
     support: list[_Pair]
@@ -51,6 +52,13 @@ def format_line(condition: str, episode: Episode) -> str:
     return json.dumps(record, ensure_ascii=False) + "\n"
 
 
+def as_read_back(episode: Episode, source: str) -> Episode:
+    """Checked as a file's would be, so that what is scored is what a result stores."""
+    support, queries = map(examples_of, (episode.support, episode.queries))
+    line = format_line(episode.condition, replace(episode, support=support, queries=queries))
+    return _episode(_record(json.loads(line)), source)
+
+
 def read_lines(path: Path) -> list[tuple[str, Episode]]:
     """Each episode with the label of its condition."""
     episodes = []
@@ -60,10 +68,11 @@ def read_lines(path: Path) -> list[tuple[str, Episode]]:
         with naming(source):
             record = _record(values)
             episodes.append((record.condition, _episode(record, source)))
-        unknown_keys.update(record.model_extra or ())
+        for part in (record, *record.support, *record.query):
+            unknown_keys.update(part.model_extra or ())
     if unknown_keys:
         _log.warning(
-            "%s: passing over the keys %s. An episode has %s.",
+            "%s: passing over the keys %s. An episode has %s, and a pair input, output and tags.",
             *(path, ", ".join(sorted(unknown_keys)), ", ".join(_Record.model_fields)),
         )
     return episodes
@@ -92,5 +101,6 @@ def _episode(record: _Record, source: str) -> Episode:
         notes=tuple(record.notes),
         designed=True,
         source=source,
+        condition=record.condition,
     )
     return with_grammar(episode, Grammar.from_rules(record.grammar)) if record.grammar else episode

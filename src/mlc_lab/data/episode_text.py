@@ -13,7 +13,7 @@ from mlc_lab.base.text import MIB, numbered_lines, read_text
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.limits import check_episode
 from mlc_lab.data.vocabulary import case_matches
-from mlc_lab.grammar.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Example, split_tokens
+from mlc_lab.grammar.examples import Example, make_example
 from mlc_lab.grammar.grammars import Grammar
 from mlc_lab.grammar.rules import ARROW, Rule
 
@@ -79,16 +79,8 @@ def with_grammar(episode: Episode, grammar: Grammar) -> Episode:
     return replace(episode.rename(words, colours) if words or colours else episode, grammar=grammar)
 
 
-def make_example(input_text: str, output_text: str) -> Example:
-    words, colours = split_tokens(input_text), split_tokens(output_text)
-    if not words or not colours:
-        raise UserError(f"The {'output' if words else 'input'} is empty. Give it a token or more.")
-    if len(words) > MAX_INPUT_TOKENS or len(colours) > MAX_OUTPUT_TOKENS:
-        raise UserError(
-            f"The pair passes the limit of {MAX_INPUT_TOKENS} input or {MAX_OUTPUT_TOKENS} "
-            "output tokens. Shorten it."
-        )
-    return Example(words, colours)
+def has_headings(text: str) -> bool:
+    return any(_HEADING.fullmatch(line) for _, line in numbered_lines(text) if line[0] == "*")
 
 
 @lru_cache(maxsize=2**16)  # Short pairs recur throughout a dataset.

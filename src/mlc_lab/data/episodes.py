@@ -1,11 +1,32 @@
 """An episode: a few-shot task, with the grammar behind it if that is known."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from mlc_lab.grammar.examples import Example, Words
+from mlc_lab.base.errors import UserError, naming
+from mlc_lab.grammar.examples import Example, Words, make_example
 from mlc_lab.grammar.grammars import Grammar
+
+Pairs: TypeAlias = Mapping[str, str] | Iterable[Sequence[str | Sequence[str]]]
+"""Each side is a text, or its tokens."""
+
+
+def examples_of(pairs: Pairs) -> tuple[Example, ...]:
+    examples = []
+    for pair in pairs.items() if isinstance(pairs, Mapping) else pairs:
+        with naming(f"The pair {pair!r:.80}"):
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise UserError("Give an input and an output, as in ('dax fep', 'RED RED').")
+            examples.append(make_example(*map(_as_text, pair)))
+    return tuple(examples)
+
+
+def _as_text(side: object) -> str:
+    tokens = side if isinstance(side, tuple | list) else [side]
+    if not all(isinstance(token, str) for token in tokens):
+        raise UserError(f"{side!r} is no text or list of tokens. Turn numbers into text with str.")
+    return " ".join(map(str, tokens))
 
 
 class Task(NamedTuple):
@@ -36,6 +57,27 @@ class Episode:
     """Its cut into support and queries is part of an experiment, and training must keep it."""
     source: str = field(default="", compare=False)
     """The file that it came from, for messages."""
+    condition: str = field(default="", compare=False)
+    """The row of a summary that it counts in. Empty is the experiment's usual one."""
+
+    @staticmethod
+    def from_pairs(
+        support: Pairs,
+        queries: Pairs,
+        condition: str = "",
+        *,
+        id: str = "",
+        tags: Sequence[Mapping[str, object]] = (),
+    ) -> "Episode":
+        """
+        >>> print(*Episode.from_pairs({"dax": "RED"}, [("dax dax", "RED RED")]).queries)
+        IN: dax dax OUT: RED RED
+        """
+        shown, asked = examples_of(support), examples_of(queries)
+        if not asked or (tags and len(tags) != len(asked)):
+            raise UserError("An episode needs a query or more, and tags for each or for none.")
+        texts = tuple({str(key): str(value) for key, value in own.items()} for own in tags)
+        return Episode(shown, asked, None, str(id), texts, designed=True, condition=str(condition))
 
     def __post_init__(self) -> None:
         if self.tags and len(self.tags) != len(self.queries):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mlc_lab.base.errors import UserError, naming
 from mlc_lab.base.json_text import parse_json_lines
 from mlc_lab.base.text import MIB, numbered_lines, read_text
-from mlc_lab.data.episode_text import make_example, parse_pair
+from mlc_lab.data.episode_text import parse_pair
 from mlc_lab.data.pair_tables import places_of, table_rows
 from mlc_lab.data.parallel_files import (
     both_sides,
@@ -18,7 +18,7 @@ from mlc_lab.data.parallel_files import (
     other_sides,
     parallel_rows,
 )
-from mlc_lab.grammar.examples import Example, split_tokens
+from mlc_lab.grammar.examples import Example, make_example, split_tokens
 
 MAX_PAIR_FILE_BYTES = 256 * MIB
 

@@ -1,19 +1,22 @@
-"""Opening a split of a dataset: a folder of episode files, one such file, or `episodes.jsonl`."""
+"""Opening a split of a dataset: a folder of episode files, one, `episodes.jsonl`, or pairs."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import overload
 
 from mlc_lab.base import paths
-from mlc_lab.base.errors import UserError
+from mlc_lab.base.errors import UserError, naming
 from mlc_lab.base.provenance import check_format_version
 from mlc_lab.base.settings import read_object
-from mlc_lab.base.text import stored
-from mlc_lab.data.episode_lines import read_lines
-from mlc_lab.data.episode_text import read_episode, read_grammar
+from mlc_lab.base.text import read_text, stored
+from mlc_lab.data.episode_lines import as_read_back, read_lines
+from mlc_lab.data.episode_text import has_headings, read_episode, read_grammar
 from mlc_lab.data.episodes import Episode
+from mlc_lab.data.pair_files import MAX_PAIR_FILE_BYTES, items_by_line
 from mlc_lab.grammar.grammars import Grammar
 
 FORMAT_VERSION = 2
@@ -21,6 +24,7 @@ FORMAT_VERSION = 2
 DESCRIPTION_FILE = "dataset.json"
 
 _log = logging.getLogger(__name__)
+_EPISODE_KEY = re.compile(r"""["']support["']\s*:""")
 _CLUTTER = (".", "~$", "__macosx", "readme.", "thumbs.db", "desktop.ini")
 
 
@@ -58,8 +62,11 @@ def locate_split(path: Path, split: str) -> Path:
     return lines if lines.is_file() and not any(map(_is_episode_file, _names(path))) else path
 
 
-def open_split(path: Path, split: str) -> Sequence[Episode]:
-    """The episodes at `path`, or in its folder `split` if `path` is a whole dataset."""
+def open_split(path: Path, split: str, *, by_condition: bool = False) -> Sequence[Episode]:
+    """The episodes at `path`, or in its folder `split` if `path` is a whole dataset.
+
+    With `by_condition`, episodes of different conditions may share an id.
+    """
     path = locate_split(path, split)
     description = path.parent / DESCRIPTION_FILE
     if path.name in ("train", "val") and description.is_file():
@@ -68,9 +75,21 @@ def open_split(path: Path, split: str) -> Sequence[Episode]:
     episodes: Sequence[Episode]
     if path.is_dir():
         episodes = EpisodeFolder(path, _episode_file_names(path))
-    elif path.name.lower().endswith((".jsonl", ".jsonl.gz")):
+    elif holds_pairs(path):
+        episodes = [
+            Episode(
+                (),
+                (pair,),
+                id=str(line),
+                designed=True,
+                source=f"{path}, line {line}",
+                condition=case,
+            )
+            for line, (pair, case) in items_by_line(path).items()
+        ]
+    elif _is_json_lines(path):
         episodes = [episode for _, episode in read_lines(path)]
-        _check_unique([episode.id for episode in episodes], path)
+        _check_ids(episodes, path, by_condition)
     else:
         episodes = [read_episode(path)]
     if not episodes:
@@ -79,6 +98,42 @@ def open_split(path: Path, split: str) -> Sequence[Episode]:
             f"{split}/ folder, or an episodes.jsonl; mlc-generate writes a dataset."
         )
     return episodes
+
+
+def holds_pairs(path: Path) -> bool:
+    """Whether it is a file of single pairs, such as SCAN's or COGS's, and not of episodes."""
+    if not path.is_file():
+        return False
+    text = read_text(path, MAX_PAIR_FILE_BYTES)
+    return not (_EPISODE_KEY.search(text) if _is_json_lines(path) else has_headings(text))
+
+
+def checked_list(given: Iterable[Episode], *, by_condition: bool = True) -> list[Episode]:
+    """Episodes from memory, as a file would give them. One without an id is named by its place."""
+    episodes = []
+    for place, episode in enumerate([given] if isinstance(given, Episode) else given, start=1):
+        source = f"Item {place} of the episodes"
+        if not isinstance(episode, Episode):
+            raise UserError(f"{source} is {episode!r:.80}. Make each by Episode.from_pairs.")
+        with naming(source):
+            named = replace(episode, id=episode.id or f"{place:06}")
+            episodes.append(as_read_back(named, source))
+    if not episodes:
+        raise UserError("The list of episodes is empty. Give one or more.")
+    _check_ids(episodes, "The list", by_condition)
+    return episodes
+
+
+def _is_json_lines(path: Path) -> bool:
+    return path.name.lower().endswith((".jsonl", ".jsonl.gz"))
+
+
+def _check_ids(episodes: Sequence[Episode], where: object, by_condition: bool) -> None:
+    ids = defaultdict(list)
+    for episode in episodes:
+        ids[episode.condition * by_condition].append(episode.id)
+    for own in ids.values():
+        _check_unique(own, where)
 
 
 def _names(folder: Path) -> list[str]:
@@ -101,7 +156,7 @@ def _episode_file_names(folder: Path) -> list[str]:
     return episodes
 
 
-def _check_unique(ids: Sequence[str], path: Path) -> None:
+def _check_unique(ids: Sequence[str], path: object) -> None:
     for name, count in Counter(ids).most_common(1):
         if count > 1:
             raise UserError(f"{path} has {count} episodes named {name!r}. Give each its own name.")

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from mlc_lab.evidence.answering import answer_rows, as_shown_to
 from mlc_lab.evidence.comparisons import compare
 from mlc_lab.evidence.determinacy import determined
 from mlc_lab.evidence.entrants import Entrant
+from mlc_lab.evidence.given_answers import GivenAnswers
 from mlc_lab.evidence.identity import check_seeds
 from mlc_lab.evidence.result_folder import ResultFolder
 from mlc_lab.evidence.results import Result
@@ -64,7 +65,13 @@ def evaluate(
     overwrite: bool = False,
 ) -> Result:
     """Score what `out_dir` still lacks, and summarise all that it then holds."""
-    episodes = experiment.episodes
+    episodes = {
+        condition: [replace(episode, condition=condition.label) for episode in group]
+        for condition, group in experiment.episodes.items()
+    }
+    for entrant in entrants:
+        if isinstance(entrant.learner, GivenAnswers):
+            entrant.learner.check_covers([e for group in episodes.values() for e in group])
     caps = {condition: condition.cap_for(group) for condition, group in episodes.items()}
     # Every unknown token is found before the first answer is computed.
     shown = [

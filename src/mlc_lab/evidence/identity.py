@@ -54,7 +54,7 @@ def why_not_seeds(one: Record, other: Record) -> str | None:
     if _is_checkpoint(one) != _is_checkpoint(other):
         return "are a checkpoint and another kind of learner"
     kinds = _kind(one), _kind(other)
-    keys = sorted(key for key in kinds[0] | kinds[1] if not _agree(*(k.get(key) for k in kinds)))
+    keys = sorted(key for key in kinds[0] | kinds[1] if kinds[0].get(key) != kinds[1].get(key))
     if keys:
         return f"differ in {', '.join(keys)}"
     is_one_run = "seed" in one.get("training", {}) and _run_of(one) == _run_of(other)
@@ -140,10 +140,3 @@ def _kind(model: Record) -> dict[str, Any]:
 
 def _run_of(model: Record) -> list[tuple[object, object]]:
     return [(run.get("seed"), run.get("data_sha256")) for run in lineage(model.get("training", {}))]
-
-
-def _agree(one: object, other: object) -> bool:
-    """A setting that only one of two configs has is one that a later release added."""
-    if isinstance(one, Mapping) and isinstance(other, Mapping):
-        return all(_agree(one[key], other[key]) for key in one.keys() & other.keys())
-    return one == other

@@ -1,6 +1,7 @@
 """The rows of `predictions.csv`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from rapidfuzz.distance import Levenshtein
@@ -55,7 +56,23 @@ def prediction_rows(
             tag.get(ORIGINAL, ""),
             answer.reply.replace("\r\n", "\n").replace("\r", "\n").replace("\0", ""),
         )
-        yield dict(zip(COLUMNS, map(str, values), strict=True))
+        yield dict(zip(COLUMNS, map(str, values), strict=True)) | _as_columns(tag)
+
+
+def columns_for(episodes: Iterable[Episode]) -> list[str]:
+    """The usual ones, and then one for each name of a tag."""
+    tags = (name for episode in episodes for tag in episode.tags for name in _as_columns(tag))
+    return [*COLUMNS, *dict.fromkeys(tags)]
+
+
+def _as_columns(tags: Mapping[str, str]) -> Row:
+    """A variant's tags are the experiment's own. A user's must not replace a usual column."""
+    if ORIGINAL in tags:
+        return {}
+    return {
+        f"tag_{name}" if re.sub("^(tag_)*", "", name) in ("", *COLUMNS) else name: value
+        for name, value in tags.items()
+    }
 
 
 def _parse(interpreter: Interpreter | None, words: Words) -> Node | None:

@@ -24,7 +24,7 @@ from mlc_lab.base.text import stored
 from mlc_lab.data.episode_lines import format_line, read_lines
 from mlc_lab.data.episodes import Episode
 from mlc_lab.evidence.identity import COMPUTED_BY, can_change_unseen, code_of, describe_code
-from mlc_lab.evidence.predictions import COLUMNS
+from mlc_lab.evidence.predictions import columns_for
 from mlc_lab.evidence.results import (
     EPISODES,
     FILES,
@@ -104,6 +104,7 @@ class ResultFolder:
         self._path, self._progress = path, path / PROGRESS
         self.run: dict[str, Any] = {"format_version": FORMAT_VERSION, **run}
         self._episodes = episodes
+        self._columns = columns_for(episode for group in episodes.values() for episode in group)
         self._rows: dict[tuple[str, str, str], list[Row]] = {}
         self._pieces = 0
         self._named = list(run["models"])
@@ -145,7 +146,7 @@ class ResultFolder:
             if self.is_replacing:
                 (draft / _REPLACING).touch()
             if self._resumed:
-                atomic.write_text(draft / "piece-0.csv", format_csv(COLUMNS, self._resumed))
+                atomic.write_text(draft / "piece-0.csv", format_csv(self._columns, self._resumed))
 
     def is_outdated(self, model: str, condition: str, episode: Episode) -> bool:
         """Whether other code answered it, so that it is about to be answered again."""
@@ -168,7 +169,7 @@ class ResultFolder:
         if rows:
             self._pieces += 1
             piece = self._progress / f"piece-{self._pieces}.csv"
-            atomic.write_text(piece, format_csv(COLUMNS, rows))
+            atomic.write_text(piece, format_csv(self._columns, rows))
             self._remember(rows)
 
     def rows(self, models: Iterable[str]) -> list[Row]:
@@ -181,7 +182,7 @@ class ResultFolder:
         ]
 
     def finish(self, summaries: Sequence[Summary], more_files: Mapping[str, bytes]) -> None:
-        predictions = format_csv(COLUMNS, self.rows(self.run["models"]))
+        predictions = format_csv(self._columns, self.rows(self.run["models"]))
         self.run |= {
             "predictions_sha256": text_hash(predictions),
             "more_files": sorted(more_files),

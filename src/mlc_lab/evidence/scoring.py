@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from mlc_lab.data.episodes import Episode
+from mlc_lab.evidence.given_answers import GivenAnswers
 from mlc_lab.evidence.oracle import Oracle
 from mlc_lab.grammar.examples import Example
 from mlc_lab.learners.adapter import ask
 from mlc_lab.learners.protocol import Answer, HasVocabulary, Learner
 
-Scorable: TypeAlias = Learner | Oracle
+NeedsEpisodes: TypeAlias = Oracle | GivenAnswers
+"""These see more than a learner may, and so are no protocol that a user's class could meet."""
+Scorable: TypeAlias = Learner | NeedsEpisodes
 
 
 class Prediction(NamedTuple):
@@ -30,7 +33,7 @@ def as_seen_by(learner: Scorable, episodes: Sequence[Episode], label: str) -> Se
 
 def score(learner: Scorable, episodes: Sequence[Episode], cap: int) -> list[list[Prediction]]:
     """A prediction for each query of each episode."""
-    if isinstance(learner, Oracle):
+    if isinstance(learner, NeedsEpisodes):
         answers = [learner.answer_episode(episode, cap) for episode in episodes]
     else:
         answers = ask(learner, [episode.task for episode in episodes], cap)

@@ -12,6 +12,8 @@ from mlc_lab.base.text import MAX_FILE_BYTES, read_text, stored
 
 Row: TypeAlias = dict[str, str]
 
+SURPLUS = "(surplus cells)"
+
 # What a spreadsheet would run as a formula, and what would read back as an escaped one.
 _FORMULA = re.compile(r"'*[=+\-@\t]")
 
@@ -34,12 +36,14 @@ def read_csv(path: Path) -> Iterator[Row]:
     return parse_csv(read_text(stored(path)))
 
 
-def parse_csv(text: str) -> Iterator[Row]:
+def parse_csv(text: str, delimiter: str = ",") -> Iterator[Row]:
+    """Cells beyond the header's come under the name `SURPLUS`."""
     csv.field_size_limit(MAX_FILE_BYTES)  # A reply that reasons first passes the default.
-    reader = csv.DictReader(io.StringIO(text), restval="")
+    reader = csv.DictReader(io.StringIO(text), restval="", delimiter=delimiter)
     reader.fieldnames = list(map(_unescaped, reader.fieldnames or ()))
     for row in reader:
-        row.pop(None, None)
+        if surplus := "".join(row.pop(None, ())):
+            row[SURPLUS] = surplus
         # Most cells repeat, and a large result would otherwise hold each many times.
         yield {column: sys.intern(_unescaped(cell)) for column, cell in row.items()}
 

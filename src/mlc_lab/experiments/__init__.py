@@ -6,13 +6,13 @@ Each takes the learners and a folder, writes the same files as its command, and 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from mlc_lab.evidence.results import Result
 from mlc_lab.experiments.benchmark import structure, validation
 from mlc_lab.experiments.changes import consistency
 from mlc_lab.experiments.costs import DryRun
 from mlc_lab.experiments.designed import Drawing, battery, sample_probe, sample_sweep, sweep
 from mlc_lab.experiments.inspection import inspect
 from mlc_lab.experiments.people import human
+from mlc_lab.experiments.result import Result
 from mlc_lab.experiments.standard import suite
 from mlc_lab.learners.language.settings import LanguageOptions
 

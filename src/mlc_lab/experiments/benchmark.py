@@ -14,10 +14,10 @@ from mlc_lab.data.limits import in_memory
 from mlc_lab.designs.conditions import Condition
 from mlc_lab.evidence.evaluation import Experiment, Findings
 from mlc_lab.evidence.marks import Marks, seeds_by_condition
-from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.structure import Census
 from mlc_lab.evidence.tables import Row, as_csv
-from mlc_lab.experiments.running import Options, Run, first_episodes
+from mlc_lab.experiments.result import Result
+from mlc_lab.experiments.running import Episodes, Options, Run, first_episodes
 from mlc_lab.loading.entrants import Models
 
 VALIDATION = "validation"
@@ -28,17 +28,26 @@ def validation(
     models: Models,
     out_dir: str | Path,
     *,
-    data: str | Path = BENCHMARK,
+    data: Episodes = BENCHMARK,
     limit: int | None = None,
     decoder_cap: int | None = None,
     **options: Unpack[Options],
 ) -> Result:
     """`mlc-score validation`. `data` is its `--validation`, and `limit` its `--episodes`."""
-    episodes, split = first_episodes(data, limit)
-    condition = Condition(VALIDATION, VALIDATION, decoder_cap=decoder_cap)
+    episodes, split = first_episodes(data, limit, by_condition=True)
     run = Run(models, out_dir, **options)
     run.warn_of_overlap(episodes, split)
-    return run.evaluate(Experiment({condition: run.names.given_to(episodes)}))
+    groups: dict[Condition, list[Episode]] = {}
+    for episode in run.names.given_to(episodes):
+        condition = Condition(VALIDATION, episode.condition or VALIDATION, decoder_cap=decoder_cap)
+        groups.setdefault(condition, []).append(episode)
+    for condition, group in groups.items():
+        if not condition.label.isprintable() or len({e.id for e in group}) < len(group):
+            raise UserError(
+                f"{group[0].where}: {condition.label!r} cannot name a condition. Give printable "
+                f"characters, and do not use {VALIDATION!r} beside episodes that have none."
+            )
+    return run.evaluate(Experiment(groups))
 
 
 def structure(

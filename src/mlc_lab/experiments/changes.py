@@ -17,10 +17,10 @@ from mlc_lab.designs.conditions import Condition
 from mlc_lab.evidence.consistency import EXPERIMENT, UNCHANGED, consistency_rows, with_consistency
 from mlc_lab.evidence.defaults import VARIANTS
 from mlc_lab.evidence.evaluation import Experiment, Findings
-from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.tables import as_csv
 from mlc_lab.evidence.variants import CHANGES, variants_of
-from mlc_lab.experiments.running import Options, Run, check_count, first_episodes
+from mlc_lab.experiments.result import Result
+from mlc_lab.experiments.running import Episodes, Options, Run, check_count, first_episodes
 from mlc_lab.loading.entrants import Models
 
 _log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def consistency(
     models: Models,
     out_dir: str | Path,
     *,
-    data: str | Path = BENCHMARK,
+    data: Episodes = BENCHMARK,
     limit: int | None = None,
     changes: Sequence[str] = tuple(CHANGES),
     variants: int = VARIANTS,

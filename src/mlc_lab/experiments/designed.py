@@ -32,8 +32,8 @@ from mlc_lab.designs.sampling import (
 from mlc_lab.designs.sweeps import Sweep, read_sweep, sweep_conditions
 from mlc_lab.evidence.defaults import EPISODES
 from mlc_lab.evidence.evaluation import Experiment, Findings
-from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.tables import as_csv
+from mlc_lab.experiments.result import Result
 from mlc_lab.experiments.running import Options, Run, check_count
 from mlc_lab.grammar.families import form_of
 from mlc_lab.grammar.trees import Measures, measure
@@ -129,7 +129,7 @@ def sample_probe(
     """The first episodes that `battery` would ask."""
     drawing = drawing or Drawing()
     conditions = battery_conditions([probe], drawing)
-    (sampled,) = _sample(conditions, episodes, Names(vocabulary, seed), drawing).values()
+    (sampled,) = sample_by_label(conditions, episodes, vocabulary, seed, drawing).values()
     return sampled
 
 
@@ -147,16 +147,21 @@ def sample_sweep(
     drawing = drawing or Drawing()
     read = _read_sweep(name, definition)
     conditions = sweep_conditions(name, read, drawing.layers, max_len)
-    return _sample(conditions, episodes, Names(vocabulary, seed), drawing)
+    return sample_by_label(conditions, episodes, vocabulary, seed, drawing)
 
 
 def _read_sweep(name: str, definition: Definition | None) -> Sweep:
     return read_sweep(built_in_sweeps() if definition is None else {name: definition}, name)
 
 
-def _sample(
-    conditions: Sequence[Condition], episodes: int, names: Names, drawing: Drawing
+def sample_by_label(
+    conditions: Sequence[Condition],
+    episodes: int,
+    vocabulary: str | Path | None,
+    seed: int,
+    drawing: Drawing,
 ) -> dict[str, list[Episode]]:
+    names = Names(vocabulary, seed)
     samples = drawing.sample(conditions, episodes, names.seed, names.for_sampling)
     return {c.label: names.given_to(sample.episodes) for c, sample in samples.items()}
 

@@ -14,10 +14,10 @@ from mlc_lab.designs.conditions import Condition
 from mlc_lab.designs.sweeps import read_sweep, sweep_conditions
 from mlc_lab.evidence.defaults import EPISODES, INSPECTED_QUERIES
 from mlc_lab.evidence.evaluation import Experiment, Findings
-from mlc_lab.evidence.results import Result
 from mlc_lab.experiments.benchmark import VALIDATION
 from mlc_lab.experiments.designed import Definition, Drawing, battery_conditions
-from mlc_lab.experiments.running import Options, Run, check_count, first_episodes
+from mlc_lab.experiments.result import Result
+from mlc_lab.experiments.running import Episodes, Options, Run, check_count, first_episodes
 from mlc_lab.loading.entrants import Models
 from mlc_lab.report.mechanism_files import EXPERIMENT, INDEX, read_index
 
@@ -29,7 +29,7 @@ def inspect(
     analyses: Sequence[str] | None = None,
     episodes: int = EPISODES,
     queries: int = INSPECTED_QUERIES,
-    data: str | Path = BENCHMARK,
+    data: Episodes = BENCHMARK,
     probes: Sequence[str | Definition] = (),
     cells: Sequence[str] = (),
     sweeps: Mapping[str, Definition] | None = None,
@@ -93,7 +93,7 @@ def steps_behind_answers(
     *,
     episodes: int,
     queries: int,
-    data: str | Path,
+    data: Episodes,
     probes: Sequence[str | Definition],
     cells: Sequence[str],
     sweeps: Mapping[str, Definition],

@@ -28,9 +28,9 @@ from mlc_lab.evidence.errors import ERROR_TYPES
 from mlc_lab.evidence.evaluation import Experiment, Findings
 from mlc_lab.evidence.intervals import accuracy_interval
 from mlc_lab.evidence.people import People, chances_from_one_answer, correlation_or_none
-from mlc_lab.evidence.results import Result
 from mlc_lab.evidence.scoring import as_seen_by
 from mlc_lab.evidence.tables import Row, as_csv
+from mlc_lab.experiments.result import Result
 from mlc_lab.experiments.running import Options, Run, check_count
 from mlc_lab.grammar.examples import Example, Words
 from mlc_lab.learners.protocol import OK, UNASKED, Answer, gives_probabilities

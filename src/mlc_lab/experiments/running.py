@@ -1,10 +1,14 @@
 """What every experiment shares: its options, its learners, their vocabulary and its figure."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import count
+from math import inf
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypeAlias, TypedDict, Unpack
 
 from mlc_lab.base import paths
 from mlc_lab.base.code_hashes import own_code_hash
@@ -14,20 +18,25 @@ from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.limits import MAX_EPISODES, in_memory
 from mlc_lab.data.other_names import Names
+from mlc_lab.data.splits import EpisodeFolder, checked_list
 from mlc_lab.data.vocabulary import Vocabulary
 from mlc_lab.evidence.entrants import SHUFFLED, Entrant
 from mlc_lab.evidence.evaluation import Experiment, Findings, evaluate
 from mlc_lab.evidence.identity import EPISODE_WARNINGS, check_seeds
 from mlc_lab.evidence.overlap import overlap_warnings
 from mlc_lab.evidence.result_folder import check_can_join
-from mlc_lab.evidence.results import Result
 from mlc_lab.experiments.costs import DryRun, demands_of
+from mlc_lab.experiments.result import Result
 from mlc_lab.learners.language.settings import LanguageOptions
 from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
 from mlc_lab.loading.entrants import Models, find_models, load_pending
 from mlc_lab.loading.language_models import replies_file
 
 _USUAL_REFERENCE = "transformer"
+_log = logging.getLogger(__name__)
+
+Episodes: TypeAlias = str | Path | Sequence[Episode]
+"""A dataset, a folder or a file, or the episodes themselves."""
 
 
 class Options(TypedDict, total=False):
@@ -78,6 +87,9 @@ class Run:
             )
         self._reference = reference or _USUAL_REFERENCE
         self.usual_names = Names(options.get("vocabulary"), self.seed)
+        if options.get("shuffle_support"):
+            for label in (label for label, m in self._pending.items() if "answers" in m.identity):
+                raise UserError(f"The answers of {label!r} are given. Drop --shuffle-support.")
         shuffled = {SHUFFLED: options.get("shuffle_support") or None}
         identities = {label: {**m.identity, **shuffled} for label, m in self._pending.items()}
         known = {
@@ -135,13 +147,14 @@ class Run:
             figure = experiment_figure(findings.run, findings.summaries)
             return findings.with_files(image_files(figure, "accuracy"))
 
-        return evaluate(
+        evaluate(
             self.entrants,
             replace(experiment, seed=self.seed, analyse=analyse),
             self.out_dir,
             command=self._options.get("command", ()),
             overwrite=self._options.get("overwrite", False),
         )
+        return Result(self.out_dir)
 
 
 def check_count(name: str, count: object) -> None:
@@ -149,12 +162,27 @@ def check_count(name: str, count: object) -> None:
         raise UserError(f"{name} is {count!r}. Give a whole number from 1 to {MAX_EPISODES:,}.")
 
 
-def first_episodes(data: str | Path, limit: int | None) -> tuple[list[Episode], Sequence[Episode]]:
-    """With the whole split, which is read only if it is used."""
+def first_episodes(
+    data: Episodes, limit: int | None, *, by_condition: bool = False
+) -> tuple[list[Episode], Sequence[Episode]]:
+    """With the whole split, which is read only if it is used.
+
+    With `by_condition` the limit is on each condition, and conditions may share ids.
+    """
     if limit is not None:
         check_count("limit", limit)
-    split = load_split(data, "val")
-    return in_memory(split[:limit]), split
+    if isinstance(data, str | Path):
+        split = load_split(data, "val", by_condition=by_condition)
+    else:
+        split = checked_list(data, by_condition=by_condition)
+    # A folder's files have no conditions, and are not all read to find that out.
+    if not by_condition or isinstance(split, EpisodeFolder):
+        first = in_memory(split[:limit])
+        if len({episode.condition for episode in first}) > 1:
+            _log.warning("This experiment pools the conditions of its episodes.")
+        return first, split
+    places = defaultdict[str, Iterator[int]](count)
+    return in_memory([e for e in split if next(places[e.condition]) < (limit or inf)]), split
 
 
 def _in_order(vocabulary: Vocabulary | None) -> Vocabulary:

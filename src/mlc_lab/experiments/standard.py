@@ -10,12 +10,12 @@ from typing import Unpack
 from mlc_lab.designs.built_in import built_in_sweeps
 from mlc_lab.evidence.defaults import SUITE_EPISODES
 from mlc_lab.evidence.entrants import SHORTCUTS
-from mlc_lab.evidence.results import Result
 from mlc_lab.experiments.benchmark import validation
 from mlc_lab.experiments.changes import consistency
 from mlc_lab.experiments.costs import Demand, DryRun
 from mlc_lab.experiments.designed import Drawing, battery, sweep
 from mlc_lab.experiments.people import human
+from mlc_lab.experiments.result import Result
 from mlc_lab.experiments.running import Options
 from mlc_lab.loading.entrants import Models, labelled
 from mlc_lab.loading.registered import registered_models

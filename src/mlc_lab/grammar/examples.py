@@ -48,3 +48,15 @@ class Example(NamedTuple):
 
     def __str__(self) -> str:
         return f"IN: {' '.join(self.input)} OUT: {' '.join(self.output)}"
+
+
+def make_example(input_text: str, output_text: str) -> Example:
+    words, colours = split_tokens(input_text), split_tokens(output_text)
+    if not words or not colours:
+        raise UserError(f"The {'output' if words else 'input'} is empty. Give it a token or more.")
+    if len(words) > MAX_INPUT_TOKENS or len(colours) > MAX_OUTPUT_TOKENS:
+        raise UserError(
+            f"The pair passes the limit of {MAX_INPUT_TOKENS} input or {MAX_OUTPUT_TOKENS} "
+            "output tokens. Shorten it."
+        )
+    return Example(words, colours)

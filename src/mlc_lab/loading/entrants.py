@@ -12,10 +12,12 @@ from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import file_hash
 from mlc_lab.base.user_code import fingerprint, import_class, names_a_class, running
+from mlc_lab.evidence import given_answers
 from mlc_lab.evidence.entrants import CONTROLS, Entrant, control
 from mlc_lab.learners.language.settings import LOCAL, SERVED, LanguageOptions
 from mlc_lab.learners.protocol import Learner
 from mlc_lab.loading.language_models import language_settings, load_language_model, template_of
+from mlc_lab.loading.model import Model
 from mlc_lab.loading.registered import Registered, Registry, locate_checkpoint, registered_models
 
 Models: TypeAlias = Sequence[str | Learner] | Mapping[str, str | Learner]
@@ -32,13 +34,20 @@ class Pending(NamedTuple):
 
     @staticmethod
     def of(entrant: Entrant) -> "Pending":
-        return Pending(lambda: entrant, entrant.identity)
+        return Pending(lambda: entrant, entrant.identity, "checkpoint" in entrant.details)
 
 
 def load_entrants(
-    models: Models, *, device: str, batch_size: int, architecture: str | None = None
+    models: Models,
+    *,
+    device: str,
+    batch_size: int,
+    architecture: str | None = None,
+    language: LanguageOptions | None = None,
 ) -> list[Entrant]:
-    found = find_models(models, device=device, batch_size=batch_size, architecture=architecture)
+    found = find_models(
+        models, device=device, batch_size=batch_size, architecture=architecture, language=language
+    )
     return load_pending(found, device)
 
 
@@ -60,12 +69,16 @@ def find_models(
     for label, target in labelled(models, registry).items():
         if isinstance(target, type):
             raise UserError(f"{target.__name__} is a class. Give a learner: {target.__name__}().")
-        if not isinstance(target, str):
+        if isinstance(target, Model):
+            found[label] = Pending.of(replace(target.entrant, label=label))
+        elif not isinstance(target, str):
             identity = {"object": type(target).__name__}
             entrant = Entrant(label, _checked(target), identity, can_change_unseen=True)
             found[label] = Pending.of(entrant)
         elif target in CONTROLS:
             found[label] = Pending.of(control(target, label))
+        elif target.startswith(given_answers.PREFIX):
+            found[label] = Pending.of(_load_answers(label, target))
         elif settings := language_settings(target, language, registry):
             template_of(settings)
             load = partial(
@@ -124,7 +137,7 @@ def _with_labels(models: Models, registry: Registry) -> list[tuple[str, str | Le
     return [
         _label_and_target(item, texts, registry)
         if isinstance(item, str)
-        else (type(item).__name__, item)
+        else (item.entrant.label if isinstance(item, Model) else type(item).__name__, item)
         for item in items
     ]
 
@@ -145,10 +158,20 @@ def _label_and_target(item: str, items: Sequence[str], registry: Registry) -> tu
 
 
 def _stem(item: str) -> str:
+    item = item.removeprefix(given_answers.PREFIX)
     if item.startswith((LOCAL, SERVED)):
         kind, _, name = item.partition(":")
         return f"{kind}:{paths.portable(name)}" if Path(name).is_absolute() else item
     return item.rpartition(":")[2] if names_a_class(item) else Path(item).stem
+
+
+def _load_answers(label: str, item: str) -> Entrant:
+    path = Path(item.removeprefix(given_answers.PREFIX)).expanduser()
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. Give answers:FILE a table of answers.")
+    identity = {"answers": True, "files_sha256": file_hash(path)}
+    details = {"source": paths.portable(path), "caveats": ["its answers were made elsewhere"]}
+    return Entrant(label, given_answers.GivenAnswers(path), identity, details)
 
 
 def _load_class(label: str, reference: str) -> Entrant:

@@ -64,7 +64,7 @@ class Contents:
     @property
     def baselines(self) -> dict[str, Outcome]:
         """Each model's outcome in the first validation that has it."""
-        validations = [c for c in self.chapters if c.section.experiment == "validation"]
+        validations = [c for c in self.chapters if c.section.is_benchmark]
         return {m: own for c in validations[::-1] for m, own in c.tests[0].outcomes.items()}
 
 

@@ -8,6 +8,7 @@ from mlc_lab.grammar.examples import Words
 from mlc_lab.grammar.grammars import Grammar
 from mlc_lab.plots import episodes as drawing
 from mlc_lab.plots.palette import token_styles
+from mlc_lab.report.images import showing_itself
 
 
 def episode_figure(episode: Episode, queries: int = 2) -> Figure:
@@ -16,7 +17,7 @@ def episode_figure(episode: Episode, queries: int = 2) -> Figure:
     axes = figure.add_axes((0, 0, 1, 1))
     right, bottom = draw_episode(axes, episode, queries)
     fit_to_lines(figure, axes, right, bottom)
-    return figure
+    return showing_itself(figure)
 
 
 def draw_episode(axes: Axes, episode: Episode, queries: int) -> tuple[float, float]:

@@ -44,6 +44,8 @@ def experiment_figure(run: Mapping[str, Any], summaries: Sequence[Summary]) -> F
             name for name, s in run["settings"].items() if s.get("rules_like_it_in_training")
         ]
         return _by_condition(points(summaries), f"Probes: {_size(summaries)}", _ACCURACY, familiar)
+    if run["experiment"] == "validation" and [*run["settings"]] != ["validation"]:
+        return _by_condition(points(summaries), f"By condition: {_size(summaries)}", _ACCURACY)
     figure = Figure(figsize=(6, 1.1 + 0.3 * len(summaries)), layout="constrained")
     axes = figure.subplots()
     draw_accuracies(axes, points(summaries))

@@ -19,6 +19,8 @@ class Outcome(NamedTuple):
     verdict: Verdict
     seeds: int
     trained_on: str | None = None
+    judged_on: str = "determined"
+    """Or `all` queries, where nothing tells which are determined."""
 
     @property
     def shown(self) -> Score:
@@ -66,11 +68,14 @@ def judge_section(
         overall = Marks.of(seeds, column).score()
         assert overall is not None
         marks = Marks.of(where(seeds, "determined"), column)
-        verdict = judge(marks.score(), threshold)
-        if verdict.why and not judge(replace(marks, seeds=()).score(), threshold).why:
+        is_known = any(row.get("determined") for own in seeds for row in own)
+        judged = marks if is_known else Marks.of(seeds, column)
+        verdict = judge(judged.score(), threshold)
+        if verdict.why and not judge(replace(judged, seeds=()).score(), threshold).why:
             verdict = verdict._replace(why=f"too few seeds: {len(seeds)}, and they differ")
         training = trained_on.get(model, {}).get(condition)
-        return Outcome(name(model), overall, marks.score(), verdict, len(seeds), training)
+        found = Outcome(name(model), overall, marks.score(), verdict, len(seeds), training)
+        return found if is_known else found._replace(judged_on="all")
 
     tests = [
         Test(
@@ -105,6 +110,7 @@ def verdict_rows(
             "seeds": outcome.seeds,
             "drop": drop(outcome, baselines),
             "trained_on": outcome.trained_on,
+            "judged_on": outcome.judged_on,
         }
         for test in tests
         for outcome in test.outcomes.values()

@@ -76,6 +76,12 @@ def _font_with(character: str) -> str | None:
     return None
 
 
+def showing_itself(figure: Figure) -> Figure:
+    """A notebook shows only pyplot's figures unasked."""
+    vars(figure)["_repr_png_"] = partial(render, figure, "png")
+    return figure
+
+
 def image_files(figure: Figure, name: str) -> dict[str, bytes]:
     return {f"{name}.{kind}": render(figure, kind) for kind in ("png", "pdf")}
 

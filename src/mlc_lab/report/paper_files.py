@@ -56,7 +56,10 @@ def _of_inspection(inspection: Inspection) -> dict[str, bytes]:
 
 def _verdict_table(chapter: Chapter, learners: Sequence[str]) -> Table:
     def cell(outcome: Outcome | None) -> str:
-        return f"{with_interval(*outcome.shown[2:])}, {outcome.verdict.word}" if outcome else ""
+        if not outcome:
+            return ""
+        basis = " on all queries" * (outcome.judged_on == "all")
+        return f"{with_interval(*outcome.shown[2:])}, {outcome.verdict.word}{basis}"
 
     rows = [
         [test.condition, *map(cell, (*map(test.outcomes.get, learners), test.ideal, test.shortcut))]

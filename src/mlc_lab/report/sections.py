@@ -42,9 +42,16 @@ class Section:
         designed = max(self.results, key=lambda result: len(result.run.get("design", ())))
         return designed.run | {"settings": settings}
 
+    @property
+    def is_benchmark(self) -> bool:
+        """Episodes that have conditions of their own are a test of behaviour."""
+        return self.experiment == "validation" and [*self.run["settings"]] == ["validation"]
+
     def accepts(self, result: Result) -> bool:
         ours, theirs = self.run["settings"], result.run["settings"]
         if is_inspection(result) and not all(_find_alike(result, r) for r in self.results):
+            return False
+        if self.experiment == "validation" and ours.keys() != theirs.keys():
             return False
         return result.run["experiment"] == self.experiment and all(
             ours[label][key] == theirs[label][key]
@@ -144,7 +151,9 @@ def _add_controls(
     has_ideal = condition in groups.get("ideal_open", ()) or (
         section.experiment == "validation" and condition in groups.get("ideal", ())
     )
-    for name in (*([] if has_ideal else ["ideal_open"]), *SHORTCUTS):
+    # On another task, or with nothing to learn from, their 0% would say nothing.
+    ideals = ["ideal_open"] * (not has_ideal and any(episode.grammar for episode in episodes))
+    for name in (*ideals, *SHORTCUTS) if any(episode.support for episode in episodes) else ():
         if condition not in groups.setdefault(name, {}):
             groups[name][condition] = list(
                 _control_rows(name, section, condition, episodes, verdicts)

@@ -32,7 +32,7 @@ class Report:
 
 
 def write_report(
-    results: Sequence[Result | str | Path],
+    results: Sequence[Result | str | Path] | Result | str | Path,
     out_dir: str | Path,
     *,
     threshold: float = THRESHOLD,
@@ -42,7 +42,9 @@ def write_report(
     """`mlc-report`. An earlier report in `out_dir` is replaced."""
     folder = Path(out_dir).expanduser()
     check_request(folder, threshold, overwrite=overwrite)
-    opened, left_out = open_results(results)
+    opened, left_out = open_results(
+        [results] if isinstance(results, Result | str | Path) else results
+    )
     contents = gather(opened, threshold, failures, left_out)
     files = paper_files(contents)
     files[_PAGE] = render_page(contents, files)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, overload
 
 from tqdm import tqdm
 
+from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, naming
 from mlc_lab.data.datasets import BENCHMARK, check_is_for_training, content_hash, load_split
 from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
@@ -17,6 +18,7 @@ from mlc_lab.data.episodes import Episode
 from mlc_lab.data.exclusion import Exclusion
 from mlc_lab.data.limits import check_source
 from mlc_lab.data.sources import Longest, Stored
+from mlc_lab.data.splits import holds_pairs
 from mlc_lab.data.tally import Tally
 from mlc_lab.data.vocabulary import Vocabulary, case_matches
 from mlc_lab.designs.distributions import Component, dataset_distribution, distribution_of
@@ -96,6 +98,11 @@ def load_corpus(
 ) -> Corpus:
     """`known` is the vocabulary of the network that the run starts from."""
     if config.mixture is None:
+        if train.rename and (found := paths.find(config.data_dir)) and holds_pairs(found):
+            raise UserError(
+                f"{config.data_dir} holds single pairs, whose words have fixed meanings, and the "
+                "recipe would permute them. Give --train_config_file train_config_pairs.json."
+            )
         dataset = _scan(config.data_dir, config.condition, train.held_out_episodes, known)
         corpus = Corpus(
             Mixture.of(dataset.trained),

@@ -32,6 +32,13 @@ class Backend(Protocol):
         """Call `keep` for each reply as it arrives. The requests of a group share a support."""
 
 
+def read_reply(reply: Reply, support: Sequence[Example], query: Words, cap: int) -> Answer:
+    words, shown = {word for pair in support for word in pair.input}, shown_colours(support)
+    folded = {colour.casefold() for colour in shown}
+    colours = {*shown, *(c for c in DEFAULT_VOCABULARY.colours if c.casefold() not in folded)}
+    return read_answer(reply, query, words, colours, cap)
+
+
 class LanguageLearner:
     def __init__(
         self,
@@ -96,12 +103,8 @@ class LanguageLearner:
     def _stored_answers(self, task: Task, cap: int) -> list[Answer]:
         keys = [request.key for request in self._requests(task)]
         replies = self._store.find(keys)
-        words = {word for pair in task.support for word in pair.input}
-        shown = shown_colours(task.support)
-        folded = {colour.casefold() for colour in shown}
-        colours = {*shown, *(c for c in DEFAULT_VOCABULARY.colours if c.casefold() not in folded)}
         return [
-            read_answer(replies[key], query, words, colours, cap)
+            read_reply(replies[key], task.support, query, cap)
             if key in replies
             else Answer((), UNASKED)
             for key, query in zip(keys, task.queries, strict=True)

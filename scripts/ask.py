@@ -1,0 +1,66 @@
+"""Show learners a support, and print their answers to some queries."""
+
+from collections.abc import Sequence
+
+from .command_line import Parser, add_device, print_table, reporting
+from .eval import flags
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="mlc-ask", description=__doc__)
+    add = parser.add_argument
+    add(
+        "queries",
+        nargs="*",
+        metavar="QUERY",
+        help="each in quotation marks (default: those of the episode that --support names)",
+    )
+    add(
+        "--models",
+        **flags.SEVERAL,
+        required=True,
+        metavar="MODEL",
+        help="the learners, as for mlc-score (required)",
+    )
+    add(
+        "--support",
+        required=True,
+        metavar="FILE|PAIRS",
+        help="an episode's file, a file of lines such as 'dax -> RED', or those lines themselves, "
+        "parted by line breaks or semicolons (required)",
+    )
+    flags.add_architecture(parser)
+    add_device(parser)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = build_parser()
+    args = parser.parse_args(argv)
+    with reporting(parser.prog):
+        from mlc_lab.data.typed_support import read_support
+        from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
+        from mlc_lab.loading.entrants import load_entrants
+        from mlc_lab.loading.model import Model
+
+        support, own = read_support(args.support)
+        if not (queries := args.queries or [" ".join(words) for words in own]):
+            parser.error("give a query, after --support and its value")
+        entrants = load_entrants(
+            args.models,
+            device=args.device,
+            batch_size=DEFAULT_BATCH_SIZE,
+            architecture=args.architecture,
+        )
+        answers = {entrant.label: Model(entrant).ask(support, queries) for entrant in entrants}
+        rows = [
+            (query, label, answer if isinstance(answer, str) else f"(no answer: {answer.reason})")
+            for index, query in enumerate(queries)
+            for label, given in answers.items()
+            for answer in [given[index]]
+        ]
+        print_table(("query", "model", "answer"), rows, text_columns=3)
+
+
+if __name__ == "__main__":
+    main()

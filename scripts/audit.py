@@ -1,0 +1,47 @@
+"""Say what is new in a test set, without training anything."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from .command_line import Parser, print_table, reporting
+
+_COMPOUNDS_SHOWN = 5
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="mlc-audit", description=__doc__)
+    add = parser.add_argument
+    add("--train", required=True, metavar="FILE", help="the training pairs (required)")
+    add("--test", required=True, metavar="FILE", help="the test pairs (required)")
+    add(
+        "--out-dir",
+        type=Path,
+        metavar="DIR",
+        help="the folder for audit.csv, audit_items.csv and a figure (default: only print)",
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = build_parser().parse_args(argv)
+    with reporting("mlc-audit"):
+        from mlc_lab.experiments.audit import audit_files
+
+        found = audit_files(args.train, args.test, args.out_dir)
+        rows = [
+            (name, "unknown" if math.isnan(value) else f"{round(value, 4):.10g}")
+            for name, value in found.measures.itertuples(index=False)
+        ]
+        print_table(("measure", "value"), rows, text_columns=1)
+        print(f"\nOf {len(found.items):,} test items. Compounds are {found.compounds_are}.")
+        if commonest := found.new_compounds.most_common(_COMPOUNDS_SHOWN):
+            print()
+            counts = [(compound, f"{count:,}") for compound, count in commonest]
+            print_table(("new compound", "test items"), counts, text_columns=1)
+        if args.out_dir:
+            print(f"\nWrote audit.csv, audit_items.csv and audit.png to {args.out_dir}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,174 @@
+"""What is new in a test set, without training anything."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+from pandas import DataFrame
+
+from mlc_lab.base import atomic
+from mlc_lab.base.errors import UserError
+from mlc_lab.data.fixed_splits import OWN, FixedSplit, read_fixed_split
+from mlc_lab.data.item_trees import Tree
+from mlc_lab.evidence.tables import format_csv
+from mlc_lab.grammar.examples import Example
+from mlc_lab.plots.palette import COLOURS
+from mlc_lab.report.images import image_files
+
+# Keysers et al. (2020): what matters of a compound is whether training has it at all.
+_ATOM_ALPHA, _COMPOUND_ALPHA = 0.5, 0.1
+_COUNTS = ("leaked_items", "unseen_tokens")
+_DIVERGENCES = ("atom_divergence", "compound_divergence")
+
+
+class Audit(NamedTuple):
+    measures: DataFrame
+    items: DataFrame
+    """What is new in each test item."""
+    compounds_are: str
+    new_compounds: Counter[str]
+    """The number of test items with each."""
+
+
+def audit_files(train: str | Path, test: str | Path, out_dir: str | Path | None = None) -> Audit:
+    given = [Path(path).expanduser() for path in (train, test)]
+    found = audit_split(read_fixed_split(OWN, *given))
+    if out_dir is not None:
+        folder = Path(out_dir).expanduser()
+        if folder.is_file():
+            raise UserError(f"{folder} is a file. Give --out-dir a folder.")
+        files = {"audit.csv": _csv(found.measures), "audit_items.csv": _csv(found.items)}
+        files |= image_files(_figure(found), "audit")
+        for path in given:
+            if path.resolve() in {(folder / name).resolve() for name in files}:
+                raise UserError(f"The audit would overwrite {path}. Choose another --out-dir.")
+        atomic.write_together({folder / name: content for name, content in files.items()})
+    return found
+
+
+def audit_split(split: FixedSplit) -> Audit:
+    train, test = Counter(split.train), Counter(item.pair for item in split.test)
+    compounds = {pair: [*_compounds(split, pair)] for pair in (*train, *test)}
+    atoms, parts = (
+        [_frequencies((of(pair), count) for pair, count in side.items()) for side in (train, test)]
+        for of in (_atoms, compounds.__getitem__)
+    )
+    inputs = {pair.input for pair in train}
+    longest_input, longest_output = (max(len(pair[side]) for pair in train) for side in (0, 1))
+    deepest = max(split.depth(pair) or 0 for pair in train)
+    new = {pair: sorted({*compounds[pair]} - parts[0].keys()) for pair in test}
+    items = DataFrame(
+        {
+            **{"input": " ".join(pair.input), "output": " ".join(pair.output), "case": case},
+            "leaked": pair.input in inputs,
+            "unseen_tokens": " ".join(sorted({t for _, t in {*_atoms(pair)} - atoms[0].keys()})),
+            "longer_input": len(pair.input) > longest_input,
+            "longer_output": len(pair.output) > longest_output,
+            "deeper": None if (depth := split.depth(pair)) is None else depth > deepest,
+            "new_compounds": " | ".join(new[pair]),
+        }
+        for pair, case in split.test
+    ).astype({"deeper": "boolean"})
+    values = {
+        "leaked_items": items["leaked"].sum(),
+        "unseen_tokens": len(atoms[1].keys() - atoms[0].keys()),
+        "longer_inputs": items["longer_input"].mean(),
+        "longer_outputs": items["longer_output"].mean(),
+        "deeper": items["deeper"].mean() if split.language else None,
+        "new_compounds": (items["new_compounds"] != "").mean(),
+        "atom_divergence": divergence(atoms[0], atoms[1], _ATOM_ALPHA),
+        "compound_divergence": divergence(parts[0], parts[1], _COMPOUND_ALPHA),
+    }
+    measures = DataFrame({"measure": [*values], "value": [*values.values()]})
+    return Audit(
+        measures.astype({"value": float}).round(6),
+        items,
+        "subtrees of two levels" if split.language else "runs of two and three input tokens",
+        Counter(compound for pair in test.elements() for compound in new[pair]),
+    )
+
+
+def divergence(train: Counter[Any], test: Counter[Any], alpha: float) -> float | None:
+    """One less the Chernoff coefficient. None if the test set has nothing to count.
+
+    >>> divergence(Counter("aab"), Counter("aab"), 0.1), divergence(Counter("a"), Counter("b"), 0.1)
+    (0.0, 1.0)
+    """
+    if not test:
+        return None
+    shared = sum(train[key] ** alpha * test[key] ** (1 - alpha) for key in test if key in train)
+    scale = max(1, train.total()) ** alpha * test.total() ** (1 - alpha)
+    return abs(round(float(1 - shared / scale), 12))
+
+
+def _frequencies(counted: Iterable[tuple[Iterable[Any], int]]) -> Counter[Any]:
+    found: Counter[Any] = Counter()
+    for keys, count in counted:
+        for key in keys:
+            found[key] += count
+    return found
+
+
+def _atoms(pair: Example) -> list[tuple[int, str]]:
+    """With its side: a token that training has only as an input was never an answer."""
+    return [(side, token) for side, tokens in enumerate(pair) for token in tokens]
+
+
+def _compounds(split: FixedSplit, pair: Example) -> Iterator[str]:
+    if split.language:
+        yield from _subtrees(split.tree(pair), split.language == "scan")
+        return
+    for size in (2, 3):
+        yield from (" ".join(pair.input[i : i + size]) for i in range(len(pair.input) - size + 1))
+
+
+def _subtrees(tree: Tree, is_parse: bool) -> Iterator[str]:
+    """A node with its children. In a dependency tree, each child stands with its role."""
+    if is_parse:
+        if tree.children:
+            yield f"{tree.label} ({', '.join(child.label for child in tree.children)})"
+        below = tree.children
+    else:
+        links = [(role.label, child) for role in tree.children for child in role.children]
+        yield from (f"{tree.label} ({role}: {child.label})" for role, child in links)
+        below = tree.children if tree.label == "AND" else tuple(child for _, child in links)
+    for child in below:
+        yield from _subtrees(child, is_parse)
+
+
+def _csv(table: DataFrame) -> bytes:
+    numbers = table.astype(dict.fromkeys(table.select_dtypes(["bool", "boolean"]), "Int64"))
+    cells = numbers.astype(object).where(numbers.notna(), None)
+    rows = (dict(zip(table.columns, row, strict=True)) for row in cells.to_numpy())
+    return format_csv([*table.columns], rows).encode()
+
+
+def _figure(found: Audit) -> Figure:
+    items, values = found.items, found.measures.set_index("measure")["value"].dropna()
+    shares = {
+        "leaked input": items["leaked"].mean(),
+        "unseen token": (items["unseen_tokens"] != "").mean(),
+        **{
+            str(name).replace("_", " "): v
+            for name, v in values.drop([*_COUNTS, *_DIVERGENCES], errors="ignore").items()
+        },
+    }
+    divergences = {
+        name.partition("_")[0] + "s": values[name] for name in _DIVERGENCES if name in values
+    }
+    figure = Figure(figsize=(8, 2.8), layout="constrained")
+    left, right = figure.subplots(1, 2, width_ratios=(3, 2))
+    for axes, bars, form in ((left, shares, "{:.1%}"), (right, divergences, "{:.3f}")):
+        axes.bar_label(
+            axes.barh([*bars], [*bars.values()], 0.6, color=COLOURS[0]), fmt=form, padding=3
+        )
+        axes.set(xlim=(0, 1), ylim=(len(shares) - 0.5, -0.5))
+        axes.spines[["top", "right"]].set_visible(False)
+    left.xaxis.set_major_formatter(PercentFormatter(1))
+    left.set_xlabel(f"Share of the {len(items):,} test items")
+    right.set_xlabel("Divergence from training")
+    figure.suptitle(f"What is new in the test set. Compounds are {found.compounds_are}.", size=10)
+    return figure

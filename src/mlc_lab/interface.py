@@ -1,0 +1,179 @@
+"""What `import mlc_lab` offers a notebook or a script. docs/python.md shows each in use."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from shutil import rmtree
+from tempfile import mkdtemp
+from typing import TYPE_CHECKING, Any, Unpack
+
+from mlc_lab.base import atomic
+from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.settings import merged
+from mlc_lab.data.datasets import BENCHMARK
+from mlc_lab.data.datasets_grammar import Parameters
+from mlc_lab.data.episodes import Episode
+from mlc_lab.designs.conditions import Condition
+from mlc_lab.designs.layers import resolve
+from mlc_lab.evidence.saved_tables import text_hash
+from mlc_lab.experiments.benchmark import VALIDATION, validation
+from mlc_lab.experiments.designed import Definition, Drawing, sample_by_label, sample_probe
+from mlc_lab.experiments.designed import sample_sweep as cells_of
+from mlc_lab.experiments.result import Result
+from mlc_lab.experiments.running import Episodes, Options
+from mlc_lab.learners.language.settings import LanguageOptions
+from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE, Learner
+from mlc_lab.loading.entrants import Models, load_entrants
+from mlc_lab.loading.model import Model
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+__all__ = ["Result", "audit", "evaluate", "load", "sample", "train"]
+
+
+def load(
+    model: str | Path | Learner,
+    *,
+    device: str = "auto",
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    architecture: str | None = None,
+    language: LanguageOptions | None = None,
+) -> Model:
+    """Any item of `--models`, or an object with `answer`, ready to be asked."""
+    (entrant,) = load_entrants(
+        [str(model) if isinstance(model, Path) else model],
+        device=device,
+        batch_size=batch_size,
+        architecture=architecture,
+        language=language,
+    )
+    return Model(entrant)
+
+
+def sample(
+    episodes: int = 1,
+    *,
+    seed: int = 0,
+    probe: str | Definition | None = None,
+    sweep: str | None = None,
+    vocabulary: str | Path | None = None,
+    drawing: Drawing | None = None,
+    **parameters: Any,
+) -> list[Episode]:
+    """Ordinary episodes, or those that `mlc-battery` or `mlc-sweep` asks in each condition."""
+    for name in sorted(parameters.keys() - Parameters.model_fields.keys()):
+        known = [*Parameters.model_fields, "episodes", "seed", "probe", "sweep", "vocabulary"]
+        raise UserError(f"sample has no parameter {name!r}. {suggest(name, known)}")
+    if probe is not None and sweep is not None:
+        raise UserError("Give probe or sweep, and not both. Add the lists of two calls instead.")
+    drawing = drawing or Drawing()
+    if parameters:
+        drawing = replace(
+            drawing, overrides=merged(drawing.overrides or {}, {"params": parameters})
+        )
+    shared: dict[str, Any] = {"vocabulary": vocabulary, "seed": seed, "drawing": drawing}
+    if probe is not None:
+        drawn = sample_probe(probe, episodes, **shared)
+        groups = {probe if isinstance(probe, str) else probe["name"]: drawn}
+    elif sweep is not None:
+        groups = {f"{sweep} {c}": own for c, own in cells_of(sweep, episodes, **shared).items()}
+    else:
+        condition = Condition("sample", str(seed), resolve([], drawing.layers))
+        (drawn,) = sample_by_label([condition], episodes, **shared).values()
+        groups = {", ".join(f"{key}={value}" for key, value in parameters.items()): drawn}
+    return [replace(e, condition=label) for label, group in groups.items() for e in group]
+
+
+def evaluate(
+    models: Models,
+    episodes: Episodes = BENCHMARK,
+    *,
+    out_dir: str | Path | None = None,
+    limit: int | None = None,
+    decoder_cap: int | None = None,
+    **options: Unpack[Options],
+) -> Result:
+    """`mlc-score validation`. Without `out_dir`, the result lasts as long as its object."""
+    if out_dir is not None:
+        return validation(
+            models, out_dir, data=episodes, limit=limit, decoder_cap=decoder_cap, **options
+        )
+    folder = Path(mkdtemp(prefix="mlc-lab-"))
+    try:
+        result = evaluate(
+            models,
+            episodes,
+            out_dir=folder / VALIDATION,
+            limit=limit,
+            decoder_cap=decoder_cap,
+            **options,
+        )
+    except BaseException:
+        rmtree(folder, ignore_errors=True)
+        raise
+    weakref.finalize(result, rmtree, folder, ignore_errors=True)
+    return result
+
+
+def train(
+    model_name: str | None = None,
+    *,
+    out_dir: str | Path,
+    data: str | Path | Sequence[Episode] | None = None,
+    seed: int = 0,
+    max_steps: int | None = None,
+    max_minutes: float | None = None,
+    resume: bool = False,
+    device: str = "auto",
+    init_from: str | Path | None = None,
+    model_config_file: str | None = None,
+    train_config_file: str | None = None,
+    dataset_config_file: str = "dataset_config.json",
+) -> Path:
+    """`mlc-train`, whose flags these are. It gives the checkpoint, `net.pt` in `out_dir`."""
+    from mlc_lab.data.episode_lines import format_line
+    from mlc_lab.data.splits import checked_list
+    from mlc_lab.models.devices import choose_device
+    from mlc_lab.report.training_curve import save_training_curve
+    from mlc_lab.training import loop
+    from mlc_lab.training.config import DatasetConfig
+    from mlc_lab.training.plan import make_plan
+    from mlc_lab.training.run_files import RunFiles
+
+    for name, limit in {"max_steps": max_steps, "max_minutes": max_minutes}.items():
+        if limit is not None and not limit > 0:
+            raise UserError(f"{name} is {limit!r}. Give a number above 0, or leave it out.")
+    files, chosen = RunFiles(Path(out_dir).expanduser() / "net.pt"), choose_device(device)
+    plan = make_plan(
+        model_name=model_name,
+        model_config_file=model_config_file,
+        train_config_file=train_config_file,
+        dataset_config_file=dataset_config_file,
+        seed=seed,
+        init_from=None if init_from is None else str(init_from),
+    )
+    if data is not None and not isinstance(data, str | Path):
+        text = "".join(format_line(e.condition, e) for e in checked_list(data))
+        # Named by its content, so that a refused run leaves an earlier run's episodes as they are.
+        data = files.checkpoint.with_name(f"episodes_{text_hash(text)[:12]}.jsonl")
+        atomic.write_text(data, text)
+    if data is not None:
+        dataset = DatasetConfig(data_dir=str(data), condition=plan.dataset.condition)
+        plan = replace(plan, dataset=dataset)
+    outcome = loop.train(
+        plan, files, chosen, resume=resume, max_steps=max_steps, max_minutes=max_minutes
+    )
+    if outcome.is_leader:
+        save_training_curve(outcome.records, files.curve, title=files.checkpoint.name)
+    if outcome.signal_number and not outcome.is_finished:
+        raise KeyboardInterrupt
+    return files.checkpoint
+
+
+def audit(train: str | Path, test: str | Path, *, out_dir: str | Path | None = None) -> "DataFrame":
+    """`mlc-audit`: what is new in a test set, as the rows of `audit.csv`."""
+    from mlc_lab.experiments.audit import audit_files
+
+    return audit_files(train, test, out_dir).measures
