@@ -412,7 +412,8 @@ def test_another_decoder_cap_gets_a_section_of_its_own():
         ("relational.pt", "differ in architecture"),
         ("faster.pt", "differ in train_config"),
         ("oracle", "are a checkpoint and another kind of learner"),
-        ("child.pt", "differ in the number of stages"),
+        ("child.pt", "differ in earlier stages, the number of stages"),
+        ("freer.pt", "differ in train_config"),
         ("later.pt", "were trained with the same seed and data"),
         ("stopped.pt", "differ in being finished"),
         ("seed.pt", None),
@@ -424,7 +425,8 @@ def test_only_different_checkpoints_of_one_recipe_are_seeds(release, other, reas
     recipe = checkpoint.training["train_config"]
     changes = {
         "faster": {"train_config": recipe | {"learning_rate": 1}},
-        "seed": {"train_config": recipe | {"a_later_setting": 1}},
+        "seed": {},
+        "freer": {"train_config": recipe | {"free_steps": 8}},
         "child": {"parent": {"sha256": "", "training": checkpoint.training}},
         "later": {"seed": checkpoint.training["seed"], "step": 100},
         "stopped": {"finished": not checkpoint.training["finished"]},

@@ -82,6 +82,16 @@ def test_the_recursive_results_and_card_are_of_the_shipped_checkpoint(root, name
     assert f"| `{name}` | {accuracy} |" in (root / "README.md").read_text()
 
 
+def test_the_human_results_and_card_are_of_the_shipped_checkpoint(root):
+    name, results = "transformer_human", root / "results/transformer_human"
+    digest = file_hash(root / "out_models" / f"{name}.pt")
+    runs = [json.loads(path.read_text())["models"][name] for path in results.glob("*/run.json")]
+    assert [run["identity"]["sha256"] for run in runs] == [digest] * 2
+    assert digest in (root / "out_models/README.md").read_text()
+    likelihood = table(results / "human/people.csv")[-1]["log_likelihood"]
+    assert likelihood.replace("-", "\N{MINUS SIGN}") in (root / "docs/findings.md").read_text()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "folder", "condition"),
