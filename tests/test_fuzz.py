@@ -5,7 +5,8 @@ For a longer search with new seeds: pytest tests/test_fuzz.py --hypothesis-profi
 
 import json
 import re
-from contextlib import suppress
+import signal
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -48,36 +49,67 @@ def saved(text, name="f.txt"):
     return Path(name)
 
 
+@contextmanager
+def reading_back():
+    """A refusal is a fair answer to odd text, but not to what we wrote ourselves."""
+    try:
+        yield
+    except UserError as error:
+        raise AssertionError(f"What was written is refused: {error}") from error
+
+
+@contextmanager
+def stopping_a_hang(cpu_seconds=30):
+    """By the processor's time, so that a busy machine fails nothing."""
+    handler = signal.signal(signal.SIGVTALRM, lambda *_: pytest.fail("It did not end."))
+    signal.setitimer(signal.ITIMER_VIRTUAL, cpu_seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, handler)
+
+
+def test_a_pattern_that_backtracks_is_stopped():
+    with pytest.raises(pytest.fail.Exception), stopping_a_hang(0.05):
+        re.fullmatch("(a+)+b", "a" * 100)
+
+
 def check_grammar(text):
     grammar = Grammar.from_rules(text.split("\n"))
-    assert Grammar.from_rules(str(grammar).split("\n")) == grammar
+    with reading_back():
+        assert Grammar.from_rules(str(grammar).split("\n")) == grammar
     for words in (("dax", "fep"), ("dax", "kiki", "dax", "dax", "fep")):
         assert grammar.parse(words).output_spans == ((0, len(grammar.interpret(words))),)
 
 
 def check_episode(text):
     episode = read_episode(path := saved(text))
-    assert read_grammar(path) == episode.grammar
-    assert parse_episode(format_episode(episode), id="f", source="") == episode
+    with reading_back():
+        assert read_grammar(path) == episode.grammar
+        assert parse_episode(format_episode(episode), id="f", source="") == episode
 
 
 def check_episode_lines(text):
     episodes = read_lines(saved(text))
-    assert read_lines(saved("".join(format_line(*each) for each in episodes))) == episodes
+    with reading_back():
+        assert read_lines(saved("".join(format_line(*each) for each in episodes))) == episodes
 
 
 def check_pairs(text):
     items = read_items(saved(text))
     assert all(item.pair.input and item.pair.output for item in items)
     rows = [{**item.pair._asdict(), "case": item.case} for item in items]
-    assert read_items(saved("\n".join(map(json.dumps, rows)), "f.jsonl")) == items
+    with reading_back():
+        assert read_items(saved("\n".join(map(json.dumps, rows)), "f.jsonl")) == items
 
 
 def check_json(text):
     value = read_json(saved(text))
     with suppress(ValueError):
         assert json.dumps(value) == json.dumps(json.loads(text.replace("\u00a0", " ")))
-    assert json.dumps(read_json(saved(json.dumps(value)))) == json.dumps(value)
+    with reading_back():
+        assert json.dumps(read_json(saved(json.dumps(value)))) == json.dumps(value)
 
 
 def check_probe_file(text):
@@ -87,7 +119,8 @@ def check_probe_file(text):
 
 def check_entry(text):
     rule = parse_entry(text)
-    assert parse_entry(str(rule).split("->")) == rule
+    with reading_back():
+        assert parse_entry(str(rule).split("->")) == rule
 
 
 def check_logical_form(text):
@@ -165,5 +198,5 @@ def test_a_long_run_of_one_piece_ends(check, valid):
     pieces = (" ", "[ ", '"', "' ", "\\", ", ", '",', "*", "-", "OUT:", "x9 ", "<|a", "RED\n", "#")
     for piece in pieces:
         for place in (0, len(valid) // 2, len(valid) - 2):
-            with suppress(UserError):
+            with suppress(UserError), stopping_a_hang():
                 check(valid[:place] + piece * (length // len(piece)) + valid[place:])

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from matplotlib.image import imread
 from mlc_lab.scripts import figures
 from mlc_lab.scripts.eval.score import main as score
 
@@ -127,6 +128,11 @@ def test_figures_are_redrawn_from_the_results(root):
         "README.md",
         "report.png",
     }
+    for path in Path("drawn").glob("*.png"):
+        now, then = imread(path), imread(root / "figures" / path.name)
+        assert now.shape == then.shape, path.name
+        # One mark that moves changes more pixels than this.
+        assert (abs(now - then).max(-1) > 0.25).sum() < 30, path.name
 
 
 @pytest.mark.parametrize(
