@@ -131,18 +131,8 @@ def _run(args: argparse.Namespace, command: Sequence[str]) -> None:
         overwrite=args.overwrite,
         command=command,
     )
-    header: tuple[str, ...] = (
-        "split",
-        "metric",
-        "arm",
-        "mean",
-        "sd",
-        "lead (95%)",
-        "detectable",
-        "published",
-    )
-    header += ("steps", "CPU s")
-    print_table(header, list(map(_cells, headlines)), text_columns=3)
+    header = ("split", "metric", "arm", "mean", "sd", "lead (95%)", "detectable", "published")
+    print_table((*header, "steps", "CPU s"), list(map(_cells, headlines)), text_columns=3)
     print(f"\nOver {headlines[0].seeds} seed(s). A lead is over the baseline arm, seed by seed.")
     print("A true lead of the detectable size would show in four of five such studies.")
     for note in notes:

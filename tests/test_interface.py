@@ -169,6 +169,9 @@ def test_a_table_of_pairs_is_scored_by_its_cases():
     ]
     with pytest.raises(UserError, match=r"train_config_pairs\.json"):
         mlc_lab.train("mlc_lstm", out_dir="out", data="pairs.tsv")
+    Path("mixed.json").write_text('{"mixture": [{"data_dir": "pairs.tsv", "weight": 1}]}')
+    with pytest.raises(UserError, match=r"train_config_pairs\.json"):
+        mlc_lab.train("mlc_lstm", out_dir="out", dataset_config_file="mixed.json")
     recipe = {"train_config_file": "train_config_pairs.json", "max_steps": 1}
     checkpoint = mlc_lab.train("mlc_lstm", out_dir="out", data="pairs.tsv", **recipe)
     assert len(mlc_lab.evaluate([checkpoint], "pairs.tsv").predictions) == 3

@@ -14,7 +14,7 @@ from mlc_lab.base.settings import read_object
 from mlc_lab.data.episode_text import format_episode
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.generation import DatasetPlan, write_splits
-from mlc_lab.data.splits import DESCRIPTION_FILE, locate_split, open_split
+from mlc_lab.data.splits import DESCRIPTION_FILE, holds_pairs, locate_split, open_split
 
 BENCHMARK = "data_algebraic"
 BENCHMARK_PLAN = DatasetPlan(sampler="original", seed=0)
@@ -27,6 +27,11 @@ def load_split(dataset: str | Path, split: str, *, by_condition: bool = False) -
     if is_unbuilt(dataset, split):
         return open_split(_build_benchmark_training_split(), split)
     return open_split(_existing(dataset, split), split, by_condition=by_condition)
+
+
+def is_table_of_pairs(dataset: str | Path) -> bool:
+    found = _find(dataset, "train")
+    return found is not None and holds_pairs(locate_split(found, "train"))
 
 
 def check_exists(dataset: str | Path) -> None:

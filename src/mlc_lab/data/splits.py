@@ -104,8 +104,9 @@ def holds_pairs(path: Path) -> bool:
     """Whether it is a file of single pairs, such as SCAN's or COGS's, and not of episodes."""
     if not path.is_file():
         return False
-    text = read_text(path, MAX_PAIR_FILE_BYTES)
-    return not (_EPISODE_KEY.search(text) if _is_json_lines(path) else has_headings(text))
+    if _is_json_lines(path):
+        return not _EPISODE_KEY.search(read_text(path))
+    return not has_headings(read_text(path, MAX_PAIR_FILE_BYTES))
 
 
 def checked_list(given: Iterable[Episode], *, by_condition: bool = True) -> list[Episode]:

@@ -23,7 +23,7 @@ from mlc_lab.designs.distributions import whole_distribution
 from mlc_lab.designs.mixtures import Mixture, Part
 from mlc_lab.evidence.biases import OPEN_ENDED_BIASES, OPEN_ENDED_TASK, open_ended_marks
 from mlc_lab.evidence.people import People, fit_lapse
-from mlc_lab.grammar.examples import MAX_OUTPUT_TOKENS, Example, Words
+from mlc_lab.grammar.examples import Example, Words
 from mlc_lab.learners.protocol import OK
 from mlc_lab.models import decoding
 from mlc_lab.models.architecture import Architecture, to_device
@@ -162,7 +162,8 @@ class OpenEndedStudy(Study):
         yield Measurement("few_shot", _LIKELIHOOD, self._people.fit_lapse(chances)[1])
         torch.manual_seed(stream(seed, "samples").getrandbits(63))
         count = self.config.namings * self.config.folds
-        marks = open_ended_marks(partial(_sample, network), self._vocabulary, count, seed)
+        cap = max(len(pair.output) for one in self._people.open_ended for pair in one.queries)
+        marks = open_ended_marks(partial(_sample, network, cap), self._vocabulary, count, seed)
         for bias, shown in marks.items():
             yield Measurement(OPEN_ENDED_TASK, bias, fmean(shown))
 
@@ -187,10 +188,10 @@ def _chances(network: Architecture, episodes: Sequence[Episode]) -> list[list[fl
 
 
 def _sample(
-    network: Architecture, episodes: Sequence[Episode]
+    network: Architecture, cap: int, episodes: Sequence[Episode]
 ) -> list[tuple[Episode, Words | None]]:
     batch = to_device(network.make_batch([episode.task for episode in episodes]), network.device)
-    answers = decoding.sample(network, batch, len(episodes), MAX_OUTPUT_TOKENS).answers
+    answers = decoding.sample(network, batch, len(episodes), cap).answers
     return [
         (e, a.words if a.status == OK else None) for e, a in zip(episodes, answers, strict=True)
     ]

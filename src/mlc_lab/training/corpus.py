@@ -9,16 +9,20 @@ from typing import Any, NamedTuple, overload
 
 from tqdm import tqdm
 
-from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, naming
-from mlc_lab.data.datasets import BENCHMARK, check_is_for_training, content_hash, load_split
+from mlc_lab.data.datasets import (
+    BENCHMARK,
+    check_is_for_training,
+    content_hash,
+    is_table_of_pairs,
+    load_split,
+)
 from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.data.episode_text import format_episode
 from mlc_lab.data.episodes import Episode
 from mlc_lab.data.exclusion import Exclusion
 from mlc_lab.data.limits import check_source
 from mlc_lab.data.sources import Longest, Stored
-from mlc_lab.data.splits import holds_pairs
 from mlc_lab.data.tally import Tally
 from mlc_lab.data.vocabulary import Vocabulary, case_matches
 from mlc_lab.designs.distributions import Component, dataset_distribution, distribution_of
@@ -98,12 +102,7 @@ def load_corpus(
 ) -> Corpus:
     """`known` is the vocabulary of the network that the run starts from."""
     if config.mixture is None:
-        if train.rename and (found := paths.find(config.data_dir)) and holds_pairs(found):
-            raise UserError(
-                f"{config.data_dir} holds single pairs, whose words have fixed meanings, and the "
-                "recipe would permute them. Give --train_config_file train_config_pairs.json."
-            )
-        dataset = _scan(config.data_dir, config.condition, train.held_out_episodes, known)
+        dataset = _scan(config.data_dir, config.condition, train, known)
         corpus = Corpus(
             Mixture.of(dataset.trained),
             dataset.aside,
@@ -127,7 +126,7 @@ def _load_mixture(
     for item in items:
         if item.data_dir:
             with naming(about_item(item.name)):
-                found = _scan(item.data_dir, config.condition, train.held_out_episodes, known)
+                found = _scan(item.data_dir, config.condition, train, known)
             datasets[item.data_dir] = found
     reported = Exclusion(e.grammar for e in load_split(BENCHMARK, "val") if e.grammar)
     sampling = Sampling(vocabulary=known or DEFAULT_VOCABULARY, excluded=reported)
@@ -162,9 +161,14 @@ def _mixture_hash(items: Sequence[Item], datasets: Iterable[_Dataset]) -> str:
     return hashlib.sha256(json.dumps([contents, [d.sha256 for d in datasets]]).encode()).hexdigest()
 
 
-def _scan(data_dir: str, condition: str, held_out: int, known: Vocabulary | None) -> _Dataset:
+def _scan(data_dir: str, condition: str, train: TrainConfig, known: Vocabulary | None) -> _Dataset:
     """Reads every episode once, so that a bad file stops the run now and not hours later."""
     check_is_for_training(data_dir)
+    if train.rename and is_table_of_pairs(data_dir):
+        raise UserError(
+            f"{data_dir} holds single pairs, whose words have fixed meanings, and the "
+            "recipe would permute them. Give --train_config_file train_config_pairs.json."
+        )
     episodes = load_split(data_dir, "train")
     if len(episodes) < 2:
         raise UserError(
@@ -194,7 +198,7 @@ def _scan(data_dir: str, condition: str, held_out: int, known: Vocabulary | None
 
     sha256 = content_hash(checked())
     episodes = _Unchanged(data_dir, episodes, checksums)
-    cut = len(episodes) - min(held_out, max(1, len(episodes) // 10))
+    cut = len(episodes) - min(train.held_out_episodes, max(1, len(episodes) // 10))
     longest = Longest(*map(max, zip(*shapes, strict=True))) if shapes else None
     trained = Stored(episodes[:cut], longest, any(designed))
     return _Dataset(trained, episodes[cut:], words, colours, sha256, tally)

@@ -1,5 +1,6 @@
 """A fixed split as episodes, in the orders and the forms that the methods need."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import permutations
@@ -65,14 +66,29 @@ def study_examples(train: Sequence[Example], lexicon: Mapping[str, str]) -> tupl
     return source.unpermuted(stream(0, "study examples"), grown=1).support
 
 
-class PermutedTraining:
+class _GrowingSupports(ABC):
+    """Episodes whose supports grow to their full size over the first `_span`."""
+
+    longest, has_designed = None, True
+    _span: int
+
+    def at(self, seed: int, position: int) -> Episode:
+        grown = min(1, position / self._span) if self._span else 1
+        return self._draw(stream(seed, "source", position), grown)
+
+    def anywhere(self, rng: Random) -> Episode:
+        return self._draw(rng, grown=1)
+
+    @abstractmethod
+    def _draw(self, rng: Random, grown: float) -> Episode: ...
+
+
+class PermutedTraining(_GrowingSupports):
     """Lake & Baroni's (2023) episodes: training pairs, with the aligned words and tokens permuted.
 
     Every support holds the shortest pair of each aligned word, and grows from those alone to its
     full size over `span` episodes.
     """
-
-    longest, has_designed = None, True
 
     def __init__(self, train: Sequence[Example], lexicon: Mapping[str, str], span: int = 0) -> None:
         pairs = sorted({*train}, key=lambda pair: (len(pair.input), len(pair.output), pair))
@@ -81,13 +97,6 @@ class PermutedTraining:
         self._others = [pair for pair in pairs if pair not in self._shortest]
         self._permuted = Vocabulary(tuple(lexicon), tuple(sorted({*lexicon.values()})))
         self._span = span
-
-    def at(self, seed: int, position: int) -> Episode:
-        grown = min(1, position / self._span) if self._span else 1
-        return self._draw(stream(seed, "source", position), grown)
-
-    def anywhere(self, rng: Random) -> Episode:
-        return self._draw(rng, grown=1)
 
     def unpermuted(self, rng: Random, grown: float) -> Episode:
         more = round(grown**3 * max(0, _STUDY_EXAMPLES - len(self._shortest)))
@@ -101,14 +110,12 @@ class PermutedTraining:
         return episode.rename(*self._permuted.permutation(rng)) if is_permuted else episode
 
 
-class PermutedScan:
+class PermutedScan(_GrowingSupports):
     """Lake's (2019) episodes: SCAN's four primitives with any meanings but their true ones.
 
     Commands come from all of SCAN, test inputs included. With a `span`, every support holds the
     bare primitives, and grows from those alone to its full size over that many episodes.
     """
-
-    longest, has_designed = None, True
 
     def __init__(self, avoided: Collection[Example], span: int = 0) -> None:
         self._bare, self._span = BARE_PRIMITIVES if span else (), span
@@ -117,13 +124,6 @@ class PermutedScan:
         actions = tuple(scan.ACTIONS.values())
         orders = [order for order in permutations(actions) if order != actions]
         self._meanings = [dict(zip(actions, order, strict=True)) for order in orders]
-
-    def at(self, seed: int, position: int) -> Episode:
-        grown = min(1, position / self._span) if self._span else 1
-        return self._draw(stream(seed, "source", position), grown)
-
-    def anywhere(self, rng: Random) -> Episode:
-        return self._draw(rng, grown=1)
 
     def _draw(self, rng: Random, grown: float) -> Episode:
         # Slowly at first: the network must find the memory while little else is in it.
