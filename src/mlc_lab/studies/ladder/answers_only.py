@@ -7,14 +7,14 @@ give a query's answer. One way is drawn by its probability, and taught as if it 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import combinations
-from math import prod
 from random import Random
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from jaxtyping import Float
+from pydantic import Field
 from torch import Tensor
 
 from mlc_lab.data.episodes import Task
@@ -25,6 +25,7 @@ from mlc_lab.models.recursion import Span, Template
 from mlc_lab.models.recursive import Recursive
 from mlc_lab.models.recursive_layers import (
     PADDING,
+    RecursiveConfig,
     Supports,
     SupportStates,
     by_use,
@@ -35,7 +36,9 @@ from mlc_lab.models.recursive_layers import (
 from mlc_lab.models.relational import words_of
 from mlc_lab.models.symbols import padded
 
-_SAMPLES_OF_A_USE = 16
+_SAMPLES_OF_A_USE = 8
+_LEAST_CHANCE = 0.02
+"""Of being outermost, in the search, so that no word is ruled out for good."""
 _CONCATENATION = -1
 """Stands where a word's number would."""
 
@@ -75,7 +78,8 @@ class Asked:
 class Search:
     def __init__(self, splits: Mapping[Span, Mapping[Split, float]], templates: Templates) -> None:
         self._splits, self._templates = splits, templates
-        self._ways = cache(self._find_ways)
+        self._ways, self._steps = cache(self._find_ways), cache(self._find_steps)
+        self._chance = cache(lambda span, output: sum(self._ways(span, output).values()))
 
     def draw(self, span: Span, output: Words, rng: Random) -> Iterator[Way]:
         """The steps of one way to this output, or nothing if there is none."""
@@ -87,27 +91,42 @@ class Search:
 
     def _find_ways(self, span: Span, output: Words) -> dict[Way, float]:
         ways = {}
-        splits = self._splits[span] if span.words[1:] else {Split(1, ()): 1.0}
-        for split, of_split in splits.items():
-            word = span.words[split.head - 1] if split.head else _CONCATENATION
-            parts = [Span(span.task, part) for part in split.parts]
-            for template, of_template in self._templates.get((span.task, word), {}).items():
-                for outputs in _fillings(template, len(parts), output):
-                    arguments = tuple(zip(parts, outputs, strict=True))
-                    inner = prod(sum(self._ways(*argument).values()) for argument in arguments)
-                    if chance := of_split * of_template * inner:
+        for split, word, parts, templates in self._steps(span):
+            for template, of_step in templates:
+                for outputs in _fillings(template, output):
+                    chance = of_step
+                    for part, own in zip(parts, outputs, strict=True):
+                        if not (chance := chance * self._chance(part, own)):
+                            break
+                    else:
+                        arguments = tuple(zip(parts, outputs, strict=True))
                         ways[Way(span, split, word, template, arguments)] = chance
         return ways
 
+    def _find_steps(
+        self, span: Span
+    ) -> list[tuple[Split, int, list[Span], list[tuple[Template, float]]]]:
+        """Each split, with the templates that use all its arguments, and the chance of both."""
+        steps = []
+        splits = self._splits[span] if span.words[1:] else {Split(1, ()): 1.0}
+        for split, of_split in splits.items():
+            word = span.words[split.head - 1] if split.head else _CONCATENATION
+            fitting = [
+                (template, of_split * chance)
+                for template, chance in self._templates.get((span.task, word), {}).items()
+                if _arity(template) == len(split.parts)
+            ]
+            steps.append((split, word, [Span(span.task, part) for part in split.parts], fitting))
+        return steps
 
-def _fillings(template: Template, arity: int, output: Words) -> Iterator[tuple[Words, ...]]:
-    """The arguments' outputs under which a template that uses them all gives this output.
 
-    >>> [*_fillings((2, 1, "RED", 2), 2, ("A", "B", "C", "RED", "A"))]
+@lru_cache(maxsize=2**18)
+def _fillings(template: Template, output: Words) -> tuple[tuple[Words, ...], ...]:
+    """The arguments' outputs under which a template gives this output.
+
+    >>> [*_fillings((2, 1, "RED", 2), ("A", "B", "C", "RED", "A"))]
     [(('B', 'C'), ('A',))]
     """
-    if len(template) > len(output) or _arguments_of(template) != {*range(1, arity + 1)}:
-        return
 
     def match(at: int, start: int, bound: dict[int, Words]) -> Iterator[tuple[Words, ...]]:
         if at == len(template):
@@ -121,14 +140,27 @@ def _fillings(template: Template, arity: int, output: Words) -> Iterator[tuple[W
             if output[start : start + len(words)] == words:
                 yield from match(at + 1, start + len(words), bound)
 
-    yield from match(0, 0, {})
+    return tuple(match(0, 0, {}))
 
 
-def _arguments_of(template: Template) -> set[int]:
-    return {slot for slot in template if isinstance(slot, int)}
+@lru_cache(maxsize=2**16)
+def _arity(template: Template) -> int | None:
+    """None if it passes an argument over."""
+    numbers = {slot for slot in template if isinstance(slot, int)}
+    return len(numbers) if max(numbers, default=0) == len(numbers) else None
+
+
+class AnswersOnlyConfig(RecursiveConfig):
+    exploration: float = Field(default=0.8, ge=0, le=1)
+    """In the noisiest sample of a template, the share of tokens that get a random slot.
+
+    Without it the second argument is never tried, since the first things learned have none.
+    """
 
 
 class AnswersOnly(Recursive):
+    Config = AnswersOnlyConfig
+    config: AnswersOnlyConfig
     learns_from_parse = False
 
     def make_training_batch(self, episodes: Sequence[TrainingEpisode]) -> Any:
@@ -156,23 +188,22 @@ class AnswersOnly(Recursive):
         of_joining: dict[Template, Tensor] = {
             order: joined[range(len(joined)), (*order, OUTSIDE)].sum() for order in ((1, 2), (2, 1))
         }
-        of_sample, sources = self._sample_templates(read, supports)
-        chances = of_sample.sampling_chance.tolist()
-        templates: dict[tuple[int, int], Mapping[Template, float]] = {
-            word: {template: sum(chances[i] for i in own) for template, own in found.items()}
-            for word, found in sources.items()
-        }
         joining = {template: float(score.detach().exp()) for template, score in of_joining.items()}
-        templates |= {(task, _CONCATENATION): joining for task in range(len(read.vectors))}
-        search = Search(self._split_chances(read, asked.spans), templates)
-        ways = [way for span, output in asked.pairs for way in search.draw(span, output, rng)]
-        drawn = [
-            rng.choices(own, [chances[i] for i in own])[0]
-            for way in ways
-            if way.word != _CONCATENATION
-            for own in [sources[way.span.task, way.word][way.template]]
-        ]
-        template_score = of_sample.log_chance[drawn].sum() + sum(
+        for_joining = {(task, _CONCATENATION): joining for task in range(len(read.vectors))}
+        split_chances = self._split_chances(read, asked.spans)
+        ways, unexplained = list[Way](), asked.pairs
+        template_score = torch.zeros((), device=self.device)
+        # Random slots can explain an answer by chance, so they are tried only where all else fails.
+        for noise in (0, self.config.exploration):
+            samples = self._sample_templates(read, supports, noise)
+            search = Search(split_chances, samples.chances() | for_joining)
+            found = [[*search.draw(span, output, rng)] for span, output in unexplained]
+            unexplained = [pair for pair, own in zip(unexplained, found, strict=True) if not own]
+            new = [way for own in found for way in own]
+            drawn = [samples.draw(way, rng) for way in new if way.word != _CONCATENATION]
+            template_score = template_score + samples.log_chance[drawn].sum()
+            ways += new
+        template_score = template_score + sum(
             of_joining[way.template] for way in ways if way.word == _CONCATENATION
         )
         splits = self._split_loss(read, [way for way in ways if way.split.parts])
@@ -180,11 +211,14 @@ class AnswersOnly(Recursive):
         return {"split_loss": splits / steps, "template_loss": -template_score / steps}
 
     def _sample_templates(
-        self, read: SupportStates, supports: Supports
-    ) -> tuple["_Samples", dict[tuple[int, int], dict[Template, list[int]]]]:
-        """Several from each use of a word. For each word and template, which samples gave it."""
+        self, read: SupportStates, supports: Supports, noise: float
+    ) -> "_Samples":
+        """Several from each use of a word, with a share of random slots that rises to `noise`."""
         scores = slot_scores(read.roles)
         slots = scores.detach().exp().multinomial(_SAMPLES_OF_A_USE, replacement=True).T
+        shares = torch.linspace(0, noise, _SAMPLES_OF_A_USE, device=self.device)
+        is_random = torch.rand_like(slots, dtype=torch.float) < shares[:, None]
+        slots = torch.randint_like(slots, 3).where(is_random, slots)
         slots = slots * is_output(supports)
         task, word, place = supports.uses.nonzero().T
         of_use = read.choices[task, word, place]
@@ -206,7 +240,7 @@ class AnswersOnly(Recursive):
                     own = sources[of_task, of_word].setdefault(template, [])
                     own.append(sample * len(owners) + index)
         chance = of_use.detach().exp().repeat(_SAMPLES_OF_A_USE) / _SAMPLES_OF_A_USE
-        return _Samples((of_use + of_slots[:, task, place]).flatten(), chance), sources
+        return _Samples((of_use + of_slots[:, task, place]).flatten(), chance.tolist(), sources)
 
     @torch.no_grad()
     def _split_chances(
@@ -221,6 +255,7 @@ class AnswersOnly(Recursive):
         lengths = torch.tensor([len(span.words) for span in spans], device=self.device)
         is_cut = torch.arange(of_cuts.shape[1], device=self.device) < lengths[:, None] - 1
         cuts, heads = of_cuts.where(is_cut, -torch.inf).softmax(1), pointer.softmax(1)
+        heads = heads + _LEAST_CHANCE
         chances: dict[Span, dict[Split, float]] = {}
         for span, of_head, of_cut in zip(spans, heads.tolist(), cuts.tolist(), strict=True):
             words, own = span.words, chances.setdefault(span, {})
@@ -249,5 +284,17 @@ class AnswersOnly(Recursive):
 class _Samples(NamedTuple):
     log_chance: Float[Tensor, " sample"]
     """Of its use and its slots, with the gradient."""
-    sampling_chance: Float[Tensor, " sample"]
-    """Its weight in an estimate of its template's chance."""
+    weights: list[float]
+    """Of each, in an estimate of its template's chance."""
+    sources: Mapping[tuple[int, int], Mapping[Template, list[int]]]
+    """For each task, word and template, which samples gave it."""
+
+    def chances(self) -> dict[tuple[int, int], Mapping[Template, float]]:
+        return {
+            word: {template: sum(self.weights[i] for i in own) for template, own in found.items()}
+            for word, found in self.sources.items()
+        }
+
+    def draw(self, way: Way, rng: Random) -> int:
+        own = self.sources[way.span.task, way.word][way.template]
+        return rng.choices(own, [self.weights[i] for i in own])[0]
