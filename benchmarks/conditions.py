@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.machine import save
-from mlc_lab.data import pairs
-from mlc_lab.data.datasets import BENCHMARK, load_split
-from mlc_lab.designs.conditions import Condition
-from mlc_lab.designs.population import common_population
-from mlc_lab.designs.probes import probe_conditions, read_probes
-from mlc_lab.designs.sampling import ConditionSampler, Sampling
-from mlc_lab.designs.sweeps import read_sweep, sweep_conditions
-from mlc_lab.learners.ideal import Ideal, IdealOpen
+from mlc_lab.core.conditions import Condition
+from mlc_lab.tasks.colours.designs.population import common_population
+from mlc_lab.tasks.colours.designs.probes import probe_conditions, read_probes
+from mlc_lab.tasks.colours.designs.sampling import ConditionSampler, Sampling
+from mlc_lab.tasks.colours.designs.sweeps import read_sweep, sweep_conditions
+from mlc_lab.tasks.colours.ideal import Ideal, IdealOpen
+from mlc_lab.tasks.colours.samplers import pairs
+from mlc_lab.tasks.files.datasets import BENCHMARK, load_split
 from scripts.eval.battery import PROBES
 from scripts.eval.sweep import SWEEPS
 

@@ -9,11 +9,11 @@ import torch
 
 from benchmarks.machine import compare, in_fresh_process, save
 from benchmarks.stock import StockTransformer
-from mlc_lab.data.datasets import BENCHMARK, load_split
-from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
-from mlc_lab.loading.entrants import load_entrants
+from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
+from mlc_lab.loading.model_items import load_specs
 from mlc_lab.models.learner import NetworkLearner
 from mlc_lab.models.transformer import TransformerConfig
+from mlc_lab.tasks.files.datasets import BENCHMARK, load_split
 
 _CAP = 10
 
@@ -21,7 +21,7 @@ _CAP = 10
 def _decode(name: str) -> dict[str, Any]:
     tasks = [episode.task for episode in load_split(BENCHMARK, "val")]
     item = "transformer" if name == "baseline" else name
-    learner = load_entrants([item], device="cpu", batch_size=DEFAULT_BATCH_SIZE)[0].learner
+    learner = load_specs([item], device="cpu", batch_size=DEFAULT_BATCH_SIZE)[0].learner
     assert isinstance(learner, NetworkLearner)
     if name == "baseline":
         stock = StockTransformer(TransformerConfig(), learner.network.vocabulary)

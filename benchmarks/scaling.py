@@ -9,10 +9,14 @@ from typing import Any, TypeAlias
 
 from benchmarks.machine import in_fresh_process, peak_megabytes, save
 from mlc_lab.base.randomness import stream
-from mlc_lab.data.datasets_grammar import TRAINING_EPISODES, VALIDATION_EPISODES, Parameters
-from mlc_lab.data.fast_sampler import sample_episode
-from mlc_lab.data.generation import DatasetPlan, generate_dataset
-from mlc_lab.data.limits import MAX_GENERATED_EPISODES
+from mlc_lab.core.limits import MAX_GENERATED_EPISODES
+from mlc_lab.tasks.colours.datasets_grammar import (
+    TRAINING_EPISODES,
+    VALIDATION_EPISODES,
+    Parameters,
+)
+from mlc_lab.tasks.colours.samplers.fast_sampler import sample_episode
+from mlc_lab.tasks.files.generation import DatasetPlan, generate_dataset
 
 Job: TypeAlias = Callable[..., dict[str, Any]]
 
@@ -49,13 +53,13 @@ def _score(episodes: int, folder: Path) -> dict[str, Any]:
 
 
 def _answer(nsupport: int, model: str) -> dict[str, Any]:
-    from mlc_lab.evidence.scoring import score
-    from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
-    from mlc_lab.loading.entrants import load_entrants
+    from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
+    from mlc_lab.evaluation.scoring import score
+    from mlc_lab.loading.model_items import load_specs
 
     if model != "ideal":
         _use_one_thread()
-    learner = load_entrants([model], device="cpu", batch_size=DEFAULT_BATCH_SIZE)[0].learner
+    learner = load_specs([model], device="cpu", batch_size=DEFAULT_BATCH_SIZE)[0].learner
     first_use = sample_episode(stream(1), Parameters(nquery=1)).episode
     score(learner, [first_use], _CAP)
     episodes = [

@@ -38,21 +38,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = build_parser()
     args = parser.parse_args(argv)
     with reporting(parser.prog):
-        from mlc_lab.data.typed_support import read_support
-        from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
-        from mlc_lab.loading.entrants import load_entrants
+        from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
         from mlc_lab.loading.model import Model
+        from mlc_lab.loading.model_items import load_specs
+        from mlc_lab.tasks.files.typed_support import read_support
 
         support, own = read_support(args.support)
         if not (queries := args.queries or [" ".join(words) for words in own]):
             parser.error("give a query, after --support and its value")
-        entrants = load_entrants(
+        specs = load_specs(
             args.models,
             device=args.device,
             batch_size=DEFAULT_BATCH_SIZE,
             architecture=args.architecture,
         )
-        answers = {entrant.label: Model(entrant).ask(support, queries) for entrant in entrants}
+        answers = {spec.label: Model(spec).ask(support, queries) for spec in specs}
         rows = [
             (query, label, answer if isinstance(answer, str) else f"(no answer: {answer.reason})")
             for index, query in enumerate(queries)

@@ -85,6 +85,14 @@ def positive_number(text: str) -> float:
     return float(text)
 
 
+def add_task(parser: Parser) -> None:
+    parser.add_argument(
+        "--task",
+        metavar="TASK",
+        help="colours, edits, or your own as file.py:Class or module:Class (default: colours)",
+    )
+
+
 def add_seed(parser: Parser) -> None:
     parser.add_argument(
         "--seed", type=whole_number(0, 2**32 - 1), default=0, help="random seed (default: 0)"

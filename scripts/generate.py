@@ -8,18 +8,18 @@ from typing import Any
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import validate
-from mlc_lab.data.datasets_grammar import (
+from mlc_lab.core.limits import MAX_GENERATED_EPISODES
+from mlc_lab.tasks.colours.datasets_grammar import (
     PARSE_COUNTS,
     RULE_COUNTS,
     TRAINING_EPISODES,
     VALIDATION_EPISODES,
     Parameters,
 )
-from mlc_lab.data.generation import DatasetPlan, generate_dataset
-from mlc_lab.data.limits import MAX_GENERATED_EPISODES
-from mlc_lab.data.tally import describe_tally
+from mlc_lab.tasks.colours.tally import describe_tally
+from mlc_lab.tasks.files.generation import DatasetPlan, generate_dataset
 
-from .command_line import Parser, add_seed, number_or_range, reporting, whole_number
+from .command_line import Parser, add_seed, add_task, number_or_range, reporting, whole_number
 
 
 def build_parser() -> Parser:
@@ -47,6 +47,7 @@ def build_parser() -> Parser:
         metavar="FILE",
         help="draw both splits from the weighted items in this file, as docs/mixtures.md describes",
     )
+    add_task(parser)
     add_seed(parser)
     add(
         "--workers",
@@ -76,13 +77,20 @@ def _parameters(args: argparse.Namespace, split: str) -> Parameters:
 
 
 def _mixed(plan: DatasetPlan, args: argparse.Namespace) -> DatasetPlan:
-    from mlc_lab.designs.mixed_datasets import MixedPlan
-    from mlc_lab.designs.mixture_items import read_mixture_file
+    from mlc_lab.tasks.choosing import load_task
+    from mlc_lab.tasks.mixtures.datasets import MixedPlan
+    from mlc_lab.tasks.mixtures.items import ORDINARY, read_mixture, read_mixture_file
 
     for flag, value in vars(args).items():
         if "_grammar_" in flag and value is not None:
-            raise UserError(f"--{flag} has no effect on a mixture. Set it in an item's params.")
-    return MixedPlan(**vars(plan), items=read_mixture_file(args.mixture))
+            raise UserError(
+                f"--{flag} has no effect on a mixture or a task. Set it in the params of an item "
+                "of --mixture."
+            )
+    family = load_task(args.task)
+    if args.mixture:
+        return MixedPlan(**vars(plan), items=read_mixture_file(args.mixture, family))
+    return MixedPlan(**vars(plan), items=read_mixture([*ORDINARY], family))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -96,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             training=_parameters(args, "train"),
             validation=_parameters(args, "val"),
         )
-        if args.mixture:
+        if args.mixture or args.task not in (None, "colours"):
             plan = _mixed(plan, args)
         folder = args.data_dir.expanduser()
         description = generate_dataset(folder, plan, workers=args.workers, overwrite=args.overwrite)

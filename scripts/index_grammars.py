@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlc_lab.data.datasets import BENCHMARK, load_split
-from mlc_lab.data.grammar_index import INDEX_FILE, write_index
+from mlc_lab.tasks.colours.grammar_index import INDEX_FILE, write_index
+from mlc_lab.tasks.files.datasets import BENCHMARK, load_split
 
 from .command_line import Parser, reporting
 

@@ -10,7 +10,7 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.studies.kinds import built_in
 from mlc_lab.studies.study import Mean, Request
 
-from .command_line import Parser, add_device, print_table, reporting, whole_number
+from .command_line import Parser, add_device, add_task, print_table, reporting, whole_number
 
 _FLAG = re.compile(r"(?<![\w/-])--\w[\w-]*")
 
@@ -57,6 +57,7 @@ def build_parser() -> Parser:
         "lacks (default: refuse)",
     )
     add_device(parser)
+    add_task(parser)
     add(
         "--data",
         type=_path,
@@ -123,7 +124,14 @@ def _run(args: argparse.Namespace, command: Sequence[str]) -> None:
     headlines, notes = run_study(
         args.study,
         Request(
-            args.out_dir, args.device, args.data, args.splits, args.train, args.test, args.init_from
+            args.out_dir,
+            args.device,
+            args.data,
+            args.splits,
+            args.train,
+            args.test,
+            args.init_from,
+            args.task,
         ),
         arms=args.arms,
         seeds=args.seeds,

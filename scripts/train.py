@@ -7,7 +7,15 @@ from pathlib import Path
 
 from mlc_lab.base.errors import UserError
 
-from .command_line import Parser, add_device, add_seed, positive_number, reporting, whole_number
+from .command_line import (
+    Parser,
+    add_device,
+    add_seed,
+    add_task,
+    positive_number,
+    reporting,
+    whole_number,
+)
 
 
 def build_parser() -> Parser:
@@ -97,6 +105,7 @@ def build_parser() -> Parser:
         action="store_true",
         help="also log for TensorBoard, beside the checkpoint; needs the extra tensorboard",
     )
+    add_task(parser)
     add_seed(parser)
     add_device(parser)
     return parser
@@ -126,6 +135,7 @@ def _train(args: argparse.Namespace) -> None:
         seed=args.seed,
         init_from=args.init_from,
         objective=args.objective,
+        task=args.task,
     )
     if not Path(args.fn_out_model).suffix:
         raise UserError("--fn_out_model needs a file name with an extension, such as net.pt.")

@@ -19,29 +19,28 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.base.json_text import MAX_JSON5_BYTES
 from mlc_lab.base.settings import read_json, validate
 from mlc_lab.base.text import MAX_FILE_BYTES, MIB, read_text
-from mlc_lab.data import limits
-from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY, Parameters
-from mlc_lab.data.episode_lines import format_line, read_lines
-from mlc_lab.data.episode_text import MAX_EPISODE_BYTES, format_episode, read_episode
-from mlc_lab.data.episodes import Episode
-from mlc_lab.data.fast_sampler import sample_grammar
-from mlc_lab.data.other_names import MAX_WORD_LIST_BYTES, Names
-from mlc_lab.data.pair_files import MAX_PAIR_FILE_BYTES
-from mlc_lab.data.vocabulary import Vocabulary
-from mlc_lab.designs.conditions import MAX_DECODER_CAP, Condition
-from mlc_lab.designs.layers import Options, resolve
-from mlc_lab.designs.sampling import Sampling, sample_conditions
-from mlc_lab.evidence.determinacy import determined
-from mlc_lab.evidence.errors import error_type
-from mlc_lab.evidence.scoring import as_seen_by, score
-from mlc_lab.grammar import families, induction
-from mlc_lab.grammar.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Example
-from mlc_lab.grammar.grammars import MOST_ORDERS, Grammar
-from mlc_lab.grammar.rules import Rule
-from mlc_lab.grammar.trees import measure
-from mlc_lab.learners.ideal import Ideal
+from mlc_lab.core import limits
+from mlc_lab.core.conditions import MAX_DECODER_CAP, Condition
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Example
+from mlc_lab.core.learner import Answer, NoAnswer
+from mlc_lab.core.trees import measure
+from mlc_lab.core.vocabulary import Vocabulary
+from mlc_lab.evaluation.scoring import as_seen_by, score
 from mlc_lab.learners.language.prompts import MAX_TEMPLATE_BYTES, read_template
-from mlc_lab.learners.protocol import Answer, NoAnswer
+from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameters
+from mlc_lab.tasks.colours.designs.option_merging import Options, resolve
+from mlc_lab.tasks.colours.designs.sampling import Sampling, sample_conditions
+from mlc_lab.tasks.colours.errors import error_type
+from mlc_lab.tasks.colours.grammar import families, induction
+from mlc_lab.tasks.colours.grammar.grammars import MOST_ORDERS, Grammar
+from mlc_lab.tasks.colours.grammar.rules import Rule
+from mlc_lab.tasks.colours.ideal import Ideal, determined
+from mlc_lab.tasks.colours.other_names import MAX_WORD_LIST_BYTES, Names
+from mlc_lab.tasks.colours.samplers.fast_sampler import sample_grammar
+from mlc_lab.tasks.files.episode_lines import format_line, read_lines
+from mlc_lab.tasks.files.episode_text import MAX_EPISODE_BYTES, format_episode, read_episode
+from mlc_lab.tasks.pairs.pair_files import MAX_PAIR_FILE_BYTES
 from mlc_lab.training.config import TrainConfig
 
 MEMORY, CPU_SECONDS = 3 * 2**30, 120
@@ -241,14 +240,14 @@ def with_source(size):
     return Episode((DAX,) * pairs, (query,), grammar(), id="long")
 
 
-def entrant(model):
-    from mlc_lab.loading.entrants import load_entrants
+def spec(model):
+    from mlc_lab.loading.model_items import load_specs
 
-    return load_entrants([model], device="cpu", batch_size=64)[0]
+    return load_specs([model], device="cpu", batch_size=64)[0]
 
 
 def network_source(size, model):
-    learner = entrant(model).learner
+    learner = spec(model).learner
     assert len(score(learner, as_seen_by(learner, [with_source(size)], model), cap=2)) == 1
 
 
@@ -263,7 +262,7 @@ def training_source(size):
 def inspected_source(size):
     from mlc_lab.mechanism.analyses import check_request
 
-    check_request([entrant("transformer")], [[with_source(size)] * 4], ["attention"])
+    check_request([spec("transformer")], [[with_source(size)] * 4], ["attention"])
 
 
 def eightfold_nested_twelve_deep():

@@ -13,7 +13,7 @@ install_import_hook(
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-# pytest tests/test_fuzz.py --hypothesis-profile long
+# pytest tests/tasks/test_fuzz.py --hypothesis-profile long
 settings.register_profile(
     "long", settings.get_profile("seeded"), derandomize=False, max_examples=8000
 )
@@ -41,14 +41,14 @@ def empty_working_directory(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def validation():
-    from mlc_lab.data.splits import open_split
+    from mlc_lab.tasks.files.splits import open_split
 
     return list(open_split(ROOT / "datasets" / "data_algebraic", "val"))
 
 
 @pytest.fixture(scope="session")
 def small_dataset(tmp_path_factory):
-    from mlc_lab.data.generation import DatasetPlan, generate_dataset
+    from mlc_lab.tasks.files.generation import DatasetPlan, generate_dataset
 
     folder = tmp_path_factory.mktemp("data") / "small"
     generate_dataset(folder, DatasetPlan(seed=5, training_episodes=60, validation_episodes=6))

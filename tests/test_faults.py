@@ -12,7 +12,7 @@ from mlc_lab.scripts.eval.battery import main as battery
 from mlc_lab.scripts.generate import main as generate
 
 from mlc_lab.base import atomic
-from mlc_lab.data.splits import open_split
+from mlc_lab.tasks.files.splits import open_split
 
 TINY_GRAMMAR = (
     "--data_dir d --nsamp_train 1 --nsamp_val 20 --nprims_grammar_val 2 --maxlen_grammar_val 2"
@@ -52,7 +52,7 @@ def test_a_kill_while_saving_leaves_the_previous_file_and_the_next_save_tidies_u
 
 def test_every_listed_fault_names_tests_that_exist(root):
     rows = re.findall(r"^\| (?!Case).*", (root / "tests/README.md").read_text(), re.MULTILINE)
-    source = "".join(path.read_text() for path in root.glob("tests/test_*.py"))
+    source = "".join(path.read_text() for path in root.glob("tests/**/test_*.py"))
     assert len(rows) >= 22
     for row in rows:
         names = re.findall(r"`(test_\w+)`", row)

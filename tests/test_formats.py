@@ -12,13 +12,13 @@ from mlc_lab.scripts.eval.score import main as score
 from mlc_lab.scripts.study import main as study
 from mlc_lab.scripts.train import main as train
 
-from mlc_lab.data.splits import open_split
+from mlc_lab.evaluation.inspection_files import FINDINGS, table_of
 from mlc_lab.experiments import Result
 from mlc_lab.models.checkpoints import build_network, read_checkpoint
 from mlc_lab.models.decoding import symbol_log_likelihoods
 from mlc_lab.report import training_curve
-from mlc_lab.report.mechanism_files import FINDINGS, table_of
 from mlc_lab.studies import training
+from mlc_lab.tasks.files.splits import open_split
 
 RESUME = (
     "--model_name mlc_lstm --model_config_file tiny_lstm.json --train_config_file tiny_train.json "

@@ -12,7 +12,7 @@ from mlc_lab.scripts.eval.score import main as score
 
 import mlc_lab
 from mlc_lab import Episode, NoAnswer, UserError, experiments
-from mlc_lab.evidence.identity import why_not_seeds
+from mlc_lab.evaluation.identity import why_not_seeds
 
 SUPPORT = {"dax": "RED", "lug": "BLUE", "dax fep": "RED RED RED"}
 

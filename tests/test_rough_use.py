@@ -20,21 +20,21 @@ from mlc_lab.scripts.train import main as train
 
 from mlc_lab import Example, NoAnswer, UserError, experiments
 from mlc_lab.base.randomness import stream
-from mlc_lab.data.datasets_grammar import Parameters
-from mlc_lab.data.episodes import Episode
-from mlc_lab.data.pairs import PairDrawer, Wanted
-from mlc_lab.evidence import scoring
-from mlc_lab.grammar.grammars import Grammar
+from mlc_lab.core.episodes import Episode
+from mlc_lab.evaluation import scoring
 from mlc_lab.report import images
 from mlc_lab.report.latex import latex_table
 from mlc_lab.report.tables import Table
+from mlc_lab.tasks.colours.datasets_grammar import Parameters
+from mlc_lab.tasks.colours.grammar.grammars import Grammar
+from mlc_lab.tasks.colours.samplers.pairs import PairDrawer, Wanted
 
 EPISODE = Episode((), (Example(("dax",), ("RED",)),), id="e")
 LABELS = ["λόγος Ω", "模型", "Привет", "łąka é"]
 # Runs mlc-battery with each line of arguments, and says what took seconds.
 REFUSALS = """
 import contextlib, io, sys
-from mlc_lab.data import training_grammars
+from mlc_lab.tasks.colours import training_grammars
 from mlc_lab.scripts.eval.battery import main
 training_grammars.read_index = None
 for line in sys.stdin:

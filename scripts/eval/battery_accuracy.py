@@ -10,7 +10,7 @@ from ..command_line import Parser, print_table, reporting
 from .printing import check_is_complete
 
 if TYPE_CHECKING:
-    from mlc_lab.evidence.summaries import Summary
+    from mlc_lab.evaluation.summaries import Summary
 
 
 def build_parser() -> Parser:
@@ -25,9 +25,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
     with reporting("battery_accuracy"):
         from mlc_lab.base import atomic
-        from mlc_lab.evidence.results import Result
-        from mlc_lab.evidence.summaries import accuracy_table, summarise
-        from mlc_lab.evidence.tables import as_csv
+        from mlc_lab.evaluation.results import Result
+        from mlc_lab.evaluation.summaries import accuracy_table, summarise
+        from mlc_lab.evaluation.tables import as_csv
 
         result = Result(args.dir)
         # From the predictions, whose hash is on record: a spreadsheet may have rounded the summary.

@@ -10,7 +10,7 @@ from ..command_line import Parser, print_table
 from . import flags, printing
 
 if TYPE_CHECKING:
-    from mlc_lab.evidence.results import Result
+    from mlc_lab.evaluation.results import Result
 
 _SHIPPED = ("transformer", "lstm", "relational")
 _SPLITS = ("train", "val")
@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = flags.parse(build_parser(), argv)
     with printing.running("benchmark_analysis"):
         from mlc_lab import experiments
-        from mlc_lab.data.datasets import BENCHMARK
+        from mlc_lab.tasks.files.datasets import BENCHMARK
 
         dataset = args.dataset or BENCHMARK
         models = args.models or (_SHIPPED if Path(dataset).name == BENCHMARK else ["ideal"])

@@ -11,25 +11,35 @@ from ..command_line import print_table
 from . import design_flags, flags, printing
 
 if TYPE_CHECKING:
-    from mlc_lab.data.episodes import Episode
-    from mlc_lab.evidence.results import Result
+    from mlc_lab.core.episodes import Episode
+    from mlc_lab.evaluation.results import Result
+    from mlc_lab.tasks.sampled_family import SampledFamily
 
 
 def run_battery(built_in: Sequence[Any], args: argparse.Namespace) -> None:
     from mlc_lab import experiments
-    from mlc_lab.designs.probes import probe_named, read_probe_file, read_probes
+    from mlc_lab.tasks.colours.designs.probes import probe_named, read_probe_file, read_probes
 
+    family = _other_task(args, args.probe_file)
     own = read_probe_file(args.probe_file) if args.probe_file else []
     known = read_probes([*built_in, *own])
+    if args.list and family:
+        listed = [(name, _brief(given)) for name, given in family.declared.probes.items()]
+        print_table(("probe", "parameters"), listed, text_columns=2)
+        return
     if args.list:
         rows = [(n, "; ".join(map(_entry, p.entries)), _brief(p.options)) for n, p in known.items()]
         print_table(("probe", "entries", "options"), rows, text_columns=3)
         return
-    names = dict.fromkeys(args.probes or list(known)[len(built_in) if own else 0 :])
-    probes = [probe_named(known, name).model_dump() for name in names]
+    probes: list[Any] = args.probes or list(family.probe_names) if family else []
+    if not family:
+        names = dict.fromkeys(args.probes or list(known)[len(built_in) if own else 0 :])
+        probes = [probe_named(known, name).model_dump() for name in names]
+    elif not probes:
+        raise UserError(f"The task {family.name} has no probes. Give its class some.")
     design = {"episodes": args.episodes, "drawing": design_flags.drawing(args)}
     if args.preview:
-        naming = {"vocabulary": args.vocabulary, "seed": args.seed}
+        naming = {"vocabulary": args.vocabulary, "seed": args.seed, "task": args.task}
         _preview(args, (experiments.sample_probe(probe, **design, **naming) for probe in probes))
         return
     options = flags.options(args)
@@ -38,12 +48,17 @@ def run_battery(built_in: Sequence[Any], args: argparse.Namespace) -> None:
 
 def run_sweep(built_in: Mapping[str, Any], args: argparse.Namespace) -> None:
     from mlc_lab import experiments
-    from mlc_lab.designs.sweeps import read_sweep
+    from mlc_lab.tasks.colours.designs.sweeps import read_sweep
 
+    family = _other_task(args, args.sweep_file)
     own = design_flags.read_sweep_file(args.sweep_file)
     for taken in own.keys() & built_in.keys():
         raise UserError(f"2 sweeps are named {taken!r}. Rename the one in {args.sweep_file}.")
-    known = {**built_in, **own}
+    known = dict.fromkeys(family.sweep_names) if family else {**built_in, **own}
+    if args.list and family:
+        listed = [(name, " ".join(map(str, v))) for name, v in family.declared.sweeps.items()]
+        print_table(("sweep", "cells"), listed, text_columns=2)
+        return
     if args.list:
         sweeps = {name: read_sweep(known, name) for name in known}
         rows = [
@@ -54,19 +69,36 @@ def run_sweep(built_in: Mapping[str, Any], args: argparse.Namespace) -> None:
     name = args.sweep or (next(iter(own)) if len(own) == 1 else None)
     if name is None:
         raise UserError(f"Give --sweep NAME. {suggest('', known)}")
-    read_sweep(known, name)
+    if not family:
+        read_sweep(known, name)
     design = {
         "name": name,
-        "definition": known[name],
+        "definition": known.get(name),
         "max_len": args.max_len,
         "episodes": args.episodes,
         "drawing": design_flags.drawing(args),
     }
     if args.preview:
-        cells = experiments.sample_sweep(**design, vocabulary=args.vocabulary, seed=args.seed)
+        naming = {"vocabulary": args.vocabulary, "seed": args.seed, "task": args.task}
+        cells = experiments.sample_sweep(**design, **naming)
         _preview(args, cells.values())
         return
     _print(experiments.sweep(args.models, args.out_dir, **design, **flags.options(args)))
+
+
+def _other_task(args: argparse.Namespace, own_file: object) -> "SampledFamily | None":
+    """None for the colours. A user's file is imported once, and `args` keeps its task."""
+    from mlc_lab.tasks.choosing import load_task
+    from mlc_lab.tasks.sampled_family import SampledFamily
+
+    family = args.task = load_task(args.task)
+    if not isinstance(family, SampledFamily):
+        return None
+    if own_file:
+        raise UserError(
+            f"The probes and sweeps of {family.name} are in its class. Drop {own_file}."
+        )
+    return family
 
 
 def _entry(entry: object) -> str:
@@ -81,11 +113,11 @@ def _brief(options: Mapping[str, Any]) -> str:
 
 
 def _preview(args: argparse.Namespace, conditions: Iterable[Sequence["Episode"]]) -> None:
-    from mlc_lab.data.episode_text import format_episode
     from mlc_lab.learners.language.prompts import make_prompt
-    from mlc_lab.loading.entrants import labelled
     from mlc_lab.loading.language_models import language_settings, template_of
+    from mlc_lab.loading.model_items import labelled
     from mlc_lab.loading.registered import registered_models
+    from mlc_lab.tasks.files.episode_text import format_episode
 
     registry, options = registered_models() if args.models else {}, flags.language_options(args)
     prompting = {
@@ -102,6 +134,12 @@ def _preview(args: argparse.Namespace, conditions: Iterable[Sequence["Episode"]]
 
 def _print(result: "Result") -> None:
     printing.print_summaries(result)
+    if "measures.csv" in result.run["more_files"]:
+        _print_redrawn(result)
+    printing.finish(result)
+
+
+def _print_redrawn(result: "Result") -> None:
     cells = result.run["settings"].values()
     low, high = (extreme(cell["share_redrawn"] for cell in cells) for extreme in (min, max))
     print()
@@ -111,4 +149,3 @@ def _print(result: "Result") -> None:
         print(common if population == "common" else apart)
     share = f"{low:.0%}" if f"{low:.0%}" == f"{high:.0%}" else f"{low:.0%} to {high:.0%}"
     print(f"Grammars redrawn: {share}. measures.csv shows what came out in each condition.")
-    printing.finish(result)

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.evidence.defaults import EPISODES
+from mlc_lab.evaluation.defaults import EPISODES
 
-from ..command_line import Parser, number_or_range, whole_number
+from ..command_line import Parser, add_task, number_or_range, whole_number
 from . import flags
 
 if TYPE_CHECKING:
@@ -90,6 +90,7 @@ def _add_shared(parser: Parser, condition: str) -> None:
         action="store_true",
         help="print episodes, with the first prompt for each language model in --models, and stop",
     )
+    add_task(parser)
     unless = "required without --list or --preview"
     flags.add_learners(parser, optional=unless)
     flags.add_out_dir(parser, optional=unless)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mlc_lab.data.limits import MAX_EPISODES
-from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
+from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
+from mlc_lab.core.limits import MAX_EPISODES
 
 from ..command_line import Parser, add_device, add_seed, whole_number
 
@@ -223,4 +223,5 @@ def options(args: argparse.Namespace) -> "Options":
         "shuffle_support": args.shuffle_support,
         "overwrite": args.overwrite,
         "command": args.command,
+        "task": getattr(args, "task", None),
     }

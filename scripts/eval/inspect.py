@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.evidence import defaults
+from mlc_lab.evaluation import defaults
 from mlc_lab.report.tables import interval, percent
 
 from ..command_line import Parser, print_table, whole_number
@@ -14,7 +14,7 @@ from . import flags, printing
 from .design_flags import read_sweep_file
 
 if TYPE_CHECKING:
-    from mlc_lab.evidence.results import Result
+    from mlc_lab.evaluation.results import Result
 
 
 def build_parser() -> Parser:
@@ -112,7 +112,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _probes(args: argparse.Namespace) -> list[Any]:
     """Without --probes, all of a file's."""
-    from mlc_lab.designs.probes import read_probe_file, read_probes
+    from mlc_lab.tasks.colours.designs.probes import read_probe_file, read_probes
 
     own = read_probes(read_probe_file(args.probe_file)) if args.probe_file else {}
     names = dict.fromkeys(args.probes or own)
@@ -120,8 +120,8 @@ def _probes(args: argparse.Namespace) -> list[Any]:
 
 
 def _print_findings(result: "Result") -> None:
+    from mlc_lab.evaluation.inspection_files import FINDINGS, notes_of, table_of, verdict
     from mlc_lab.report.mechanism_figures import TITLES
-    from mlc_lab.report.mechanism_files import FINDINGS, notes_of, table_of, verdict
 
     findings = table_of(result, FINDINGS)
     header = ("model", "condition", "question", "verdict", "share", "95% interval", "control")

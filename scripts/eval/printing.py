@@ -10,8 +10,8 @@ from mlc_lab.report.tables import interval, percent
 from ..command_line import print_table, reporting
 
 if TYPE_CHECKING:
-    from mlc_lab.evidence.results import Result
-    from mlc_lab.evidence.summaries import Summary
+    from mlc_lab.evaluation.results import Result
+    from mlc_lab.evaluation.summaries import Summary
     from mlc_lab.experiments.costs import Cost
 
 

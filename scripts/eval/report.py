@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlc_lab.evidence import defaults
+from mlc_lab.evaluation import defaults
 
-from ..command_line import Parser, print_table, whole_number
+from ..command_line import Parser, add_task, print_table, whole_number
 from . import flags, printing
 
 if TYPE_CHECKING:
@@ -26,7 +26,8 @@ def build_parser() -> Parser:
         "results",
         nargs="*",
         metavar="RESULT_DIR",
-        help="result folders, or folders that hold some (required without --models)",
+        help="result folders, folders that hold some, or a study's folder "
+        "(required without --models)",
     )
     add(
         "--out-dir",
@@ -76,6 +77,7 @@ def build_parser() -> Parser:
         help="a folder of the participants' answers, for the suite to compare with "
         "(default: no comparison)",
     )
+    add_task(parser)
     flags.add_training_data(parser)
     flags.add_shuffle_support(parser)
     flags.add_preview_as_dry_run(parser)
@@ -87,6 +89,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = flags.parse(parser, argv)
     if not (args.results or args.models):
         parser.error("give result folders or --models")
+    if args.task and not args.models:
+        parser.error("--task is for the suite, which needs --models; folders know their own task")
     if args.dry_run and not args.models:
         parser.error("a dry run counts the requests of --models; give some, or drop the flag")
     with printing.running(parser.prog):

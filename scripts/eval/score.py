@@ -4,13 +4,13 @@ import argparse
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from mlc_lab.evidence import defaults
+from mlc_lab.evaluation import defaults
 
-from ..command_line import Parser, print_table, whole_number
+from ..command_line import Parser, add_task, print_table, whole_number
 from . import flags, printing
 
 if TYPE_CHECKING:
-    from mlc_lab.evidence.results import Result
+    from mlc_lab.evaluation.results import Result
 
 _EXPERIMENTS = {
     "validation": "Answer held-out episodes by greedy decoding, and count exactly right answers.",
@@ -31,13 +31,15 @@ def build_parser() -> Parser:
         flags.add_out_dir(command)
         flags.add_shuffle_support(command)
         flags.add_preview_as_dry_run(command)
+    add_task(validation)
     for command in (validation, consistency):
         flags.add_validation(command, "the episodes")
         command.add_argument(
             "--episodes",
             type=flags.EPISODE_COUNT,
             metavar="N",
-            help="take only the first N episodes, in validation of each condition (default: all)",
+            help="take only the first N episodes, in validation of each condition "
+            "(default: all, or 200 of a task that is not the colours)",
         )
         flags.add_decoder_cap(command, "the longest target")
     consistency.add_argument(

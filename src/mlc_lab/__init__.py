@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from mlc_lab import report
 from mlc_lab.base.errors import UserError
-from mlc_lab.data.episodes import Episode, Task
-from mlc_lab.data.vocabulary import Vocabulary
-from mlc_lab.grammar.examples import Example, Words
-from mlc_lab.grammar.grammars import Grammar
-from mlc_lab.learners.protocol import Learner, NoAnswer
+from mlc_lab.core.episodes import Episode, Task
+from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.family import TaskFamily
+from mlc_lab.core.learner import Learner, NoAnswer
+from mlc_lab.core.vocabulary import Vocabulary
+from mlc_lab.tasks.colours.grammar.grammars import Grammar
 
 if TYPE_CHECKING:
     from mlc_lab.experiments.result import Result
@@ -26,6 +27,7 @@ __all__ = [
     "NoAnswer",
     "Result",
     "Task",
+    "TaskFamily",
     "UserError",
     "Vocabulary",
     "Words",

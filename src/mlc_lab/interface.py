@@ -11,21 +11,24 @@ from typing import TYPE_CHECKING, Any, Unpack
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.settings import merged
-from mlc_lab.data.datasets import BENCHMARK
-from mlc_lab.data.datasets_grammar import Parameters
-from mlc_lab.data.episodes import Episode
-from mlc_lab.designs.conditions import Condition
-from mlc_lab.designs.layers import resolve
-from mlc_lab.evidence.saved_tables import text_hash
-from mlc_lab.experiments.benchmark import VALIDATION, validation
-from mlc_lab.experiments.designed import Definition, Drawing, sample_by_label, sample_probe
+from mlc_lab.core.conditions import VALIDATION, Condition
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.learner import DEFAULT_BATCH_SIZE, Learner
+from mlc_lab.evaluation.saved_tables import text_hash
+from mlc_lab.experiments.benchmark import validation
+from mlc_lab.experiments.designed import sample_by_label, sample_probe
 from mlc_lab.experiments.designed import sample_sweep as cells_of
 from mlc_lab.experiments.result import Result
 from mlc_lab.experiments.running import Episodes, Options
 from mlc_lab.learners.language.settings import LanguageOptions
-from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE, Learner
-from mlc_lab.loading.entrants import Models, load_entrants
 from mlc_lab.loading.model import Model
+from mlc_lab.loading.model_items import Models, load_specs
+from mlc_lab.tasks.choosing import TaskChoice, load_task
+from mlc_lab.tasks.colours.datasets_grammar import Parameters
+from mlc_lab.tasks.colours.designs.drawing import Drawing
+from mlc_lab.tasks.colours.family import COLOURS
+from mlc_lab.tasks.family import Definition
+from mlc_lab.tasks.files.datasets import BENCHMARK
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -40,16 +43,18 @@ def load(
     batch_size: int = DEFAULT_BATCH_SIZE,
     architecture: str | None = None,
     language: LanguageOptions | None = None,
+    task: TaskChoice = None,
 ) -> Model:
     """Any item of `--models`, or an object with `answer`, ready to be asked."""
-    (entrant,) = load_entrants(
+    (spec,) = load_specs(
         [str(model) if isinstance(model, Path) else model],
         device=device,
         batch_size=batch_size,
         architecture=architecture,
         language=language,
+        family=load_task(task),
     )
-    return Model(entrant)
+    return Model(spec)
 
 
 def sample(
@@ -60,11 +65,21 @@ def sample(
     sweep: str | None = None,
     vocabulary: str | Path | None = None,
     drawing: Drawing | None = None,
+    task: TaskChoice = None,
     **parameters: Any,
 ) -> list[Episode]:
     """Ordinary episodes, or those that `mlc-battery` or `mlc-sweep` asks in each condition."""
-    for name in sorted(parameters.keys() - Parameters.model_fields.keys()):
-        known = [*Parameters.model_fields, "episodes", "seed", "probe", "sweep", "vocabulary"]
+    family = load_task(task)
+    for name in sorted(parameters.keys() - Parameters.model_fields) if family is COLOURS else ():
+        known = [
+            *Parameters.model_fields,
+            "episodes",
+            "seed",
+            "probe",
+            "sweep",
+            "vocabulary",
+            "task",
+        ]
         raise UserError(f"sample has no parameter {name!r}. {suggest(name, known)}")
     if probe is not None and sweep is not None:
         raise UserError("Give probe or sweep, and not both. Add the lists of two calls instead.")
@@ -75,13 +90,14 @@ def sample(
         )
     shared: dict[str, Any] = {"vocabulary": vocabulary, "seed": seed, "drawing": drawing}
     if probe is not None:
-        drawn = sample_probe(probe, episodes, **shared)
+        drawn = sample_probe(probe, episodes, task=family, **shared)
         groups = {probe if isinstance(probe, str) else probe["name"]: drawn}
     elif sweep is not None:
-        groups = {f"{sweep} {c}": own for c, own in cells_of(sweep, episodes, **shared).items()}
+        cells = cells_of(sweep, episodes, task=family, **shared)
+        groups = {f"{sweep} {cell}": own for cell, own in cells.items()}
     else:
-        condition = Condition("sample", str(seed), resolve([], drawing.layers))
-        (drawn,) = sample_by_label([condition], episodes, **shared).values()
+        condition = Condition("sample", str(seed), family.ordinary(drawing.layers))
+        (drawn,) = sample_by_label([condition], episodes, family=family, **shared).values()
         groups = {", ".join(f"{key}={value}" for key, value in parameters.items()): drawn}
     return [replace(e, condition=label) for label, group in groups.items() for e in group]
 
@@ -131,12 +147,13 @@ def train(
     model_config_file: str | None = None,
     train_config_file: str | None = None,
     dataset_config_file: str = "dataset_config.json",
+    task: TaskChoice = None,
 ) -> Path:
     """`mlc-train`, whose flags these are. It gives the checkpoint, `net.pt` in `out_dir`."""
-    from mlc_lab.data.episode_lines import format_line
-    from mlc_lab.data.splits import checked_list
     from mlc_lab.models.devices import choose_device
     from mlc_lab.report.training_curve import save_training_curve
+    from mlc_lab.tasks.files.episode_lines import format_line
+    from mlc_lab.tasks.files.splits import checked_list
     from mlc_lab.training import loop
     from mlc_lab.training.config import DatasetConfig
     from mlc_lab.training.plan import make_plan
@@ -145,6 +162,8 @@ def train(
     for name, limit in {"max_steps": max_steps, "max_minutes": max_minutes}.items():
         if limit is not None and not limit > 0:
             raise UserError(f"{name} is {limit!r}. Give a number above 0, or leave it out.")
+    if data is not None and task is not None:
+        raise UserError("Both task and data would give the episodes. Drop one.")
     files, chosen = RunFiles(Path(out_dir).expanduser() / "net.pt"), choose_device(device)
     plan = make_plan(
         model_name=model_name,
@@ -153,6 +172,7 @@ def train(
         dataset_config_file=dataset_config_file,
         seed=seed,
         init_from=None if init_from is None else str(init_from),
+        task=task,
     )
     if data is not None and not isinstance(data, str | Path):
         text = "".join(format_line(e.condition, e) for e in checked_list(data))

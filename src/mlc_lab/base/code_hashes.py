@@ -19,7 +19,7 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import file_hash
 
 _PACKAGE = Path(__file__).parents[1]
-_DECIDE_NO_ANSWER = ("plots", "report", "scripts")
+_DECIDE_NO_ANSWER = ("report", "scripts")
 _IMPORTED_AT = time.time()
 
 

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 from mlc_lab.experiments.benchmark import structure, validation
 from mlc_lab.experiments.changes import consistency
 from mlc_lab.experiments.costs import DryRun
-from mlc_lab.experiments.designed import Drawing, battery, sample_probe, sample_sweep, sweep
+from mlc_lab.experiments.designed import battery, sample_probe, sample_sweep, sweep
 from mlc_lab.experiments.inspection import inspect
 from mlc_lab.experiments.people import human
 from mlc_lab.experiments.result import Result
 from mlc_lab.experiments.standard import suite
 from mlc_lab.learners.language.settings import LanguageOptions
+from mlc_lab.tasks.colours.designs.drawing import Drawing
 
 if TYPE_CHECKING:
     from mlc_lab.report.episode_figures import episode_figure

@@ -8,19 +8,23 @@ from tqdm import tqdm
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
-from mlc_lab.data.datasets import BENCHMARK, load_split
-from mlc_lab.data.episodes import Episode
-from mlc_lab.data.limits import in_memory
-from mlc_lab.designs.conditions import Condition
-from mlc_lab.evidence.evaluation import Experiment, Findings
-from mlc_lab.evidence.marks import Marks, seeds_by_condition
-from mlc_lab.evidence.structure import Census
-from mlc_lab.evidence.tables import Row, as_csv
+from mlc_lab.core.conditions import VALIDATION, Condition
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.limits import in_memory
+from mlc_lab.evaluation.episode_scores import Marks, seeds_by_condition
+from mlc_lab.evaluation.runner import Experiment, Findings
+from mlc_lab.evaluation.tables import Row, as_csv
+from mlc_lab.experiments.designed import evaluate_drawn
 from mlc_lab.experiments.result import Result
 from mlc_lab.experiments.running import Episodes, Options, Run, first_episodes
-from mlc_lab.loading.entrants import Models
+from mlc_lab.loading.model_items import Models
+from mlc_lab.tasks.choosing import load_task
+from mlc_lab.tasks.colours.datasets_grammar import VALIDATION_EPISODES
+from mlc_lab.tasks.colours.designs.drawing import Drawing
+from mlc_lab.tasks.colours.family import COLOURS
+from mlc_lab.tasks.colours.structure import Census
+from mlc_lab.tasks.files.datasets import BENCHMARK, is_benchmark, load_split
 
-VALIDATION = "validation"
 _GROUP_COLUMNS = ("model", "by", "group", "episodes", "queries", "accuracy", "ci_low", "ci_high")
 
 
@@ -34,6 +38,11 @@ def validation(
     **options: Unpack[Options],
 ) -> Result:
     """`mlc-score validation`. `data` is its `--validation`, and `limit` its `--episodes`."""
+    family = options["task"] = load_task(options.get("task"))
+    if family is not COLOURS and isinstance(data, str | Path) and is_benchmark(Path(data), "val"):
+        drawn = [Condition(VALIDATION, VALIDATION, family.ordinary(), decoder_cap)]
+        count = VALIDATION_EPISODES if limit is None else limit
+        return evaluate_drawn(Run(models, out_dir, **options), drawn, count, Drawing(), {})
     episodes, split = first_episodes(data, limit, by_condition=True)
     run = Run(models, out_dir, **options)
     run.warn_of_overlap(episodes, split)
@@ -63,6 +72,7 @@ def structure(
     from mlc_lab.report.structure_figure import structure_figure
 
     run = Run(models, out_dir, **options)
+    run.check_is_of_colours("structure")
     names = [paths.portable(name) for name in (dataset, against) if name is not None]
     splits = [_both_splits(name) for name in (dataset, against) if name is not None]
     episodes = in_memory(splits[0]["val"])

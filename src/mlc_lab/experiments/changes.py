@@ -9,19 +9,19 @@ from typing import Unpack
 from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError, suggest
-from mlc_lab.data.datasets import BENCHMARK
-from mlc_lab.data.episodes import Episode
-from mlc_lab.data.limits import check_experiment
-from mlc_lab.data.vocabulary import Vocabulary
-from mlc_lab.designs.conditions import Condition
-from mlc_lab.evidence.consistency import EXPERIMENT, UNCHANGED, consistency_rows, with_consistency
-from mlc_lab.evidence.defaults import VARIANTS
-from mlc_lab.evidence.evaluation import Experiment, Findings
-from mlc_lab.evidence.tables import as_csv
-from mlc_lab.evidence.variants import CHANGES, variants_of
+from mlc_lab.core.conditions import Condition
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.limits import check_count, check_experiment
+from mlc_lab.core.vocabulary import Vocabulary
+from mlc_lab.evaluation.consistency import EXPERIMENT, UNCHANGED, consistency_rows, with_consistency
+from mlc_lab.evaluation.defaults import VARIANTS
+from mlc_lab.evaluation.runner import Experiment, Findings
+from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.experiments.result import Result
-from mlc_lab.experiments.running import Episodes, Options, Run, check_count, first_episodes
-from mlc_lab.loading.entrants import Models
+from mlc_lab.experiments.running import Episodes, Options, Run, first_episodes
+from mlc_lab.loading.model_items import Models
+from mlc_lab.tasks.colours.variants import CHANGES, variants_of
+from mlc_lab.tasks.files.datasets import BENCHMARK
 
 _log = logging.getLogger(__name__)
 
@@ -48,6 +48,7 @@ def consistency(
     pairs = sum(len(episode.support) + len(episode.queries) for episode in episodes)
     check_experiment(copies * len(episodes), copies * pairs)
     run = Run(models, out_dir, **options)
+    run.check_is_of_colours("consistency")
     run.warn_of_overlap(read, split)
     episodes, vocabulary = _with_vocabulary(run.names.given_to(episodes), run.names.vocabulary)
     groups: dict[str, list[Episode]] = {UNCHANGED: episodes} | {

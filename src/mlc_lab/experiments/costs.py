@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mlc_lab.evidence.answering import as_shown_to
-from mlc_lab.evidence.entrants import Entrant
-from mlc_lab.evidence.evaluation import Experiment
+from mlc_lab.evaluation.answering import as_shown_to
+from mlc_lab.evaluation.model_spec import ModelSpec
+from mlc_lab.evaluation.runner import Experiment
 from mlc_lab.learners.language.learner import LanguageLearner
 
 _CHARACTERS_PER_TOKEN = 3
@@ -59,16 +59,16 @@ class DryRun(Exception):  # noqa: N818 (it is the run's outcome, and no error)
 
 
 def demands_of(
-    entrants: Sequence[Entrant], experiment: Experiment, replies: Path
+    specs: Sequence[ModelSpec], experiment: Experiment, replies: Path
 ) -> Iterator[Demand]:
     name = next(iter(experiment.episodes)).experiment
-    for entrant in entrants:
-        if isinstance(learner := entrant.learner, LanguageLearner):
+    for spec in specs:
+        if isinstance(learner := spec.learner, LanguageLearner):
             groups = experiment.episodes.values()
-            tasks = [given.task for group in groups for _, given in as_shown_to(entrant, group)]
+            tasks = [given.task for group in groups for _, given in as_shown_to(spec, group)]
             lengths = {
                 (replies, r.key): len(r.prompt) for own in learner.missing(tasks) for r in own
             }
             first = learner.prompt(tasks[0].support, tasks[0].queries[0])
             further = experiment.further_queries
-            yield Demand(name, entrant.label, lengths, further, learner.token_limit, first)
+            yield Demand(name, spec.label, lengths, further, learner.token_limit, first)

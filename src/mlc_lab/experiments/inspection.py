@@ -6,20 +6,21 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from mlc_lab.base.errors import UserError, suggest
-from mlc_lab.data.datasets import BENCHMARK
-from mlc_lab.data.episodes import Episode
-from mlc_lab.data.limits import check_experiment
-from mlc_lab.designs.built_in import built_in_sweeps
-from mlc_lab.designs.conditions import Condition
-from mlc_lab.designs.sweeps import read_sweep, sweep_conditions
-from mlc_lab.evidence.defaults import EPISODES, INSPECTED_QUERIES
-from mlc_lab.evidence.evaluation import Experiment, Findings
-from mlc_lab.experiments.benchmark import VALIDATION
-from mlc_lab.experiments.designed import Definition, Drawing, battery_conditions
+from mlc_lab.core.conditions import MECHANISM, VALIDATION, Condition
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.limits import check_count, check_experiment
+from mlc_lab.evaluation.defaults import EPISODES, INSPECTED_QUERIES
+from mlc_lab.evaluation.inspection_files import INDEX, read_index
+from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.experiments.result import Result
-from mlc_lab.experiments.running import Episodes, Options, Run, check_count, first_episodes
-from mlc_lab.loading.entrants import Models
-from mlc_lab.report.mechanism_files import EXPERIMENT, INDEX, read_index
+from mlc_lab.experiments.running import Episodes, Options, Run, first_episodes
+from mlc_lab.loading.model_items import Models
+from mlc_lab.tasks.colours.designs.built_in import built_in_sweeps
+from mlc_lab.tasks.colours.designs.drawing import Drawing
+from mlc_lab.tasks.colours.designs.sweeps import read_sweep, sweep_conditions
+from mlc_lab.tasks.colours.family import COLOURS
+from mlc_lab.tasks.family import Definition
+from mlc_lab.tasks.files.datasets import BENCHMARK
 
 
 def inspect(
@@ -55,17 +56,18 @@ def inspect(
     read, split = first_episodes(data, episodes)
     check_experiment(episodes * len(designed), pairs=0)
     run = Run(models, out_dir, **options)
+    run.check_is_of_colours("inspect")
     if not options.get("overwrite") and (run.out_dir / INDEX).exists():
         # Before any answer is computed, so that a folder which cannot be extended is left alone.
         read_index(run.out_dir)
     run.warn_of_overlap(read, split)
     groups, records = _groups(run, read, designed, drawing, episodes, queries)
-    check_request(run.entrants, list(groups.values()), named)
+    check_request(run.specs, list(groups.values()), named)
 
     def analyse(findings: Findings) -> Findings:
         store = Store(run.out_dir, findings.run, overwrite=findings.is_replacing)
-        store.forget([e.label for e in run.entrants if e.can_change_unseen])
-        answered = [e for e in run.entrants if e.label not in findings.run.get("incomplete", ())]
+        store.forget([e.label for e in run.specs if e.can_change_unseen])
+        answered = [e for e in run.specs if e.label not in findings.run.get("incomplete", ())]
         materials = {c.label: Material(g, c.cap_for(g)) for c, g in groups.items()}
         run_analyses(answered, materials, chosen, store, run.seed)
         for name in chosen:
@@ -78,7 +80,7 @@ def inspect(
         Experiment(
             groups,
             # One key each, so that a folder refuses a run that would drop an analysis.
-            design=dict.fromkeys((EXPERIMENT, *chosen), True),
+            design=dict.fromkeys((MECHANISM, *chosen), True),
             records=records,
             analyse=analyse,
             further_queries=left_out * ("attribute" in chosen),
@@ -109,14 +111,13 @@ def steps_behind_answers(
     read, _ = first_episodes(data, episodes)
     options["overwrite"] = True  # Nothing is written, so no folder has to take the answers.
     run, inspectors = Run(models, Path(), **options), {}
-    for entrant in run.entrants:
-        learner = entrant.learner
+    for spec in run.specs:
+        learner = spec.learner
         if not (isinstance(learner, NetworkLearner) and learner.network.defines("explain")):
             raise UserError(
-                f"{entrant.label} takes no steps that it could show. "
-                "Name a network such as recursive."
+                f"{spec.label} takes no steps that it could show. Name a network such as recursive."
             )
-        inspectors[entrant.label] = Inspector(learner.network)
+        inspectors[spec.label] = Inspector(learner.network)
     for condition, group in _groups(run, read, designed, drawing, episodes, queries)[0].items():
         for episode in group:
             lines = [f"{condition.label}, episode {episode.id}. Support:"]
@@ -137,10 +138,10 @@ def _groups(
     queries: int,
 ) -> tuple[dict[Condition, list[Episode]], dict[Condition, Any]]:
     """Each condition's episodes, and how the designed ones were drawn."""
-    groups, records = {Condition(EXPERIMENT, VALIDATION): read}, {}
+    groups, records = {Condition(MECHANISM, VALIDATION): read}, {}
     for label, own in designed.items():
         (sample,) = drawing.sample([own], episodes, run.seed, run.names.for_sampling).values()
-        condition = replace(own, experiment=EXPERIMENT, label=label)
+        condition = replace(own, experiment=MECHANISM, label=label)
         groups[condition], records[condition] = sample.episodes, sample.record
     named = {c: run.names.given_to(_shortened(e, queries) for e in g) for c, g in groups.items()}
     return named, records
@@ -157,7 +158,8 @@ def _designed(
     drawing: Drawing,
 ) -> dict[str, Condition]:
     """By their labels here. They keep their own, so their episodes are those of their commands."""
-    conditions = {c.label: c for c in battery_conditions(probes, drawing)} if probes else {}
+    chosen = [probes] if isinstance(probes, str) else probes or ()
+    conditions = {c.label: c for c in COLOURS.probe_conditions(chosen, drawing.layers)}
     if VALIDATION in conditions:
         raise UserError(f"A probe is named {VALIDATION!r}, like the first condition. Rename it.")
     built_in = built_in_sweeps()

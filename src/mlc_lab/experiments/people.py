@@ -11,32 +11,32 @@ from typing import Unpack
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import IncompleteError, UserError
-from mlc_lab.data.episodes import Episode
-from mlc_lab.data.human_study import (
+from mlc_lab.core.conditions import HUMAN, Condition
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.learner import OK, UNASKED, Answer, gives_probabilities
+from mlc_lab.core.limits import check_count
+from mlc_lab.evaluation.answering import as_shown_to, score_in_turn
+from mlc_lab.evaluation.defaults import NAMINGS
+from mlc_lab.evaluation.intervals import accuracy_interval
+from mlc_lab.evaluation.model_spec import SHUFFLED, ModelSpec
+from mlc_lab.evaluation.runner import Experiment, Findings
+from mlc_lab.evaluation.scoring import as_seen_by
+from mlc_lab.evaluation.tables import Row, as_csv
+from mlc_lab.experiments.result import Result
+from mlc_lab.experiments.running import Options, Run
+from mlc_lab.loading.model_items import Models
+from mlc_lab.tasks.colours.biases import run_bias_probes
+from mlc_lab.tasks.colours.errors import ERROR_TYPES
+from mlc_lab.tasks.colours.human_study import (
     BIAS_PROBES,
     OPEN_ENDED,
     Naming,
     few_shot_episode,
     few_shot_namings,
 )
-from mlc_lab.designs.conditions import Condition
-from mlc_lab.evidence.answering import as_shown_to, score_in_turn
-from mlc_lab.evidence.biases import run_bias_probes
-from mlc_lab.evidence.defaults import NAMINGS
-from mlc_lab.evidence.entrants import SHUFFLED, Entrant
-from mlc_lab.evidence.errors import ERROR_TYPES
-from mlc_lab.evidence.evaluation import Experiment, Findings
-from mlc_lab.evidence.intervals import accuracy_interval
-from mlc_lab.evidence.people import People, chances_from_one_answer, correlation_or_none
-from mlc_lab.evidence.scoring import as_seen_by
-from mlc_lab.evidence.tables import Row, as_csv
-from mlc_lab.experiments.result import Result
-from mlc_lab.experiments.running import Options, Run, check_count
-from mlc_lab.grammar.examples import Example, Words
-from mlc_lab.learners.protocol import OK, UNASKED, Answer, gives_probabilities
-from mlc_lab.loading.entrants import Models
+from mlc_lab.tasks.colours.people import People, chances_from_one_answer, correlation_or_none
 
-EXPERIMENT = "human"
 PEOPLE, UNIFORM = "people", "uniform guessing"
 _CAP = 10
 
@@ -55,7 +55,8 @@ def human(
     check_count("namings", namings)
     people = People.read(Path(data).expanduser()) if data is not None else None
     run, study = Run(models, out_dir, **options), few_shot_episode()
-    if PEOPLE in (entrant.label for entrant in run.entrants):
+    run.check_is_of_colours("The human study")
+    if PEOPLE in (spec.label for spec in run.specs):
         raise UserError(f"The label {PEOPLE!r} is kept for the participants. Choose another.")
     names = few_shot_namings(run.names.vocabulary, namings, run.seed)
     episodes = [
@@ -64,26 +65,26 @@ def human(
 
     def analyse(findings: Findings) -> Findings:
         complete = {row["model"] for row in findings.rows}
-        if others := complete - {entrant.label for entrant in run.entrants}:
+        if others := complete - {spec.label for spec in run.specs}:
             raise UserError(
                 f"{run.out_dir} also holds the model {min(others)!r}, and the comparison with "
                 "people is made anew each time. Add it to --models, or choose another --out-dir."
             )
-        entrants = [entrant for entrant in run.entrants if entrant.label in complete]
+        specs = [spec for spec in run.specs if spec.label in complete]
         tables: dict[str, Table] = {"items": [], "people": [], "biases": []}
         if people:
             _add_people(tables, people)
-        for entrant in entrants:
-            rows = [row for row in findings.rows if row["model"] == entrant.label]
-            _add_learner(tables, entrant, rows, names, people)
-            if entrant.identity.get("control") != "oracle" and not entrant.identity.get(SHUFFLED):
+        for spec in specs:
+            rows = [row for row in findings.rows if row["model"] == spec.label]
+            _add_learner(tables, spec, rows, names, people)
+            if spec.identity.get("control") != "oracle" and not spec.identity.get(SHUFFLED):
                 shown = run_bias_probes(
-                    partial(_ask, entrant), run.names.vocabulary, namings, run.seed
+                    partial(_ask, spec), run.names.vocabulary, namings, run.seed
                 )
-                tables["biases"] += _bias_rows(entrant.label, shown)
+                tables["biases"] += _bias_rows(spec.label, shown)
         return findings.with_files({f"{name}.csv": as_csv(t) for name, t in tables.items() if t})
 
-    condition = Condition(EXPERIMENT, "few_shot", decoder_cap=_CAP)
+    condition = Condition(HUMAN, "few_shot", decoder_cap=_CAP)
     design = {"people": paths.portable(data) if data is not None else None}
     further = namings * (len(BIAS_PROBES) + len(OPEN_ENDED))
     return run.evaluate(
@@ -103,7 +104,7 @@ def _add_people(tables: Mapping[str, Table], people: People) -> None:
 
 def _add_learner(
     tables: Mapping[str, Table],
-    entrant: Entrant,
+    spec: ModelSpec,
     rows: Sequence[Row],
     names: Sequence[Naming],
     people: People | None,
@@ -113,17 +114,17 @@ def _add_learner(
         fmean(int(row["correct"]) for row in rows[i :: len(queries)]) for i in range(len(queries))
     ]
     sampled = None
-    if gives_probabilities(entrant.learner):
-        chances = _chances(entrant, rows, names, queries)
+    if gives_probabilities(spec.learner):
+        chances = _chances(spec, rows, names, queries)
         sampled = [fmean(prod(naming[i]) for naming in chances) for i in range(len(queries))]
-    tables["items"].extend(_item_rows(entrant.label, by_item, sampled))
+    tables["items"].extend(_item_rows(spec.label, by_item, sampled))
     if people is None:
         return
-    lapse, log_likelihood = people.fit_lapse(_chances(entrant, rows, names, list(people.answers)))
+    lapse, log_likelihood = people.fit_lapse(_chances(spec, rows, names, list(people.answers)))
     errors = Counter(row["error_type"] for row in rows if row["error_type"])
     theirs = people.accuracy_by_item()
     tables["people"].append(
-        _comparison(entrant.label, by_item, errors)
+        _comparison(spec.label, by_item, errors)
         | {
             "correlation": correlation_or_none(by_item, theirs),
             "sampled_accuracy": fmean(sampled) if sampled else None,
@@ -136,12 +137,12 @@ def _add_learner(
 
 
 def _chances(
-    entrant: Entrant, rows: Sequence[Row], names: Sequence[Naming], pairs: Sequence[Example]
+    spec: ModelSpec, rows: Sequence[Row], names: Sequence[Naming], pairs: Sequence[Example]
 ) -> list[list[list[float]]]:
     """For each naming and pair, the learner's chance of each symbol of the output."""
     asking = replace(few_shot_episode(), queries=tuple(pairs))
-    shown = [given for _, given in as_shown_to(entrant, [asking.rename(*n) for n in names])]
-    if gives_probabilities(learner := entrant.learner):
+    shown = [given for _, given in as_shown_to(spec, [asking.rename(*n) for n in names])]
+    if gives_probabilities(learner := spec.learner):
         outputs = [pair.output for episode in shown for pair in episode.queries]
         flat = learner.symbol_probabilities([episode.task for episode in shown], outputs)
         return [flat[start : start + len(pairs)] for start in range(0, len(flat), len(pairs))]
@@ -156,9 +157,9 @@ def _chances(
     ]
 
 
-def _ask(entrant: Entrant, episodes: Sequence[Episode]) -> list[tuple[Episode, Words | None]]:
-    spelt = as_seen_by(entrant.learner, episodes, entrant.label)
-    scored = score_in_turn(entrant, spelt, _CAP)
+def _ask(spec: ModelSpec, episodes: Sequence[Episode]) -> list[tuple[Episode, Words | None]]:
+    spelt = as_seen_by(spec.learner, episodes, spec.label)
+    scored = score_in_turn(spec, spelt, _CAP)
     answers = [predictions[0].answer for predictions in scored]
     if any(answer.status == UNASKED for answer in answers):
         raise IncompleteError("Some of the bias probes were not answered.")

@@ -3,10 +3,10 @@
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from mlc_lab.evidence import results
-from mlc_lab.evidence.predictions import COLUMNS
-from mlc_lab.evidence.summaries import Summary
-from mlc_lab.grammar.trees import Measures
+from mlc_lab.core.trees import Measures
+from mlc_lab.evaluation import results
+from mlc_lab.evaluation.predictions import COLUMNS
+from mlc_lab.evaluation.summaries import Summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,7 +32,10 @@ class Result(results.Result):
 
     @cached_property
     def predictions(self) -> "DataFrame":
-        table = self._typed(results.PREDICTIONS, _PREDICTIONS)
+        numbers = {
+            name: kind for name, kind in self.run.get("columns", {}).items() if kind != "str"
+        }
+        table = self._typed(results.PREDICTIONS, _PREDICTIONS | numbers)
         # An empty answer is known, and a mask with no missing value can select rows.
         known = {"prediction": table["prediction"].fillna(""), "correct": table["correct"] == 1}
         return table.assign(**known).astype({"correct": bool})

@@ -13,24 +13,27 @@ from typing import Any, TypeAlias, TypedDict, Unpack
 from mlc_lab.base import paths
 from mlc_lab.base.code_hashes import own_code_hash
 from mlc_lab.base.errors import UserError, suggest
-from mlc_lab.data.datasets import load_split
-from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.data.episodes import Episode
-from mlc_lab.data.limits import MAX_EPISODES, in_memory
-from mlc_lab.data.other_names import Names
-from mlc_lab.data.splits import EpisodeFolder, checked_list
-from mlc_lab.data.vocabulary import Vocabulary
-from mlc_lab.evidence.entrants import SHUFFLED, Entrant
-from mlc_lab.evidence.evaluation import Experiment, Findings, evaluate
-from mlc_lab.evidence.identity import EPISODE_WARNINGS, check_seeds
-from mlc_lab.evidence.overlap import overlap_warnings
-from mlc_lab.evidence.result_folder import check_can_join
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
+from mlc_lab.core.limits import check_count, in_memory
+from mlc_lab.core.vocabulary import Vocabulary
+from mlc_lab.evaluation.identity import EPISODE_WARNINGS, check_seeds
+from mlc_lab.evaluation.model_spec import SHUFFLED, ModelSpec
+from mlc_lab.evaluation.overlap import overlap_warnings
+from mlc_lab.evaluation.result_folder import check_can_join
+from mlc_lab.evaluation.runner import Experiment, Findings, evaluate
 from mlc_lab.experiments.costs import DryRun, demands_of
 from mlc_lab.experiments.result import Result
 from mlc_lab.learners.language.settings import LanguageOptions
-from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE
-from mlc_lab.loading.entrants import Models, find_models, load_pending
 from mlc_lab.loading.language_models import replies_file
+from mlc_lab.loading.model_items import Models, find_models, load_pending
+from mlc_lab.tasks.choosing import TaskChoice, load_task
+from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
+from mlc_lab.tasks.colours.family import COLOURS
+from mlc_lab.tasks.colours.other_names import Names
+from mlc_lab.tasks.family import Family
+from mlc_lab.tasks.files.datasets import load_split
+from mlc_lab.tasks.files.splits import EpisodeFolder, checked_list
 
 _USUAL_REFERENCE = "transformer"
 _log = logging.getLogger(__name__)
@@ -52,10 +55,11 @@ class Options(TypedDict, total=False):
     shuffle_support: bool
     overwrite: bool
     command: Sequence[str]
+    task: TaskChoice
 
 
 class Run:
-    """Networks load at the first use of `entrants` or `names`, so that mistakes show first."""
+    """Networks load at the first use of `specs` or `names`, so that mistakes show first."""
 
     def __init__(self, models: Models, out_dir: str | Path, **options: Unpack[Options]) -> None:
         for key in options.keys() - Options.__optional_keys__:
@@ -70,6 +74,8 @@ class Run:
                 f"{self.out_dir} is a file, or lies below one. Give --out-dir a folder."
             )
         own_code_hash()  # Now, as it is kept: the files may be edited while a long run goes on.
+        self.family = load_task(options.get("task"))
+        check_can_be_renamed(self.family, options.get("vocabulary"))
         self._pending = find_models(
             models,
             device=options.get("device", "auto"),
@@ -78,6 +84,7 @@ class Run:
             language=self._language,
             out_dir=self.out_dir,
             seed=self.seed,
+            family=self.family,
         )
         reference = options.get("reference_model")
         if reference is not None and reference not in self._pending:
@@ -97,18 +104,23 @@ class Run:
             for label, m in self._pending.items()
         }
         check_seeds({"models": known}, known)
-        self.check_can_join({"seed": self.seed, "identities": identities})
+        task = {"task": self.family.record.get("task")}
+        self.check_can_join({"seed": self.seed, "design": task, "identities": identities})
+
+    def check_is_of_colours(self, experiment: str) -> None:
+        if self.family is not COLOURS:
+            raise UserError(f"{experiment} is for the colours alone. Drop the task.")
 
     @cached_property
-    def entrants(self) -> list[Entrant]:
-        entrants = load_pending(self._pending, self._options.get("device", "auto"))
+    def specs(self) -> list[ModelSpec]:
+        specs = load_pending(self._pending, self._options.get("device", "auto"))
         if self._options.get("shuffle_support"):
-            return [entrant.with_shuffled_support() for entrant in entrants]
-        return entrants
+            return [spec.with_shuffled_support() for spec in specs]
+        return specs
 
     @cached_property
     def names(self) -> Names:
-        own = next((e.vocabulary for e in self.entrants if e.label == self._reference), None)
+        own = next((e.vocabulary for e in self.specs if e.label == self._reference), None)
         return Names(self._options.get("vocabulary"), self.seed, _in_order(own))
 
     @property
@@ -121,19 +133,21 @@ class Run:
         if not (self._options.get("overwrite") or self._language.dry_run):
             check_can_join(self.out_dir, planned)
 
-    def warn_of_overlap(self, scored: Sequence[Episode], split: Sequence[Episode]) -> None:
-        """Of episodes from files, before they are renamed. `scored` are the first of `split`."""
-        trainings = [entrant.details.get("training", {}) for entrant in self.entrants]
-        found = zip(self.entrants, overlap_warnings(scored, split, trainings), strict=True)
-        self.entrants = [
-            replace(e, details={**e.details, EPISODE_WARNINGS: said}) if said else e
-            for e, said in found
-        ]
+    def warn_of_overlap(
+        self, scored: Sequence[Episode], split: Sequence[Episode], condition: str = ""
+    ) -> None:
+        """Of episodes before they are renamed. `scored` are the first of `split`."""
+        trainings = [spec.details.get("training", {}) for spec in self.specs]
+        for place, found in enumerate(overlap_warnings(scored, split, trainings)):
+            if found:
+                spec, where = self.specs[place], f"in the condition {condition}, " * bool(condition)
+                said = [*spec.details.get(EPISODE_WARNINGS, ()), *(where + one for one in found)]
+                self.specs[place] = replace(spec, details={**spec.details, EPISODE_WARNINGS: said})
 
     def evaluate(self, experiment: Experiment) -> Result:
         if self._language.dry_run:
             replies = replies_file(self._language, self.out_dir)
-            raise DryRun.of(list(demands_of(self.entrants, experiment, replies)))
+            raise DryRun.of(list(demands_of(self.specs, experiment, replies)))
         if named := self._options.get("vocabulary"):
             experiment = replace(
                 experiment, design={**experiment.design, "names": paths.portable(named)}
@@ -148,8 +162,8 @@ class Run:
             return findings.with_files(image_files(figure, "accuracy"))
 
         evaluate(
-            self.entrants,
-            replace(experiment, seed=self.seed, analyse=analyse),
+            self.specs,
+            replace(experiment, seed=self.seed, analyse=analyse, family=self.family),
             self.out_dir,
             command=self._options.get("command", ()),
             overwrite=self._options.get("overwrite", False),
@@ -157,9 +171,11 @@ class Run:
         return Result(self.out_dir)
 
 
-def check_count(name: str, count: object) -> None:
-    if type(count) is not int or not 1 <= count <= MAX_EPISODES:
-        raise UserError(f"{name} is {count!r}. Give a whole number from 1 to {MAX_EPISODES:,}.")
+def check_can_be_renamed(family: Family, vocabulary: str | Path | None) -> None:
+    if vocabulary is not None and family is not COLOURS:
+        raise UserError(
+            f"Other names could change what the episodes of {family.name} mean. Drop --vocabulary."
+        )
 
 
 def first_episodes(

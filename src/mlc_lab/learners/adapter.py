@@ -8,9 +8,9 @@ from pathlib import Path
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.user_code import running
-from mlc_lab.data.episodes import Task
-from mlc_lab.designs.conditions import MAX_DECODER_CAP
-from mlc_lab.learners.protocol import CAPPED, OK, UNASKED, Answer, BatchedLearner, Learner, NoAnswer
+from mlc_lab.core.conditions import MAX_DECODER_CAP
+from mlc_lab.core.episodes import Task
+from mlc_lab.core.learner import CAPPED, OK, UNASKED, Answer, BatchedLearner, Learner, NoAnswer
 
 
 def ask(learner: Learner, tasks: Sequence[Task], cap: int) -> list[list[Answer]]:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from rapidfuzz.distance import Levenshtein
 
-from mlc_lab.grammar.examples import Example, Words
-from mlc_lab.learners.protocol import NoAnswer
+from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.learner import NoAnswer
 
 
 class WordByWord:

@@ -1,4 +1,4 @@
-"""An `hf:` or `openai:` item, as an entrant."""
+"""An `hf:` or `openai:` item, as a model spec."""
 
 import hashlib
 from importlib.util import find_spec
@@ -9,8 +9,8 @@ from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import validate
-from mlc_lab.evidence.entrants import Entrant
-from mlc_lab.evidence.marks import model_of
+from mlc_lab.evaluation.episode_scores import model_of
+from mlc_lab.evaluation.model_spec import ModelSpec
 from mlc_lab.learners.language.learner import Backend, LanguageLearner
 from mlc_lab.learners.language.prompts import DEFAULT_TEMPLATE, read_template
 from mlc_lab.learners.language.settings import LOCAL, SERVED, LanguageOptions, LanguageSettings
@@ -49,7 +49,7 @@ def load_language_model(
     device: str,
     batch_size: int,
     seed: int,
-) -> Entrant:
+) -> ModelSpec:
     template = template_of(settings)
     if model_of(label) != label:
         # Labels such as mine@1 ask for samples of their own.
@@ -96,7 +96,7 @@ def load_language_model(
     }
     details = {"source": source, "prompt": template, "caveats": _caveats(settings)}
     learner = LanguageLearner(backend, settings, template, asking, store, options)
-    return Entrant(label, learner, asking | prompting, details)
+    return ModelSpec(label, learner, asking | prompting, details)
 
 
 def _caveats(settings: LanguageSettings) -> list[str]:

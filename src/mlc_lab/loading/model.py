@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import overload
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.data.episodes import Episode, Pairs, examples_of
-from mlc_lab.evidence.entrants import Entrant
-from mlc_lab.evidence.scoring import NeedsEpisodes, as_seen_by
-from mlc_lab.grammar.examples import Example, Words, make_example
+from mlc_lab.core.episodes import Episode, Pairs, examples_of
+from mlc_lab.core.examples import Example, Words, make_example
+from mlc_lab.core.learner import OK, NoAnswer
+from mlc_lab.evaluation.model_spec import ModelSpec
+from mlc_lab.evaluation.scoring import NeedsEpisodes, as_seen_by
 from mlc_lab.learners import adapter
-from mlc_lab.learners.protocol import OK, NoAnswer
 
 # No target tells how long an answer may be. This is far past what training shows.
 _CAP = 128
@@ -20,11 +20,11 @@ _log = logging.getLogger(__name__)
 class Model:
     """What `mlc_lab.load` gives. Results know it by the same identity as its item of `--models`."""
 
-    def __init__(self, entrant: Entrant) -> None:
-        self.entrant = entrant
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
 
     def __repr__(self) -> str:
-        return f"Model({self.entrant.label!r})"
+        return f"Model({self.spec.label!r})"
 
     @overload
     def ask(self, support: Pairs, queries: str) -> str | NoAnswer: ...
@@ -37,14 +37,14 @@ class Model:
         answers = [a if isinstance(a, NoAnswer) else " ".join(a) for a in self.answer(shown, asked)]
         known = {word.casefold() for pair in shown for word in pair.input}
         if unseen := [w for words in asked for w in words if shown and w.casefold() not in known]:
-            label = self.entrant.label
+            label = self.spec.label
             _log.warning("The support lacks %r, so %s can only guess at it.", unseen[0], label)
         return answers[0] if isinstance(queries, str) else answers
 
     def answer(
         self, support: Sequence[Example], queries: Sequence[Words]
     ) -> list[Words | NoAnswer]:
-        learner, label = self.entrant.learner, self.entrant.label
+        learner, label = self.spec.learner, self.spec.label
         if isinstance(learner, NeedsEpisodes):
             raise UserError(f"{label} answers only whole episodes. Score it, or ask a learner.")
         asked = Episode(tuple(support), tuple(Example(q, ()) for q in queries), source="The task")

@@ -11,7 +11,7 @@ from pydantic import Field
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.settings import Settings, read_object, validate
-from mlc_lab.evidence.entrants import CONTROLS
+from mlc_lab.evaluation.model_spec import CONTROLS
 from mlc_lab.learners.language.settings import LanguageSettings
 
 _REGISTRY = Path("configs", "models.json")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mlc_lab.base.randomness import stream
-from mlc_lab.grammar.trees import measure
+from mlc_lab.core.trees import measure
 from mlc_lab.mechanism.estimates import CHOOSING, REPORTING, TRAINED, UNTRAINED, Tables, Tally
 from mlc_lab.mechanism.passes import Batch, Outcome, as_mask, sites_of
 from mlc_lab.mechanism.subjects import Subject

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.data.episodes import Episode
-from mlc_lab.data.limits import MAX_INSPECTED_TOKENS, check_source
-from mlc_lab.evidence.entrants import Entrant
-from mlc_lab.evidence.scoring import as_seen_by
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.limits import MAX_INSPECTED_TOKENS, check_source
+from mlc_lab.evaluation.model_spec import ModelSpec
+from mlc_lab.evaluation.scoring import as_seen_by
 from mlc_lab.mechanism.ablate import ablate
 from mlc_lab.mechanism.attention import attention
 from mlc_lab.mechanism.attribute import attribute, pair_groups
@@ -60,16 +60,16 @@ class Material:
         return [pair_groups(episode, self.cap) for episode in self.episodes]
 
 
-def obstacle(analysis: str, entrant: Entrant, episodes: Sequence[Episode]) -> str | None:
+def obstacle(analysis: str, spec: ModelSpec, episodes: Sequence[Episode]) -> str | None:
     """Why the analysis does not apply, if it does not."""
     for episode in episodes:
         if not episode.support:
             return f"{episode.where} has no support, so there is nothing to trace an answer to"
     if (kind := ANALYSES[analysis].kind_of_site) is None:
         return None
-    if not isinstance(entrant.learner, NetworkLearner):
+    if not isinstance(spec.learner, NetworkLearner):
         return "it is no network with a checkpoint, so it has no activations to look at"
-    if not sites_of(network := entrant.learner.network, kind):
+    if not sites_of(network := spec.learner.network, kind):
         return (
             f"{type(network).__name__}.sites names no activation of the kind {kind!r} "
             "(see docs/own-architecture.md)"
@@ -89,64 +89,64 @@ def obstacle(analysis: str, entrant: Entrant, episodes: Sequence[Episode]) -> st
 
 
 def check_request(
-    entrants: Sequence[Entrant], groups: Sequence[Sequence[Episode]], named: Sequence[str] | None
+    specs: Sequence[ModelSpec], groups: Sequence[Sequence[Episode]], named: Sequence[str] | None
 ) -> None:
     """An analysis that was asked for by name must apply. Otherwise, one at least."""
-    for entrant, episodes in product(entrants, groups):
-        obstacles = {name: obstacle(name, entrant, episodes) for name in named or ANALYSES}
+    for spec, episodes in product(specs, groups):
+        obstacles = {name: obstacle(name, spec, episodes) for name in named or ANALYSES}
         for name, reason in obstacles.items():
             if reason and (named or all(obstacles.values())):
                 raise UserError(
-                    f"{name} does not apply to {entrant.label!r}: {reason}. "
+                    f"{name} does not apply to {spec.label!r}: {reason}. "
                     "Change --analyses, --models or the episodes."
                 )
-        if isinstance(entrant.learner, NetworkLearner):
+        if isinstance(spec.learner, NetworkLearner):
             for episode in episodes:
                 check_source(episode, "mlc-inspect", MAX_INSPECTED_TOKENS)
-        if isinstance(learner := entrant.learner, NetworkLearner) and all(
+        if isinstance(learner := spec.learner, NetworkLearner) and all(
             episode.support for episode in episodes
         ):
             # A wrong Site should fail now, and not after the other learners' work.
-            cases = cases_of(as_seen_by(learner, episodes[:2], entrant.label))
+            cases = cases_of(as_seen_by(learner, episodes[:2], spec.label))
             Batch(learner.network, [cases[0], cases[-1]]).read(sites_of(learner.network))
 
 
 def run_analyses(
-    entrants: Sequence[Entrant],
+    specs: Sequence[ModelSpec],
     materials: Mapping[str, Material],
     names: Sequence[str],
     store: Store,
     seed: int,
 ) -> None:
     """Those that the store lacks."""
-    jobs = list(product(entrants, materials, names))
-    for entrant, condition, name in (bar := tqdm(jobs, leave=False, disable=None)):
-        address = Address(entrant.label, condition, name)
+    jobs = list(product(specs, materials, names))
+    for spec, condition, name in (bar := tqdm(jobs, leave=False, disable=None)):
+        address = Address(spec.label, condition, name)
         bar.set_description(" ".join(address))
-        if entrant.can_change_unseen or not store.has(address):
-            store.add(address, _piece(name, entrant, materials[condition], seed))
+        if spec.can_change_unseen or not store.has(address):
+            store.add(address, _piece(name, spec, materials[condition], seed))
 
 
-def _piece(name: str, entrant: Entrant, material: Material, seed: int) -> Piece:
+def _piece(name: str, spec: ModelSpec, material: Material, seed: int) -> Piece:
     analysis, episodes = ANALYSES[name], material.episodes
-    if reason := obstacle(name, entrant, episodes):
+    if reason := obstacle(name, spec, episodes):
         return Piece([], [], [], [f"{name} does not apply: {reason}"])
-    if analysis.look_inside and isinstance(learner := entrant.learner, NetworkLearner):
+    if analysis.look_inside and isinstance(learner := spec.learner, NetworkLearner):
         network = learner.network
-        untrained = untrained_twin(network, entrant.details.get("training", {}), seed)
-        cases = cases_of(as_seen_by(learner, episodes, entrant.label))
+        untrained = untrained_twin(network, spec.details.get("training", {}), seed)
+        cases = cases_of(as_seen_by(learner, episodes, spec.label))
         tables = analysis.look_inside(Subject(network, untrained, cases, seed, learner.batch_size))
-        notes = list(_caveats(entrant))
+        notes = list(_caveats(spec))
     else:
-        tables, notes = attribute(entrant, episodes, material.pair_groups, material.cap), []
+        tables, notes = attribute(spec, episodes, material.pair_groups, material.cap), []
     if not tables.findings:
         notes.append(f"{name} has no finding: {analysis.lacking}")
     findings = [{"evidence": analysis.evidence, **row} for row in tables.findings]
     return Piece(tables.estimates, findings, tables.answers, notes)
 
 
-def _caveats(entrant: Entrant) -> Iterator[str]:
-    run = first_run(entrant.details.get("training", {}))
+def _caveats(spec: ModelSpec) -> Iterator[str]:
+    run = first_run(spec.details.get("training", {}))
     if "seed" not in run:
         yield "its initial weights are not on record, so the untrained network has fresh ones"
     if run.get("planted_heads"):

@@ -6,15 +6,14 @@ from dataclasses import replace
 from statistics import fmean
 
 from mlc_lab.base.errors import IncompleteError
-from mlc_lab.data.episodes import Episode
-from mlc_lab.evidence.answering import score_in_turn
-from mlc_lab.evidence.entrants import Entrant, control
-from mlc_lab.evidence.scoring import as_seen_by
-from mlc_lab.grammar.examples import Example
-from mlc_lab.grammar.families import is_searchable
-from mlc_lab.learners.ideal import training_family
-from mlc_lab.learners.protocol import OK, UNASKED, Answer
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.examples import Example
+from mlc_lab.core.learner import OK, UNASKED, Answer
+from mlc_lab.evaluation.answering import score_in_turn
+from mlc_lab.evaluation.model_spec import ModelSpec, control
+from mlc_lab.evaluation.scoring import as_seen_by
 from mlc_lab.mechanism.estimates import ALL, Tables, Tally
+from mlc_lab.tasks.colours.ideal import is_of_training_prior
 
 NEEDED, RELATED, UNRELATED, UNKNOWN = GROUPS = (
     "ideal needs it",
@@ -34,9 +33,9 @@ def with_each_pair_left_out(episode: Episode) -> list[Episode]:
 
 def pair_groups(episode: Episode, cap: int) -> list[list[str]]:
     """For each query, the group of each support pair."""
-    grammar = episode.grammar
-    is_usual = grammar is not None and is_searchable(grammar) and training_family().holds(grammar)
-    by_query = _answers(control("ideal" if is_usual else "ideal_open"), episode, cap)
+    by_query = _answers(
+        control("ideal" if is_of_training_prior(episode) else "ideal_open"), episode, cap
+    )
     return [
         [_group(query, *both, whole) for both in zip(episode.support, without, strict=True)]
         for query, (whole, without) in zip(episode.queries, by_query, strict=True)
@@ -52,7 +51,7 @@ def _group(query: Example, pair: Example, without: Answer, whole: Answer) -> str
 
 
 def attribute(
-    entrant: Entrant,
+    spec: ModelSpec,
     episodes: Sequence[Episode],
     groups: Sequence[Sequence[Sequence[str]]],
     cap: int,
@@ -60,8 +59,8 @@ def attribute(
     """`groups` holds `pair_groups` of each episode. Nothing is chosen, so all episodes count."""
     tables, by_group = Tables(), defaultdict[str, Tally](Tally)
     needed, related = Tally(), Tally()
-    for index, episode in enumerate(as_seen_by(entrant.learner, episodes, entrant.label)):
-        answers = _answers(entrant, episode, cap)
+    for index, episode in enumerate(as_seen_by(spec.learner, episodes, spec.label)):
+        answers = _answers(spec, episode, cap)
         for query, own, (whole, without) in zip(
             episode.queries, groups[index], answers, strict=True
         ):
@@ -88,13 +87,13 @@ def attribute(
     return tables
 
 
-def _answers(entrant: Entrant, episode: Episode, cap: int) -> Iterator[tuple[Answer, list[Answer]]]:
+def _answers(spec: ModelSpec, episode: Episode, cap: int) -> Iterator[tuple[Answer, list[Answer]]]:
     """For each query: the answer from the whole support, and those without each pair."""
-    scored = score_in_turn(entrant, with_each_pair_left_out(episode), cap)
+    scored = score_in_turn(spec, with_each_pair_left_out(episode), cap)
     for predictions in zip(*scored, strict=True):
         whole, *without = (prediction.answer for prediction in predictions)
         if any(answer.status == UNASKED for answer in (whole, *without)):
-            raise IncompleteError(f"{entrant.label} lacks replies. Those that it gave are kept.")
+            raise IncompleteError(f"{spec.label} lacks replies. Those that it gave are kept.")
         yield whole, without
 
 

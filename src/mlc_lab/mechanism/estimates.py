@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from mlc_lab.evidence.intervals import difference_interval
-from mlc_lab.evidence.marks import Marks
+from mlc_lab.evaluation.episode_scores import Marks
+from mlc_lab.evaluation.intervals import difference_interval
 
 CHOOSING, REPORTING, ALL = "choosing", "reporting", "all"
 TRAINED, UNTRAINED = "trained", "untrained"

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.data.episodes import Episode, Task
-from mlc_lab.designs.conditions import Condition
-from mlc_lab.grammar.examples import Words
-from mlc_lab.learners.protocol import CAPPED, OK, NoAnswer
-from mlc_lab.loading.entrants import load_entrants
+from mlc_lab.core.conditions import Condition
+from mlc_lab.core.episodes import Episode, Task
+from mlc_lab.core.examples import Words
+from mlc_lab.core.learner import CAPPED, OK, NoAnswer
+from mlc_lab.loading.model_items import load_specs
 from mlc_lab.mechanism.passes import Batch, Edit, sites_of
 from mlc_lab.mechanism.tokens import Case, Token
 from mlc_lab.mechanism.untrained import untrained_twin
@@ -45,12 +45,10 @@ class Inspector:
         cls, model: str | Path, *, architecture: str | None = None, device: str = "auto"
     ) -> "Inspector":
         """`model` is an item of `--models`."""
-        (entrant,) = load_entrants(
-            [str(model)], device=device, batch_size=1, architecture=architecture
-        )
-        if not isinstance(entrant.learner, NetworkLearner):
+        (spec,) = load_specs([str(model)], device=device, batch_size=1, architecture=architecture)
+        if not isinstance(spec.learner, NetworkLearner):
             raise UserError(f"{model} is no network, so it has no activations. Name a checkpoint.")
-        return cls(entrant.learner.network, entrant.details["training"])
+        return cls(spec.learner.network, spec.details["training"])
 
     def untrained(self) -> "Inspector":
         return Inspector(untrained_twin(self.network, self._training, seed=0), self._training)

@@ -11,9 +11,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mlc_lab.base.errors import UserError, suggest
-from mlc_lab.data.episodes import Task
-from mlc_lab.grammar.examples import Words
-from mlc_lab.learners.protocol import OK, Answer
+from mlc_lab.core.episodes import Task
+from mlc_lab.core.examples import Words
+from mlc_lab.core.learner import OK, Answer
 from mlc_lab.mechanism.tokens import Alignment, Case, Token
 from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.models.attention import HookPoint, additive_mask

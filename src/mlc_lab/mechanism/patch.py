@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from mlc_lab.base.randomness import stream
-from mlc_lab.mechanism.counterfactuals import CHANGES, Twin, twin_of
 from mlc_lab.mechanism.estimates import (
     REPORTING,
     TRAINED,
@@ -23,6 +22,7 @@ from mlc_lab.mechanism.passes import Batch, Outcome, as_mask, in_batches, sites_
 from mlc_lab.mechanism.subjects import Subject
 from mlc_lab.mechanism.tokens import ANSWER, INPUT, MARK, OUTPUT, PAIR, QUERY, Case, Token
 from mlc_lab.models.architecture import Architecture
+from mlc_lab.tasks.colours.counterfactuals import CHANGES, Twin, twin_of
 
 WORD, CHANGED, STEPS = "word in query", "changed outputs", "answer"
 # The groups of tokens, and the segments of a layout in which each can occur.

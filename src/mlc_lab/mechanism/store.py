@@ -13,11 +13,8 @@ from typing import Any, NamedTuple
 
 from mlc_lab.base import atomic
 from mlc_lab.base.text import read_text
-from mlc_lab.evidence.identity import code_of
-from mlc_lab.evidence.results import Result
-from mlc_lab.evidence.saved_tables import read_unedited
-from mlc_lab.evidence.tables import as_csv
-from mlc_lab.report.mechanism_files import (
+from mlc_lab.evaluation.identity import code_of
+from mlc_lab.evaluation.inspection_files import (
     ANSWERS,
     FINDINGS,
     FORMAT_VERSION,
@@ -25,6 +22,9 @@ from mlc_lab.report.mechanism_files import (
     read_index,
     with_signed_leads,
 )
+from mlc_lab.evaluation.results import Result
+from mlc_lab.evaluation.saved_tables import read_unedited
+from mlc_lab.evaluation.tables import as_csv
 
 _WAITING = ".analyses"
 

@@ -1,13 +1,13 @@
 """What each position of an activation stands for: a token, and its node in the true parse."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeAlias
 
-from mlc_lab.data.episodes import Episode
-from mlc_lab.grammar.examples import Example, Words
-from mlc_lab.grammar.grammars import Grammar
-from mlc_lab.grammar.trees import Node
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.trees import Node
 from mlc_lab.models.sites import Layout
 
 QUERY, ANSWER, INPUT, OUTPUT, PAIR, MARK = "query", "answer", "input", "output", "pair", "mark"
@@ -61,6 +61,7 @@ def cases_of(episodes: Sequence[Episode]) -> list[Case]:
 class Alignment:
     """The tokens of one case, while the network reads `answer` as its own.
 
+    >>> from mlc_lab import Grammar
     >>> grammar = Grammar.from_rules(["a -> A", "b -> B", "u1 f u2 -> [u2] [u1]"])
     >>> case = Case(Episode((), (Example(("a", "f", "b"), ("B", "A")),), grammar), 0)
     >>> [(t.text, t.node and str(t.node.rule)) for t in Alignment(case, ("B", "A")).answer]
@@ -91,11 +92,11 @@ class Alignment:
 
     @cached_property
     def _query(self) -> _Parsed:
-        return _parsed(self._case.query, self._case.episode.grammar)
+        return _parsed(self._case.query, self._case.episode)
 
     @property
     def _support(self) -> list[_Parsed]:
-        return _parsed_support(tuple(self._case.episode.support), self._case.episode.grammar)
+        return _parsed_support(replace(self._case.episode, queries=(), id="", tags=()))
 
     def _segment(self, name: str) -> Iterator[Token]:
         match name:
@@ -120,14 +121,14 @@ class Alignment:
 
 # Every query of an episode brings the same support, to every network and analysis.
 @lru_cache(maxsize=2**10)
-def _parsed_support(support: tuple[Example, ...], grammar: Grammar | None) -> list[_Parsed]:
-    return [_parsed(example, grammar, pair) for pair, example in enumerate(support)]
+def _parsed_support(episode: Episode) -> list[_Parsed]:
+    return [_parsed(example, episode, pair) for pair, example in enumerate(episode.support)]
 
 
-def _parsed(example: Example, grammar: Grammar | None, pair: int | None = None) -> _Parsed:
+def _parsed(example: Example, episode: Episode, pair: int | None = None) -> _Parsed:
     words: list[tuple[Node, ...]] = [()] * len(example.input)
     colours: list[tuple[Node, ...]] = [()] * len(example.output)
-    root = grammar.parse(example.input) if grammar and grammar.gives([example]) else None
+    root = episode.parse_of(example)
     # Children come after their parent, which so keeps only the tokens of its own rule.
     for path in _paths((root,)) if root else ():
         node = path[-1]

@@ -1,6 +1,6 @@
 """Networks, their decoding and their checkpoints. These names are for your own architecture."""
 
-from mlc_lab.learners.protocol import Answer
+from mlc_lab.core.learner import Answer
 from mlc_lab.models.architecture import Architecture, ModelConfig, TrainingEpisode
 from mlc_lab.models.attention import HookPoint
 from mlc_lab.models.sites import Site

@@ -10,7 +10,7 @@ from torch import Tensor
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import check_format_version, lineage
 from mlc_lab.base.settings import validate
-from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.models import published, registry, torch_files
 from mlc_lab.models.architecture import Architecture
 from mlc_lab.models.sizes import build_within_limits

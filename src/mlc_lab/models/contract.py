@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.data.episodes import Episode
-from mlc_lab.learners.protocol import Answer
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.learner import Answer
 from mlc_lab.models.architecture import Architecture
 
 _SMALL_CAP = 6

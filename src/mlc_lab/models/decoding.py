@@ -7,9 +7,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mlc_lab.data.episodes import Episode, Task
-from mlc_lab.grammar.examples import Words
-from mlc_lab.learners.protocol import CAPPED, OK, Answer
+from mlc_lab.core.episodes import Episode, Task
+from mlc_lab.core.examples import Words
+from mlc_lab.core.learner import CAPPED, OK, Answer
 from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.models.contract import checked_answers
 

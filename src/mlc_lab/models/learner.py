@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from math import exp
 
-from mlc_lab.data.episodes import Episode, Task
-from mlc_lab.data.limits import check_source
-from mlc_lab.grammar.examples import Example, Words
-from mlc_lab.learners.protocol import DEFAULT_BATCH_SIZE, OK, Answer, NoAnswer
+from mlc_lab.core.episodes import Episode, Task
+from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.learner import DEFAULT_BATCH_SIZE, OK, Answer, NoAnswer
+from mlc_lab.core.limits import check_source
 from mlc_lab.models import decoding
 from mlc_lab.models.architecture import Architecture
 

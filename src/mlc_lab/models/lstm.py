@@ -9,8 +9,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mlc_lab.data.episodes import Task
-from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.core.episodes import Task
+from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.models.architecture import Architecture
 from mlc_lab.models.attention import Attend, HookPoint, additive_mask
 from mlc_lab.models.devices import keep_recurrent_layers_unmixed, on_cpu, send

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.grammar.examples import Example, Words
-from mlc_lab.grammar.trees import Node
+from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.trees import Node
 from mlc_lab.models.architecture import TrainingEpisode
 from mlc_lab.models.symbols import TargetSymbols
 

@@ -17,7 +17,7 @@ from transformers.utils.hub import cached_file
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import file_hash
-from mlc_lab.grammar.examples import Words
+from mlc_lab.core.examples import Words
 from mlc_lab.learners.language.clauses import open_reasoning
 from mlc_lab.learners.language.learner import Request
 from mlc_lab.learners.language.replies import Reply

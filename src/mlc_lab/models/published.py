@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.models.symbols import SourceSymbols, TargetSymbols
 
 _MARKS = {"IO", "SOS", "EOS", "PAD"}

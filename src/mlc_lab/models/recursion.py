@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from mlc_lab.grammar.examples import Words
-from mlc_lab.learners.protocol import CAPPED, OK, Answer
+from mlc_lab.core.examples import Words
+from mlc_lab.core.learner import CAPPED, OK, Answer
 
 NO_PROGRESS = "no_progress"
 """A step handed its whole span on, asked for an argument with no words, or wrote nothing."""

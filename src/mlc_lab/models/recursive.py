@@ -16,10 +16,10 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mlc_lab.data.episodes import Task
-from mlc_lab.data.vocabulary import Vocabulary
-from mlc_lab.grammar.examples import Words
-from mlc_lab.learners.protocol import Answer
+from mlc_lab.core.episodes import Task
+from mlc_lab.core.examples import Words
+from mlc_lab.core.learner import Answer
+from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.models import recursion
 from mlc_lab.models.architecture import Architecture, TrainingEpisode, to_device
 from mlc_lab.models.attention import additive_mask

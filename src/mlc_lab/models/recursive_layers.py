@@ -1,7 +1,7 @@
 """The two parts of the recursive network: one reads the support, and one takes a step."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -9,7 +9,8 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mlc_lab.data.episodes import Task
+from mlc_lab.base.settings import unrecorded_default
+from mlc_lab.core.episodes import Task
 from mlc_lab.models.attention import HookPoint, MultiHeadAttention, additive_mask
 from mlc_lab.models.parse_targets import INSIDE, MOST_ARGUMENTS, OWN_COLOUR, ROLES
 from mlc_lab.models.relational import (
@@ -31,6 +32,7 @@ _FARTHEST_FROM_HEAD = 3
 
 class RecursiveConfig(RelationalConfig):
     positions: int = Field(default=8, ge=2)
+    shared_symbols: Literal[False] = unrecorded_default(False)
     step_width: int = Field(default=64, ge=4, multiple_of=4)
     step_layers: int = Field(default=2, ge=1)
     step_positions: int = Field(default=4, ge=1)

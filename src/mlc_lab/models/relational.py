@@ -11,8 +11,10 @@ from jaxtyping import Float, Int
 from pydantic import Field
 from torch import Tensor, nn
 
-from mlc_lab.data.episodes import Task
-from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.base.settings import unrecorded_default
+from mlc_lab.core.episodes import Task
+from mlc_lab.core.examples import Words
+from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.attention import HookPoint, KeysValues, MultiHeadAttention, additive_mask
 from mlc_lab.models.devices import on_cpu, send
@@ -35,6 +37,8 @@ class RelationalConfig(ModelConfig):
     feedforward_width: int = Field(default=192, ge=1)
     positions: int = Field(default=64, ge=2)
     """Later positions in an example share the last embedding."""
+    shared_symbols: bool = unrecorded_default(False)
+    """A word that is also an output token is that token, so that it can be copied."""
 
     def model_post_init(self, context: object) -> None:
         if not self.additional_context:
@@ -108,6 +112,7 @@ class Relational(Architecture):
     def __init__(self, config: RelationalConfig, vocabulary: Vocabulary) -> None:
         super().__init__(config, vocabulary)
         self._first_word = self.target.size
+        self._shared = vocabulary.colours if config.shared_symbols else ()
         self._sizes = (self._first_word + 1, len(_SIDES), config.positions, config.positions)
         self.embeddings = nn.ModuleList(nn.Embedding(size, config.width) for size in self._sizes)
         for weight in self.embeddings.parameters():
@@ -118,7 +123,7 @@ class Relational(Architecture):
         self.readout = nn.Linear(config.width, self.target.size)
 
     def make_batch(self, tasks: Sequence[Task]) -> RelationalBatch:
-        return tokenise(tasks, self.target)
+        return tokenise(tasks, self.target, self._shared)
 
     def encode(self, batch: RelationalBatch) -> EncodedSupport:
         x, masks = self._embed(batch.support), attention_masks(batch.support, batch.support.symbol)
@@ -177,10 +182,10 @@ class Relational(Architecture):
         return embedded
 
 
-def tokenise(tasks: Sequence[Task], target: TargetSymbols) -> RelationalBatch:
-    supports, queries = [], []
+def tokenise(tasks: Sequence[Task], target: TargetSymbols, shared: Words = ()) -> RelationalBatch:
+    supports, queries, as_outputs = [], [], dict(zip(shared, target.ids(shared), strict=True))
     for task in tasks:
-        numbers = {word: target.size + i for i, word in enumerate(words_of(task))}
+        numbers = {word: target.size + i for i, word in enumerate(words_of(task))} | as_outputs
         # A first token that every symbol may attend to, for when the support lacks its own.
         tokens = [(target.end, SUPPORT_OUTPUT, 0, 0, len(task.support))]
         for index, pair in enumerate(task.support):

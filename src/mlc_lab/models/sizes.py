@@ -9,9 +9,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.models.architecture import Architecture, ModelConfig
+from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 
 MAX_TENSORS = 5000
 MAX_WEIGHTS = 10**9

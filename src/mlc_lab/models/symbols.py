@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from mlc_lab.data.vocabulary import Vocabulary
-from mlc_lab.grammar.examples import Example, Words
+from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.vocabulary import Vocabulary
 
 _SEPARATOR = "IO"
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import unrecorded_default
-from mlc_lab.data.episodes import Task
-from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.core.episodes import Task
+from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.models import planting
 from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.attention import HookPoint, KeysValues, MultiHeadAttention, additive_mask

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mlc_lab.evidence.results import Result
+    from mlc_lab.evaluation.results import Result
     from mlc_lab.report.writing import Report
 
 

@@ -8,24 +8,26 @@ from typing import Any
 from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.data.episodes import Episode
-from mlc_lab.evidence import consistency
-from mlc_lab.evidence.entrants import IDEALS, SHORTCUTS
-from mlc_lab.evidence.identity import EPISODE_WARNINGS, seed_warnings
-from mlc_lab.evidence.marks import model_of, seed_groups
-from mlc_lab.evidence.results import Result
-from mlc_lab.evidence.summaries import Summary, summarise
-from mlc_lab.evidence.tables import Row
-from mlc_lab.evidence.trained_on import trained_on
+from mlc_lab.core.episodes import Episode
+from mlc_lab.evaluation import consistency
+from mlc_lab.evaluation.episode_scores import model_of, seed_groups
+from mlc_lab.evaluation.identity import EPISODE_WARNINGS, seed_warnings
+from mlc_lab.evaluation.inspection_files import is_inspection
+from mlc_lab.evaluation.kinds import Kind
+from mlc_lab.evaluation.model_spec import is_reference
+from mlc_lab.evaluation.results import Result
+from mlc_lab.evaluation.summaries import Summary, summarise
+from mlc_lab.evaluation.tables import Row
+from mlc_lab.evaluation.trained_on import trained_on
 from mlc_lab.report import mechanism, structure_figure
 from mlc_lab.report.failures import Failures
 from mlc_lab.report.hierarchy import Outcome, Test, judge_section
 from mlc_lab.report.labels import Labels
 from mlc_lab.report.mechanism import Inspection
-from mlc_lab.report.mechanism_files import is_inspection
 from mlc_lab.report.sections import Section, group_into_sections, load
 from mlc_lab.report.side_tables import side_tables
 from mlc_lab.report.tables import Table
+from mlc_lab.tasks.sampled_family import STEPS
 
 # A chapter with one of these as its anchor would take that element's place in the page's script.
 _IDS_OF_THE_PAGE = (
@@ -61,10 +63,10 @@ class Contents:
     """Each model that has not finished an experiment, with its name."""
     warnings: Sequence[str]
 
-    @property
-    def baselines(self) -> dict[str, Outcome]:
-        """Each model's outcome in the first validation that has it."""
-        validations = [c for c in self.chapters if c.section.is_benchmark]
+    def baselines(self, chapter: Chapter) -> dict[str, Outcome]:
+        """Each model's outcome in the first validation of that chapter's task that has it."""
+        own = [c for c in self.chapters if c.section.task == chapter.section.task]
+        validations = [c for c in own if c.section.kind is Kind.BENCHMARK]
         return {m: own for c in validations[::-1] for m, own in c.tests[0].outcomes.items()}
 
 
@@ -72,7 +74,7 @@ def gather(
     results: Sequence[Result], threshold: float, failures: int, left_out: Sequence[str] = ()
 ) -> Contents:
     labels, browsed, names = Labels(results), Failures(failures), set(_IDS_OF_THE_PAGE)
-    named = [label for label in labels.models if label not in (*IDEALS, *SHORTCUTS)]
+    named = [label for label in labels.models if not is_reference(label)]
     named = named or list(labels.models)
     learners = list(seed_groups(named))
     chapters = []
@@ -82,7 +84,8 @@ def gather(
         if rows:
             name = _claim_name(section.title, names)
             chapters.append(_chapter(section, name, episodes, rows, labels, learners, threshold))
-            browsed.add(section.title, episodes, rows, named)
+            has_steps = all(STEPS in r.run.get("columns", ()) for r in section.results)
+            browsed.add(section.title, episodes, rows, named, has_steps)
     inspected = group_into_sections(list(filter(is_inspection, results)))
     merged = [
         mechanism.merge(section.results, labels, section.title, _claim_name(section.title, names))
@@ -118,7 +121,7 @@ def _chapter(
     threshold: float,
 ) -> Chapter:
     summaries, changed = summarise(rows), []
-    if section.experiment == consistency.EXPERIMENT:
+    if section.kind is Kind.CHANGES:
         changed = consistency.consistency_rows(rows, episodes)
         summaries = consistency.with_consistency(summaries, changed)
     training = trained_on(labels.models, section.run["settings"], episodes)

@@ -3,12 +3,10 @@
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mlc_lab.data.episodes import Episode
-from mlc_lab.grammar.examples import Words
-from mlc_lab.grammar.grammars import Grammar
-from mlc_lab.plots import episodes as drawing
-from mlc_lab.plots.palette import token_styles
+from mlc_lab.core.episodes import Episode
 from mlc_lab.report.images import showing_itself
+from mlc_lab.report.plots import episodes as drawing
+from mlc_lab.report.plots.palette import token_styles
 
 
 def episode_figure(episode: Episode, queries: int = 2) -> Figure:
@@ -38,7 +36,7 @@ def draw_episode(axes: Axes, episode: Episode, queries: int) -> tuple[float, flo
     for query in asked:
         if grammar:
             tree = grammar.parse(query.input)
-            parts = _outputs_of_parts(grammar, query.input)
+            parts = {span: output for _, span, output in episode.parse_steps(query.input)}
             edge, y = drawing.draw_parse(axes, x, y, query.input, tree, parts, tokens)
         else:
             edge, y = drawing.draw_pairs(axes, x, y, [query], tokens), y + 1
@@ -56,8 +54,3 @@ def fit_to_lines(figure: Figure, axes: Axes, right: float, bottom: float) -> Non
     figure.set_size_inches(
         (right + 1) * drawing.INCHES_PER_LINE, (bottom + 1) * drawing.INCHES_PER_LINE
     )
-
-
-def _outputs_of_parts(grammar: Grammar, words: Words) -> dict[Words, Words]:
-    spans = (words[slice(*node.input_span)] for node in grammar.parse(words).walk())
-    return {span: grammar.interpret(span) for span in spans}

@@ -1,16 +1,14 @@
 """Wrong answers to browse, as plain data for the page's script."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
-from mlc_lab.data.episodes import Episode
-from mlc_lab.evidence.marks import by_model_and_condition
-from mlc_lab.evidence.tables import Row
-from mlc_lab.grammar.examples import Words
-from mlc_lab.grammar.grammars import Grammar, NoParseError, TooLongError
-from mlc_lab.grammar.trees import Node
-from mlc_lab.plots.palette import token_styles
+from mlc_lab.core.episodes import Episode
+from mlc_lab.evaluation.episode_scores import by_model_and_condition
+from mlc_lab.evaluation.tables import Row
+from mlc_lab.report.plots.palette import token_styles
+from mlc_lab.tasks.sampled_family import STEPS
 
 _LONGEST_REPLY = 2000
 
@@ -29,12 +27,13 @@ class Failures:
         episodes: Mapping[str, Sequence[Episode]],
         rows: Sequence[Row],
         models: Collection[str],
+        has_steps: bool = False,
     ) -> None:
         for model, conditions in by_model_and_condition(rows).items():
             for condition, own in conditions.items() if model in models else ():
                 by_id = {episode.id: episode for episode in episodes[condition]}
                 for row in self._choose(own):
-                    self._add(title, by_id[row["episode"]], row)
+                    self._add(title, by_id[row["episode"]], row, has_steps)
 
     def as_data(self) -> dict[str, Any]:
         tokens = token_styles(self._colours)
@@ -60,11 +59,14 @@ class Failures:
             waiting.remove(chosen[-1])
         return chosen
 
-    def _add(self, title: str, episode: Episode, row: Row) -> None:
+    def _add(self, title: str, episode: Episode, row: Row, has_steps: bool) -> None:
         support = tuple((" ".join(pair.input), " ".join(pair.output)) for pair in episode.support)
         rules = tuple(map(str, episode.grammar.rules)) if episode.grammar else ()
         typed = {" ".join(q.input).casefold(): q.input for q in episode.queries}
-        parse = _parse_lines(episode.grammar, typed[row["input"].casefold()])
+        steps = episode.parse_steps(typed[row["input"].casefold()])
+        parse = [(depth, " ".join(span), " ".join(output)) for depth, span, output in steps]
+        if has_steps and row[STEPS]:
+            parse = json.loads(row[STEPS])
         self._colours.update(episode.colours(), f"{row['target']} {row['prediction']}".split())
         self._colours.update(colour for *_, output in parse for colour in output.split())
         keys = (
@@ -87,18 +89,3 @@ class Failures:
                 "parse": parse,
             }
         )
-
-
-def _parse_lines(grammar: Grammar | None, words: Words) -> list[tuple[int, str, str]]:
-    """The depth, the words and the output of each node."""
-
-    def lines(node: Node, depth: int) -> list[tuple[int, str, str]]:
-        assert grammar is not None
-        span = words[slice(*node.input_span)]
-        own = depth, " ".join(span), " ".join(grammar.interpret(span))
-        return [own, *(line for child in node.children for line in lines(child, depth + 1))]
-
-    with suppress(NoParseError, TooLongError):
-        if grammar:
-            return lines(grammar.parse(words), 0)
-    return []

@@ -7,19 +7,19 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mlc_lab.evidence.entrants import CONTROLS
-from mlc_lab.evidence.marks import model_of
-from mlc_lab.evidence.summaries import Summary
-from mlc_lab.plots.accuracy import (
+from mlc_lab.evaluation.episode_scores import model_of
+from mlc_lab.evaluation.kinds import Kind
+from mlc_lab.evaluation.model_spec import CONTROLS, is_shortcut
+from mlc_lab.evaluation.summaries import Summary
+from mlc_lab.report.plots.accuracy import (
     Point,
     draw_accuracies,
     draw_by_condition,
     draw_curves,
     mark_training_range,
 )
-from mlc_lab.plots.legends import add_legend_below
-from mlc_lab.plots.palette import model_styles
-from mlc_lab.report.mechanism_files import EXPERIMENT as MECHANISM
+from mlc_lab.report.plots.legends import add_legend_below
+from mlc_lab.report.plots.palette import model_styles
 
 _ACCURACY = "Queries answered exactly, with 95% interval"
 
@@ -31,28 +31,25 @@ def experiment_figure(run: Mapping[str, Any], summaries: Sequence[Summary]) -> F
         for s in summaries
         if s.model == model_of(s.model) or (model_of(s.model), s.condition) not in pooled
     ]
-    summaries = sorted(summaries, key=lambda summary: summary.model in CONTROLS)
-    if "sweep" in run.get("design", {}):
+    summaries = sorted(summaries, key=lambda s: s.model in CONTROLS or is_shortcut(s.model))
+    kind = Kind.of(run)
+    if kind is Kind.SWEEP:
         return _sweep(run, summaries)
-    if run["experiment"] == "consistency":
-        title = "Answers that stay the same, with 95% interval"
-        return _by_condition(points(summaries, "consistency"), "Consistency", title)
-    if MECHANISM in run.get("design", {}):
-        return _by_condition(points(summaries), f"Inspected: {_size(summaries)}", _ACCURACY)
-    if run["experiment"] == "battery":
-        familiar = [
-            name for name, s in run["settings"].items() if s.get("rules_like_it_in_training")
-        ]
-        return _by_condition(points(summaries), f"Probes: {_size(summaries)}", _ACCURACY, familiar)
-    if run["experiment"] == "validation" and [*run["settings"]] != ["validation"]:
-        return _by_condition(points(summaries), f"By condition: {_size(summaries)}", _ACCURACY)
+    if kind is Kind.CHANGES:
+        measure = "Answers that stay the same, with 95% interval"
+        return _by_condition(points(summaries, "consistency"), kind.title, measure)
+    if kind not in (Kind.BENCHMARK, Kind.PEOPLE):
+        probes = run["settings"].items() if kind is Kind.PROBES else ()
+        familiar = [name for name, own in probes if own.get("rules_like_it_in_training")]
+        title = f"{kind.title}: {_size(summaries)}"
+        return _by_condition(points(summaries), title, _ACCURACY, familiar)
     figure = Figure(figsize=(6, 1.1 + 0.3 * len(summaries)), layout="constrained")
     axes = figure.subplots()
     draw_accuracies(axes, points(summaries))
-    first, unit = summaries[0], "namings" if run["experiment"] == "human" else "episodes"
-    name = "The human study" if run["experiment"] == "human" else "Validation"
+    first, unit = summaries[0], "namings" if kind is Kind.PEOPLE else "episodes"
     axes.set(
-        title=f"{name}: {first.episodes:,} {unit}, {first.queries:,} queries", xlabel=_ACCURACY
+        title=f"{kind.title}: {first.episodes:,} {unit}, {first.queries:,} queries",
+        xlabel=_ACCURACY,
     )
     return figure
 
@@ -87,7 +84,7 @@ def _sweep(run: Mapping[str, Any], summaries: Sequence[Summary]) -> Figure:
     values = _numbers(list(cells))
     frequencies = {label: cell.get("rules_like_it_in_training") for label, cell in cells.items()}
     by_frequency = len(set(frequencies.values())) > 1 and None not in frequencies.values()
-    by_seen_words = len({cell["support"]["nsupport"] for cell in cells.values()}) > 1
+    by_seen_words = len({cell.get("support", {}).get("nsupport") for cell in cells.values()}) > 1
     panels = 2 if by_frequency or by_seen_words else 1
     figure = Figure(figsize=(3 + 3.2 * panels, 4), layout="constrained")
     first, *others = figure.subplots(1, panels, sharey=True, squeeze=False)[0]

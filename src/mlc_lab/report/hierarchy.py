@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mlc_lab.evidence import consistency
-from mlc_lab.evidence.entrants import IDEALS, SHORTCUTS
-from mlc_lab.evidence.marks import Marks, Score, model_of, seeds_by_condition, where
-from mlc_lab.evidence.tables import Row
+from mlc_lab.evaluation import consistency
+from mlc_lab.evaluation.episode_scores import Marks, Score, model_of, seeds_by_condition, where
+from mlc_lab.evaluation.model_spec import IDEALS, SHORTCUTS, is_shortcut
+from mlc_lab.evaluation.tables import Row
 from mlc_lab.report.sections import Section
 from mlc_lab.report.verdicts import Verdict, judge
 
@@ -39,7 +39,7 @@ class Test:
 
     @property
     def shortcut(self) -> Outcome | None:
-        return self._best(SHORTCUTS)
+        return self._best([*SHORTCUTS, *filter(is_shortcut, self.outcomes)])
 
     def _best(self, models: Sequence[str]) -> Outcome | None:
         present = [self.outcomes[model] for model in models if model in self.outcomes]

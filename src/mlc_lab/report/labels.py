@@ -6,19 +6,17 @@ from functools import cache
 from itertools import product
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.evidence.entrants import IDEALS, SHORTCUTS, SHUFFLED, control_behind
-from mlc_lab.evidence.identity import (
+from mlc_lab.core.learner import CAPPED
+from mlc_lab.evaluation.episode_scores import model_of
+from mlc_lab.evaluation.identity import (
     Record,
     can_change_unseen,
     describe_code,
     own_code_of,
     why_not_seeds,
 )
-from mlc_lab.evidence.marks import model_of
-from mlc_lab.evidence.results import Result
-from mlc_lab.learners.protocol import CAPPED
-
-_CONTROLS = (*IDEALS, *SHORTCUTS)
+from mlc_lab.evaluation.model_spec import SHUFFLED, control_behind, is_reference
+from mlc_lab.evaluation.results import Result
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +121,7 @@ class Labels:
             self._learners, key=lambda own: own[0].name in seeded and "" in own[0].labels
         ):
             first, name = learner[0], learner[0].name
-            while name in taken or (name in _CONTROLS and not first.is_control):
+            while name in taken or (is_reference(name) and not first.is_control):
                 name += f" ({first.result.path.resolve().name})"
             for e, own in product(taken.get(first.name, ()), learner):
                 if reason := self._clash(e, own):
@@ -151,8 +149,8 @@ class Labels:
 def _entries(result: Result) -> Iterator[_Entry]:
     seeds: dict[str, dict[str, str]] = {}
     for label, model in result.run["models"].items():
-        if (name := control_behind(model)) in _CONTROLS:
-            yield _Entry(result, str(name), True, {"": label})
+        if (name := control_behind(model)) and is_reference(name):
+            yield _Entry(result, name, True, {"": label})
         else:
             name = model_of(label) + ", shuffled support" * bool(model["identity"].get(SHUFFLED))
             seeds.setdefault(name, {})[label.removeprefix(model_of(label))] = label

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mlc_lab.evidence.marks import model_of
-from mlc_lab.evidence.results import PREDICTIONS, Result
-from mlc_lab.evidence.summaries import Summary, summarise
-from mlc_lab.evidence.tables import Row
+from mlc_lab.evaluation.episode_scores import model_of
+from mlc_lab.evaluation.inspection_files import FINDINGS, notes_of, table_of, verdict
+from mlc_lab.evaluation.results import PREDICTIONS, Result
+from mlc_lab.evaluation.summaries import Summary, summarise
+from mlc_lab.evaluation.tables import Row
 from mlc_lab.report.labels import Labels
 from mlc_lab.report.mechanism_figures import TITLES
-from mlc_lab.report.mechanism_files import FINDINGS, notes_of, table_of, verdict
 from mlc_lab.report.tables import Table, percent, with_interval
 
 

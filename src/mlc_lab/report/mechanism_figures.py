@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from mlc_lab.evidence.tables import Row
-from mlc_lab.plots.legends import add_legend
-from mlc_lab.plots.palette import COLOURS, Style
-from mlc_lab.plots.profiles import Share, draw_level, draw_profile, label_places
+from mlc_lab.evaluation.tables import Row
+from mlc_lab.report.plots.legends import add_legend
+from mlc_lab.report.plots.palette import COLOURS, Style
+from mlc_lab.report.plots.profiles import Share, draw_level, draw_profile, label_places
 
 TITLES = {
     "decode": "Labels that a linear classifier reads rightly (correlation)",

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from mlc_lab.data.episodes import Episode
-from mlc_lab.evidence.results import Result
-from mlc_lab.plots.accuracy import Point, draw_by_condition, draw_curves, mark_training_range
-from mlc_lab.plots.episodes import INCHES_PER_LINE
-from mlc_lab.plots.legends import add_legend_below
-from mlc_lab.plots.palette import model_styles
+from mlc_lab.core.episodes import Episode
+from mlc_lab.evaluation.results import Result
 from mlc_lab.report.episode_figures import draw_episode
 from mlc_lab.report.figures import points
+from mlc_lab.report.plots.accuracy import Point, draw_by_condition, draw_curves, mark_training_range
+from mlc_lab.report.plots.episodes import INCHES_PER_LINE
+from mlc_lab.report.plots.legends import add_legend_below
+from mlc_lab.report.plots.palette import model_styles
 
 _PROBES = ("swap_span", "keep_right", "prefix_repeat", "rotate_three", "prim_w3")
 _LEFT_OUT = ("oracle", "ideal", "nearest", "word_by_word")

@@ -7,6 +7,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from mlc_lab.base.provenance import package_versions
+from mlc_lab.evaluation.kinds import Kind
 from mlc_lab.report.contents import Contents
 from mlc_lab.report.hierarchy import drop
 from mlc_lab.report.mechanism import EVIDENCE
@@ -31,6 +32,7 @@ def render_page(contents: Contents, paper_files: Mapping[str, bytes]) -> bytes:
     page = templates.get_template("page.html").render(
         vars(contents),
         baselines=contents.baselines,
+        Kind=Kind,
         drop=drop,
         image=image,
         evidence=EVIDENCE,

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-from mlc_lab.evidence.marks import model_of
-from mlc_lab.evidence.tables import as_csv
+from mlc_lab.evaluation.episode_scores import model_of
+from mlc_lab.evaluation.inspection_files import with_signed_leads
+from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.report.contents import Chapter, Contents
 from mlc_lab.report.figures import experiment_figure
 from mlc_lab.report.hierarchy import Outcome, verdict_rows
@@ -14,7 +15,6 @@ from mlc_lab.report.images import render
 from mlc_lab.report.latex import latex_table
 from mlc_lab.report.mechanism import Inspection
 from mlc_lab.report.mechanism_figures import analysis_figure
-from mlc_lab.report.mechanism_files import with_signed_leads
 from mlc_lab.report.structure_figure import structure_figure
 from mlc_lab.report.tables import Table, with_interval
 
@@ -23,7 +23,7 @@ def paper_files(contents: Contents) -> dict[str, bytes]:
     files, verdicts = dict[str, bytes](), []
     for chapter in tqdm(contents.chapters, "Figures", leave=False, disable=None):
         files |= _of_chapter(chapter, contents.learners)
-        for row in verdict_rows(chapter.section.title, chapter.tests, contents.baselines):
+        for row in verdict_rows(chapter.section.title, chapter.tests, contents.baselines(chapter)):
             said = [
                 said for model, said in chapter.warnings if model == model_of(str(row["model"]))
             ]

@@ -11,21 +11,28 @@ from tqdm import tqdm
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
+from mlc_lab.base.settings import read_object
 from mlc_lab.base.text import stored
-from mlc_lab.data.episodes import Episode
-from mlc_lab.designs.conditions import Condition
-from mlc_lab.evidence.answering import answer_rows, as_shown_to
-from mlc_lab.evidence.determinacy import determined
-from mlc_lab.evidence.entrants import SHORTCUTS, control
-from mlc_lab.evidence.identity import code_of
-from mlc_lab.evidence.marks import by_model_and_condition
-from mlc_lab.evidence.results import PREDICTIONS, PROGRESS, RUN, Result
-from mlc_lab.evidence.tables import Row
+from mlc_lab.core.conditions import VALIDATION, Condition
+from mlc_lab.core.episodes import Episode
+from mlc_lab.evaluation.answering import answer_rows, as_shown_to
+from mlc_lab.evaluation.episode_scores import by_model_and_condition
+from mlc_lab.evaluation.identity import code_of
+from mlc_lab.evaluation.inspection_files import is_inspection
+from mlc_lab.evaluation.kinds import Kind, task_of
+from mlc_lab.evaluation.model_spec import SHORTCUTS, control
+from mlc_lab.evaluation.results import (
+    PREDICTIONS,
+    PROGRESS,
+    RUN,
+    STUDY_RECORD,
+    STUDY_RESULT,
+    STUDY_RUNS,
+    Result,
+)
+from mlc_lab.evaluation.tables import Row
 from mlc_lab.report.labels import Labels
-from mlc_lab.report.mechanism_files import is_inspection
-
-_ORDER = {"validation": 0, "battery": 1, "consistency": 3, "human": 4}
-_SWEEPS = 2
+from mlc_lab.tasks.colours.ideal import determined
 
 
 @dataclass
@@ -43,15 +50,24 @@ class Section:
         return designed.run | {"settings": settings}
 
     @property
-    def is_benchmark(self) -> bool:
-        """Episodes that have conditions of their own are a test of behaviour."""
-        return self.experiment == "validation" and [*self.run["settings"]] == ["validation"]
+    def kind(self) -> Kind:
+        return Kind.of(self.run)
+
+    @property
+    def task(self) -> Mapping[str, Any] | None:
+        return task_of(self.results[0].run)
+
+    @property
+    def name(self) -> str:
+        return f"{self.task['name']}: {self.experiment}" if self.task else self.experiment
 
     def accepts(self, result: Result) -> bool:
         ours, theirs = self.run["settings"], result.run["settings"]
         if is_inspection(result) and not all(_find_alike(result, r) for r in self.results):
             return False
-        if self.experiment == "validation" and ours.keys() != theirs.keys():
+        if self.experiment == VALIDATION and ours.keys() != theirs.keys():
+            return False
+        if task_of(result.run) != self.task:
             return False
         return result.run["experiment"] == self.experiment and all(
             ours[label][key] == theirs[label][key]
@@ -70,12 +86,15 @@ def _find_alike(one: Result, other: Result) -> bool:
 
 def open_results(results: Sequence[Result | str | Path]) -> tuple[list[Result], list[str]]:
     """Each is a result folder, or a folder that holds some. Also says what is left out."""
-    opened, left_out = [], []
+    opened, left_out = list[Result](), list[str]()
     for result in results:
         if isinstance(result, Result):
             opened.append(result)
             continue
         path = Path(result).expanduser()
+        if (path / STUDY_RECORD).exists():
+            opened += _of_study(path, left_out)
+            continue
         inner = [] if (path / RUN).exists() else sorted(path.glob("[!.]*/"))
         finished = [Result(folder) for folder in inner if (folder / RUN).exists()]
         reasons = [said for f in inner if not (f / RUN).exists() and (said := _why_left_out(f))]
@@ -89,6 +108,24 @@ def open_results(results: Sequence[Result | str | Path]) -> tuple[list[Result], 
         if (result.path / PROGRESS).exists()
     ]
     return opened, left_out
+
+
+def _of_study(folder: Path, left_out: list[str]) -> list[Result]:
+    """The result folders of the runs that its record lists."""
+    record, name = read_object(folder / STUDY_RECORD), paths.portable(folder)
+    jobs, seeds = record.get("jobs", ()), record.get("config", {}).get("seeds", ())
+    runs = [
+        folder / STUDY_RUNS / job / f"seed_{seed}" / STUDY_RESULT for job in jobs for seed in seeds
+    ]
+    found = [Result(run) for run in runs if (run / RUN).exists()]
+    if not found:
+        raise UserError(
+            f"No run of the study in {name} holds its answers: it is unfinished, its kind asks no "
+            "queries, or they were not kept. Read its summary.csv, or run it in a new --out-dir."
+        )
+    if lacking := len(runs) - len(found):
+        left_out.append(f"{lacking} of the {len(runs)} runs in {name} hold no answers.")
+    return found
 
 
 def _why_left_out(folder: Path) -> str | None:
@@ -107,14 +144,14 @@ def group_into_sections(results: Sequence[Result]) -> list[Section]:
     sections: list[Section] = []
     for result in results:
         section = next((s for s in sections if s.accepts(result)), None)
-        if section is None:
-            name = result.run["experiment"]
-            earlier = sum(s.experiment == name for s in sections)
-            sections.append(
-                section := Section(name, f"{name} ({earlier + 1})" if earlier else name)
-            )
-        section.results.append(result)
-    return sorted(sections, key=lambda section: _ORDER.get(section.experiment, _SWEEPS))
+        if section:
+            section.results.append(result)
+            continue
+        section = Section(result.run["experiment"], "", [result])
+        earlier = sum(other.name == section.name for other in sections)
+        section.title = section.name + f" ({earlier + 1})" * bool(earlier)
+        sections.append(section)
+    return sorted(sections, key=lambda section: section.kind.place)
 
 
 def load(section: Section, labels: Labels) -> tuple[dict[str, list[Episode]], list[Row]]:
@@ -145,11 +182,12 @@ def _add_controls(
     episodes: Sequence[Episode],
 ) -> None:
     answered = [own[condition] for own in groups.values() if condition in own]
-    if not answered:
+    # A task's own controls are in its folders, and those of the colours would say nothing of it.
+    if not answered or section.task:
         return
     verdicts = _verdicts(answered, episodes)
     has_ideal = condition in groups.get("ideal_open", ()) or (
-        section.experiment == "validation" and condition in groups.get("ideal", ())
+        section.experiment == VALIDATION and condition in groups.get("ideal", ())
     )
     # On another task, or with nothing to learn from, their 0% would say nothing.
     ideals = ["ideal_open"] * (not has_ideal and any(episode.grammar for episode in episodes))
@@ -182,9 +220,9 @@ def _control_rows(
     episodes: Sequence[Episode],
     verdicts: Mapping[str, Sequence[bool | None]],
 ) -> Iterator[Row]:
-    entrant, cap = control(name), section.run["settings"][label]["decoder_cap"]
+    spec, cap = control(name), section.run["settings"][label]["decoder_cap"]
     pieces = answer_rows(
-        entrant, Condition(section.experiment, label), as_shown_to(entrant, episodes), cap, verdicts
+        spec, Condition(section.experiment, label), as_shown_to(spec, episodes), cap, verdicts
     )
     for rows in tqdm(pieces, f"{name} on {label}", len(episodes), leave=False, disable=None):
         yield from rows

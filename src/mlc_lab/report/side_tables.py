@@ -3,11 +3,10 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from mlc_lab.evidence.comparisons import compare
-from mlc_lab.evidence.errors import ERROR_TYPES
-from mlc_lab.evidence.marks import model_of, seed_groups
-from mlc_lab.evidence.summaries import Summary
-from mlc_lab.evidence.tables import Row
+from mlc_lab.evaluation.comparisons import compare
+from mlc_lab.evaluation.episode_scores import model_of, seed_groups
+from mlc_lab.evaluation.summaries import Summary, error_types_in
+from mlc_lab.evaluation.tables import Row
 from mlc_lab.report.labels import Labels
 from mlc_lab.report.sections import Section
 from mlc_lab.report.tables import Table, percent, with_interval
@@ -35,7 +34,8 @@ def _errors(rows: Sequence[Row]) -> Table:
     counts = Counter((row["model"], row["error_type"]) for row in rows if row.get("error_type"))
     models = list(dict.fromkeys(model for model, _ in counts))
     body = [
-        [kind.replace("_", " "), *(f"{counts[m, kind]:,}" for m in models)] for kind in ERROR_TYPES
+        [kind.replace("_", " "), *(f"{counts[m, kind]:,}" for m in models)]
+        for kind in error_types_in(rows)
     ]
     return Table("errors", "Wrong answers by kind", ["error", *models], body if models else [])
 

@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from mlc_lab.plots.accuracy import Point, draw_by_condition
-from mlc_lab.plots.legends import add_legend, labelled_artists
-from mlc_lab.plots.palette import COLOURS, model_styles
+from mlc_lab.report.plots.accuracy import Point, draw_by_condition
+from mlc_lab.report.plots.legends import add_legend, labelled_artists
+from mlc_lab.report.plots.palette import COLOURS, model_styles
 
 Rows = Sequence[Mapping[str, Any]]
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from mlc_lab.plots.curves import draw_held_out_accuracy, draw_loss
 from mlc_lab.report.images import save
+from mlc_lab.report.plots.curves import draw_held_out_accuracy, draw_loss
 
 
 def save_training_curve(records: Sequence[Mapping[str, float]], path: Path, title: str) -> None:

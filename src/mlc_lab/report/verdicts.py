@@ -3,8 +3,8 @@
 from math import ceil, log
 from typing import Literal, NamedTuple
 
-from mlc_lab.evidence.defaults import THRESHOLD
-from mlc_lab.evidence.marks import Score
+from mlc_lab.evaluation.defaults import THRESHOLD
+from mlc_lab.evaluation.episode_scores import Score
 
 
 class Verdict(NamedTuple):

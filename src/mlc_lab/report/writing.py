@@ -9,8 +9,8 @@ from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import check_format_version
 from mlc_lab.base.text import read_text
-from mlc_lab.evidence.defaults import FAILURES, THRESHOLD
-from mlc_lab.evidence.results import Result
+from mlc_lab.evaluation.defaults import FAILURES, THRESHOLD
+from mlc_lab.evaluation.results import Result
 from mlc_lab.report.contents import Chapter, gather
 from mlc_lab.report.mechanism import Inspection
 from mlc_lab.report.page import render_page

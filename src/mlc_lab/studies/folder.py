@@ -16,10 +16,11 @@ from mlc_lab.base.provenance import check_format_version
 from mlc_lab.base.settings import differences
 from mlc_lab.base.text import read_text
 from mlc_lab.base.user_code import USER_CODE
+from mlc_lab.evaluation.results import STUDY_RECORD
 from mlc_lab.studies.study import RUNS, Measurement, Outcome
 
 FORMAT_VERSION = 1
-_RECORD, _OUTCOME = "study.json", "outcome.json"
+_RECORD, _OUTCOME = STUDY_RECORD, "outcome.json"
 _CODE = "code_sha256"
 
 

@@ -15,24 +15,24 @@ from pydantic import Field
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings
-from mlc_lab.data.datasets import content_hash
-from mlc_lab.data.episodes import Episode
-from mlc_lab.data.human_study import draw_naming, few_shot_episode, few_shot_namings
-from mlc_lab.data.vocabulary import Vocabulary
-from mlc_lab.designs.distributions import whole_distribution
-from mlc_lab.designs.mixtures import Mixture, Part
-from mlc_lab.evidence.biases import OPEN_ENDED_BIASES, OPEN_ENDED_TASK, open_ended_marks
-from mlc_lab.evidence.people import People, fit_lapse
-from mlc_lab.grammar.examples import Example, Words
-from mlc_lab.learners.protocol import OK
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.learner import OK
+from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.models import decoding
 from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.models.devices import choose_device
 from mlc_lab.models.learner import NetworkLearner
-from mlc_lab.plots.palette import COLOURS
 from mlc_lab.report.images import image_files
+from mlc_lab.report.plots.palette import COLOURS
 from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Request, Study, StudyConfig
 from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, trained_network
+from mlc_lab.tasks.colours.biases import OPEN_ENDED_BIASES, OPEN_ENDED_TASK, open_ended_marks
+from mlc_lab.tasks.colours.human_study import draw_naming, few_shot_episode, few_shot_namings
+from mlc_lab.tasks.colours.people import People, fit_lapse
+from mlc_lab.tasks.files.datasets import content_hash
+from mlc_lab.tasks.mixtures.distributions import whole_distribution
+from mlc_lab.tasks.mixtures.streams import Mixture, Part
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus, load_corpus
 from mlc_lab.training.plan import make_plan

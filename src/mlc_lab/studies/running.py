@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from mlc_lab.base.code_hashes import own_code_hash
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.provenance import package_versions
-from mlc_lab.evidence.tables import as_csv
+from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.studies import folder
 from mlc_lab.studies.kinds import read_study
 from mlc_lab.studies.study import Job, Mean, Outcome, Request, Study

@@ -5,13 +5,16 @@ from typing import Any
 from pydantic import Field
 
 from mlc_lab.base.errors import UserError, naming
-from mlc_lab.data.datasets import BENCHMARK
-from mlc_lab.data.episodes import Episode
-from mlc_lab.data.vocabulary import Vocabulary
-from mlc_lab.designs.conditions import Condition
-from mlc_lab.designs.mixture_items import read_mixture
+from mlc_lab.base.settings import unrecorded_default
+from mlc_lab.core.conditions import Condition
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.experiments import Drawing
 from mlc_lab.studies.study import StudyConfig
+from mlc_lab.tasks.colours.family import COLOURS
+from mlc_lab.tasks.family import Family
+from mlc_lab.tasks.files.datasets import BENCHMARK
+from mlc_lab.tasks.mixtures.items import read_mixture
 
 _TEST_SEED = 0
 
@@ -22,17 +25,19 @@ class TestedOnEpisodes(StudyConfig):
     episodes: int = Field(default=100, ge=1)
     training_data: list[str] = Field(default=[BENCHMARK])
     """The tests leave out the grammars of these datasets."""
+    task: str | None = unrecorded_default(None)
 
 
 def sample_tests(
-    config: TestedOnEpisodes, vocabulary: Vocabulary
+    config: TestedOnEpisodes, vocabulary: Vocabulary, family: Family = COLOURS
 ) -> dict[Condition, list[Episode]]:
     with naming("The tests"):
-        items = read_mixture([{"weight": 1, **test} for test in config.tests])
+        items = read_mixture([{"weight": 1, **test} for test in config.tests], family)
         if any(item.data_dir for item in items):
             raise UserError("A test is sampled, and cannot be a data_dir. Use mlc-score.")
     conditions = [Condition(config.kind, item.name, item.design) for item in items]
     datasets = config.training_data
     drawing = Drawing(training_data=datasets) if datasets else Drawing(exclude="none")
-    samples = drawing.sample(conditions, config.episodes, _TEST_SEED, vocabulary)
+    drawing = drawing if family is COLOURS else Drawing()
+    samples = family.draw(conditions, config.episodes, _TEST_SEED, drawing, vocabulary)
     return {condition: sample.episodes for condition, sample in samples.items()}

@@ -9,8 +9,9 @@ from typing import Any, ClassVar, NamedTuple
 from pydantic import Field, NonNegativeInt
 
 from mlc_lab.base.settings import Settings, unrecorded_default
+from mlc_lab.evaluation.results import STUDY_RUNS
 
-RUNS = "runs"
+RUNS = STUDY_RUNS
 
 
 class Published(Settings):
@@ -51,6 +52,7 @@ class Request:
     train: Path | None = None
     test: Path | None = None
     init_from: str | None = None
+    task: str | None = None
 
 
 class Job(NamedTuple):

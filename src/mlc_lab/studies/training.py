@@ -1,9 +1,19 @@
 """A study's training run, by the one loop."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from mlc_lab.base.provenance import file_hash
+from mlc_lab.core.conditions import VALIDATION, Condition
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
+from mlc_lab.evaluation.results import STUDY_RESULT, Result
+from mlc_lab.evaluation.runner import Experiment, evaluate
+from mlc_lab.loading.model_items import load_network
 from mlc_lab.models.architecture import Architecture
 from mlc_lab.models.checkpoints import load_weights, read_checkpoint
 from mlc_lab.models.sizes import build_within_limits
@@ -27,3 +37,32 @@ def trained_network(plan: Plan, path: Path, device: torch.device) -> Architectur
     network = build_within_limits(plan.architecture, plan.model, checkpoint.vocabulary)
     load_weights(network, checkpoint.weights, path)
     return network.to(device).eval()
+
+
+def write_result(
+    folder: Path,
+    plan: Plan,
+    label: str,
+    tests: Mapping[Condition, Sequence[Episode]],
+    device: torch.device,
+    checkpoint: Path | None = None,
+    also_scored: Mapping[str, Mapping[str, Any]] | None = None,
+) -> Result:
+    """A run's answers, as an ordinary result folder. `also_scored` changes the model config."""
+    path, changes = checkpoint or folder / CHECKPOINT, {label: {}, **(also_scored or {})}
+    identity = {"sha256": file_hash(path)}
+    specs = [
+        load_network(
+            f"{name}@{plan.seed}",
+            path,
+            identity | ({"answer_with": own} if own else {}),
+            str(device),
+            DEFAULT_BATCH_SIZE,
+            plan.model_name,
+        )
+        for name, own in changes.items()
+    ]
+    groups = {replace(test, experiment=VALIDATION): episodes for test, episodes in tests.items()}
+    records = {test: test.design.record() for test in groups if test.design}
+    experiment = Experiment(groups, records=records, family=plan.family)
+    return evaluate(specs, experiment, folder / STUDY_RESULT, overwrite=True)

@@ -14,28 +14,30 @@ from mlc_lab.base import atomic
 from mlc_lab.base.code_hashes import own_code_hash
 from mlc_lab.base.errors import naming
 from mlc_lab.base.text import read_text
-from mlc_lab.data.datasets import content_hash
-from mlc_lab.designs.conditions import Condition
-from mlc_lab.designs.distributions import whole_distribution
-from mlc_lab.evidence.scoring import score
-from mlc_lab.evidence.tables import as_csv
-from mlc_lab.evidence.trained_on import mark
-from mlc_lab.learners.ideal import IdealOpen
+from mlc_lab.core.conditions import Condition
+from mlc_lab.core.learner import Learner
+from mlc_lab.evaluation.episode_scores import Marks, by_model_and_condition
+from mlc_lab.evaluation.model_spec import IDEALS
+from mlc_lab.evaluation.scoring import score
+from mlc_lab.evaluation.tables import as_csv
+from mlc_lab.evaluation.trained_on import mark
 from mlc_lab.models.devices import choose_device
 from mlc_lab.models.learner import NetworkLearner
 from mlc_lab.report.images import image_files
 from mlc_lab.studies.folder import run_lock
 from mlc_lab.studies.sampled_tests import TestedOnEpisodes, sample_tests
 from mlc_lab.studies.study import RUNS, Job, Mean, Measurement, Outcome, Request, Study
-from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, trained_network
+from mlc_lab.studies.training import train_to_the_end, trained_network, write_result
 from mlc_lab.studies.transfer_cells import Cell, pooled
 from mlc_lab.studies.transfer_figure import transfer_figure
+from mlc_lab.tasks.files.datasets import content_hash
+from mlc_lab.tasks.mixtures.distributions import whole_distribution
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus, load_corpus
 from mlc_lab.training.plan import Plan, make_plan
 
 _RIGHT = "right.json"
-_PARENT, _IDEAL = "(parent)", "(ideal_open)"
+_PARENT = "(parent)"
 
 Right = Mapping[str, Sequence[int]]
 """For each test, the number of right answers in each episode."""
@@ -50,18 +52,20 @@ class TransferConfig(TestedOnEpisodes):
 class TransferStudy(Study):
     Config = TransferConfig
     config: TransferConfig
-    flags = ("init_from",)
+    flags = ("init_from", "task")
 
     def __init__(self, config: TransferConfig, request: Request) -> None:
         super().__init__(config, request)
         self._device = choose_device(request.device)
         self._start = make_plan(
-            init_from=request.init_from or config.init_from, train_config_file=config.train
+            init_from=request.init_from or config.init_from,
+            train_config_file=config.train,
+            task=request.task or config.task,
         )
         assert self._start.parent is not None
         self._parent = self._start.parent
         self._corpora = {arm: self._try_out(arm) for arm in config.arms}
-        self._tests = sample_tests(config, self._parent.checkpoint.vocabulary)
+        self._tests = sample_tests(config, self._parent.checkpoint.vocabulary, self._start.family)
 
     def identity(self, job: Job) -> Mapping[str, Any]:
         corpus = self._corpora[job.arm]
@@ -80,7 +84,9 @@ class TransferStudy(Study):
         dataset = DatasetConfig(mixture=self.config.arms[job.arm])
         plan = replace(self._start, dataset=dataset, seed=job.seed)
         trained = train_to_the_end(plan, folder, self._device)
-        right = self._score_network(plan, folder / CHECKPOINT)
+        rows = write_result(folder, plan, job.arm, self._tests, self._device).table()
+        (by_test,) = by_model_and_condition(rows).values()
+        right = {t: [*map(int, Marks.of([own]).right.values())] for t, own in by_test.items()}
         atomic.write_text(folder / _RIGHT, json.dumps(right))
         measurements = [
             Measurement(label, "accuracy", sum(right[label]) / sum(asked))
@@ -93,7 +99,10 @@ class TransferStudy(Study):
         by_arm = {_PARENT: [self._kept(self._parent.sha256, score_parent)]}
         for job in outcomes:
             by_arm.setdefault(job.arm, []).append(_read_right(self.folder_of(job) / _RIGHT))
-        by_arm[_IDEAL] = [self._kept(_IDEAL, self._score_ideal)]
+        family = self._start.family
+        for name in filter(IDEALS.__contains__, family.usual_controls):
+            score_ideal = partial(self._score_ideal, family.controls[name]())
+            by_arm[f"({name})"] = [self._kept(f"{name} {family.record}", score_ideal)]
         cells = [self._cell(arm, test, by_arm) for arm in by_arm for test in self._tests]
         figure = transfer_figure(cells, self.config.baseline)
         table = as_csv([cell._asdict() for cell in cells])
@@ -103,7 +112,9 @@ class TransferStudy(Study):
         one_step = TrainConfig(epochs=1, episodes_per_epoch=1, batch_size=1, held_out_episodes=1)
         with naming(f"The arm {arm!r}"):
             dataset = DatasetConfig(mixture=self.config.arms[arm])
-            return load_corpus(dataset, one_step, known=self._parent.checkpoint.vocabulary)
+            return load_corpus(
+                dataset, one_step, 0, self._parent.checkpoint.vocabulary, self._start.family
+            )
 
     @cached_property
     def _asked(self) -> dict[str, list[int]]:
@@ -117,11 +128,11 @@ class TransferStudy(Study):
         learner = NetworkLearner(trained_network(plan, path, self._device))
         return {test.label: learner.count_right(group) for test, group in self._tests.items()}
 
-    def _score_ideal(self) -> Right:
+    def _score_ideal(self, ideal: Learner) -> Right:
         return {
             test.label: [
                 sum(prediction.correct for prediction in predictions)
-                for predictions in score(IdealOpen(), group, test.cap_for(group))
+                for predictions in score(ideal, group, test.cap_for(group))
             ]
             for test, group in self._tests.items()
         }
@@ -147,7 +158,7 @@ class TransferStudy(Study):
         return Cell.of(arm, test.label, self._trained_on(arm, test), marks[arm], usual)
 
     def _trained_on(self, arm: str, test: Condition) -> str:
-        if arm == _IDEAL:
+        if arm != _PARENT and arm not in self.config.arms:
             return ""
         seen = [
             *whole_distribution(self._parent.checkpoint.training),

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mlc_lab.evidence.intervals import difference_interval
-from mlc_lab.evidence.marks import Marks
+from mlc_lab.evaluation.episode_scores import Marks
+from mlc_lab.evaluation.intervals import difference_interval
 
 _DIGITS = 4
 

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from mlc_lab.evidence.trained_on import YES
+from mlc_lab.core.conditions import YES
 from mlc_lab.studies.transfer_cells import Cell
 
 

@@ -8,8 +8,8 @@ from pydantic import Field, JsonValue, NonNegativeInt, model_validator
 
 from mlc_lab.base import paths
 from mlc_lab.base.settings import Settings, unrecorded_default
-from mlc_lab.data.datasets import BENCHMARK
-from mlc_lab.data.limits import MAX_EPISODES, MAX_TRAINING_BATCH
+from mlc_lab.core.limits import MAX_EPISODES, MAX_TRAINING_BATCH
+from mlc_lab.tasks.files.datasets import BENCHMARK
 
 SUPERVISED = "supervised"
 _Beta = Annotated[float, Field(ge=0, lt=1)]

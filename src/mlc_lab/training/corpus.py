@@ -2,36 +2,41 @@
 
 import hashlib
 import json
+import logging
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, overload
 
 from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError, naming
-from mlc_lab.data.datasets import (
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.limits import check_source
+from mlc_lab.core.sources import Longest, Stored
+from mlc_lab.core.vocabulary import Vocabulary, case_matches
+from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
+from mlc_lab.tasks.colours.designs.sampling import Sampling
+from mlc_lab.tasks.colours.family import COLOURS
+from mlc_lab.tasks.colours.samplers.exclusion import Exclusion
+from mlc_lab.tasks.colours.tally import Tally
+from mlc_lab.tasks.family import Family
+from mlc_lab.tasks.files.datasets import (
     BENCHMARK,
     check_is_for_training,
     content_hash,
     is_table_of_pairs,
     load_split,
 )
-from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.data.episode_text import format_episode
-from mlc_lab.data.episodes import Episode
-from mlc_lab.data.exclusion import Exclusion
-from mlc_lab.data.limits import check_source
-from mlc_lab.data.sources import Longest, Stored
-from mlc_lab.data.tally import Tally
-from mlc_lab.data.vocabulary import Vocabulary, case_matches
-from mlc_lab.designs.distributions import Component, dataset_distribution, distribution_of
-from mlc_lab.designs.mixture_items import Item, read_mixture
-from mlc_lab.designs.mixtures import Mixture, about_item, open_mixture
-from mlc_lab.designs.sampling import Sampling
+from mlc_lab.tasks.files.episode_text import format_episode
+from mlc_lab.tasks.mixtures.distributions import Component, dataset_distribution, distribution_of
+from mlc_lab.tasks.mixtures.items import Item, read_mixture
+from mlc_lab.tasks.mixtures.streams import Mixture, about_item, open_mixture
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 
 _EPISODES_TALLIED = 1000
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,11 @@ class Corpus:
     came_out: Mapping[str, Any] = field(default_factory=dict)
     primitives: frozenset[str] | None = None
     """The output tokens that a composite reward counts as primitives. None is all."""
+
+    @cached_property
+    def has_fixed_names(self) -> bool:
+        """A task other than the colours varies its own names, if they may vary."""
+        return any("task" in part for part in self.distribution())
 
     def distribution(self, seed: int = 0, episodes: int | None = None) -> list[Component]:
         """Without the items that so many episodes never drew."""
@@ -98,7 +108,11 @@ def _checksum(episode: Episode) -> int:
 
 
 def load_corpus(
-    config: DatasetConfig, train: TrainConfig, seed: int = 0, known: Vocabulary | None = None
+    config: DatasetConfig,
+    train: TrainConfig,
+    seed: int = 0,
+    known: Vocabulary | None = None,
+    family: Family = COLOURS,
 ) -> Corpus:
     """`known` is the vocabulary of the network that the run starts from."""
     if config.mixture is None:
@@ -112,24 +126,33 @@ def load_corpus(
             dataset.tally.record(),
         )
     else:
-        corpus = _load_mixture(config, train, seed, known)
+        corpus = _load_mixture(config, train, seed, known, family)
     aside = [corpus.vocabulary.respell(episode, "the network") for episode in corpus.held_out]
+    words, colours = corpus.vocabulary.words, corpus.vocabulary.colours
+    if train.rename and not corpus.has_fixed_names and (shared := sorted({*words} & {*colours})):
+        _log.warning(
+            "%r stands in inputs and in outputs, and the recipe renames those apart. If the task "
+            'is to copy tokens, set "rename" to false.',
+            shared[0],
+        )
     if config.condition == "retrieve":
         aside = [replace(episode, queries=episode.support, tags=()) for episode in aside]
     return replace(corpus, held_out=aside)
 
 
 def _load_mixture(
-    config: DatasetConfig, train: TrainConfig, seed: int, known: Vocabulary | None
+    config: DatasetConfig, train: TrainConfig, seed: int, known: Vocabulary | None, family: Family
 ) -> Corpus:
-    items, datasets = read_mixture(config.mixture), {}
+    items, datasets = read_mixture(config.mixture, family), {}
     for item in items:
         if item.data_dir:
             with naming(about_item(item.name)):
                 found = _scan(item.data_dir, config.condition, train, known)
             datasets[item.data_dir] = found
-    reported = Exclusion(e.grammar for e in load_split(BENCHMARK, "val") if e.grammar)
-    sampling = Sampling(vocabulary=known or DEFAULT_VOCABULARY, excluded=reported)
+    reported = load_split(BENCHMARK, "val") if family is COLOURS else ()
+    vocabulary = known or family.vocabulary_for(item.design for item in items if item.design)
+    excluded = Exclusion(episode.grammar for episode in reported if episode.grammar)
+    sampling = Sampling(vocabulary=vocabulary, excluded=excluded)
     mixture = open_mixture(items, "train", sampling, lambda name: datasets[name].trained)
     others = open_mixture(items, "aside", sampling, lambda name: Stored(datasets[name].aside))
     aside = [others.at(0, position)[1] for position in range(train.held_out_episodes)]

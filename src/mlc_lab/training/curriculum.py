@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 
-from mlc_lab.grammar.examples import MAX_OUTPUT_TOKENS, Example
+from mlc_lab.core.examples import MAX_OUTPUT_TOKENS, Example
 
 _FIRST_SIZE = 3
 _FIRST_REPEATS = 4

@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from mlc_lab.data.episodes import Episode
-from mlc_lab.learners.protocol import Answer
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.learner import Answer
 from mlc_lab.models import decoding
 from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.training.config import GRPOConfig
@@ -57,7 +57,7 @@ def sample_losses(
 def rewards_of(
     groups: Sequence[Sequence[Answer]], episodes: Sequence[Episode], reward: Reward
 ) -> Float[Tensor, "member query"]:
-    queries = [(query, episode.grammar) for episode in episodes for query in episode.queries]
+    queries = [(query, e.parse_of(query)) for e in episodes for query in e.queries]
     columns = []
     for answers, query in zip(zip(*groups, strict=True), queries, strict=True):
         earned = {answer: reward(answer, *query) for answer in set(answers)}

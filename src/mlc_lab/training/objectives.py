@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
-from mlc_lab.data.episodes import Episode, Task
+from mlc_lab.core.episodes import Episode, Task
 from mlc_lab.models.architecture import Architecture
 from mlc_lab.training.config import TrainConfig
 

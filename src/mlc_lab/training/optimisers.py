@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.models.architecture import Architecture
 from mlc_lab.models.contract import blaming
 from mlc_lab.models.sizes import build_within_limits

@@ -1,7 +1,6 @@
 """The objective of an architecture that brings its own losses, and may learn from the parse."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from random import Random
 from typing import Any
 
@@ -11,16 +10,11 @@ from torch import Tensor
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
-from mlc_lab.data.episodes import Episode
-from mlc_lab.data.inputs import input_sampler
-from mlc_lab.grammar.examples import Words
-from mlc_lab.grammar.grammars import Grammar, Interpreter, NoParseError, TooLongError
-from mlc_lab.grammar.trees import Node
+from mlc_lab.core.episodes import Episode
 from mlc_lab.models.architecture import Architecture, TrainingEpisode
 from mlc_lab.models.contract import blaming, check_losses
+from mlc_lab.tasks.colours.samplers.inputs import parses_to_teach
 from mlc_lab.training.objectives import Objective, Turn
-
-_DRAWS_FOR_A_FREE_INPUT = 6
 
 
 class OwnLosses(Objective):
@@ -56,25 +50,5 @@ class OwnLosses(Objective):
                 "no grammar that gives its pairs. Train on episodes with their grammars, under the "
                 'condition "algebraic".'
             )
-        interpreter = Interpreter(grammar)
-        parses = {pair.input: interpreter.parse(pair.input) for pair in pairs}
-        _add_free_inputs(parses, grammar, interpreter, self._free_steps, rng)
+        parses = parses_to_teach(grammar, pairs, self._free_steps, rng)
         return TrainingEpisode(episode.support, episode.queries, parses)
-
-
-def _add_free_inputs(
-    parses: dict[Words, Node], grammar: Grammar, interpreter: Interpreter, count: int, rng: Random
-) -> None:
-    """Inputs no longer than the episode's own, whatever the length of their outputs.
-
-    With short outputs alone, an operator that copies never gets a long argument, and a network
-    learns that it cannot have one. The longer inputs are taken, as those show precedence.
-    """
-    longest, wanted = max(map(len, parses)), len(parses) + count
-    draw = input_sampler(rng, grammar, longest)
-    for _ in range(count * _DRAWS_FOR_A_FREE_INPUT):
-        if len(parses) == wanted:
-            break
-        if len(words := draw()) > longest // 2 and words not in parses:
-            with suppress(NoParseError, TooLongError):
-                parses[words] = interpreter.parse(words)

@@ -14,12 +14,17 @@ from mlc_lab.base.provenance import file_hash
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import read_settings, validate
 from mlc_lab.base.user_code import training_code
-from mlc_lab.data.vocabulary import Vocabulary
+from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.loading.registered import locate_checkpoint
 from mlc_lab.models import registry
 from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.checkpoints import Checkpoint, load_weights, read_checkpoint
 from mlc_lab.models.contract import blaming
+from mlc_lab.tasks.choosing import TaskChoice, load_task
+from mlc_lab.tasks.colours.family import COLOURS
+from mlc_lab.tasks.family import Family
+from mlc_lab.tasks.files.datasets import is_benchmark
+from mlc_lab.tasks.mixtures.items import ORDINARY
 from mlc_lab.training import objective_names
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus
@@ -53,6 +58,8 @@ class Plan:
     corpus: Corpus | None = None
     """What a study made in memory, in place of the dataset."""
     wrap_loss: Callable[[Any], Objective] | None = None
+    family: Family = COLOURS
+    """Whose probes, sweeps and parameters the items of a mixture name."""
 
     def identity(self) -> dict[str, Any]:
         """What may not change between a stop and `--resume`. The data may move, but not change."""
@@ -103,9 +110,10 @@ def make_plan(
     seed: int = 0,
     init_from: str | None = None,
     objective: str | None = None,
+    task: TaskChoice = None,
 ) -> Plan:
     """What is left out comes from the parent checkpoint, or else from the usual config files."""
-    parent = None
+    parent, family = None, load_task(task)
     if init_from is not None:
         path, parent_architecture = locate_checkpoint(init_from)
         parent = Parent.at(path)
@@ -123,9 +131,21 @@ def make_plan(
         model["additional_context"] = additional_context
     if not train.use_dropout:
         model["dropout"] = 0.0
-    dataset = read_settings(DatasetConfig, dataset_config_file)
+    dataset = _dataset_for(family, read_settings(DatasetConfig, dataset_config_file))
     config = validate(entry.architecture.Config, model, "The model config")
-    return Plan(model_name, entry.architecture, config, train, dataset, seed, parent)
+    return Plan(model_name, entry.architecture, config, train, dataset, seed, parent, family=family)
+
+
+def _dataset_for(family: Family, config: DatasetConfig) -> DatasetConfig:
+    """A task takes the benchmark's place."""
+    if family is COLOURS or config.mixture is not None:
+        return config
+    if not is_benchmark(Path(config.data_dir), "train"):
+        raise UserError(
+            f"Both the task {family.name} and the dataset {config.data_dir} would give the "
+            "episodes. Drop one, or make the dataset an item of a mixture."
+        )
+    return DatasetConfig(mixture=[*ORDINARY], condition=config.condition)
 
 
 def _check_recipe_fits(train: TrainConfig, kind: type[Architecture], parent: Parent | None) -> None:

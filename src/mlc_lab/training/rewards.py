@@ -7,10 +7,9 @@ from typing import Literal
 
 from rapidfuzz.distance import Levenshtein
 
-from mlc_lab.evidence.errors import constituent_score
-from mlc_lab.grammar.examples import Example, Words
-from mlc_lab.grammar.grammars import Grammar
-from mlc_lab.learners.protocol import UNFINISHED, Answer
+from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.learner import UNFINISHED, Answer
+from mlc_lab.core.trees import Node, constituent_score
 
 # No token holds a space.
 _PLACEHOLDER = " "
@@ -29,13 +28,13 @@ class Reward:
     primitives: Container[str] | None = None
     """None is every token."""
 
-    def __call__(self, answer: Answer, query: Example, grammar: Grammar | None = None) -> float:
+    def __call__(self, answer: Answer, query: Example, parse: Node | None = None) -> float:
         exact = float(answer.is_right(query.output))
         if self.kind == "binary":
             return exact
         given = answer.as_compared
-        if grammar and grammar.gives([query]):
-            structure = constituent_score(given, query.output, grammar.parse(query.input))
+        if parse:
+            structure = constituent_score(given, query.output, parse)
         else:
             skeletons = map(self._skeleton, (given, query.output))
             structure = Levenshtein.normalized_similarity(*skeletons)

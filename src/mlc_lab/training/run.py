@@ -10,16 +10,16 @@ from torch import Tensor
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import package_versions
-from mlc_lab.data.episodes import Episode
-from mlc_lab.data.tally import describe_tally
-from mlc_lab.designs.conditions import Condition
-from mlc_lab.evidence.scoring import score
+from mlc_lab.core.conditions import Condition
+from mlc_lab.core.episodes import Episode
+from mlc_lab.evaluation.scoring import score
 from mlc_lab.models.architecture import Architecture
 from mlc_lab.models.checkpoints import Checkpoint, all_finite, write_checkpoint
 from mlc_lab.models.contract import check_contract
 from mlc_lab.models.devices import keep_recurrent_layers_unmixed
 from mlc_lab.models.learner import NetworkLearner
 from mlc_lab.models.sizes import check_size
+from mlc_lab.tasks.colours.tally import describe_tally
 from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.corpus import load_corpus
 from mlc_lab.training.hardware import Cluster
@@ -96,7 +96,9 @@ class Run:
         _check_can_be_shared(plan.train, cluster.processes)
         check_size(plan.architecture, plan.model)
         known = plan.parent.checkpoint.vocabulary if plan.parent else None
-        self.corpus = plan.corpus or load_corpus(plan.dataset, plan.train, plan.seed, known)
+        self.corpus = plan.corpus or load_corpus(
+            plan.dataset, plan.train, plan.seed, known, plan.family
+        )
         if state:
             files.check_unchanged(state["data"], self._data)
         self._describe_corpus()

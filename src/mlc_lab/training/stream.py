@@ -4,16 +4,16 @@ from dataclasses import replace
 from random import Random
 
 from mlc_lab.base.randomness import stream
-from mlc_lab.data.datasets_grammar import Parameters
-from mlc_lab.data.episodes import Episode
-from mlc_lab.data.pairs import PairDrawer, Wanted
-from mlc_lab.data.sources import Longest, Source
-from mlc_lab.grammar.examples import Example
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.examples import Example
+from mlc_lab.core.sources import Longest, Source
+from mlc_lab.tasks.colours.biased_targets import target_under
+from mlc_lab.tasks.colours.datasets_grammar import Parameters
+from mlc_lab.tasks.colours.drills import drill
+from mlc_lab.tasks.colours.samplers.pairs import PairDrawer, Wanted
 from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.corpus import Corpus
 from mlc_lab.training.curriculum import FULL_SIZE, Stage
-from mlc_lab.training.drills import drill
-from mlc_lab.training.targets import target_under
 
 _BATCHES_SORTED_TOGETHER = 16
 _TRIES_FOR_A_DRILL = 10
@@ -74,7 +74,7 @@ class EpisodeStream:
             if share and not episode.designed and rng.random() < share:
                 size = rng.randint(0, len(episode.support))
                 episode = replace(episode, support=episode.support[:size])
-        if self._config.rename:
+        if self._config.rename and not self._corpus.has_fixed_names:
             episode = episode.rename(*self._corpus.vocabulary.permutation(rng))
         queries = self._queries(episode, stage, rng)
         # The order matters: it decides which query a shared support sees.

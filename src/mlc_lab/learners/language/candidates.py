@@ -6,8 +6,8 @@ from enum import IntEnum
 from itertools import groupby, takewhile, zip_longest
 from typing import NamedTuple
 
-from mlc_lab.data.vocabulary import case_matches
-from mlc_lab.grammar.examples import Words
+from mlc_lab.core.examples import Words
+from mlc_lab.core.vocabulary import case_matches
 from mlc_lab.learners.language.clauses import MARK, SIGNS, Clause
 
 _LEADS_ON = {*SIGNS, MARK, "is", "be", "gives", "get", "becomes", "therefore", "so", "thus"}

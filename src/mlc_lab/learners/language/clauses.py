@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from mlc_lab.data.vocabulary import case_matches
+from mlc_lab.core.vocabulary import case_matches
 
 
 def _pattern(text: str) -> re.Pattern[str]:

@@ -6,14 +6,14 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.data.episodes import Task
-from mlc_lab.grammar.examples import MAX_OUTPUT_TOKENS, Example, Words
+from mlc_lab.core.episodes import Task
+from mlc_lab.core.examples import MAX_OUTPUT_TOKENS, Example, Words
+from mlc_lab.core.learner import OK, UNASKED, Answer, NoAnswer
 from mlc_lab.learners.language.prompts import make_prompt, shown_colours
 from mlc_lab.learners.language.replies import CUT_OFF, Reply, read_answer
 from mlc_lab.learners.language.settings import LanguageOptions, LanguageSettings
 from mlc_lab.learners.language.store import ReplyStore
-from mlc_lab.learners.protocol import OK, UNASKED, Answer, NoAnswer
+from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 
 _log = logging.getLogger(__name__)
 

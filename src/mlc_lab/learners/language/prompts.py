@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.text import MIB, read_text
-from mlc_lab.grammar.examples import Example, Words
+from mlc_lab.core.examples import Example, Words
 
 SupportOrder: TypeAlias = Literal["given", "sorted", "shuffled"]
 

@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from mlc_lab.grammar.examples import Words
+from mlc_lab.core.examples import Words
+from mlc_lab.core.learner import CAPPED, OK, Answer
 from mlc_lab.learners.language.candidates import Candidate, Firmness, find_candidates
 from mlc_lab.learners.language.clauses import Clause, read_clauses, without_reasoning
-from mlc_lab.learners.protocol import CAPPED, OK, Answer
 
 CUT_OFF, EMPTY, UNREADABLE, AMBIGUOUS = "cut_off", "empty_reply", "no_answer_found", "ambiguous"
 

@@ -17,8 +17,8 @@ from jaxtyping import Float
 from pydantic import Field
 from torch import Tensor
 
-from mlc_lab.data.episodes import Task
-from mlc_lab.grammar.examples import Words
+from mlc_lab.core.episodes import Task
+from mlc_lab.core.examples import Words
 from mlc_lab.models.architecture import TrainingEpisode
 from mlc_lab.models.parse_targets import IGNORED, OUTSIDE, OWN_COLOUR, summed_loss
 from mlc_lab.models.recursion import Span, Template

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 
-from mlc_lab.plots.palette import COLOURS, model_styles
+from mlc_lab.report.plots.palette import COLOURS, model_styles
 from mlc_lab.studies.study import Job, Outcome
 
 _MOST_COLUMNS = 4

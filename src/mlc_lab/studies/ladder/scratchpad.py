@@ -11,11 +11,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from mlc_lab.data.episodes import Task
-from mlc_lab.data.vocabulary import Vocabulary
-from mlc_lab.grammar.examples import Example
-from mlc_lab.grammar.trees import Node
-from mlc_lab.learners.protocol import CAPPED, Answer
+from mlc_lab.core.episodes import Task
+from mlc_lab.core.examples import Example
+from mlc_lab.core.learner import CAPPED, Answer
+from mlc_lab.core.trees import Node
+from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.models.architecture import TrainingEpisode
 from mlc_lab.models.attention import additive_mask
 from mlc_lab.models.parse_targets import IGNORED, mean_loss

@@ -3,26 +3,24 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import compress
 from typing import Any
 
 from pydantic import Field
 
 from mlc_lab.base.errors import UserError, naming
 from mlc_lab.base.settings import Settings, read_settings, validate
-from mlc_lab.data.datasets import content_hash
-from mlc_lab.data.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.data.episodes import Episode
-from mlc_lab.evidence.determinacy import determined
+from mlc_lab.evaluation.episode_scores import model_of
 from mlc_lab.models import registry
 from mlc_lab.models.architecture import ModelConfig
 from mlc_lab.models.devices import choose_device
-from mlc_lab.models.learner import NetworkLearner
 from mlc_lab.report.images import image_files
 from mlc_lab.studies.ladder.figures import arms_figure, series_figure
 from mlc_lab.studies.sampled_tests import TestedOnEpisodes, sample_tests
 from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Request, Study
-from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, trained_network
+from mlc_lab.studies.training import train_to_the_end, write_result
+from mlc_lab.tasks.choosing import load_task
+from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
+from mlc_lab.tasks.files.datasets import content_hash
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import load_corpus
 from mlc_lab.training.plan import Plan, make_plan
@@ -56,23 +54,20 @@ class NetworksConfig(TestedOnEpisodes):
 class NetworksStudy(Study):
     Config = NetworksConfig
     config: NetworksConfig
+    flags = ("task",)
 
     def __init__(self, config: NetworksConfig, request: Request) -> None:
         super().__init__(config, request)
         self._device = choose_device(request.device)
+        self._family = load_task(request.task or config.task)
         self._plans: dict[str, Plan] = {}
-        self._scored: dict[str, dict[str, ModelConfig]] = {}
         self._data: dict[str, str] = {}
         for name, arm in config.arms.items():
             with naming(f"The arm {name!r}"):
                 plan = self._plans[name] = self._plan(arm)
-                self._scored[name] = {_ACCURACY: plan.model} | {
-                    f"{_ACCURACY} with {label}": _changed(plan.model, changes)
-                    for label, changes in arm.also_scored.items()
-                }
-                self._data[name] = _try_out(plan, [*self._scored[name].values()])
-        tests = sample_tests(config, DEFAULT_VOCABULARY)
-        self._tests = {test.label: episodes for test, episodes in tests.items()}
+                others = (_changed(plan.model, changes) for changes in arm.also_scored.values())
+                self._data[name] = _try_out(plan, [plan.model, *others])
+        self._tests = sample_tests(config, DEFAULT_VOCABULARY, self._family)
 
     def identity(self, job: Job) -> Mapping[str, Any]:
         return {
@@ -80,21 +75,20 @@ class NetworksStudy(Study):
             **self._plans[job.arm].user_code(),
             "also_scored": self.config.arms[job.arm].also_scored,
             "data_sha256": self._data[job.arm],
-            "tests": {label: content_hash(episodes) for label, episodes in self._tests.items()},
+            "tests": {test.label: content_hash(group) for test, group in self._tests.items()},
         }
 
     def run(self, job: Job) -> Outcome:
         folder, plan = self.folder_of(job), replace(self._plans[job.arm], seed=job.seed)
-        trained, measurements = train_to_the_end(plan, folder, self._device), []
-        for metric, model in self._scored[job.arm].items():
-            network = trained_network(replace(plan, model=model), folder / CHECKPOINT, self._device)
-            learner = NetworkLearner(network)
-            for label, episodes in self._determined.items():
-                seen = [learner.respell(episode, f"the arm {job.arm!r}") for episode in episodes]
-                asked = sum(len(episode.queries) for episode in episodes)
-                measurements.append(
-                    Measurement(label, metric, sum(learner.count_right(seen)) / asked)
-                )
+        trained = train_to_the_end(plan, folder, self._device)
+        also = self.config.arms[job.arm].also_scored
+        also = {f"{job.arm} with {name}": changes for name, changes in also.items()}
+        result = write_result(folder, plan, job.arm, self._tests, self._device, also_scored=also)
+        measurements = [
+            Measurement(row.condition, _ACCURACY + model_of(row.model).removeprefix(job.arm), score)
+            for row in result.summaries
+            if (score := row.determined_accuracy if self._is_judged else row.accuracy) is not None
+        ]
         return Outcome(measurements, trained.steps, trained.seconds, trained.cpu_seconds)
 
     def files(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Mapping[str, bytes]:
@@ -104,7 +98,12 @@ class NetworksStudy(Study):
         return files
 
     def notes(self) -> list[str]:
-        empty = [label for label in self._tests if label not in self._determined]
+        if not self._is_judged:
+            return [
+                "Accuracy is on all queries: the task does not say which are determined.",
+                *super().notes(),
+            ]
+        empty = [label for label, found in self._verdicts.items() if True not in found]
         return [
             "Accuracy is on the queries that their supports determine.",
             *(f"The test {label!r} has none, and is left out." for label in empty),
@@ -115,7 +114,7 @@ class NetworksStudy(Study):
         recipe = arm.recipe or registry.look_up(arm.model_name).train_config_file
         values = read_settings(TrainConfig, recipe).model_dump() | arm.train | self.config.for_all
         train = validate(TrainConfig, values, "train")
-        plan = make_plan(model_name=arm.model_name, train_config_file=train)
+        plan = make_plan(model_name=arm.model_name, train_config_file=train, task=self._family)
         dataset = DatasetConfig(mixture=[*map(self._holding_out, arm.mixture)])
         return replace(plan, model=_changed(plan.model, arm.model), dataset=dataset)
 
@@ -126,16 +125,15 @@ class NetworksStudy(Study):
         return item
 
     @cached_property
-    def _determined(self) -> dict[str, list[Episode]]:
-        kept = {
-            label: [
-                replace(episode, queries=queries, tags=())
-                for episode in episodes
-                if (queries := tuple(compress(episode.queries, determined(episode))))
-            ]
-            for label, episodes in self._tests.items()
+    def _verdicts(self) -> dict[str, set[bool | None]]:
+        return {
+            test.label: {verdict for e in group for verdict in self._family.determined(e)}
+            for test, group in self._tests.items()
         }
-        return {label: episodes for label, episodes in kept.items() if episodes}
+
+    @property
+    def _is_judged(self) -> bool:
+        return any(found != {None} for found in self._verdicts.values())
 
 
 def _changed(config: ModelConfig, changes: Mapping[str, Any]) -> ModelConfig:
@@ -145,7 +143,7 @@ def _changed(config: ModelConfig, changes: Mapping[str, Any]) -> ModelConfig:
 def _try_out(plan: Plan, scored: Sequence[ModelConfig]) -> str:
     """The hash of its data, if these can be drawn and its weights fit each model config."""
     one_step = TrainConfig(epochs=1, episodes_per_epoch=1, batch_size=1, held_out_episodes=1)
-    corpus = load_corpus(plan.dataset, one_step)
+    corpus = load_corpus(plan.dataset, one_step, family=plan.family)
     networks = (
         replace(plan, model=model).initial_network(corpus.vocabulary)[0] for model in scored
     )

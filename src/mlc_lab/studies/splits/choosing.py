@@ -5,7 +5,9 @@ from typing import Any
 
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.randomness import stream
-from mlc_lab.data.fixed_splits import (
+from mlc_lab.studies.splits.recipes import SplitsConfig
+from mlc_lab.studies.study import Request
+from mlc_lab.tasks.pairs.fixed_splits import (
     FILES,
     GENERATED,
     OWN,
@@ -13,8 +15,6 @@ from mlc_lab.data.fixed_splits import (
     load_fixed_split,
     read_fixed_split,
 )
-from mlc_lab.studies.splits.recipes import SplitsConfig
-from mlc_lab.studies.study import Request
 
 
 def choose_splits(

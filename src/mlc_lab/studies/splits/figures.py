@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from mlc_lab.plots.palette import COLOURS, model_styles
+from mlc_lab.report.plots.palette import COLOURS, model_styles
 from mlc_lab.studies.splits.measuring import FREQUENCIES
 from mlc_lab.studies.study import Job, Mean, Outcome
 

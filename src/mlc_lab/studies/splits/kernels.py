@@ -11,8 +11,8 @@ import numpy as np
 from scipy import sparse
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.data.item_trees import Tree
-from mlc_lab.grammar.examples import Words
+from mlc_lab.core.examples import Words
+from mlc_lab.tasks.pairs.item_trees import Tree
 
 _LONGEST_SUBSEQUENCE = 4
 _MOST_FEATURES = 30_000_000

@@ -8,13 +8,13 @@ from statistics import fmean
 import torch
 
 from mlc_lab.base.randomness import stream
-from mlc_lab.data import cogs
-from mlc_lab.data.episodes import Episode, Task
-from mlc_lab.data.fixed_splits import FixedSplit
-from mlc_lab.grammar.examples import Example, Words
+from mlc_lab.core.episodes import Episode, Task
+from mlc_lab.core.examples import Example, Words
 from mlc_lab.models import decoding
 from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.studies.study import Measurement
+from mlc_lab.tasks.pairs import cogs
+from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
 from mlc_lab.training.grpo import rewards_of, share_without_variance
 from mlc_lab.training.rewards import Reward
 

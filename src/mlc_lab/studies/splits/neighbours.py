@@ -17,9 +17,9 @@ from tqdm import trange
 
 from mlc_lab.base import atomic
 from mlc_lab.base.settings import Settings, unrecorded_default
-from mlc_lab.data.fixed_splits import FixedSplit
-from mlc_lab.grammar.examples import Example
+from mlc_lab.core.examples import Example
 from mlc_lab.studies.splits import kernels
+from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
 
 _CELLS_AT_ONCE = 4_000_000
 _Tables = tuple[NDArray[np.int32], NDArray[np.float32]]

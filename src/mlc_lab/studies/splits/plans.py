@@ -9,11 +9,8 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from mlc_lab.data import scan
-from mlc_lab.data.fixed_splits import FixedSplit
-from mlc_lab.data.sources import Source, Stored
-from mlc_lab.designs.mixtures import Mixture
-from mlc_lab.grammar.examples import Example
+from mlc_lab.core.examples import Example
+from mlc_lab.core.sources import Source, Stored
 from mlc_lab.models import registry
 from mlc_lab.studies.splits.neighbours import Neighbours, Similarity, similarity
 from mlc_lab.studies.splits.recipes import Recipe
@@ -30,6 +27,9 @@ from mlc_lab.studies.splits.sources import (
 from mlc_lab.studies.splits.swapping import SpanSwaps, WordSwaps
 from mlc_lab.studies.study import Job, Measurement
 from mlc_lab.studies.training import CHECKPOINT, train_to_the_end
+from mlc_lab.tasks.mixtures.streams import Mixture
+from mlc_lab.tasks.pairs import scan
+from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus
 from mlc_lab.training.maml import MetaLoss

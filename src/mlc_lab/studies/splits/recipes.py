@@ -7,12 +7,12 @@ from pydantic import Field, NonNegativeInt
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import Settings, merged, unrecorded_default, validate
-from mlc_lab.data.fixed_splits import FixedSplit
 from mlc_lab.models import registry
 from mlc_lab.models.architecture import ModelConfig
 from mlc_lab.studies.grid import Grid, points
 from mlc_lab.studies.splits.neighbours import MAMLConfig
 from mlc_lab.studies.study import StudyConfig
+from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
 from mlc_lab.training.config import GRPOConfig, TrainConfig
 
 # What the episode recipe does by default, and what has no meaning for a fixed split.

@@ -6,7 +6,7 @@ from hashlib import blake2b
 from itertools import accumulate, product
 
 from mlc_lab.base.randomness import stream
-from mlc_lab.grammar.examples import Example, Words
+from mlc_lab.core.examples import Example, Words
 
 _HOLE = " "
 _MOST_EXCHANGES = 500_000

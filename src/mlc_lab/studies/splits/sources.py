@@ -7,11 +7,11 @@ from itertools import permutations
 from random import Random
 
 from mlc_lab.base.randomness import stream
-from mlc_lab.data import scan
-from mlc_lab.data.episodes import Episode
-from mlc_lab.data.sources import Stored
-from mlc_lab.data.vocabulary import Vocabulary
-from mlc_lab.grammar.examples import Example
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.examples import Example
+from mlc_lab.core.sources import Stored
+from mlc_lab.core.vocabulary import Vocabulary
+from mlc_lab.tasks.pairs import scan
 
 BARE_PRIMITIVES = tuple(Example((word,), (action,)) for word, action in scan.ACTIONS.items())
 

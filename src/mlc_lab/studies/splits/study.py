@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from mlc_lab.base.errors import naming
 from mlc_lab.base.user_code import training_code
-from mlc_lab.data.fixed_splits import FILES
-from mlc_lab.evidence.tables import as_csv
+from mlc_lab.core.conditions import VALIDATION, Condition
+from mlc_lab.core.episodes import Episode
+from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.models.architecture import Architecture
 from mlc_lab.models.devices import choose_device
 from mlc_lab.report.images import image_files
@@ -20,8 +21,10 @@ from mlc_lab.studies.splits.choosing import choose_splits
 from mlc_lab.studies.splits.figures import splits_figure
 from mlc_lab.studies.splits.plans import Planner, digest
 from mlc_lab.studies.splits.recipes import Recipe, SplitsConfig, candidates_for, recipe_for
+from mlc_lab.studies.splits.sources import as_episodes
 from mlc_lab.studies.study import RUNS, Job, Mean, Outcome, Request, Study
-from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, trained_network
+from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, trained_network, write_result
+from mlc_lab.tasks.pairs.fixed_splits import FILES
 from mlc_lab.training.trainer import DivergedError
 
 _log = logging.getLogger(__name__)
@@ -73,6 +76,7 @@ class SplitsStudy(Study):
         planner = self._planners[job.task]
         recipe = self._candidates[job.task, job.arm][self._chosen(job.task, job.arm)]
         network, outcome = self._train(job, recipe, self.folder_of(job))
+        self._write_result(job, recipe)
         found = list(measuring.accuracies(network, planner.split, planner.support(recipe)))
         if recipe.parent:
             size = recipe.grpo.group_size
@@ -124,6 +128,17 @@ class SplitsStudy(Study):
         trained = train_to_the_end(plan, folder, self._device)
         outcome = Outcome([], trained.steps, trained.seconds, trained.cpu_seconds)
         return trained_network(plan, folder / CHECKPOINT, self._device), outcome
+
+    def _write_result(self, job: Job, recipe: Recipe) -> None:
+        planner = self._planners[job.task]
+        items, plan = planner.split.test, planner.plan(recipe, job.seed)
+        episodes = as_episodes((item.pair for item in items), planner.support(recipe))
+        tests: dict[Condition, list[Episode]] = {}
+        for item, episode in zip(items, episodes, strict=True):
+            tests.setdefault(Condition(VALIDATION, item.case or job.task), []).append(episode)
+        label = f"{job.arm} on {job.task}" if len(self._splits) > 1 else job.arm
+        parent = plan.parent.path if plan.parent and recipe.method == "parent" else None
+        write_result(self.folder_of(job), plan, label, tests, self._device, parent)
 
     def _chosen(self, split: str, arm: str) -> str:
         if not self._recipes[split, arm].grid:

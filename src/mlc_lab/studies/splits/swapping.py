@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias, TypeGuard
 from rapidfuzz import fuzz
 from scipy.cluster.hierarchy import DisjointSet
 
-from mlc_lab.grammar.examples import Example, Words
+from mlc_lab.core.examples import Example, Words
 
 _LONGEST_SPAN = 5
 _SUBSTITUTIONS_IN_A_PAIR = 2

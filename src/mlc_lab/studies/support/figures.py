@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from mlc_lab.plots.palette import COLOURS
+from mlc_lab.report.plots.palette import COLOURS
 from mlc_lab.studies.study import Mean
 from mlc_lab.studies.support.views import Views
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import naming
-from mlc_lab.evidence.tables import Row, as_csv, read_csv
+from mlc_lab.evaluation.tables import Row, as_csv, read_csv
 from mlc_lab.models.devices import choose_device
 from mlc_lab.report.images import image_files
 from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Request, Study

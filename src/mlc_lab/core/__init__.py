@@ -1,0 +1,1 @@
+"""The types that join the stages: pairs, episodes, parses, conditions and learners."""

@@ -1,0 +1,65 @@
+"""Parse trees, and what they measure."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from mlc_lab.core.examples import Span, Words
+
+if TYPE_CHECKING:
+    from mlc_lab.tasks.colours.grammar.rules import Rule
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """One application of a rule, with a child for each of its variables."""
+
+    rule: "Rule"
+    children: tuple["Node", ...]
+    input_span: Span
+    output_spans: tuple[Span, ...]
+    """Where its output stands in the whole: several times if copied, nowhere if dropped."""
+
+    def walk(self) -> Iterator["Node"]:
+        """This node and all below it, parents first, from left to right."""
+        waiting = [self]
+        while waiting:
+            node = waiting.pop()
+            yield node
+            waiting += reversed(node.children)
+
+
+class Measures(NamedTuple):
+    """A copied argument counts once, and so does a dropped one."""
+
+    func_count: int
+    concat_count: int
+    distinct_func_count: int
+    distinct_unary_count: int
+    distinct_binary_count: int
+    nesting: int
+
+
+def measure(tree: Node) -> Measures:
+    rules = [node.rule for node in tree.walk()]
+    operators = [rule for rule in rules if rule.is_operator]
+    arities = [len(rule.variables) for rule in set(operators)]
+    return Measures(
+        func_count=len(operators),
+        concat_count=sum(rule.is_concatenation for rule in rules),
+        distinct_func_count=len(arities),
+        distinct_unary_count=arities.count(1),
+        distinct_binary_count=arities.count(2),
+        nesting=_nesting(tree),
+    )
+
+
+def _nesting(node: Node) -> int:
+    return node.rule.is_operator + max(map(_nesting, node.children), default=0)
+
+
+def constituent_score(answer: Words, target: Words, tree: Node) -> float:
+    """The share of the parse's nodes whose output stands in every place where it should."""
+    parts = [node for node in tree.walk() if node.output_spans][1:]
+    placed = (all(answer[a:b] == target[a:b] for a, b in node.output_spans) for node in parts)
+    return ((answer == target) + sum(placed)) / (1 + len(parts))

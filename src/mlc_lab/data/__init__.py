@@ -1,1 +1,0 @@
-"""Episodes: their type, their files and their samplers."""

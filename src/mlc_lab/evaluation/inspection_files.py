@@ -1,0 +1,73 @@
+"""Reading what `mlc-inspect` adds to a result folder, which needs no torch."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.provenance import check_format_version
+from mlc_lab.base.text import read_text
+from mlc_lab.evaluation.kinds import Kind
+from mlc_lab.evaluation.results import Result
+from mlc_lab.evaluation.saved_tables import read_unedited
+from mlc_lab.evaluation.tables import Row
+
+FORMAT_VERSION = 1
+INDEX, FINDINGS, ANSWERS = "analyses.json", "findings.csv", "attribute_answers.csv"
+
+SHOWN, ALSO_UNTRAINED, NOT_SHOWN = "shown", "untrained too", "not shown"
+
+
+def is_inspection(result: Result) -> bool:
+    return Kind.of(result.run) is Kind.INSPECTION
+
+
+def read_index(folder: Path) -> dict[str, Any]:
+    path = folder / INDEX
+    try:
+        index: dict[str, Any] = json.loads(read_text(path))
+        check_format_version(index["format_version"], FORMAT_VERSION, path)
+        keys = {"model", "condition", "analysis", "key", "notes"}
+        if isinstance(index["sha256"], dict) and all(keys <= set(p) for p in index["pieces"]):
+            return index
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise UserError(f"{path} is damaged. Run its command again with --overwrite.")
+
+
+def table_of(result: Result, name: str) -> list[Row]:
+    """Empty if no learner had anything to put in it."""
+    if INDEX not in result.run.get("more_files", ()):
+        return []
+    hashes = read_index(result.path)["sha256"]
+    return list(read_unedited(result.path / name, hashes[name])) if name in hashes else []
+
+
+def with_signed_leads(row: Row) -> dict[str, object]:
+    """For writing a row again: as text, a negative number would be escaped like a formula."""
+    return {key: float(cell) if cell and "_lead" in key else cell for key, cell in row.items()}
+
+
+def notes_of(result: Result) -> list[tuple[str, str]]:
+    """Each model's notes, once. One that holds for only some conditions names them."""
+    conditions: dict[tuple[str, str], dict[str, None]] = {}
+    is_analysed = INDEX in result.run.get("more_files", ())
+    for piece in read_index(result.path)["pieces"] if is_analysed else ():
+        for note in piece["notes"]:
+            conditions.setdefault((piece["model"], note), {})[piece["condition"]] = None
+    return [
+        (model, note if len(own) == len(result.run["settings"]) else f"on {', '.join(own)}, {note}")
+        for (model, note), own in conditions.items()
+    ]
+
+
+def verdict(finding: Row) -> str:
+    """Whether the whole interval of its lead is above 0, over the control and over no training.
+
+    >>> verdict({"control_lead_low": "0.2", "untrained_lead_low": "-0.1"})
+    'untrained too'
+    """
+    over_control, over_untrained = finding["control_lead_low"], finding["untrained_lead_low"]
+    if not over_control or float(over_control) <= 0:
+        return NOT_SHOWN
+    return ALSO_UNTRAINED if over_untrained and float(over_untrained) <= 0 else SHOWN

@@ -1,0 +1,118 @@
+"""Reading a result folder."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.provenance import check_format_version
+from mlc_lab.base.text import read_text, stored
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.learner import OK
+from mlc_lab.evaluation.identity import (
+    COMPUTED_BY,
+    EPISODE_WARNINGS,
+    describe_code,
+    seed_warnings,
+)
+from mlc_lab.evaluation.saved_tables import read_plausible, read_unedited
+from mlc_lab.evaluation.summaries import Summary
+from mlc_lab.evaluation.tables import Row
+from mlc_lab.tasks.files.episode_lines import read_lines
+
+FORMAT_VERSION = 1
+EPISODES, PREDICTIONS, SUMMARY, RUN = FILES = (
+    "episodes.jsonl",
+    "predictions.csv",
+    "summary.csv",
+    "run.json",
+)
+PROGRESS = ".progress"
+STUDY_RECORD, STUDY_RUNS, STUDY_RESULT = "study.json", "runs", "result"
+"""A study's folder has a result folder in that of each run."""
+
+
+class Result:
+    """A result folder. `pandas.DataFrame` takes its `summaries` and any `table` as they are."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.run = read_run(self.path)
+
+    def __repr__(self) -> str:
+        return f"Result({str(self.path)!r})"
+
+    @cached_property
+    def summaries(self) -> list[Summary]:
+        try:
+            return list(map(Summary.from_row, self.table(SUMMARY)))
+        except (ValueError, KeyError):
+            raise UserError(f"{self.path / SUMMARY} is damaged. Run its command again.") from None
+
+    def table(self, name: str = PREDICTIONS) -> list[Row]:
+        """The rows of one of its CSV files, with every cell as text."""
+        rows = (
+            read_predictions(self.path) if name == PREDICTIONS else read_plausible(self.path / name)
+        )
+        return list(rows)
+
+    def finished_rows(self) -> list[Row]:
+        """The predictions of the models that answered everything."""
+        return [row for row in self.table() if row["model"] not in self.run.get("incomplete", ())]
+
+    def episodes(self) -> dict[str, list[Episode]]:
+        """By condition."""
+        episodes: dict[str, list[Episode]] = {}
+        for condition, episode in read_lines(stored(self.path / EPISODES)):
+            episodes.setdefault(condition, []).append(episode)
+        return episodes
+
+    def caveats(self) -> dict[str, list[str]]:
+        """For each model, what its accuracy alone does not say."""
+        caveats: dict[str, list[str]] = {}
+        for name, record in self.run["models"].items():
+            caveats[name] = [*record.get(EPISODE_WARNINGS, ()), *record.get("caveats", ())]
+            if code := record.get(COMPUTED_BY):
+                caveats[name].append(f"its answers are from other code ({describe_code(code)})")
+        caveats |= {model: [said] for model, said in seed_warnings(self.run["models"]).items()}
+        statuses = Counter((row["model"], row["status"]) for row in read_predictions(self.path))
+        totals = Counter[str]()
+        for (model, _), count in statuses.items():
+            totals[model] += count
+        for (model, status), count in statuses.items():
+            if status != OK:
+                share = count / totals[model]
+                caveats[model].append(
+                    f"the status of {count} of its answers ({share:.1%}) is {status}"
+                )
+        return caveats
+
+
+def read_predictions(folder: Path) -> Iterator[Row]:
+    # From the folder and not from a `Result`, which a later run may have outdated.
+    return read_unedited(folder / PREDICTIONS, read_run(folder).get("predictions_sha256"))
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    path = folder / RUN
+    if not path.exists() and (folder / PROGRESS).exists():
+        raise UserError(f"{folder} holds an unfinished run. Run its command again.")
+    if not path.exists():
+        raise UserError(
+            f"{folder} is no result folder, as it has no {RUN}. Name the --out-dir of an "
+            "evaluation."
+        )
+    try:
+        run: dict[str, Any] = json.loads(read_text(path))
+        check_format_version(run["format_version"], FORMAT_VERSION, path)
+        if run.keys() >= {"experiment", "seed", "settings", "models", "versions"}:
+            return run
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise UserError(
+        f"{path} is damaged, or mlc-lab did not write it. Run its command again with --overwrite, "
+        "or choose another folder."
+    )

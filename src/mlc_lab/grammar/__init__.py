@@ -1,1 +1,0 @@
-"""Rules, grammars and parse trees."""

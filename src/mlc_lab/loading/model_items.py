@@ -1,0 +1,248 @@
+"""Items of `--models`, and learners in memory, as specs."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import chdir
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from mlc_lab.base import paths
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.provenance import file_hash
+from mlc_lab.base.user_code import fingerprint, import_class, names_a_class, running
+from mlc_lab.core.learner import Learner
+from mlc_lab.evaluation import given_answers
+from mlc_lab.evaluation.model_spec import CONTROLS, ModelSpec, control, is_shortcut
+from mlc_lab.learners.language.settings import LOCAL, SERVED, LanguageOptions
+from mlc_lab.loading.language_models import language_settings, load_language_model, template_of
+from mlc_lab.loading.model import Model
+from mlc_lab.loading.registered import Registered, Registry, locate_checkpoint, registered_models
+from mlc_lab.tasks.colours.family import COLOURS
+from mlc_lab.tasks.family import Family
+
+Models: TypeAlias = Sequence[str | Learner] | Mapping[str, str | Learner]
+"""Items as `--models` takes them, or learners; a mapping gives them labels."""
+
+
+class Pending(NamedTuple):
+    """A model as far as it is known without torch, which takes seconds to import."""
+
+    load: Callable[[], ModelSpec]
+    identity: Mapping[str, Any]
+    """All of it, or a part."""
+    is_checkpoint: bool = False
+
+    @staticmethod
+    def of(spec: ModelSpec) -> "Pending":
+        return Pending(lambda: spec, spec.identity, "checkpoint" in spec.details)
+
+
+def load_specs(
+    models: Models,
+    *,
+    device: str,
+    batch_size: int,
+    architecture: str | None = None,
+    language: LanguageOptions | None = None,
+    family: Family = COLOURS,
+) -> list[ModelSpec]:
+    found = find_models(
+        models,
+        device=device,
+        batch_size=batch_size,
+        architecture=architecture,
+        language=language,
+        family=family,
+    )
+    return load_pending(found, device)
+
+
+def find_models(
+    models: Models,
+    *,
+    device: str,
+    batch_size: int,
+    architecture: str | None = None,
+    language: LanguageOptions | None = None,
+    out_dir: Path = Path(),
+    seed: int = 0,
+    family: Family = COLOURS,
+) -> dict[str, Pending]:
+    """By label. Every mistake in an item is found before any network is loaded."""
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+        raise UserError(f"There is no device {device!r}. Use auto, cpu, cuda, cuda:N or mps.")
+    language, registry = language or LanguageOptions(), registered_models()
+    found: dict[str, Pending] = {}
+    for label, target in labelled(models, registry).items():
+        if isinstance(target, type):
+            raise UserError(f"{target.__name__} is a class. Give a learner: {target.__name__}().")
+        if isinstance(target, Model):
+            found[label] = Pending.of(replace(target.spec, label=label))
+        elif not isinstance(target, str):
+            identity = {"object": type(target).__name__}
+            spec = ModelSpec(label, _checked(target), identity, can_change_unseen=True)
+            found[label] = Pending.of(spec)
+        elif target in CONTROLS or (is_shortcut(target) and not Path(target).exists()):
+            found[label] = Pending.of(control(target, label, family))
+        elif target.startswith(given_answers.PREFIX):
+            found[label] = Pending.of(_load_answers(label, target))
+        elif settings := language_settings(target, language, registry):
+            template_of(settings)
+            load = partial(
+                load_language_model,
+                *(label, settings, language),
+                out_dir=out_dir,
+                device=device,
+                batch_size=batch_size,
+                seed=seed,
+            )
+            found[label] = Pending(load, {})
+        elif names_a_class(target):
+            found[label] = Pending.of(_load_class(label, target))
+        else:
+            path, registered = locate_checkpoint(target, registry)
+            known: dict[str, Any] = {"sha256": file_hash(path)}
+            if isinstance(entry := registry.get(target), Registered) and entry.answer_with:
+                known["answer_with"] = entry.answer_with
+            kind = registered or architecture
+            load = partial(load_network, label, path, known, device, batch_size, kind)
+            found[label] = Pending(load, known, is_checkpoint=True)
+    return found
+
+
+def load_pending(found: Mapping[str, Pending], device: str) -> list[ModelSpec]:
+    if device not in ("auto", "cpu"):
+        from mlc_lab.models.devices import choose_device
+
+        choose_device(device)
+    return [model.load() for model in found.values()]
+
+
+def labelled(models: Models, registry: Registry) -> dict[str, str | Learner]:
+    targets: dict[str, str | Learner] = {}
+    for label, target in _with_labels(models, registry):
+        if label in targets:
+            raise UserError(
+                f"Two models are called {label!r}. Name them apart, as in mine={target}."
+            )
+        if not label.isprintable() or not label.strip():
+            raise UserError(f"{label!r} cannot be a label. Give printable characters.")
+        targets[label] = target
+    if not targets:
+        raise UserError("No model is given. Name one or more.")
+    return targets
+
+
+def _with_labels(models: Models, registry: Registry) -> list[tuple[str, str | Learner]]:
+    def as_item(model: str | Learner) -> str | Learner:
+        return str(model) if isinstance(model, Path) else model
+
+    if isinstance(models, Mapping):
+        return [(str(label), as_item(model)) for label, model in models.items()]
+    items = list(map(as_item, models if isinstance(models, list | tuple) else [models]))
+    texts = [item for item in items if isinstance(item, str)]
+    return [
+        _label_and_target(item, texts, registry)
+        if isinstance(item, str)
+        else (item.spec.label if isinstance(item, Model) else type(item).__name__, item)
+        for item in items
+    ]
+
+
+def _label_and_target(item: str, items: Sequence[str], registry: Registry) -> tuple[str, str]:
+    label, equals, target = item.partition("=")
+    # Folders of hyperparameter sweeps have names like lr=0.01.
+    if equals and not Path(item).exists():
+        if not label or not target:
+            raise UserError(f"{item!r} needs both a label and a model, as in mine=net.pt.")
+        return label, target
+    names = {*registry, *CONTROLS}
+    if item in names:
+        return item, item
+    stem = _stem(item)
+    is_taken = stem in names or sum(_stem(other) == stem for other in items) > 1
+    return paths.portable(item) if is_taken else stem, item
+
+
+def _stem(item: str) -> str:
+    item = item.removeprefix(given_answers.PREFIX)
+    if item.startswith((LOCAL, SERVED)):
+        kind, _, name = item.partition(":")
+        return f"{kind}:{paths.portable(name)}" if Path(name).is_absolute() else item
+    return item.rpartition(":")[2] if names_a_class(item) else Path(item).stem
+
+
+def _load_answers(label: str, item: str) -> ModelSpec:
+    path = Path(item.removeprefix(given_answers.PREFIX)).expanduser()
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. Give answers:FILE a table of answers.")
+    identity = {"answers": True, "files_sha256": file_hash(path)}
+    details = {"source": paths.portable(path), "caveats": ["its answers were made elsewhere"]}
+    return ModelSpec(label, given_answers.GivenAnswers(path), identity, details)
+
+
+def _load_class(label: str, reference: str) -> ModelSpec:
+    kind = import_class(reference)
+    _checked(kind)
+    try:
+        with running(kind):
+            learner = kind()
+    except (Exception, SystemExit) as error:
+        raise UserError(
+            f"{kind.__name__}() failed with {type(error).__name__}: {error}. "
+            "A learner's class must work without arguments."
+        ) from error
+    sources, files = fingerprint(kind, learner)
+    identity = {"class": reference.rpartition(":")[2], "sha256": sources.sha256, **files}
+    details = {"source": paths.portable(reference), "libraries": sources.libraries}
+    return ModelSpec(label, learner, identity, details)
+
+
+def _checked(learner: Any) -> Any:
+    if not callable(getattr(learner, "answer", None)):
+        name = getattr(learner, "__name__", type(learner).__name__)
+        raise UserError(
+            f"{name} has no method answer(self, support, queries), so it is no learner. Add one. "
+            "For a network that mlc-train made, name its checkpoint."
+        )
+    return learner
+
+
+def load_network(
+    label: str,
+    path: Path,
+    known: Mapping[str, Any],
+    device: str,
+    batch_size: int,
+    architecture: str | None,
+) -> ModelSpec:
+    from mlc_lab.models.checkpoints import build_network, read_checkpoint
+    from mlc_lab.models.devices import choose_device
+    from mlc_lab.models.learner import NetworkLearner
+    from mlc_lab.models.registry import BUILT_IN
+
+    chosen_device = choose_device(device)
+    checkpoint = read_checkpoint(path)
+    if file_hash(path) != known["sha256"]:
+        raise UserError(f"{path} was written again just now. Score a copy, or wait for its run.")
+    changes = known.get("answer_with", {})
+    checkpoint = replace(checkpoint, model_config={**checkpoint.model_config, **changes})
+    with chdir(Path.cwd()):  # A user's architecture may go elsewhere.
+        network = build_network(checkpoint, path, architecture)
+    identity = dict(known)
+    details: dict[str, Any] = {
+        "checkpoint": paths.portable(path),
+        "architecture": checkpoint.architecture,
+        "model_config": dict(checkpoint.model_config),
+        "training": dict(checkpoint.training),
+        "caveats": checkpoint.caveats(),
+        "device": chosen_device.type,
+    }
+    if checkpoint.architecture not in BUILT_IN:
+        sources, files = fingerprint(type(network), network)
+        identity |= {"architecture_sha256": sources.sha256, **files}
+        details["libraries"] = sources.libraries
+    learner = NetworkLearner(network.to(chosen_device), batch_size)
+    return ModelSpec(label, learner, identity, details, checkpoint.vocabulary)

@@ -1,1 +1,0 @@
-"""Drawings on axes. Nothing here computes a result or saves a file."""

@@ -1,0 +1,1 @@
+"""Drawing on given axes. Nothing here computes or saves."""

@@ -1,0 +1,1 @@
+"""Probes and sweeps, from what users write to episodes."""

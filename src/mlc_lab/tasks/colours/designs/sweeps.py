@@ -1,0 +1,129 @@
+"""Sweeps, as users write them, and the conditions that their cells become."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import Field
+
+from mlc_lab.base.errors import UserError, naming, suggest
+from mlc_lab.base.settings import validate
+from mlc_lab.core.conditions import Condition, check_name, check_sweep_name
+from mlc_lab.tasks.colours.datasets_grammar import EPISODE_WIDE, Parameters
+from mlc_lab.tasks.colours.designs.design import Design, design_of
+from mlc_lab.tasks.colours.designs.option_merging import Options, last_given, merge, resolve
+
+_log = logging.getLogger(__name__)
+
+
+class Cell(Options):
+    value: Any
+    entries: list[Any] = Field(default=[])
+    expect: Literal["holds", "fails"] | None = None
+
+
+class Sweep(Options):
+    cells: list[dict[str, Any]] = Field(min_length=1)
+    about: str = ""
+    """What the cells' values are, for the figure's axis."""
+    training_range: tuple[float, float] | None = None
+    max_len: int | None = Field(default=None, ge=1)
+    """The last value to run unless --max-len says otherwise."""
+
+
+def read_sweep(definitions: Mapping[str, object], name: str) -> Sweep:
+    if name not in definitions:
+        raise UserError(f"There is no sweep {name!r}. {suggest(name, definitions)}")
+    check_sweep_name(name)
+    return validate(Sweep, definitions[name], f"The sweep {name!r}")
+
+
+def sweep_conditions(
+    name: str, sweep: Sweep, overrides: Sequence[Options] = (), max_len: int | None = None
+) -> list[Condition]:
+    with naming(f"The sweep {name!r}"):
+        cells = _up_to(_read_cells(sweep), sweep, max_len)
+        _check_cells_keep_their_values(cells, overrides)
+    designs = []
+    for cell in cells:
+        with naming(f"The sweep {name!r}, cell {cell.value}"):
+            designs.append(resolve(cell.entries, [sweep, cell, *overrides]))
+    shared = _what_cells_share(designs, usual_size=_usual_support_size(sweep))
+    return [
+        Condition(
+            name,
+            str(cell.value),
+            replace(design, is_paired=True, **shared),
+            last_given([sweep, cell, *overrides], "decoder_cap"),
+            cell.expect,
+        )
+        for cell, design in zip(cells, designs, strict=True)
+    ]
+
+
+def cells_for_training(
+    sweep: Sweep, name: str, overrides: Sequence[Options], *, every: bool
+) -> dict[str, Design]:
+    """A curve needs one population of grammars in all its cells; training has no use for that."""
+    sweep = sweep.model_copy(update={"max_len": None}) if every else sweep
+    cells = sweep_conditions(name, sweep, overrides)
+    return {cell.label: replace(design_of(cell), peers=(), nested_around=None) for cell in cells}
+
+
+def _read_cells(sweep: Sweep) -> list[Cell]:
+    cells = [validate(Cell, cell, f"cell number {n}") for n, cell in enumerate(sweep.cells, 1)]
+    for cell in cells:
+        if type(cell.value) not in (int, float, str):
+            raise UserError(f"A cell's value is {cell.value!r}. Give a number or a short text.")
+        check_name(str(cell.value))
+    for label, count in Counter(str(cell.value) for cell in cells).items():
+        if count > 1:
+            raise UserError(f"{count} cells have the value {label}. Give each its own.")
+    return cells
+
+
+def _up_to(cells: Sequence[Cell], sweep: Sweep, max_len: int | None) -> Sequence[Cell]:
+    if sweep.max_len is None:
+        if max_len is not None:
+            _log.warning("This sweep has no max_len, so --max-len does not change it.")
+        return cells
+    values = [cell.value for cell in cells]
+    if any(isinstance(value, str) for value in values):
+        raise UserError("max_len needs cells whose values are numbers. Drop it.")
+    last = max_len or sweep.max_len
+    if not min(values) <= last <= max(values):
+        raise UserError(f"--max-len is {last}. Give {min(values)} to {max(values)}.")
+    return [cell for cell in cells if cell.value <= last]
+
+
+def _check_cells_keep_their_values(cells: Sequence[Cell], overrides: Sequence[Options]) -> None:
+    for side, given in merge(overrides).items():
+        own = [merge([cell])[side] for cell in cells]
+        for key in given:
+            if any(values.get(key) != own[0].get(key) for values in own):
+                raise UserError(
+                    f"Its cells vary {key}, so setting that for all would mislabel them. "
+                    "Drop it, or write a sweep of your own."
+                )
+
+
+def _usual_support_size(sweep: Sweep) -> int:
+    size = {**sweep.params, **sweep.support, **sweep.query}.get("nsupport")
+    return size if isinstance(size, int) else Parameters().nsupport
+
+
+def _what_cells_share(designs: Sequence[Design], usual_size: int) -> dict[str, Any]:
+    def differing(sides: Sequence[Parameters]) -> set[str]:
+        return {key for key in Parameters.model_fields if len({getattr(s, key) for s in sides}) > 1}
+
+    if any(design.planting for design in designs):
+        return {}
+    in_support = differing([design.support for design in designs]) - {"nquery", "min_nquery"}
+    in_query = differing([design.query for design in designs])
+    if in_support == in_query == {"nsupport"}:
+        return {"nested_around": usual_size}
+    if not in_support and in_query.difference(EPISODE_WIDE):
+        return {"peers": tuple(design.query for design in designs)}
+    return {}

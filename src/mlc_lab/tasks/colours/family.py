@@ -1,0 +1,200 @@
+"""The colour grammar as a task: the way by which evaluation and training reach it."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import repeat
+from random import Random
+from statistics import fmean
+from types import MappingProxyType
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.randomness import stream
+from mlc_lab.core import conditions as core
+from mlc_lab.core.conditions import MAX_DECODER_CAP, Condition, Sample
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.examples import Words
+from mlc_lab.core.learner import Answer
+from mlc_lab.core.sources import Longest, Source
+from mlc_lab.core.trees import Measures, Node, constituent_score, measure
+from mlc_lab.core.vocabulary import Vocabulary
+from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
+from mlc_lab.tasks.colours.designs.built_in import built_in_probes, built_in_sweeps
+from mlc_lab.tasks.colours.designs.design import Design, design_of
+from mlc_lab.tasks.colours.designs.drawing import Drawing
+from mlc_lab.tasks.colours.designs.option_merging import Options, resolve
+from mlc_lab.tasks.colours.designs.probes import probe_conditions, read_probes
+from mlc_lab.tasks.colours.designs.sampling import (
+    ConditionSampler,
+    Sampling,
+)
+from mlc_lab.tasks.colours.designs.sweeps import read_sweep, sweep_conditions
+from mlc_lab.tasks.colours.errors import error_type
+from mlc_lab.tasks.colours.grammar.families import form_of
+from mlc_lab.tasks.colours.grammar.grammars import Interpreter, NoParseError, TooLongError
+from mlc_lab.tasks.colours.ideal import Ideal, IdealOpen, Oracle, determined
+from mlc_lab.tasks.family import Cells, Definition, Family
+
+_TRIED_FOR_A_CAP = 20
+
+
+class Colours(Family):
+    """It also judges episodes from files, and finds nothing to say of those without a grammar."""
+
+    name = "colours"
+    record = MappingProxyType({})
+    controls = MappingProxyType({"oracle": Oracle, "ideal": Ideal, "ideal_open": IdealOpen})
+    usual_controls = ("ideal_open", "word_by_word", "nearest")
+
+    def __reduce__(self) -> str:
+        return "COLOURS"
+
+    @property
+    def probe_names(self) -> list[str]:
+        return list(read_probes(built_in_probes()))
+
+    @property
+    def sweep_names(self) -> list[str]:
+        return list(built_in_sweeps())
+
+    def ordinary(self, overrides: Sequence[Options] = ()) -> Design:
+        return resolve([], overrides)
+
+    def probe_conditions(
+        self, probes: Sequence[str | Definition], overrides: Sequence[Options] = ()
+    ) -> list[Condition]:
+        built_in = read_probes(built_in_probes())
+        own = read_probes([probe for probe in probes if not isinstance(probe, str)])
+        names = [probe if isinstance(probe, str) else probe["name"] for probe in probes]
+        for name, probe in own.items():
+            if built_in.get(name, probe) != probe:
+                raise UserError(f"2 probes are named {name!r}. Give each its own name.")
+        return probe_conditions(built_in | own, names, overrides)
+
+    def sweep_cells(
+        self,
+        name: str,
+        overrides: Sequence[Options] = (),
+        definition: Definition | None = None,
+        max_len: int | None = None,
+    ) -> Cells:
+        sweep = read_sweep(built_in_sweeps() if definition is None else {name: definition}, name)
+        axis = sweep.model_dump(mode="json", include={"about", "training_range"})
+        return Cells(sweep_conditions(name, sweep, overrides, max_len), axis)
+
+    def draw(
+        self,
+        conditions: Sequence[Condition],
+        episodes: int,
+        seed: int,
+        drawing: Drawing,
+        vocabulary: Vocabulary,
+    ) -> dict[Condition, Sample]:
+        return drawing.sample(conditions, episodes, seed, vocabulary)
+
+    def source(self, name: str, design: core.Design, split: str, sampling: Sampling) -> Source:
+        assert isinstance(design, Design)
+        return Sampled(name, design, split, sampling)
+
+    def vocabulary_for(self, designs: Iterable[core.Design]) -> Vocabulary:
+        return DEFAULT_VOCABULARY
+
+    def determined(self, episode: Episode) -> list[bool | None]:
+        return determined(episode)
+
+    def analyse(self, episode: Episode, answers: Sequence[Answer]) -> list[dict[str, object]]:
+        grammar, rows = episode.grammar, []
+        interpreter = Interpreter(grammar) if grammar else None
+        for query, answer in zip(episode.queries, answers, strict=True):
+            tree = _parse(interpreter, query.input)
+            row: dict[str, object] = measure(tree)._asdict() if tree else {}
+            # A target that is a person's answer may not be what the parse gives.
+            tree = tree if grammar and grammar.gives([query]) else None
+            if tree:
+                row["constituent_score"] = constituent_score(answer.as_compared, query.output, tree)
+            if not answer.is_right(query.output):
+                row["error_type"] = error_type(answer, query.output, query.input, grammar, tree)
+            rows.append(row)
+        return rows
+
+
+COLOURS = Colours()
+
+
+def _parse(interpreter: Interpreter | None, words: Words) -> Node | None:
+    with suppress(NoParseError, TooLongError):
+        return interpreter.parse(words) if interpreter else None
+    return None
+
+
+class Sampled:
+    """New episodes of one design. No probe or sweep, whatever its seed, shares their streams."""
+
+    def __init__(self, name: str, design: Design, split: str, sampling: Sampling) -> None:
+        self._name, self._split = name, split
+        self._sampler = ConditionSampler(
+            Condition("mixture", name, design), sampling, f"The mixture's item {name!r}"
+        )
+        limits = design.query
+        is_default = replace(design, prior=None) == resolve([], [])
+        longest = Longest(limits.input_lengths[-1], limits.output_lengths[-1])
+        self.longest = longest if is_default else None
+        self.has_designed = not is_default
+        # With a first episode's small budget, so that the impossible fails now, and soon.
+        self._sampler.draw_from(repeat(stream(0, "trial")), is_first=True)
+
+    def at(self, seed: int, position: int) -> Episode:
+        episode = self.anywhere(stream(seed, "mixture", self._split, self._name, position))
+        return replace(episode, id=f"{self._split}_{position + 1}")
+
+    def anywhere(self, rng: Random) -> Episode:
+        episode = self._sampler.draw_from(repeat(rng), is_first=False).episode
+        return replace(episode, designed=self.has_designed)
+
+
+def check_can_be_drawn(
+    conditions: Sequence[Condition], episodes: int, sampling: Sampling, *, knows_names: bool
+) -> None:
+    """The mistakes that show without torch and the training grammars, which take seconds each."""
+    for condition in conditions:
+        cap, possible = condition.decoder_cap, design_of(condition).longest_output
+        if knows_names:
+            ConditionSampler(condition, Sampling(vocabulary=sampling.vocabulary))
+        if cap is not None and not possible <= cap <= MAX_DECODER_CAP:
+            _check_cap(condition, episodes, sampling)
+
+
+def _check_cap(condition: Condition, episodes: int, sampling: Sampling) -> None:
+    """On the episodes as they are with nothing left out, which are nearly all the real ones."""
+    drawn: list[Episode] = []
+    # A checkpoint's own names may allow what these do not, and the real sampling then tells.
+    with suppress(UserError):
+        sampler = ConditionSampler(condition, sampling)
+        drawn = [sampler.draw(index).episode for index in range(min(episodes, _TRIED_FOR_A_CAP))]
+    if drawn:
+        condition.cap_for(drawn)
+
+
+def what_came_out(label: str, sample: Sample) -> dict[str, object]:
+    """Means over queries and over rules, so that a reader sees what else moved."""
+    grammars = [(e, e.grammar) for e in sample.episodes if e.grammar]
+    queries = [(q, measure(g.parse(q.input))) for e, g in grammars for q in e.queries]
+    rules = [rule for _, grammar in grammars for rule in grammar.operators]
+    kinds = Counter(letter for rule in rules for letter in form_of(rule))
+    means = {
+        "support_pairs": [len(episode.support) for episode in sample.episodes],
+        "input_length": [len(query.input) for query, _ in queries],
+        "output_length": [len(query.output) for query, _ in queries],
+        **{name: [getattr(m, name) for _, m in queries] for name in Measures._fields},
+        "share_unary_rules": [len(rule.variables) == 1 for rule in rules],
+        "share_span_arguments": [True] * kinds["x"] + [False] * kinds["u"],
+        "slots_per_rule": [len(rule.slots) for rule in rules],
+    }
+    return {
+        "condition": label,
+        "episodes": len(sample.episodes),
+        "queries": len(queries),
+        "share_redrawn": sample.record["share_redrawn"],
+        **{name: round(fmean(values), 3) if values else None for name, values in means.items()},
+    }

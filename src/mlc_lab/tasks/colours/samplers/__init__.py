@@ -1,0 +1,1 @@
+"""Drawing grammars and their pairs under constraints."""

@@ -1,0 +1,122 @@
+"""What a split of a dataset is made of, and how much of one split another has seen."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.examples import Words
+from mlc_lab.core.trees import Measures, Node, measure
+from mlc_lab.tasks.colours.grammar.families import is_searchable
+from mlc_lab.tasks.colours.grammar.grammars import Grammar, NoParseError, TooLongError, shape
+
+GRAMMAR_KEYS: Mapping[str, Callable[[Grammar], Hashable]] = {
+    "exact": Grammar.exact_key,
+    "structure_ordered": Grammar.structure_key,
+    "structure_unordered": lambda grammar: grammar.structure_key(ordered=False),
+}
+PARSE_SHAPE, RULE_SHAPE = "query_parse_shape", "rule_shape"
+
+
+@dataclass
+class Census:
+    """Counts over a split. With `sought`, only those grammars and parse shapes are remembered."""
+
+    sought: "Census | None" = None
+    episodes: int = 0
+    features: dict[str, Counter[int | str]] = field(default_factory=lambda: defaultdict(Counter))
+    keys: dict[str, Counter[Hashable]] = field(default_factory=lambda: defaultdict(Counter))
+
+    @staticmethod
+    def of(episodes: Iterable[Episode], sought: "Census | None" = None) -> "Census":
+        census = Census(sought)
+        for episode in episodes:
+            census._add(episode)
+        return census
+
+    def _add(self, episode: Episode) -> None:
+        self.episodes += 1
+        pairs, features = episode.support + episode.queries, self.features
+        features["input_length"].update([len(pair.input) for pair in pairs])
+        features["output_length"].update([len(pair.output) for pair in pairs])
+        if (grammar := episode.grammar) is None:
+            return
+        features[RULE_SHAPE].update(map(shape, grammar.operators))
+        for name, key in GRAMMAR_KEYS.items():
+            self._remember(name, [key(grammar)])
+        parses = list(filter(None, parse_shapes(grammar, (pair.input for pair in pairs))))
+        for name, values in zip(
+            Measures._fields, zip(*(m for _, m in parses), strict=True), strict=False
+        ):
+            features[name].update(values)
+        if self.sought is None:
+            parses = list(filter(None, parse_shapes(grammar, episode.task.queries)))
+        self._remember(PARSE_SHAPE, [parse_shape for parse_shape, _ in parses])
+
+    def _remember(self, name: str, keys: Iterable[Hashable]) -> None:
+        sought = self.sought.keys[name] if self.sought else None
+        self.keys[name].update([key for key in keys if sought is None or key in sought])
+
+    def overlap(self, validation: "Census") -> list[dict[str, object]]:
+        """How many of validation's grammars, and of its queries' parse shapes, this split has."""
+        rows: list[dict[str, object]] = []
+        for name in (*GRAMMAR_KEYS, PARSE_SHAPE):
+            counts = validation.keys[name]
+            seen = sum(count for key, count in counts.items() if key in self.keys[name])
+            share = seen / counts.total() if counts else None
+            rows.append({"by": name, "seen": seen, "of": counts.total(), "share": share})
+        return rows
+
+    def rows(self) -> Iterator[dict[str, object]]:
+        for feature, counts in self.features.items():
+            total = counts.total()
+            order = counts.most_common() if feature == RULE_SHAPE else sorted(counts.items())
+            for value, count in order:
+                yield {"feature": feature, "value": value, "count": count, "share": count / total}
+
+    def distances(self, other: "Census") -> dict[str, float]:
+        """Total variation: the share of one split that would have to change to give the other."""
+        distances = {}
+        for feature, ours in self.features.items():
+            if ours and (theirs := other.features.get(feature)):
+                n, m = ours.total(), theirs.total()
+                gaps = sorted(abs(ours[v] / n - theirs[v] / m) for v in ours.keys() | theirs.keys())
+                distances[feature] = sum(gaps) / 2
+        return distances
+
+
+def parse_shapes(
+    grammar: Grammar, inputs: Iterable[Words]
+) -> Iterator[tuple[str, Measures] | None]:
+    """Each input's parse without names, as its rules' shapes in prefix order, and its measures."""
+    shapes = [shape(rule) for rule in grammar.rules]
+    names = {
+        word: f"w{i}" for i, word in enumerate(w for rule in grammar.rules for w in rule.words)
+    }
+    if is_searchable(grammar):
+        # Primitives of one shape parse alike, so inputs that differ only in them share the work.
+        first = {shape(rule): names[rule.pattern[0]] for rule in reversed(grammar.primitives)}
+        same = {rule.pattern[0]: first[shape(rule)] for rule in grammar.primitives}
+    else:
+        same = {}
+    left_sides = tuple(
+        " ".join(map(names.get, rule.pattern, rule.pattern)) for rule in grammar.rules
+    )
+    names |= same
+    for words in inputs:
+        found = _rules_in_parse(left_sides, tuple([names.get(word, "?") for word in words]))
+        yield found and (" | ".join([shapes[index] for index in found[0]]), found[1])
+
+
+@lru_cache(maxsize=2**18)
+def _rules_in_parse(
+    left_sides: tuple[str, ...], words: Words
+) -> tuple[tuple[int, ...], Measures] | None:
+    """A parse depends on the left sides alone, and a dataset has few different ones."""
+    grammar = Grammar.from_rules(f"{left} -> c" for left in left_sides)
+    try:
+        tree: Node = grammar.parse(words)
+    except (NoParseError, TooLongError):
+        return None
+    return tuple(grammar.rules.index(node.rule) for node in tree.walk()), measure(tree)

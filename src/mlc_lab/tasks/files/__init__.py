@@ -1,0 +1,1 @@
+"""Episodes and datasets on disk."""

@@ -1,0 +1,1 @@
+"""Weighted mixes of conditions and datasets, to train on."""

@@ -1,0 +1,1 @@
+"""Fixed splits: SCAN, COGS and users' tables."""

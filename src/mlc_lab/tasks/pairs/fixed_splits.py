@@ -1,0 +1,242 @@
+"""Fixed splits into training and test pairs: SCAN's, COGS's, or a user's."""
+
+import hashlib
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.randomness import stream
+from mlc_lab.core.examples import Example
+from mlc_lab.core.vocabulary import Vocabulary, case_matches
+from mlc_lab.tasks.pairs import cogs, scan
+from mlc_lab.tasks.pairs.item_trees import Tree
+from mlc_lab.tasks.pairs.pair_files import Item, items_by_line
+from mlc_lab.tasks.pairs.pair_tables import ADD_A_HEADER
+from mlc_lab.tasks.pairs.parallel_files import other_sides
+
+GENERATED = {"add_jump": scan.add_jump, "length": scan.length, "around_right": scan.around_right}
+FILES = {
+    **{
+        f"mcd{n}": [f"scan/tasks_{part}_mcd{n}.txt" for part in ("train", "test")]
+        for n in (1, 2, 3)
+    },
+    "cogs": ["cogs/train.tsv", "cogs/gen.tsv", "cogs/gen_dev.tsv"],
+}
+OWN = "own"
+
+_USES_THAT_SPARE_ONE = 5
+_RECOGS_IS_SCORED_STRICTLY = (
+    " The outputs are in ReCOGS's notation, and are scored by exact match: an answer that numbers "
+    "its variables or orders its terms otherwise is wrong, unlike in ReCOGS's semantic exact match."
+)
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FixedSplit:
+    name: str
+    train: Sequence[Example]
+    test: Sequence[Item]
+    held_out: Sequence[Example] = ()
+    """Pairs taken out of the training set, or a dev file until `cutting_dev` takes that."""
+    lines: Mapping[Path, Mapping[int, Item]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
+    """What was read from each file, so that a message can say where a pair stands."""
+
+    dev: Sequence[Example] = ()
+    """For choosing settings: pairs like the test items, and none of them."""
+
+    def cutting_dev(self, share: float) -> "FixedSplit":
+        """A split that comes with a dev file has that as its dev set, and keeps its test items."""
+        if self.held_out:
+            return replace(self, held_out=(), dev=self.held_out)
+        inputs = sorted({item.pair.input for item in self.test})
+        if len(inputs) < 2:
+            raise UserError("One test input cannot give a dev set. Give more, or drop dev_share.")
+        cut = {*stream(0, "dev").sample(inputs, max(1, round(share * len(inputs))))}
+        dev = [item.pair for item in self.test if item.pair.input in cut]
+        return replace(self, dev=dev, test=[i for i in self.test if i.pair.input not in cut])
+
+    def holding_out(self, count: int) -> "FixedSplit":
+        """Never a pair that is repeated or has a rare word, since a split may hinge on those."""
+        if self.held_out:
+            return self
+        uses = Counter(word for pair in set(self.train) for word in set(pair.input))
+        inputs = Counter(pair.input for pair in self.train)
+        once = [pair for pair in self.train if inputs[pair.input] == 1]
+        spare = [
+            pair
+            for pair in once
+            if pair.input[1:] and min(map(uses.__getitem__, pair.input)) >= _USES_THAT_SPARE_ONE
+        ]
+        if not spare and (spare := once):
+            _log.warning("Every pair has a rare word, so those held out may be missed in training.")
+        if not spare or len(inputs) < 2:
+            raise UserError("No training pair can be set aside. Give more distinct inputs.")
+        count = min(count, len(spare), max(1, len(inputs) // 10))
+        aside = dict.fromkeys(stream(0, "held out").sample(sorted(spare), count))
+        return replace(self, train=[p for p in self.train if p not in aside], held_out=list(aside))
+
+    @cached_property
+    def pairs(self) -> list[Example]:
+        return [*self.train, *self.held_out, *self.dev, *(item.pair for item in self.test)]
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        words, colours = (tuple(sorted(tokens)) for tokens in _tokens(self.pairs))
+        return Vocabulary(words, colours)
+
+    @cached_property
+    def sha256(self) -> str:
+        tested = [(*item.pair, item.case) for item in self.test]
+        parts = (self.train, self.held_out, tested, *filter(None, [self.dev]))
+        return hashlib.sha256(repr([list(map(tuple, part)) for part in parts]).encode()).hexdigest()
+
+    @cached_property
+    def language(self) -> Literal["scan", "cogs", "recogs"] | None:
+        """Whatever the files are called, since it decides what trees and primitives there are."""
+        distinct = set(self.pairs)
+        if not (strays := distinct - scan.pairs()):
+            return "scan"
+        if 2 * len(strays) < len(distinct):
+            self._warn_of(strays, "no pair of SCAN")
+        elif any("(" in pair.output for pair in self.train):
+            if not (strays := {pair for pair in distinct if not self._cogs_tree(pair)}):
+                is_recogs = any(cogs.has_bare_roles(pair.output) for pair in distinct)
+                return "recogs" if is_recogs else "cogs"
+            if sum("(" in pair.output for pair in distinct - strays) > len(strays):
+                self._warn_of(strays, "no logical form of COGS, ReCOGS or SLOG")
+        return None
+
+    @property
+    def primitives(self) -> frozenset[str] | None:
+        """The output tokens that are no mere structure. None if that is not known."""
+        if self.language in ("cogs", "recogs"):
+            return frozenset(filter(cogs.is_lexical, self.vocabulary.colours))
+        return frozenset(scan.ACTIONS.values()) if self.language else None
+
+    def tree(self, pair: Example) -> Tree:
+        tree = (
+            scan.commands()[pair.input].tree if self.language == "scan" else self._cogs_tree(pair)
+        )
+        assert tree is not None
+        return tree
+
+    def depth(self, pair: Example) -> int | None:
+        if self.language in ("cogs", "recogs"):
+            return cogs.depth_of(self.tree(pair))
+        return scan.commands()[pair.input].depth if self.language else None
+
+    def overlap(self) -> str:
+        """A note on what the test set shares with training, and on what else limits its score."""
+        trained, tested = set(self.train), [item.pair for item in self.test]
+        known = _tokens(self.train)
+        unseen = [tokens - own for tokens, own in zip(_tokens(tested), known, strict=True)]
+        affected = sum(bool({*i} & unseen[0] or {*o} & unseen[1]) for i, o in tested)
+        names = sorted(unseen[0]) + sorted(unseen[1])
+        shown = f" ({' '.join(names[:8])}{' …' * (len(names) > 8)})" * bool(names)
+        inputs = {pair.input for pair in trained}
+        dev = f", {len(self.dev)} in the dev set" if self.dev else ""
+        return (
+            f"{self.name}: {len(self.train)} training pairs, {len(self.held_out)} held out{dev} "
+            f"and {len(tested)} test items. Test items that also stand in training: "
+            f"{sum(pair in trained for pair in tested)}, and with another output there: "
+            f"{sum(pair.input in inputs and pair not in trained for pair in tested)}. Test tokens "
+            f"never seen in training: {len(names)}{shown}, in {affected} items."
+        ) + _RECOGS_IS_SCORED_STRICTLY * (self.language == "recogs")
+
+    def _warn_of(self, strays: set[Example], fault: str) -> None:
+        places = (
+            f"{path}, line {number}"
+            for path, items in self.lines.items()
+            for number, item in items.items()
+            if item.pair in strays
+        )
+        _log.warning(
+            "%s has %s, unlike most (%d such in all). So the split %s has no depths, trees or "
+            "primitives. Mend or remove such lines to get them.",
+            *(next(places, f"'{min(strays)}'"), fault, len(strays), self.name),
+        )
+
+    @staticmethod
+    def _cogs_tree(pair: Example) -> Tree | None:
+        return cogs.dependency_tree(pair.output)
+
+
+def load_fixed_split(name: str, data: Path | None) -> FixedSplit | None:
+    """None if it is read from files, and `data` lacks them."""
+    if name in GENERATED:
+        train, test = GENERATED[name]()
+        return FixedSplit(name, train, list(map(Item, test)))
+    if name not in FILES:
+        raise UserError(f"There is no split {name!r}. {suggest(name, [*GENERATED, *FILES])}")
+    if data is None or not (data / FILES[name][0]).exists():
+        return None
+    return read_fixed_split(name, *(data / file for file in FILES[name]))
+
+
+def read_fixed_split(name: str, train: Path, test: Path, dev: Path | None = None) -> FixedSplit:
+    lines = {train: items_by_line(train)}
+    if test in other_sides(train) and items_by_line(test) == lines[train]:
+        raise UserError(
+            f"{train} and {test} are the two sides of the same pairs. Name one side of the "
+            "training pairs and one of the test pairs, such as train.src and test.src."
+        )
+    trained = [item.pair for item in lines[train].values()]
+    for path in filter(None, (dev, test)):
+        lines[path] = _read_like(trained, path)
+        _check_no_shared_header(trained, lines[path], path)
+        _check_same_columns(trained, lines[path], path)
+    tuned_on = dict.fromkeys(item.pair for item in lines[dev].values()) if dev else {}
+    tested = [item for item in lines[test].values() if item.pair not in tuned_on]
+    if not tested:
+        raise UserError(f"Every item of {test} also stands in {dev}. Check both files.")
+    return FixedSplit(name, trained, tested, list(tuned_on), lines)
+
+
+def _read_like(trained: Sequence[Example], path: Path) -> dict[int, Item]:
+    items = items_by_line(path)
+    own = _tokens([item.pair for item in items.values()])
+    words, colours = map(case_matches, own, _tokens(trained))
+    if not (respelt := words | colours):
+        return items
+    examples = ", ".join(f"{old} as {new}" for old, new in sorted(respelt.items())[:3])
+    _log.warning("%s is read in the letter case of training: %s.", path, examples)
+    return {n: item._replace(pair=item.pair.rename(words, colours)) for n, item in items.items()}
+
+
+def _check_no_shared_header(
+    trained: Sequence[Example], items: Mapping[int, Item], path: Path
+) -> None:
+    """No list holds every name of a column, but a header opens both files and is like no pair."""
+    number, (first, _) = next(iter(items.items()))
+    others = [*trained[1:], *(item.pair for n, item in items.items() if n != number)]
+    if first != trained[0] or first in others:
+        return
+    words, colours = _tokens(others)
+    recur = len(words) < sum(len(pair.input) for pair in set(others))
+    if recur and words.isdisjoint(first.input) and colours.isdisjoint(first.output):
+        raise UserError(
+            f"{path}, line {number} might be a header: it opens the training file too, and no "
+            "other pair has its tokens. Name the columns input and output, or remove the line."
+        )
+
+
+def _check_same_columns(trained: Sequence[Example], items: Mapping[int, Item], path: Path) -> None:
+    words, colours = _tokens(trained)
+    own_words, own_colours = _tokens([item.pair for item in items.values()])
+    if own_words.isdisjoint(words) and own_colours & (words - colours):
+        raise UserError(
+            f"{path} seems to have other columns than the training file: the words of the "
+            f"training inputs stand in its outputs, and none in its inputs. {ADD_A_HEADER}"
+        )
+
+
+def _tokens(pairs: Sequence[Example]) -> tuple[set[str], set[str]]:
+    return {w for pair in pairs for w in pair.input}, {c for pair in pairs for c in pair.output}

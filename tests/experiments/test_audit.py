@@ -1,0 +1,61 @@
+from pathlib import Path
+from random import Random
+
+import pandas as pd
+import pytest
+from mlc_lab.scripts.audit import main as audit
+
+import mlc_lab
+from mlc_lab.experiments.audit import audit_split
+from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, load_fixed_split
+from mlc_lab.tasks.pairs.pair_files import Item
+
+
+def values(table):
+    return table.set_index("measure").value.to_dict()
+
+
+def test_a_case_worked_out_by_hand(capsys, refusal):
+    Path("train.csv").write_text("input,output\na b,X\nb c,X Y\n")
+    Path("test.csv").write_text("input,output\na b,Y\na b c,X\nc d,X a Y\nb c,X Y\n")
+    audit(["--train=train.csv", "--test=test.csv", "--out-dir=out"])
+    assert "runs of two and three input tokens" in capsys.readouterr().out
+    # Of 7 and 16 tokens, the shared ones are a, b, c, X and Y.
+    atoms = sum((p * q / 7 / 16) ** 0.5 for p, q in [(1, 2), (2, 3), (1, 3), (2, 3), (1, 3)])
+    expected = {
+        **{"leaked_items": 2, "unseen_tokens": 2, "longer_inputs": 0.25, "longer_outputs": 0.25},
+        **{"deeper": float("nan"), "new_compounds": 0.5, "atom_divergence": 1 - atoms},
+        "compound_divergence": 1 - 2 * (1 / 2) ** 0.1 * (2 / 6) ** 0.9,
+    }
+    for table in (pd.read_csv("out/audit.csv"), mlc_lab.audit("train.csv", "test.csv")):
+        assert values(table) == pytest.approx(expected, abs=1e-6, nan_ok=True)
+    items = pd.read_csv("out/audit_items.csv", keep_default_na=False)
+    assert [*items.new_compounds] == ["", "a b c", "c d", ""]
+    assert [*items.unseen_tokens] == ["", "", "a d", ""]
+    assert [*items.leaked] == [1, 0, 0, 1]
+    Path("test.csv").rename("audit.csv")
+    assert "overwrite" in refusal(audit, "--train=train.csv", "--test=audit.csv", "--out-dir=.")
+
+
+def test_the_length_split_is_new_in_its_outputs_alone():
+    found = values(audit_split(load_fixed_split("length", None)).measures)
+    assert (found["longer_outputs"], found["longer_inputs"], found["leaked_items"]) == (1, 0, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mcd1", "mcd2", "mcd3"])
+def test_an_mcd_split_stands_apart_from_a_random_one_of_its_commands(shared, name):
+    split = load_fixed_split(name, shared)
+    pairs = Random(0).sample(split.pairs, len(split.pairs))
+    shuffled = FixedSplit("own", pairs[1045:], [*map(Item, pairs[:1045])])
+    mcd, random = (values(audit_split(own).measures) for own in (split, shuffled))
+    assert mcd["compound_divergence"] > 0.1 > 0.01 > random["compound_divergence"]
+    assert mcd["new_compounds"] > 0.5
+    assert random["new_compounds"] == 0
+
+
+@pytest.mark.slow
+def test_cogs_is_deeper_only_in_its_recursive_cases(shared):
+    split = load_fixed_split("cogs", shared)
+    items = audit_split(FixedSplit("cogs", split.train[::5], split.test[::20])).items
+    assert {*items[items.deeper].case} == {"cp_recursion", "pp_recursion"}

@@ -1,0 +1,290 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mlc_lab.scripts.study import main as study
+from scipy import stats
+
+from mlc_lab.evaluation.tables import read_csv
+from mlc_lab.models.checkpoints import read_checkpoint
+from mlc_lab.studies import folder, training, transfer
+from mlc_lab.studies.kinds import built_in, read_study
+from mlc_lab.studies.splits import kernels, measuring
+from mlc_lab.studies.splits.figures import splits_figure
+from mlc_lab.studies.study import Job, Measurement, Outcome, Request, StudyConfig
+from mlc_lab.studies.summary import detectable_lead, summarise
+from mlc_lab.training.trainer import Trainer
+
+TRAIN = {"epochs": 2, "episodes_per_epoch": 4, "batch_size": 2, "sort_by_length": False}
+TRAIN |= {"precision": "float32"}
+CONFIG = {
+    "kind": "splits",
+    "splits": ["add_jump", "mcd1"],
+    "seeds": [0],
+    "recipe": {"models": {"mlc_lstm": {"width": 16, "memory": False}}, "train": TRAIN},
+    "arms": {"plain": {}, "meta": {"method": "maml", "maml": {"inner_rate": 0.5}}},
+    "baseline": "plain",
+}
+OWN = ["--train", "train.csv", "--test", "test.csv"]
+DEV = {"dev_share": 0.5}
+TUNED = {"grid": {"train.learning_rate": [1e-9, 0.03, 1e30]}}
+
+
+@pytest.fixture(autouse=True)
+def own_pairs(empty_working_directory):
+    pairs = [f"{a} {b},{b.upper()} {a.upper()}\n" for a in "abcde" for b in "abcde"]
+    Path("train.csv").write_text("".join(pairs[:20]))
+    Path("test.csv").write_text("".join(pairs[19:]))
+
+
+def arguments(out_dir="out", **changes):
+    Path("study.json").write_text(json.dumps(CONFIG | changes))
+    return ["study.json", "--out-dir", out_dir, "--device", "cpu"]
+
+
+def values(out_dir, file="runs.csv"):
+    rows = csv.DictReader(Path(out_dir, file).read_text().splitlines())
+    return [{key: cell for key, cell in row.items() if "seconds" not in key} for row in rows]
+
+
+def test_a_killed_study_goes_on_and_ends_as_an_unbroken_one(monkeypatch, capsys, refusal):
+    study([*arguments("whole"), *OWN])
+    assert "also stand in training" in capsys.readouterr().out
+    header = Path("whole/runs.csv").read_text().splitlines()[0]
+    assert header == "arm,seed,split,metric,value,steps,seconds,cpu_seconds"
+    steps, step = [], Trainer.step
+
+    def dying_once(trainer, prepared):
+        steps.append(trainer.steps_done)
+        if len(steps) == 7:
+            raise MemoryError
+        return step(trainer, prepared)
+
+    monkeypatch.setattr(Trainer, "step", dying_once)
+    with pytest.raises(MemoryError):
+        study([*arguments(), *OWN])
+    study([*arguments(), *OWN])
+    assert steps == [0, 1, 2, 3, 0, 1, 2, 2, 3]
+    assert values("out") == values("whole")
+    one, other = (
+        Path(f, "runs/own/meta/seed_0/net.log.jsonl").read_text() for f in ("out", "whole")
+    )
+    assert json.loads(one.splitlines()[-2])["loss"] == json.loads(other.splitlines()[-2])["loss"]
+
+    monkeypatch.setattr(training.loop, "train", None)
+    assert "it has own/meta" in refusal(study, *arguments(), *OWN, "--arms", "plain")
+    assert "it has seed 0" in refusal(study, *arguments(), *OWN, "--seeds", "1")
+    changed = {**CONFIG["arms"], "meta": {"method": "maml"}}
+    assert "inner_rate was 0.5" in refusal(study, *arguments(arms=changed), *OWN)
+    Path("test.csv").write_text("a a,A A\n")
+    assert "data_sha256" in refusal(study, *arguments(), *OWN)
+    assert values("out") == values("whole")
+
+
+def test_a_grid_is_chosen_on_the_dev_set_by_other_seeds_and_only_once(monkeypatch):
+    scored, chances = [], measuring.chances
+    monkeypatch.setattr(measuring, "chances", lambda *x: scored.append({*x[1]}) or chances(*x))
+    longer = {"train": {"optimizer": "adam", "warmup_episodes": 0, "episodes_per_epoch": 10}}
+    flags = [*arguments(arms={"plain": TUNED | longer}, **DEV), *OWN]
+    study(flags)
+    tuning = values("out", "tuning.csv")
+    assert [row["chosen"] for row in tuning] == ["0", "1", "0"]
+    assert float(tuning[1]["dev_pass@1"]) > float(tuning[0]["dev_pass@1"])
+    trained = read_checkpoint(Path("out/runs/own/plain/seed_0/net.pt")).training
+    assert trained["train_config"]["learning_rate"] == 0.03
+    assert {run.name for run in Path("out/runs/own/plain").glob("tuning_*/seed_*")} == {"seed_100"}
+    *trials, test, _, dev = scored
+    assert trials
+    assert all(trial == dev for trial in trials)
+    assert (len(dev), len(test), dev & test) == (3, 3, set())
+    monkeypatch.setattr(training.loop, "train", None)
+    study(flags)
+    assert values("out", "tuning.csv") == tuning
+
+
+def test_only_runs_that_differ_are_removed_and_finished_ones_only_by_overwrite():
+    def record(**jobs):
+        return {
+            "config": {"seeds": [0]},
+            "jobs": {arm: {"rate": rate} for arm, rate in jobs.items()},
+        }
+
+    folder.claim(Path("out"), record(kept=1, changed=1, failed=1), overwrite=False)
+    for arm in ("kept", "changed"):
+        folder.write_outcome(Path("out/runs", arm, "seed_0"), Outcome([], 1, 1, 1))
+    Path("out/runs/failed/seed_0").mkdir(parents=True)
+    folder.claim(Path("out"), record(kept=1, changed=1), overwrite=False)
+    assert {run.parent.name for run in Path("out/runs").glob("*/seed_0")} == {"kept", "changed"}
+    folder.claim(Path("out"), record(kept=1, changed=2), overwrite=True)
+    assert {run.parent.name for run in Path("out/runs").glob("*/seed_0")} == {"kept"}
+
+
+@pytest.mark.parametrize(
+    ("name", "is_own", "note", "is_shown"),
+    [
+        ("augmentation", False, "The published figures", True),
+        ("maml", True, "The published figures", False),
+        ("grpo", True, "our reconstruction", True),
+    ],
+)
+def test_notes_on_published_figures_go_only_with_their_splits(name, is_own, note, is_shown):
+    kind, config = read_study(name, changes={"most_pairs": 100})
+    config = config.model_copy(update={"arms": {config.baseline: config.arms[config.baseline]}})
+    files = {"train": Path("train.csv"), "test": Path("test.csv")} if is_own else {}
+    notes = kind(config, Request(Path("out"), "cpu", **files)).notes()
+    assert any(note in shown for shown in notes) == is_shown
+
+
+def test_a_kernels_features_are_made_once_for_all_arms_and_seeds(monkeypatch):
+    made, features = [], kernels.subsequence_features
+    monkeypatch.setattr(kernels, "subsequence_features", lambda x: made.append(x) or features(x))
+    arm = {"method": "maml", "maml": {"similarity": "string"}, "train": {"epochs": 1}}
+    arguments(arms={"plain": arm, "other": arm})
+    kind, config = read_study("study.json")
+    running = kind(
+        config, Request(Path("out"), "cpu", train=Path("train.csv"), test=Path("test.csv"))
+    )
+    for job in (Job("own", "plain", 0), Job("own", "other", 1)):
+        assert running.run(job).steps == 2
+    assert len(made) == 1
+
+
+def test_every_arm_stands_in_the_legend():
+    places = [("held_out", "accuracy"), ("test", "accuracy")]
+    places += [("test/frequency=low", metric) for metric in ("accuracy", "items")]
+    outcome = Outcome([Measurement(f"own/{split}", metric, 1) for split, metric in places], 1, 1, 1)
+    outcomes = {Job("own", arm, 0): outcome for arm in ("plain", "_mine")}
+    means = summarise(outcomes, StudyConfig(kind="any", arms={"plain": {}}))
+    (legend,) = splits_figure(outcomes, means).subfigs[0].subfigs[1].legends
+    assert [text.get_text() for text in legend.get_texts()] == ["plain", "_mine"]
+
+
+@pytest.mark.slow
+def test_transfer_keeps_names_as_text_and_scores_its_references_once(monkeypatch):
+    names = ["=1+1", "$x_$", "../up"]
+    config = {
+        **{"kind": "transfer", "init_from": "lstm", "seeds": [0], "baseline": "usual"},
+        "train": TRAIN | {"epochs": 1, "held_out_episodes": 1, "learning_rate": 1e-9},
+        "arms": {arm: [{"weight": 1, "default": True}] for arm in ("usual", "again")},
+        "tests": [{"name": name, "default": True} for name in names],
+        **{"episodes": 2, "training_data": []},
+    }
+    Path("study.json").write_text(json.dumps(config))
+    study(["study.json", "--out-dir=out/in"])
+    assert [path.name for path in Path("out").iterdir()] == ["in"]
+    for table in ("runs.csv", "summary.csv", "transfer.csv"):
+        assert ",'=1+1," in Path("out/in", table).read_text()
+    cells = list(read_csv(Path("out/in/transfer.csv")))
+    assert [cell["test"] for cell in cells] == names * 4
+    assert {cell["change"] for cell in cells if cell["arm"] == "again"} == {"0.0"}
+    monkeypatch.setattr(transfer, "score", None)
+    monkeypatch.setattr(transfer, "NetworkLearner", None)
+    study(["study.json", "--out-dir=out/in"])
+    assert list(read_csv(Path("out/in/transfer.csv"))) == cells
+
+
+def test_the_summary_pairs_arms_by_seed():
+    scores = {"base": [0.1, 0.5, 0.9], "new": [0.2, 0.6, 1.0]}
+    outcomes = {
+        Job("", arm, seed): Outcome([Measurement("test", "accuracy", value)], 10, 1.0, 1.0)
+        for arm, own in scores.items()
+        for seed, value in enumerate(own)
+    }
+    base, new = summarise(outcomes, StudyConfig(kind="any", arms=scores, baseline="base"))
+    assert (base.mean, base.sd, base.ci_high, base.lead) == (0.5, 0.4, 1.4937, None)
+    assert (new.lead, new.lead_ci_low, new.lead_ci_high) == (0.1, 0.1, 0.1)
+    config = StudyConfig(kind="any", arms=scores, baseline="base", baselines={"base": "new"})
+    assert [(m.baseline, m.lead) for m in summarise(outcomes, config)] == [
+        ("new", -0.1),
+        ("base", 0.1),
+    ]
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 5])
+def test_a_detectable_lead_shows_in_four_of_five_studies(seeds):
+    leads = np.arange(seeds) / 10
+    drawn = np.random.default_rng(0).normal(
+        detectable_lead(leads), leads.std(ddof=1), (20_000, seeds)
+    )
+    low = stats.ttest_1samp(drawn, 0, axis=1).confidence_interval().low
+    assert (low > 0).mean() == pytest.approx(0.8, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "message"),
+    [
+        ({"kind": "splts"}, [], "Did you mean 'splits'"),
+        ({"baseline": "none"}, [], "no arm"),
+        ({"arms": {"plain": {}, "../x": {}}}, [], "cannot name an arm"),
+        ({"arms": {"plain": {}, "..": {}}}, [], "cannot name an arm"),
+        ({"arms": {"plain": {}, "=1+1": {}}}, [], "cannot name an arm"),
+        ({"arms": {"plain": {}, "$x_": {}}}, [], "cannot name an arm"),
+        ({"splits": ["../x"]}, [], "no split '../x'"),
+        (
+            {"arms": {"plain": {"method": "meta_training"}}, "most_pairs": 50},
+            [],
+            "sees the support",
+        ),
+        ({"arms": {"plain": {"train": {"epoch": 1}}}}, OWN, "Did you mean 'epochs'"),
+        ({"arms": {"plain": {"method": "grpo"}}}, OWN, "needs 'parent'"),
+        ({"arms": {"plain": {"method": "meta_training"}}}, OWN, "needs SCAN"),
+        (
+            {"arms": {"plain": {"method": "maml", "maml": {"similarity": "tree"}}}},
+            OWN,
+            "tree kernel",
+        ),
+        ({"arms": {"plain": {"maml": {"inner_rate": 1}}}}, OWN, "does not use"),
+        ({"arms": {"plain": {"models": {"mlc_transformer": {}}}}}, OWN, "not for its model_name"),
+        ({"arms": {"plain": {"models": {"mlc_lsmt": {}}}}}, OWN, "Did you mean 'mlc_lstm'"),
+        ({"baselines": {"meta": "plan"}}, [], "Did you mean 'plain'"),
+        ({"arms": {"plain": {"grid": {"train.epochs": [1]}}}}, OWN, "no dev set"),
+        ({"arms": {"plain": {"grid": {"train.epochs": []}}}, **DEV}, OWN, "at least 1 item"),
+        ({"arms": {"plain": {"grid": {"train.epoch": [1]}}}, **DEV}, OWN, "mean 'epochs'"),
+        ({"arms": {"plain": {"grid": {"maml.inner_rate": [1]}}}, **DEV}, OWN, "does not use"),
+        ({"arms": {"plain": TUNED}, "tuning_seeds": [0], **DEV}, OWN, "flatters"),
+        ({}, ["--arms", "plan"], "Did you mean 'plain'"),
+        ({}, ["--splits", "mcd1"], "scan/tasks_train_mcd1.txt"),
+        ({}, ["--splits", "mdc1"], "Did you mean 'mcd1'"),
+        ({}, ["--data", "nowhere"], "holds neither"),
+        ({}, OWN[:2], "go together"),
+        ({}, ["--init-from", "lstm"], "not for this study"),
+        ({}, ["--quick"], "no 'quick' settings"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(refusal, changes, flags, message):
+    assert message in refusal(study, *arguments(**changes), *flags)
+    assert not Path("out").exists()
+
+
+def test_the_built_in_studies_are_listed_and_valid(capsys):
+    study(["--list"])
+    listed = capsys.readouterr().out
+    for name in ("maml", "grpo", "augmentation", "transfer"):
+        assert f"\n{name} " in listed
+    assert all(len(read_study(name)[1].seeds) >= 3 for name in built_in())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["maml", "grpo", "augmentation", "transfer"])
+def test_a_quick_run_measures_every_arm(name, capsys):
+    study([name, "--quick", "--out-dir", "out"])
+    assert {row["arm"] for row in values("out")} == read_study(name)[1].arms.keys()
+    assert ("mcd1 is left out" in capsys.readouterr().out) == (name in ("maml", "grpo"))
+    assert len([*Path("out").glob("*.png")]) == 1
+
+
+@pytest.mark.slow
+def test_a_transformer_takes_a_meta_step_on_cogs(shared):
+    flags = ["--data", str(shared), "--splits", "cogs", "--arms", "tree", "--out-dir", "out"]
+    study(["maml", "--quick", *flags])
+    assert {"cogs/test/kind=lexical", "cogs/held_out"} < {row["split"] for row in values("out")}
+
+
+@pytest.mark.parametrize("name", ["maml", "grpo", "augmentation", "transfer"])
+def test_shipped_studies_ran_their_present_configs(root, name):
+    shipped, (_, config) = root / "results/studies" / name, read_study(name)
+    recorded = json.loads((shipped / "study.json").read_text())["config"]
+    assert recorded == config.model_dump(mode="json", exclude={"quick"})
+    assert {row["seeds"] for row in values(shipped, "summary.csv")} == {"3"}

@@ -1,0 +1,217 @@
+import json
+import pickle
+import random
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from conftest import TINY_MODELS, TINY_RECIPE
+from mlc_lab.scripts.eval.battery import main as battery
+from mlc_lab.scripts.eval.report import main as report
+from mlc_lab.scripts.eval.score import main as score
+from mlc_lab.scripts.eval.sweep import main as sweep
+from mlc_lab.scripts.generate import main as generate
+from mlc_lab.scripts.study import main as study
+from mlc_lab.scripts.train import main as train
+
+import mlc_lab
+from mlc_lab import Episode, Result, UserError, experiments
+from mlc_lab.evaluation.tables import read_csv
+from mlc_lab.evaluation.trained_on import mark
+from mlc_lab.tasks.choosing import load_task
+from mlc_lab.tasks.mixtures.items import ORDINARY
+from mlc_lab.training.config import DatasetConfig, TrainConfig
+from mlc_lab.training.corpus import load_corpus
+from mlc_lab.training.stream import EpisodeStream
+
+CIPHER = "cipher.py:Cipher"
+
+
+@pytest.fixture
+def page(root):
+    text = (root / "docs/tasks.md").read_text()
+    Path("cipher.py").write_text(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1])
+    return text
+
+
+class Reversal:
+    def sample(self, rng, length=3):
+        words = rng.sample("abcdefgh", length)
+        return Episode.from_pairs({"x y": "y x"}, [(words, words[::-1])])
+
+
+class Reverser:
+    def answer(self, support, queries):
+        return [query[::-1] for query in queries]
+
+
+def reversal(**members):
+    return type("Mine", (Reversal,), members)()
+
+
+@pytest.mark.slow
+def test_the_manuals_task_is_trained_on_swept_probed_and_reported(page):
+    assert len(Path("cipher.py").read_text().splitlines()) < 60
+    mains = {"mlc-sweep": sweep, "mlc-train": train, "mlc-report": report}
+    for line in re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].splitlines():
+        name, *arguments = shlex.split(line)[2:]
+        mains[name](arguments)
+    rows = read_csv(Path("results_new/cipher/tables/verdicts.csv"))
+    found = {(row["condition"], row["model"]): row for row in rows}
+    conditions = ["validation", "doubled", "2", "4", "8"]
+    assert found.keys() == {(c, model) for c in conditions for model in ("net", "ideal")}
+    assert {found[c, "ideal"]["verdict"] for c in conditions} == {"holds"}
+    marks = [found[c, "net"]["trained_on"] for c in conditions]
+    assert marks == ["yes", "unknown", "no", "yes", "no"]
+    # Guessing gets one query in 4,096.
+    assert float(found["validation", "net"]["determined_score"]) > 0.5
+
+
+def test_a_bare_task_gets_verdicts_on_all_queries_and_no_control():
+    result = mlc_lab.evaluate([Reverser()], task=Reversal(), out_dir="out")
+    assert result.summary[["episodes", "accuracy"]].to_numpy().tolist() == [[200, 1]]
+    assert "of the 200 episodes differ" in result.caveats()["Reverser"][0]
+    mlc_lab.report([result], "report")
+    (row,) = read_csv(Path("report/tables/verdicts.csv"))
+    assert (row["model"], row["verdict"], row["judged_on"]) == ("Reverser", "holds", "all")
+    with pytest.raises(UserError, match="Reversal has no control 'ideal'"):
+        mlc_lab.evaluate(["ideal"], task=Reversal())
+
+
+def test_what_a_task_adds_becomes_typed_columns_and_kinds_of_error():
+    task = reversal(
+        measures=lambda _, episode, query: {"nesting": 1, "half": 0.5, "first": query.input[0]},
+        determined=lambda _, episode, query: "a" in query.input,
+        error_type=lambda _, episode, query, answer: "unturned" if answer == query.input else None,
+        shortcuts={"same": type("Same", (), {"answer": lambda _, support, queries: queries})()},
+    )
+    result = mlc_lab.evaluate(["shortcut-same"], task=task, limit=30)
+    table = result.predictions
+    assert (table.nesting.sum(), table.half.sum()) == (30, 15)
+    assert [*table["first"]] == [text[0] for text in table.input]
+    assert [*table.determined] == ["a" in text for text in table.input]
+    assert result.table("errors.csv")[0]["unturned"] == "30"
+
+
+def constant(_, rng):
+    return Episode.from_pairs({"a": "b"}, {"c": "d"})
+
+
+def unseeded(_, rng):
+    return Reversal().sample(random.Random())
+
+
+def leaking(_, rng):
+    word = rng.choice("abcdefgh")
+    return Episode.from_pairs({"a": "x"}, {word: "y"})
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        (
+            {"sample": lambda _, rng: 1 / 0},
+            r"Mine.sample\(rng\), for the episode trial_1, raised Z",
+        ),
+        ({"sample": lambda _, rng: [1]}, r"episode trial_1, gave \[1\]. Return Episode"),
+        ({"sample": constant}, "ignores its rng"),
+        ({"sample": unseeded}, "two different episodes from the same rng"),
+        ({"sample": leaking}, r"episode trial_\d+, put the query 'a' into its support"),
+        ({"sample": lambda _, rng, size: None}, "a default for each other parameter"),
+        ({"sample": None}, "has no method sample"),
+        ({"sweeps": {"lenght": [2]}}, "no parameter 'lenght'. Did you mean 'length'"),
+        ({"sweeps": {"length": []}}, "sweeps.length"),
+        ({"probes": {"long": {"size": 9}}}, "no parameter 'size'"),
+        ({"ideal": Reverser}, "Its ideal must be an object with answer"),
+        ({"determined": lambda *_: "no"}, "episode validation_0001, gave 'no'"),
+        ({"measures": lambda *_: 3}, "measures, on Mine's episode validation_0001, gave 3"),
+        ({"measures": lambda *_: {"correct": 1}}, "'correct' has the name of a column"),
+        ({"measures": lambda *_: {"nesting": 0.5}}, "whole numbers for 'nesting'"),
+        ({"steps": lambda *_: ["x"]}, r"a list of \(depth, input, output\)"),
+    ],
+)
+def test_a_faulty_task_is_named_and_nothing_is_scored(members, message):
+    with pytest.raises(UserError, match=message):
+        mlc_lab.evaluate([Reverser()], task=reversal(**members), limit=2, out_dir="out")
+    assert not Path("out/run.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--sweep nestng", "Did you mean 'nesting'"),
+        ("--sweep nesting --params lenght=3", "Did you mean 'length'"),
+        ("--sweep nesting --params nesting=3", "would mislabel"),
+        ("--sweep nesting --params length=40", "length is 40"),
+        ("--sweep nesting --query nquery=3", "'query' is for the colours"),
+        ("--sweep nesting --exclude none", "--exclude"),
+        ("--sweep nesting --max-len 3", "--max-len is for the colours"),
+        ("--sweep nesting --vocabulary fresh", "Drop --vocabulary"),
+        ("--task edit", "Did you mean 'edits'"),
+    ],
+)
+def test_no_flag_is_passed_over(refusal, flags, message):
+    assert message in refusal(sweep, "--task=edits", "--preview", *flags.split())
+
+
+def test_an_edited_task_is_another_task(page, refusal):
+    flags = ["--task", CIPHER, "--models", "ideal", "--episodes", "2", "--out-dir", "out"]
+    battery(flags)
+    task = load_task(CIPHER)
+    assert pickle.loads(pickle.dumps(task)).record == task.record
+    trained = [task.ordinary().record()]
+    assert mark(trained, load_task(CIPHER).ordinary().record(), []) == "yes"
+    Path("cipher.py").write_text(Path("cipher.py").read_text().replace("unseen", "not_seen"))
+    assert "other code for this one" in refusal(battery, *flags)
+    assert mark(trained, load_task(CIPHER).ordinary().record(), []) == "unknown"
+
+
+def test_training_gets_a_tasks_episodes_unchanged_and_never_those_of_a_test():
+    edits, config = load_task("edits"), TrainConfig(**TINY_RECIPE)
+    generate(["--task=edits", "--data_dir=made", "--nsamp_train=40", "--nsamp_val=3"])
+    tested = {e.support for e in mlc_lab.evaluate(["nearest"], task=edits).episodes()["validation"]}
+    for corpus in (
+        load_corpus(DatasetConfig(mixture=[*ORDINARY]), config, family=edits),
+        load_corpus(DatasetConfig(data_dir="made"), config),
+    ):
+        stream = EpisodeStream(corpus, config, "algebraic", seed=0)
+        episodes = [episode for step in range(5) for episode in stream.batch(step)]
+        assert not {frozenset(e.support) for e in episodes} & set(map(frozenset, tested))
+        assert all(all(edits.determined(e)[i] is not None for i in range(10)) for e in episodes)
+    score(["validation", "--task=edits", "--validation=made", "--models=ideal", "--out-dir=out"])
+    assert Result("out").summary.determined_accuracy.tolist() == [1]
+
+
+@pytest.mark.slow
+def test_two_tasks_in_one_report_keep_their_own_controls_and_baselines():
+    models = {"mine": Reverser()}
+    suite = experiments.suite(models, "edits", episodes=2, task="edits")
+    other = reversal(sweeps={"length": [2, 4]}, determined=lambda *_: True)
+    mlc_lab.report([*suite, *experiments.suite(models, "other", episodes=2, task=other)], "report")
+    rows = list(read_csv(Path("report/tables/verdicts.csv")))
+    assert {r["model"] for r in rows if r["experiment"] == "edits: length"} == {
+        *("mine", "ideal", "shortcut-copy")
+    }
+    own = [(r["model"], r["drop"]) for r in rows if r["experiment"] == "Mine: length"]
+    assert own == [("mine", "0.0")] * 2
+    assert '"parse":[[0,' in Path("report/index.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_study_of_a_task_is_reported_with_its_seeds_pooled(page):
+    arm = {"model_name": "mlc_relational", "model": TINY_MODELS["mlc_relational"] | {"dropout": 0}}
+    config = {
+        **{"kind": "networks", "arms": {"small": arm}, "seeds": [0, 1], "episodes": 3},
+        "for_all": {"epochs": 1, "episodes_per_epoch": 8, "batch_size": 4, "held_out_episodes": 2},
+        "tests": [{"default": True}, {"sweep": "length", "values": [2]}, {"probe": "doubled"}],
+    }
+    Path("mine.json").write_text(json.dumps(config))
+    study(["mine.json", "--task", CIPHER, "--out-dir", "study"])
+    report(["study", "--out-dir", "report"])
+    rows = {row["condition"]: row for row in read_csv(Path("report/tables/verdicts.csv"))}
+    assert [(r["model"], r["seeds"]) for r in rows.values()] == [("small", "2")] * 3
+    assert [row["trained_on"] for row in rows.values()] == ["yes", "no", "unknown"]
+    for mean in read_csv(Path("study/summary.csv")):
+        shown = float(rows[mean["split"]]["determined_score"])
+        assert float(mean["mean"]) == pytest.approx(shown, abs=1e-4)
