@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .command_line import Parser, add_device, print_table, reporting
+from .command_line import Parser, add_device, add_task, print_table, reporting
 from .eval import flags
 
 
@@ -30,6 +30,7 @@ def build_parser() -> Parser:
         "parted by line breaks or semicolons (required)",
     )
     flags.add_architecture(parser)
+    add_task(parser)
     add_device(parser)
     return parser
 
@@ -41,6 +42,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
         from mlc_lab.loading.model import Model
         from mlc_lab.loading.model_items import load_specs
+        from mlc_lab.tasks.choosing import load_task
         from mlc_lab.tasks.files.typed_support import read_support
 
         support, own = read_support(args.support)
@@ -51,6 +53,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             device=args.device,
             batch_size=DEFAULT_BATCH_SIZE,
             architecture=args.architecture,
+            family=load_task(args.task),
         )
         answers = {spec.label: Model(spec).ask(support, queries) for spec in specs}
         rows = [

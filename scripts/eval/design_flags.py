@@ -1,7 +1,9 @@
 """The flags of mlc-battery and mlc-sweep."""
 
 import argparse
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -123,8 +125,14 @@ def _add_shared(parser: Parser, condition: str) -> None:
         )
 
 
-def _assignment(text: str) -> tuple[str, int | list[int]]:
+def _assignment(text: str) -> tuple[str, object]:
+    """A task's parameters may be any JSON or plain text. Those of the colours are checked later."""
     key, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"expected KEY=N, as in nquery=4, not {text!r}")
-    return key.replace("-", "_"), number_or_range(value)
+    key = key.replace("-", "_")
+    with suppress(argparse.ArgumentTypeError):
+        return key, number_or_range(value)
+    with suppress(ValueError):
+        return key, json.loads(value.lower() if value in ("True", "False") else value)
+    return key, value

@@ -23,7 +23,7 @@ from mlc_lab.experiments.running import Episodes, Options
 from mlc_lab.learners.language.settings import LanguageOptions
 from mlc_lab.loading.model import Model
 from mlc_lab.loading.model_items import Models, load_specs
-from mlc_lab.tasks.choosing import TaskChoice, load_task
+from mlc_lab.tasks.choosing import TaskChoice, load_task, task_behind
 from mlc_lab.tasks.colours.datasets_grammar import Parameters
 from mlc_lab.tasks.colours.designs.drawing import Drawing
 from mlc_lab.tasks.colours.family import COLOURS
@@ -174,6 +174,8 @@ def train(
         init_from=None if init_from is None else str(init_from),
         task=task,
     )
+    if task_behind(data):
+        plan = replace(plan, train=plan.train.model_copy(update={"rename": False}))
     if data is not None and not isinstance(data, str | Path):
         text = "".join(format_line(e.condition, e) for e in checked_list(data))
         # Named by its content, so that a refused run leaves an earlier run's episodes as they are.

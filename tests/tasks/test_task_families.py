@@ -3,8 +3,10 @@ import pickle
 import random
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from conftest import TINY_MODELS, TINY_RECIPE
 from mlc_lab.scripts.eval.battery import main as battery
@@ -19,6 +21,7 @@ import mlc_lab
 from mlc_lab import Episode, Result, UserError, experiments
 from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.evaluation.trained_on import mark
+from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.tasks.choosing import load_task
 from mlc_lab.tasks.mixtures.items import ORDINARY
 from mlc_lab.training.config import DatasetConfig, TrainConfig
@@ -119,6 +122,11 @@ def leaking(_, rng):
         ({"sample": unseeded}, "two different episodes from the same rng"),
         ({"sample": leaking}, r"episode trial_\d+, put the query 'a' into its support"),
         ({"sample": lambda _, rng, size: None}, "a default for each other parameter"),
+        (
+            {"sample": lambda _, rng: replace(constant(_, rng), condition="a")},
+            "gave it a condition",
+        ),
+        ({"training_ranges": {"length": (4, 2)}}, "runs backwards"),
         ({"sample": None}, "has no method sample"),
         ({"sweeps": {"lenght": [2]}}, "no parameter 'lenght'. Did you mean 'length'"),
         ({"sweeps": {"length": []}}, "sweeps.length"),
@@ -153,6 +161,64 @@ def test_a_faulty_task_is_named_and_nothing_is_scored(members, message):
 )
 def test_no_flag_is_passed_over(refusal, flags, message):
     assert message in refusal(sweep, "--task=edits", "--preview", *flags.split())
+
+
+def test_values_come_as_people_write_them(caplog, capsys):
+    task = reversal(
+        sweeps={"length": np.arange(2, 4)},
+        measures=lambda *_: {"ways": 10**20},
+        is_determined=lambda *_: True,
+    )
+    table = mlc_lab.evaluate([Reverser()], mlc_lab.sample(task=task, sweep="length")).predictions
+    assert ([*table.input_length], [*table.ways]) == ([2, 3], [1e20, 1e20])
+    assert "'is_determined' has no effect. Did you mean 'determined'?" in caplog.text
+    assert Episode.from_pairs([], {"a": "b"}, notes={"ka": 3}).notes == ("ka: 3",)
+    sweep(["--task=edits", "--sweep=length", "--preview", "--params", "new_pair=True"])
+    queries = re.findall(r"\*QUERY\*\n(.*?)\n\n", capsys.readouterr().out, re.DOTALL)
+    assert {len(re.findall("[a-z]+", line)) for own in queries for line in own.split("\n")} == {2}
+
+
+def test_episodes_are_never_judged_by_another_tasks_ideal_learner(refusal):
+    episodes = mlc_lab.sample(2, task="edits")
+    assert mlc_lab.evaluate(["ideal"], episodes).summary.determined_accuracy.tolist() == [1]
+    with pytest.raises(UserError, match="of the task edits, and not of Reversal"):
+        mlc_lab.evaluate([Reverser()], episodes, task=Reversal())
+    with pytest.raises(UserError, match="of Reversal and of edits"):
+        mlc_lab.evaluate([Reverser()], episodes + mlc_lab.sample(task=Reversal()))
+    generate(["--task=edits", "--data_dir=made", "--nsamp_train=2", "--nsamp_val=2"])
+    for data in ("made", "made/val"):
+        flags = ["--validation", data, "--models=ideal", "--out-dir=out"]
+        assert "Name theirs with --task" in refusal(score, "validation", *flags)
+
+
+@pytest.mark.slow
+def test_a_network_of_a_task_says_only_what_is_true_of_its_training():
+    def trained(folder, **options):
+        return mlc_lab.train("mlc_relational", out_dir=folder, max_steps=1, **options)
+
+    path = trained("whole", task=Reversal())
+    assert read_checkpoint(path).caveats() == ["its training was stopped early"]
+    with pytest.raises(UserError, match="It trained on the task Reversal"):
+        mlc_lab.evaluate([path], limit=1)
+    edited = type("Reversal", (), {"sample": lambda _, rng: Reversal().sample(rng, 4)})
+    with pytest.raises(UserError, match="the task's code"):
+        trained("whole", task=edited(), resume=True)
+    path = trained("listed", data=mlc_lab.sample(5, task=Reversal()))
+    assert not read_checkpoint(path).training["train_config"]["rename"]
+
+
+def test_a_figure_shades_no_cell_outside_the_range_and_draws_tokens_as_they_are():
+    task = reversal(
+        sample=lambda _, rng, noise=0: Reversal().sample(rng),
+        sweeps={"noise": [0, 0.25, 0.5]},
+        training_ranges={"noise": (0, 0)},
+    )
+    result = experiments.sweep([Reverser()], "out", name="noise", episodes=1, task=task)
+    (shade,) = result.plot().axes[0].patches
+    assert shade.get_x() < 0 < shade.get_x() + shade.get_width() < 0.25
+    for output, texts in (("7 0", {"7", "0"}), ("LEFT JUMP", {"Key", "LEFT", "JUMP"})):
+        figure = experiments.episode_figure(Episode.from_pairs([], {"a": output}))
+        assert texts <= {text.get_text() for text in figure.axes[0].texts}
 
 
 def test_an_edited_task_is_another_task(page, refusal):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from mlc_lab.base.errors import UserError, naming
 from mlc_lab.core.examples import Example, Words, make_example
@@ -65,6 +65,8 @@ class Episode:
     """The file that it came from, for messages."""
     condition: str = field(default="", compare=False)
     """The row of a summary that it counts in. Empty is the experiment's usual one."""
+    drawn_by: Any = field(default=None, compare=False, repr=False)
+    """The task, other than the colours, that gave it to `mlc_lab.sample`."""
 
     @staticmethod
     def from_pairs(
@@ -74,7 +76,7 @@ class Episode:
         *,
         id: str = "",
         tags: Sequence[Mapping[str, object]] = (),
-        notes: Sequence[str] = (),
+        notes: Sequence[str] | Mapping[str, object] = (),
     ) -> "Episode":
         """
         >>> print(*Episode.from_pairs({"dax": "RED"}, [("dax dax", "RED RED")]).queries)
@@ -84,6 +86,8 @@ class Episode:
         if not asked or (tags and len(tags) != len(asked)):
             raise UserError("An episode needs a query or more, and tags for each or for none.")
         texts = tuple({str(key): str(value) for key, value in own.items()} for own in tags)
+        if isinstance(notes, Mapping):
+            notes = [f"{key}: {value}" for key, value in notes.items()]
         lines = (notes,) if isinstance(notes, str) else tuple(map(str, notes))
         return Episode(shown, asked, None, str(id), texts, lines, True, condition=str(condition))
 

@@ -13,13 +13,22 @@ from mlc_lab.evaluation.scoring import Prediction, as_seen_by, score
 from mlc_lab.evaluation.tables import Row
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.family import Family
+from mlc_lab.tasks.mixtures.distributions import whole_distribution
 
 _EPISODES_PER_BATCH = 20
 
 
 def as_shown_to(spec: ModelSpec, episodes: Sequence[Episode]) -> list[tuple[Episode, Episode]]:
     """Each episode in the learner's spelling, and with the support that the learner gets."""
-    spelt = as_seen_by(spec.learner, episodes, spec.label)
+    try:
+        spelt = as_seen_by(spec.learner, episodes, spec.label)
+    except UserError as error:
+        parts = whole_distribution(spec.details.get("training", {}))
+        for task in (part["task"] for part in parts if "task" in part):
+            raise UserError(
+                f"{error} It trained on the task {task['name']}; check --task."
+            ) from None
+        raise
     if not spec.identity.get(SHUFFLED):
         return [(episode, episode) for episode in spelt]
     if len(spelt) < 2:

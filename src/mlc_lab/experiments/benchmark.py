@@ -1,5 +1,6 @@
 """Level 1: the score on held-out episodes, and how new those episodes are."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Unpack
@@ -18,13 +19,14 @@ from mlc_lab.experiments.designed import evaluate_drawn
 from mlc_lab.experiments.result import Result
 from mlc_lab.experiments.running import Episodes, Options, Run, first_episodes
 from mlc_lab.loading.model_items import Models
-from mlc_lab.tasks.choosing import load_task
+from mlc_lab.tasks.choosing import load_task, task_behind
 from mlc_lab.tasks.colours.datasets_grammar import VALIDATION_EPISODES
 from mlc_lab.tasks.colours.designs.drawing import Drawing
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.colours.structure import Census
-from mlc_lab.tasks.files.datasets import BENCHMARK, is_benchmark, load_split
+from mlc_lab.tasks.files.datasets import BENCHMARK, description_of, is_benchmark, load_split
 
+_log = logging.getLogger(__name__)
 _GROUP_COLUMNS = ("model", "by", "group", "episodes", "queries", "accuracy", "ci_low", "ci_high")
 
 
@@ -38,13 +40,16 @@ def validation(
     **options: Unpack[Options],
 ) -> Result:
     """`mlc-score validation`. `data` is its `--validation`, and `limit` its `--episodes`."""
-    family = options["task"] = load_task(options.get("task"))
+    data = data if isinstance(data, str | Path | Episode) else list(data)
+    drawer = task_behind(data)
+    family = options["task"] = load_task(options.get("task") or drawer)
     if family is not COLOURS and isinstance(data, str | Path) and is_benchmark(Path(data), "val"):
         drawn = [Condition(VALIDATION, VALIDATION, family.ordinary(), decoder_cap)]
         count = VALIDATION_EPISODES if limit is None else limit
         return evaluate_drawn(Run(models, out_dir, **options), drawn, count, Drawing(), {})
     episodes, split = first_episodes(data, limit, by_condition=True)
     run = Run(models, out_dir, **options)
+    _check_is_their_task(run, {drawer.name} if drawer else _tasks_of_dataset(data))
     run.warn_of_overlap(episodes, split)
     groups: dict[Condition, list[Episode]] = {}
     for episode in run.names.given_to(episodes):
@@ -57,6 +62,26 @@ def validation(
                 f"characters, and do not use {VALIDATION!r} beside episodes that have none."
             )
     return run.evaluate(Experiment(groups))
+
+
+def _tasks_of_dataset(data: Episodes) -> set[str]:
+    """Those that `mlc-generate` recorded."""
+    if not isinstance(data, str | Path):
+        return set()
+    described = description_of(Path(data).parent if Path(data).name == "val" else data)
+    parts = described.get("train", {}).get("distribution", ())
+    return {part["task"]["name"] for part in parts if "task" in part}
+
+
+def _check_is_their_task(run: Run, drawers: set[str]) -> None:
+    """Another task's ideal learner would get 0%, and seem to show that the questions are unfair."""
+    if not drawers or run.family.name in drawers:
+        return
+    said = f"These episodes are of the task {min(drawers)}"
+    controls = {spec.identity.get("control") for spec in run.specs}
+    if run.family is not COLOURS or not controls.isdisjoint(COLOURS.controls):
+        raise UserError(f"{said}, and not of {run.family.name}. Name theirs with --task.")
+    _log.warning("%s. Without --task, nothing tells which queries are determined.", said)
 
 
 def structure(

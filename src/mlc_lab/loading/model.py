@@ -38,7 +38,7 @@ class Model:
         known = {word.casefold() for pair in shown for word in pair.input}
         if unseen := [w for words in asked for w in words if shown and w.casefold() not in known]:
             label = self.spec.label
-            _log.warning("The support lacks %r, so %s can only guess at it.", unseen[0], label)
+            _log.warning("The support lacks %r, so %s cannot know what it means.", unseen[0], label)
         return answers[0] if isinstance(queries, str) else answers
 
     def answer(

@@ -31,14 +31,20 @@ class Checkpoint:
         """What a reader of its scores should know about how it was trained."""
         runs = lineage(self.training)
         recipes = [run.get("train_config", {}) for run in runs]
+        # A task's episodes are trained on as they are drawn, whatever the recipe says.
+        of_colours = [
+            run.get("train_config", {})
+            for run in runs
+            if not any("task" in part for part in run.get("distribution", ()))
+        ]
         is_recursive = self.architecture == "mlc_recursive"
         readings = self.model_config.get("readings", 1) if is_recursive else 1
         objectives = [recipe.get("objective") for recipe in recipes]
         facts = {
             "started from planted heads": any(run.get("planted_heads") for run in runs),
-            "trained on renamed episodes": any(recipe.get("rename") for recipe in recipes),
+            "trained on renamed episodes": any(recipe.get("rename") for recipe in of_colours),
             "also trained on drills or extra queries from the training grammars": any(
-                recipe.get("drill_share") or recipe.get("extra_queries") for recipe in recipes
+                recipe.get("drill_share") or recipe.get("extra_queries") for recipe in of_colours
             ),
             "it learned from the parse of its training inputs, and not from answers alone": any(
                 run.get("learned_from_parse") for run in runs

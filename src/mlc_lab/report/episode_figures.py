@@ -4,6 +4,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mlc_lab.core.episodes import Episode
+from mlc_lab.core.examples import Example
 from mlc_lab.report.images import showing_itself
 from mlc_lab.report.plots import episodes as drawing
 from mlc_lab.report.plots.palette import token_styles
@@ -41,6 +42,12 @@ def draw_episode(axes: Axes, episode: Episode, queries: int) -> tuple[float, flo
         else:
             edge, y = drawing.draw_pairs(axes, x, y, [query], tokens), y + 1
         right, y = max(right, edge), y + 0.5
+    if numbered := [
+        name for name, own in tokens.items() if own.letter.isdigit() and own.letter != name
+    ]:
+        heading(axes, x, y, "Key")
+        key = [Example((name,), (name,)) for name in numbered]
+        right, y = max(right, drawing.draw_pairs(axes, x, y + 1, key, tokens)), y + len(key) + 1.5
     return right, max(y - 0.5, 1 + len(rules), 1 + len(episode.support))
 
 

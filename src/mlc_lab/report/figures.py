@@ -1,6 +1,7 @@
 """The figure of each kind of experiment, from its summaries and its `run.json`."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from math import isfinite
 from typing import Any
 
@@ -8,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mlc_lab.evaluation.episode_scores import model_of
-from mlc_lab.evaluation.kinds import Kind
+from mlc_lab.evaluation.kinds import Kind, task_of
 from mlc_lab.evaluation.model_spec import CONTROLS, is_shortcut
 from mlc_lab.evaluation.summaries import Summary
 from mlc_lab.report.plots.accuracy import (
@@ -96,7 +97,9 @@ def _sweep(run: Mapping[str, Any], summaries: Sequence[Summary]) -> Figure:
         if not values:
             axes.set_xticks(list(places.values()), list(places), parse_math=False)
         elif sweep["training_range"]:
-            mark_training_range(axes, *sweep["training_range"])
+            low, high = sweep["training_range"]
+            gap = min([1, *(b - a for a, b in pairwise(sorted({low, high, *values.values()})))])
+            mark_training_range(axes, low, high, gap, "task" if task_of(run) else "benchmark")
 
     draw(first, "accuracy")
     first.set_ylabel(_ACCURACY.replace(", ", ",\n"))

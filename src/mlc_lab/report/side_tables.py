@@ -24,18 +24,19 @@ def side_tables(
         *_consistency(summaries),
         *_people(section, labels),
         _seeds(summaries),
-        _errors(own),
+        _errors(own, with_unseen=not section.task),
         _comparisons(own),
     ]
     return [table for table in tables if table.rows]
 
 
-def _errors(rows: Sequence[Row]) -> Table:
+def _errors(rows: Sequence[Row], *, with_unseen: bool) -> Table:
     counts = Counter((row["model"], row["error_type"]) for row in rows if row.get("error_type"))
     models = list(dict.fromkeys(model for model, _ in counts))
     body = [
         [kind.replace("_", " "), *(f"{counts[m, kind]:,}" for m in models)]
         for kind in error_types_in(rows)
+        if with_unseen or any(counts[m, kind] for m in models)
     ]
     return Table("errors", "Wrong answers by kind", ["error", *models], body if models else [])
 

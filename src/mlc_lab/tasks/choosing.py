@@ -32,3 +32,12 @@ def load_task(task: TaskChoice) -> Family:
             "Name your own as file.py:Class."
         )
     return SampledFamily.imported(str(task))
+
+
+def task_behind(episodes: object) -> Family | None:
+    """The task that drew a list of episodes, if one did."""
+    listed = episodes if isinstance(episodes, list | tuple) else [episodes]
+    drawers: list[Family | None] = [getattr(episode, "drawn_by", None) for episode in listed]
+    if len(names := {own.name if own else "no task" for own in drawers}) > 1:
+        raise UserError(f"The episodes are of {' and of '.join(sorted(names))}. Give them apart.")
+    return drawers[0] if drawers else None

@@ -2,10 +2,12 @@
 
 import inspect
 import json
+import logging
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -32,8 +34,12 @@ from mlc_lab.tasks.family import Cells, Definition, Family
 from mlc_lab.tasks.files.episode_lines import as_read_back
 
 STEPS = "steps"
+_log = logging.getLogger(__name__)
 _EPISODES_TRIED = 20
 _EPISODES_FOR_A_VOCABULARY = 1000
+_PLAIN_DATA = {"sweeps", "probes", "training_ranges"}
+_METHODS = ("determined", "measures", "error_type", STEPS)
+_LARGEST_EXACT_FLOAT = 2**53
 _Number = StrictInt | StrictFloat
 
 
@@ -66,6 +72,8 @@ class SampledFamily(Family):
         if not callable(getattr(own, "sample", None)):
             raise UserError(f"{self.name} has no method sample(self, rng), so it is no task.")
         given = {key: getattr(own, key) for key in _Declared.model_fields if hasattr(own, key)}
+        given |= {key: _plain(given[key]) for key in given.keys() & _PLAIN_DATA}
+        _warn_of_misspellings(own)
         declared = self.declared = validate(_Declared, given, f"The task {self.name}")
         learners = {SHORTCUT_PREFIX + name: own for name, own in declared.shortcuts.items()}
         learners = {"ideal": declared.ideal} | learners if declared.ideal else learners
@@ -77,6 +85,9 @@ class SampledFamily(Family):
                 self.controls[name]()
             self._check_takes([*declared.sweeps, *declared.training_ranges])
             self.probe_conditions(self.probe_names)
+            for name, (low, high) in declared.training_ranges.items():
+                if low > high:
+                    raise UserError(f"Its training range of {name} runs backwards. Swap its ends.")
 
     @staticmethod
     def imported(reference: str) -> "SampledFamily":
@@ -132,7 +143,13 @@ class SampledFamily(Family):
         for cell in cells:
             check_name(cell.label)
         ends = self.declared.training_ranges.get(name)
-        return Cells(cells, {"about": name, "training_range": [*ends] if ends else None})
+        return Cells(
+            cells,
+            {
+                "about": name.replace("_", " ").capitalize(),
+                "training_range": [*ends] if ends else None,
+            },
+        )
 
     def draw(
         self,
@@ -155,7 +172,7 @@ class SampledFamily(Family):
                 # The cells of a sweep share their streams, so that little else differs in them.
                 names = condition.experiment, "" if is_cell else condition.label, index
                 rng, name = stream(seed, "test", *names), f"{prefix}_{index + 1:04}"
-                drawn.append(self.episode(rng, design, name, twice=True))
+                drawn.append(replace(self.episode(rng, design, name, twice=True), drawn_by=self))
                 pairs += len(drawn[-1].support) + len(drawn[-1].queries)
                 check_experiment(episodes * len(conditions), pairs)
             samples[condition] = Sample(drawn, design.record())
@@ -194,6 +211,11 @@ class SampledFamily(Family):
                 f"{where} gave two different episodes from the same rng, so no result could be "
                 "repeated. Take every random choice from rng, and not from random or numpy."
             )
+        if episode.condition:
+            raise UserError(
+                f"{where} gave it a condition, but that is the test's to name. Make the difference "
+                "a parameter with a probe or a sweep, or one of the measures."
+            )
         with naming(where.removesuffix(",")):
             episode = as_read_back(replace(episode, id=name), f"{self.name}'s episode {name}")
         shown = {pair.input for pair in episode.support}
@@ -222,7 +244,8 @@ class SampledFamily(Family):
         kinds: dict[str, set[type]] = {}
         for facts in (self._facts(e, query) for e in episodes for query in e.queries):
             for name, value in facts.items():
-                kinds.setdefault(name, set()).add(type(value))
+                is_huge = isinstance(value, int) and abs(value) > _LARGEST_EXACT_FLOAT
+                kinds.setdefault(name, set()).add(float if is_huge else type(value))
         for name in kinds.keys() & Measures._fields:
             if kinds.pop(name) != {int}:
                 raise UserError(f"{self.name}.measures must give whole numbers for {name!r}.")
@@ -291,7 +314,7 @@ class SampledFamily(Family):
                 raise UserError(
                     f"This test sets {key} itself, and another value would mislabel it. Drop that."
                 )
-            given |= layer.params
+            given |= _plain(layer.params)
         self._check_takes(given)
         try:
             json.dumps(given, allow_nan=False)
@@ -301,7 +324,9 @@ class SampledFamily(Family):
                 "False, None, or lists of these."
             ) from None
         usual = self._defaults
-        changed = {k: v for k, v in given.items() if k not in usual or repr(usual[k]) != repr(v)}
+        changed = {
+            k: v for k, v in given.items() if k not in usual or repr(_plain(usual[k])) != repr(v)
+        }
         return _Parameters(dict(sorted(changed.items())), self)
 
     def _check_takes(self, names: Iterable[str]) -> None:
@@ -361,6 +386,22 @@ def _parameters_of(sample: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
             "sample(self, rng, length=3)."
         )
     return {p.name: p.default for p in named}, any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _plain(value: Any) -> Any:
+    """Tuples, ranges and numpy's values as JSON has them."""
+    if isinstance(value, Mapping):
+        return {key: _plain(own) for key, own in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return [*map(_plain, value)] if isinstance(value, list | tuple | range) else value
+
+
+def _warn_of_misspellings(own: object) -> None:
+    lacking = [name for name in (*_Declared.model_fields, *_METHODS) if not hasattr(own, name)]
+    for name in (name for name in dir(own) if not name.startswith("_")):
+        for meant in get_close_matches(name, lacking, n=1, cutoff=0.85):
+            _log.warning("A task's %r has no effect. Did you mean %r?", name, meant)
 
 
 def _as_learner(name: str, learner: Any) -> Any:

@@ -171,17 +171,23 @@ def _load_mixture(
         mixture,
         aside,
         known or _vocabulary(words, colours),
-        _mixture_hash(items, datasets.values()),
+        _mixture_hash(items, datasets.values(), aside),
         {item.name: distribution_of([item]) for item in items},
         tally.record(),
     )
 
 
-def _mixture_hash(items: Sequence[Item], datasets: Iterable[_Dataset]) -> str:
+def _mixture_hash(
+    items: Sequence[Item], datasets: Iterable[_Dataset], aside: Sequence[Episode]
+) -> str:
     contents = [
         (item.share, (item.name, item.design.record()) if item.design else None) for item in items
     ]
-    return hashlib.sha256(json.dumps([contents, [d.sha256 for d in datasets]]).encode()).hexdigest()
+    hashes = [dataset.sha256 for dataset in datasets]
+    # An object in memory has no hash of its own, so what it draws stands for one.
+    if any("object" in item.family.record.get("task", ()) for item in items):
+        hashes.append(content_hash(aside))
+    return hashlib.sha256(json.dumps([contents, hashes]).encode()).hexdigest()
 
 
 def _scan(data_dir: str, condition: str, train: TrainConfig, known: Vocabulary | None) -> _Dataset:

@@ -127,7 +127,8 @@ class Run:
 
     @property
     def _data(self) -> dict[str, str]:
-        return {"training data (SHA-256)": self.corpus.sha256}
+        what = "the task's code or mixture" if self.plan.family.record else "training data"
+        return {f"{what} (SHA-256)": self.corpus.sha256}
 
     def _describe_corpus(self) -> None:
         if came_out := self.corpus.came_out:

@@ -78,10 +78,12 @@ def draw_curves(
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def mark_training_range(axes: Axes, low: float, high: float) -> None:
-    left, right = axes.get_xlim()
-    label = "The benchmark's training range"
-    axes.axvspan(low - 0.4, high + 0.4, color=TRAINING_SHADE, linewidth=0, zorder=0, label=label)
+def mark_training_range(
+    axes: Axes, low: float, high: float, gap: float = 1, whose: str = "benchmark"
+) -> None:
+    """`gap` is the least distance between two cells, so that no other seems to lie within."""
+    (left, right), margin, label = axes.get_xlim(), 0.4 * gap, f"The {whose}'s training range"
+    axes.axvspan(low - margin, high + margin, color=TRAINING_SHADE, lw=0, zorder=0, label=label)
     axes.set_xlim(left, right)
 
 

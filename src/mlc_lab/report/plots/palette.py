@@ -56,14 +56,15 @@ class Token(NamedTuple):
 
 
 def token_styles(colours: Iterable[str]) -> Mapping[str, Token]:
-    """A fill and a letter for each output token. Those that are no known colour get numbers."""
-    styles = {}
-    others = 0
-    for name in sorted(set(colours)):
+    """A fill and a letter for each output token. Those that fit no circle get numbers."""
+    styles, others, names = {}, 0, sorted(set(colours))
+    are_short = all(len(name) <= 2 for name in names)
+    for name in names:
         if name.upper() in _TOKENS:
             fill, letter = _TOKENS[name.upper()]
         else:
             fill, letter, others = COLOURS[others % len(COLOURS)], str(others + 1), others + 1
+            letter = name if are_short else letter
         red, green, blue = to_rgb(fill)
         is_light = 0.3 * red + 0.59 * green + 0.11 * blue > 0.55
         styles[name] = Token(fill, "#000000" if is_light else "#FFFFFF", letter)
