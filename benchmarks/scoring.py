@@ -13,9 +13,10 @@ from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
 
-from mlc_lab.evaluation.predictions import COLUMNS
+from mlc_lab.base.text import read_text
+from mlc_lab.evaluation.predictions import COLUMNS, parse_predictions
 from mlc_lab.evaluation.summaries import summarise
-from mlc_lab.evaluation.tables import format_csv, read_csv
+from mlc_lab.evaluation.tables import format_csv
 
 _RELEASE = "96c5357"
 _ROUNDS = 3
@@ -54,6 +55,7 @@ def _write_million(path: Path) -> None:
     rng = Random(0)
     rows = (
         dict.fromkeys(COLUMNS, 1)
+        | {"original_episode": ""}
         | {"model": f"m{model}", "condition": condition, "episode": f"{condition}_{episode}"}
         | {"correct": rng.randrange(2), "edit_similarity": round(rng.random(), 4), "status": "ok"}
         | {key: " ".join(rng.choices("abcdefgh", k=6)) for key in ("input", "target", "prediction")}
@@ -67,7 +69,7 @@ def _write_million(path: Path) -> None:
 
 def _summarise(path: Path) -> str:
     start = time.perf_counter()
-    queries = sum(row.queries for row in summarise(list(read_csv(path))))
+    queries = sum(row.queries for row in summarise(parse_predictions(read_text(path), {})))
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
     return f"{queries:,} predictions: {time.perf_counter() - start:.1f} s, {megabytes:,.0f} MB"
 

@@ -10,6 +10,7 @@ from ..command_line import Parser, print_table, reporting
 from .printing import check_is_complete
 
 if TYPE_CHECKING:
+    from mlc_lab.evaluation.results import finished_predictions
     from mlc_lab.evaluation.summaries import Summary
 
 
@@ -31,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         result = Result(args.dir)
         # From the predictions, whose hash is on record: a spreadsheet may have rounded the summary.
-        if summaries := summarise(result.finished_rows()):
+        if summaries := summarise(finished_predictions(result)):
             table = accuracy_table(summaries)
             atomic.write_bytes(result.path / "accuracy.csv", as_csv(table))
             _print(next(iter(table[0])), summaries)

@@ -13,7 +13,9 @@ from mlc_lab.core.learner import Answer
 from mlc_lab.core.trees import constituent_score
 from mlc_lab.evaluation.comparisons import compare
 from mlc_lab.evaluation.intervals import sign_flip_test
+from mlc_lab.evaluation.predictions import parse_predictions
 from mlc_lab.evaluation.summaries import summarise
+from mlc_lab.evaluation.tables import format_csv
 from mlc_lab.experiments import DryRun, LanguageOptions
 from mlc_lab.tasks.colours.errors import error_type
 from mlc_lab.tasks.colours.grammar.grammars import Grammar
@@ -196,6 +198,10 @@ def rows_of(model, marks, condition="c"):
     ]
 
 
+def table(rows):
+    return parse_predictions(format_csv(list(rows[0]), rows), {})
+
+
 def test_comparisons_are_paired_by_episode_and_corrected_across_conditions():
     hard = np.random.default_rng(0).random((30, 10)) < np.linspace(0, 0.9, 30)[:, None]
     hard[:, 0] = False
@@ -206,7 +212,7 @@ def test_comparisons_are_paired_by_episode_and_corrected_across_conditions():
         + rows_of("b", hard)
         + rows_of("b", hard, "d")
     )
-    lead, none = compare(rows)
+    lead, none = compare(table(rows))
     assert lead.difference == pytest.approx(0.02)
     assert (lead.p_value, lead.p_holm) == pytest.approx((2 / 2**6, 4 / 2**6), rel=0.1)
     assert (none.difference, none.p_holm) == (0, 1)
@@ -220,12 +226,12 @@ def test_seeds_are_pooled_and_their_spread_widens_the_interval():
         for seed, p in enumerate((0.5, 0.7, 0.9))
         for r in rows_of(f"m@{seed}", rng.random((100, 10)) < p)
     ]
-    *seeds, pooled = summarise(rows)
+    *seeds, pooled = summarise(table(rows))
     assert (pooled.model, pooled.seeds, pooled.episodes, pooled.queries) == ("m", 3, 100, 1000)
     assert pooled.accuracy == pytest.approx(np.mean([seed.accuracy for seed in seeds]))
     assert pooled.seed_sd == pytest.approx(0.2, abs=0.02)
     assert pooled.ci_low < 0.5
-    (comparison,) = compare(rows + rows_of("other", rng.random((100, 10)) < 0.6))
+    (comparison,) = compare(table(rows + rows_of("other", rng.random((100, 10)) < 0.6)))
     assert (comparison.model_a, comparison.p_value > 0.05) == ("m", True)
 
 

@@ -1,12 +1,11 @@
 """The rows of `comparisons.csv`: each two models, paired by episode."""
 
-from collections.abc import Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from mlc_lab.evaluation.episode_scores import Marks, seeds_by_condition
+from mlc_lab.evaluation.episode_scores import Marks, by_model_and_condition
 from mlc_lab.evaluation.intervals import difference_interval, holm, sign_flip_test
-from mlc_lab.evaluation.tables import Row
+from mlc_lab.evaluation.tables import Frame
 
 
 class Comparison(NamedTuple):
@@ -23,10 +22,10 @@ class Comparison(NamedTuple):
     p_holm: float
 
 
-def compare(rows: Sequence[Row]) -> list[Comparison]:
+def compare(rows: Frame) -> list[Comparison]:
     marks = {
         model: {condition: Marks.of(seeds) for condition, seeds in conditions.items()}
-        for model, conditions in seeds_by_condition(rows).items()
+        for model, conditions in by_model_and_condition(rows, pool_seeds=True).items()
     }
     comparisons = []
     for a, b in combinations(marks, 2):
@@ -37,7 +36,7 @@ def compare(rows: Sequence[Row]) -> list[Comparison]:
             difference, low, high, p_value = numbers
             comparisons.append(
                 Comparison(
-                    *(rows[0]["experiment"], condition, a, b),
+                    *(rows["experiment"].iloc[0], condition, a, b),
                     episodes,
                     *(round(difference, 6), round(low, 3), round(high, 3)),
                     *(float(f"{p_value:.2g}"), float(f"{p_holm:.2g}")),

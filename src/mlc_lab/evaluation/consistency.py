@@ -4,19 +4,21 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
-from operator import itemgetter
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
+from mlc_lab.core.conditions import CONSISTENCY
 from mlc_lab.core.episodes import ORIGINAL, Episode
 from mlc_lab.core.examples import Words
 from mlc_lab.core.learner import OK
 from mlc_lab.core.vocabulary import case_matches
-from mlc_lab.evaluation.episode_scores import Marks, by_model_and_condition, seed_groups
+from mlc_lab.evaluation.episode_scores import Marks, by_model_and_condition
 from mlc_lab.evaluation.summaries import Summary
-from mlc_lab.evaluation.tables import Row
+from mlc_lab.evaluation.tables import Frame, as_csv
 from mlc_lab.tasks.colours.variants import COLOURS, PART, QUERY
 
-EXPERIMENT, UNCHANGED = "consistency", "original"
+EXPERIMENT, UNCHANGED = CONSISTENCY, "original"
+_TRUE_OR_FALSE = ("determined", "same", "always_right")
 
 
 class _Trial(NamedTuple):
@@ -29,53 +31,63 @@ class _Trial(NamedTuple):
     is_right: bool
 
 
-def consistency_rows(rows: Sequence[Row], episodes: Mapping[str, Sequence[Episode]]) -> list[Row]:
+def consistency_rows(rows: Frame, episodes: Mapping[str, Sequence[Episode]]) -> Frame:
     """A row for each model, change, original query and variant."""
+    import pandas
+
     originals = {episode.id: episode for episode in episodes[UNCHANGED]}
     variants = {e.id: e for label, group in episodes.items() if label != UNCHANGED for e in group}
     colours = {colour for group in episodes.values() for e in group for colour in e.colours()}
-    table: list[Row] = []
+    table: list[dict[str, object]] = []
     for model, conditions in by_model_and_condition(rows).items():
-        before = {e: list(own) for e, own in groupby(conditions[UNCHANGED], itemgetter("episode"))}
+        before = _by_episode(conditions[UNCHANGED])
         for change in (condition for condition in conditions if condition != UNCHANGED):
             trials: dict[tuple[str, int], list[_Trial]] = defaultdict(list)
-            for name, own in groupby(conditions[change], itemgetter("episode")):
-                for trial in _trials(variants[name], list(own), originals, colours):
+            for name, own in _by_episode(conditions[change]).items():
+                for trial in _trials(variants[name], own, originals, colours):
                     trials[trial.episode, trial.query].append(trial)
             names = {"experiment": EXPERIMENT, "model": model, "condition": change}
             for (episode, query), tried in trials.items():
                 table += (names | row for row in _compared(before[episode][query], tried, colours))
-    return table
+    return pandas.DataFrame(table).astype({"determined": "boolean"}).assign(**{ORIGINAL: ""})
 
 
-def _compared(was: Row, trials: Sequence[_Trial], colours: set[str]) -> Iterator[Row]:
+def as_file(table: Frame) -> bytes:
+    """`consistency.csv`, in which true is 1."""
+    written = table.drop(columns=ORIGINAL).astype(dict.fromkeys(_TRUE_OR_FALSE, "Int64"))
+    rows: list[Any] = written.to_dict("records")
+    return as_csv(rows)
+
+
+def _by_episode(rows: Frame) -> dict[str, list[Any]]:
+    records = rows[["episode", "input", "target", "prediction", "status", "correct", "determined"]]
+    return {str(e): [*own] for e, own in groupby(records.itertuples(), attrgetter("episode"))}
+
+
+def _compared(was: Any, trials: Sequence[_Trial], colours: set[str]) -> Iterator[dict[str, object]]:
     """The answer to one query under each variant, beside the original answer."""
-    always = was["correct"] == "1" and all(trial.is_right for trial in trials)
     for number, trial in enumerate(trials, start=1):
-        same = (trial.answer, trial.status) == (_words(was, colours), was["status"])
         yield {
-            **{key: was[key] for key in ("episode", "input", "target", "determined")},
-            "variant": str(number),
-            "original_prediction": was["prediction"],
+            **{key: getattr(was, key) for key in ("episode", "input", "target", "determined")},
+            "variant": number,
+            "original_prediction": was.prediction,
             "prediction_mapped_back": " ".join(trial.answer),
-            "same": str(int(same)),
-            "always_right": str(int(always)),
+            "same": (trial.answer, trial.status) == (_words(was, colours), was.status),
+            "always_right": was.correct and all(trial.is_right for trial in trials),
         }
 
 
-def once_per_query(seeds: Sequence[Sequence[Row]]) -> list[list[Row]]:
-    return [[row for row in rows if row["variant"] == "1"] for rows in seeds]
+def once_per_query(table: Frame) -> Frame:
+    return table[table["variant"] == 1]
 
 
-def with_consistency(summaries: Sequence[Summary], table: Sequence[Row]) -> list[Summary]:
-    grouped = by_model_and_condition(table)
-    labels = {label: [label] for label in grouped} | seed_groups(grouped)
+def with_consistency(summaries: Sequence[Summary], table: Frame) -> list[Summary]:
+    grouped = by_model_and_condition(table) | by_model_and_condition(table, pool_seeds=True)
 
     def extended(summary: Summary) -> Summary:
         if summary.condition == UNCHANGED:
             return summary
-        each = (grouped[label].get(summary.condition) for label in labels[summary.model])
-        seeds = list(filter(None, each))
+        seeds = grouped[summary.model][summary.condition]
         same = Marks.of(seeds, "same").score()
         always = Marks.of(once_per_query(seeds), "always_right").score()
         assert same is not None
@@ -91,27 +103,27 @@ def with_consistency(summaries: Sequence[Summary], table: Sequence[Row]) -> list
 
 
 def _trials(
-    variant: Episode, rows: Sequence[Row], originals: Mapping[str, Episode], colours: set[str]
+    variant: Episode, rows: Sequence[Any], originals: Mapping[str, Episode], colours: set[str]
 ) -> Iterator[_Trial]:
     original = originals[variant.tags[0][ORIGINAL]]
     tagged = zip(variant.tags, rows, strict=True)
     for query, group in groupby(tagged, lambda pair: int(pair[0][QUERY])):
         tags, own = zip(*group, strict=True)
-        is_right = all(row["correct"] == "1" for row in own)
+        is_right = all(row.correct for row in own)
         if PART not in tags[0]:
             back = json.loads(tags[0].get(COLOURS, "{}"))
             answer = tuple(back.get(colour, colour) for colour in _words(own[0], colours))
-            yield _Trial(original.id, query, answer, own[0]["status"], is_right)
+            yield _Trial(original.id, query, answer, own[0].status, is_right)
             continue
         assert original.grammar is not None
         parts = {int(tag[PART]): _words(row, colours) for tag, row in zip(tags, own, strict=True)}
         slots = original.grammar.parse(original.queries[query].input).rule.slots
         answer = tuple(c for s in slots for c in (parts[s] if isinstance(s, int) else [s]))
-        status = OK if all(row["status"] == OK for row in own) else "a part is unanswered"
+        status = OK if all(row.status == OK for row in own) else "a part is unanswered"
         yield _Trial(original.id, query, answer, status, is_right)
 
 
-def _words(row: Row, colours: set[str]) -> Words:
+def _words(row: Any, colours: set[str]) -> Words:
     """In the episodes' letter case, which may not be the model's."""
-    words = row["prediction"].split()
+    words = row.prediction.split()
     return tuple(map(case_matches(words, colours).get, words, words))

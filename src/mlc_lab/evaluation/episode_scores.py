@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
+
 from mlc_lab.core.episodes import ORIGINAL
 from mlc_lab.evaluation.intervals import accuracy_interval
-from mlc_lab.evaluation.tables import Row
+from mlc_lab.evaluation.tables import Frame
 
 _SEED = re.compile(r"(.+)@[0-9]+")
 
@@ -31,16 +33,31 @@ class Marks:
     """The accuracy of each seed, if there are several."""
 
     @staticmethod
-    def of(seeds: Sequence[Iterable[Row]], column: str = "correct") -> "Marks":
-        """From each seed's rows. Variants of one episode count as that episode."""
-        each = [_count(rows, column) for rows in seeds]
-        if len(each) == 1:
-            return each[0]
-        shared = [episode for episode in each[0].asked if all(episode in m.asked for m in each)]
-        asked = {episode: each[0].asked[episode] for episode in shared}
-        right = {episode: fmean(m.right[episode] for m in each) for episode in shared}
-        total = sum(asked.values()) or 1
-        return Marks(right, asked, [sum(m.right[e] for e in shared) / total for m in each])
+    def of(rows: Frame, column: str = "correct") -> "Marks":
+        """Each label is a seed. Variants of one episode count as that episode."""
+        units = rows[ORIGINAL].where(rows[ORIGINAL] != "", rows["episode"])
+        (episode, names), (seed, labels) = units.factorize(), rows["model"].factorize()
+        right, asked = np.zeros((2, len(labels), len(names)), dtype=int)
+        np.add.at(right, (seed, episode), rows[column].to_numpy(int))
+        np.add.at(asked, (seed, episode), 1)
+        shared = np.flatnonzero(asked.all(0))
+        return Marks.pooled(
+            right[:, shared].tolist(), asked[:1, shared].flatten().tolist(), names[shared]
+        )
+
+    @staticmethod
+    def pooled(
+        seeds: Sequence[Sequence[int]], asked: Sequence[int], episodes: Iterable[str] | None = None
+    ) -> "Marks":
+        """From each seed's number of right answers in each episode.
+
+        >>> Marks.pooled([[2, 0], [1, 0]], asked=[2, 2])
+        Marks(right={'0': 1.5, '1': 0.0}, asked={'0': 2, '1': 2}, seeds=[0.5, 0.25])
+        """
+        names = list(map(str, range(len(asked))) if episodes is None else episodes)
+        right = dict(zip(names, map(fmean, zip(*seeds, strict=True)), strict=True))
+        accuracies = [sum(own) / (sum(asked) or 1) for own in seeds] if seeds[1:] else ()
+        return Marks(right, dict(zip(names, asked, strict=True)), accuracies)
 
     def score(self) -> Score | None:
         if not self.asked:
@@ -48,16 +65,6 @@ class Marks:
         right, asked = list(self.right.values()), list(self.asked.values())
         low, high = (round(end, 4) for end in accuracy_interval(right, asked, self.seeds))
         return Score(len(asked), sum(asked), sum(right) / sum(asked), low, high)
-
-
-def _count(rows: Iterable[Row], column: str) -> Marks:
-    right: dict[str, float] = defaultdict(float)
-    asked: dict[str, int] = defaultdict(int)
-    for row in rows:
-        episode = row.get(ORIGINAL) or row["episode"]
-        right[episode] += int(row[column])
-        asked[episode] += 1
-    return Marks(dict(right), dict(asked))
 
 
 def model_of(label: str) -> str:
@@ -76,26 +83,22 @@ def seed_groups(labels: Iterable[str]) -> dict[str, list[str]]:
     return {model if len(own) > 1 else own[0]: own for model, own in groups.items()}
 
 
-def by_model_and_condition(rows: Iterable[Row]) -> dict[str, dict[str, list[Row]]]:
-    grouped: dict[str, dict[str, list[Row]]] = {}
-    for row in rows:
-        grouped.setdefault(row["model"], {}).setdefault(row["condition"], []).append(row)
-    return grouped
-
-
-def seeds_by_condition(rows: Iterable[Row]) -> dict[str, dict[str, list[list[Row]]]]:
-    """For each model and condition, the rows of each seed that has it."""
-    grouped = by_model_and_condition(rows)
+def by_model_and_condition(rows: Frame, *, pool_seeds: bool = False) -> dict[str, dict[str, Frame]]:
+    """In the order of the table. A model's seeds may stand together, under its name."""
+    models = rows["model"]
+    if pool_seeds:
+        groups = seed_groups(models.unique()).items()
+        models = models.map({label: model for model, labels in groups for label in labels})
     return {
-        model: {
-            condition: [
-                grouped[label][condition] for label in labels if condition in grouped[label]
-            ]
-            for condition in dict.fromkeys(name for label in labels for name in grouped[label])
-        }
-        for model, labels in seed_groups(grouped).items()
+        str(model): {str(name): part for name, part in own.groupby("condition", sort=False)}
+        for model, own in rows.groupby(models, sort=False)
     }
 
 
-def where(seeds: Sequence[Iterable[Row]], column: str) -> list[list[Row]]:
-    return [[row for row in rows if row.get(column) == "1"] for rows in seeds]
+def where(rows: Frame, column: str) -> Frame:
+    """The rows for which it is known to be true."""
+    return rows[rows[column].to_numpy(bool, na_value=False)]
+
+
+def without_models(rows: Frame, labels: Iterable[str]) -> Frame:
+    return rows[~rows["model"].isin([*labels])]

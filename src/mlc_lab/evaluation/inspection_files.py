@@ -1,16 +1,13 @@
 """Reading what `mlc-inspect` adds to a result folder, which needs no torch."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-from mlc_lab.base.errors import UserError
-from mlc_lab.base.provenance import check_format_version
-from mlc_lab.base.text import read_text
+from mlc_lab.base.store import DamagedError, read_manifest
 from mlc_lab.evaluation.kinds import Kind
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.saved_tables import read_unedited
-from mlc_lab.evaluation.tables import Row
+from mlc_lab.evaluation.tables import Row, parse_csv
 
 FORMAT_VERSION = 1
 INDEX, FINDINGS, ANSWERS = "analyses.json", "findings.csv", "attribute_answers.csv"
@@ -23,16 +20,13 @@ def is_inspection(result: Result) -> bool:
 
 
 def read_index(folder: Path) -> dict[str, Any]:
-    path = folder / INDEX
-    try:
-        index: dict[str, Any] = json.loads(read_text(path))
-        check_format_version(index["format_version"], FORMAT_VERSION, path)
-        keys = {"model", "condition", "analysis", "key", "notes"}
-        if isinstance(index["sha256"], dict) and all(keys <= set(p) for p in index["pieces"]):
-            return index
-    except (ValueError, KeyError, TypeError):
-        pass
-    raise UserError(f"{path} is damaged. Run its command again with --overwrite.")
+    path, remedy = folder / INDEX, "Run its command again with --overwrite."
+    keys = {"model", "condition", "analysis", "key", "notes"}
+    match index := read_manifest(path, FORMAT_VERSION, (), remedy):
+        case {"sha256": {}, "pieces": [*pieces]}:
+            if all(isinstance(piece, dict) and keys <= piece.keys() for piece in pieces):
+                return index
+    raise DamagedError(path, remedy)
 
 
 def table_of(result: Result, name: str) -> list[Row]:
@@ -40,7 +34,9 @@ def table_of(result: Result, name: str) -> list[Row]:
     if INDEX not in result.run.get("more_files", ()):
         return []
     hashes = read_index(result.path)["sha256"]
-    return list(read_unedited(result.path / name, hashes[name])) if name in hashes else []
+    return (
+        list(parse_csv(read_unedited(result.path / name, hashes[name]))) if name in hashes else []
+    )
 
 
 def with_signed_leads(row: Row) -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
@@ -10,7 +11,7 @@ from mlc_lab.core.conditions import Condition
 from mlc_lab.core.episodes import ORIGINAL, Episode
 from mlc_lab.core.trees import Measures
 from mlc_lab.evaluation.scoring import Prediction
-from mlc_lab.evaluation.tables import Row
+from mlc_lab.evaluation.tables import Frame, Row, parse_frame
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.family import Family
 
@@ -21,6 +22,21 @@ COLUMNS = (
     *("determined", "words_seen", "error_type", "edit_similarity", "constituent_score"),
     *(ORIGINAL, "reply"),
 )
+
+
+# The types with capitals, and `boolean`, have a missing value.
+_TYPES = {
+    "correct": "bool",
+    **dict.fromkeys(("determined", "words_seen"), "boolean"),
+    **dict.fromkeys(("input_length", "output_length", *Measures._fields), "Int64"),
+    **dict.fromkeys(("edit_similarity", "constituent_score"), "Float64"),
+}
+
+
+def parse_predictions(text: str, run: Mapping[str, Any]) -> Frame:
+    """The one table that summaries, comparisons and reports are computed from."""
+    own = {name: kind for name, kind in run.get("columns", {}).items() if kind != "str"}
+    return parse_frame(text, _TYPES | own, COLUMNS)
 
 
 def prediction_rows(

@@ -12,12 +12,13 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import cached_property
 from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from mlc_lab.base import atomic
+from mlc_lab.base import atomic, store
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import differences
 from mlc_lab.base.text import stored
@@ -38,7 +39,7 @@ from mlc_lab.evaluation.results import (
 )
 from mlc_lab.evaluation.saved_tables import text_hash
 from mlc_lab.evaluation.summaries import Summary
-from mlc_lab.evaluation.tables import Row, format_csv, read_csv
+from mlc_lab.evaluation.tables import Row, format_csv, parse_csv, read_csv
 from mlc_lab.tasks.files.episode_lines import format_line, read_lines
 
 _READY = "ready"
@@ -144,7 +145,7 @@ class ResultFolder:
             self._announce(label)
         with atomic.new_folder(self._progress) as draft:
             atomic.write_text(draft / EPISODES, self._episode_lines())
-            atomic.write_text(draft / RUN, self._run_text())
+            atomic.write_text(draft / RUN, store.manifest_text(self.run))
             self._write_stamps(draft)
             if self.is_replacing:
                 (draft / _REPLACING).touch()
@@ -175,17 +176,15 @@ class ResultFolder:
             atomic.write_text(piece, format_csv(self._columns, rows))
             self._remember(rows)
 
-    def rows(self, models: Iterable[str]) -> list[Row]:
-        return [
-            row
-            for model in models
-            for condition, episodes in self._episodes.items()
-            for episode in episodes
-            for row in self._rows.get((model, condition, episode.id), ())
-        ]
+    @cached_property
+    def predictions(self) -> str:
+        """The text of their file, once all have been added."""
+        asked = [(label, e.id) for label, group in self._episodes.items() for e in group]
+        found = (self._rows.get((model, *key), ()) for model in self.run["models"] for key in asked)
+        return format_csv(self._columns, chain.from_iterable(found))
 
     def finish(self, summaries: Sequence[Summary], more_files: Mapping[str, bytes]) -> None:
-        predictions = format_csv(self._columns, self.rows(self.run["models"]))
+        predictions = self.predictions
         self.run |= {
             "predictions_sha256": text_hash(predictions),
             "more_files": sorted(more_files),
@@ -194,7 +193,7 @@ class ResultFolder:
             EPISODES: self._episode_lines(),
             PREDICTIONS: predictions,
             SUMMARY: format_csv(Summary._fields, (summary._asdict() for summary in summaries)),
-            RUN: self._run_text(),
+            RUN: store.manifest_text(self.run),
         }
         files = {name: text.encode() for name, text in texts.items()} | dict(more_files)
         with atomic.new_folder(self._progress / _READY) as draft:
@@ -212,8 +211,7 @@ class ResultFolder:
             outdated = {f"{name}.gz" for name in FILES}
             with suppress(UserError):
                 outdated |= set(read_run(self._path).get("more_files", ()))
-            for name in outdated.difference(read_run(ready)["more_files"]):
-                (self._path / Path(name).name).unlink(missing_ok=True)
+            store.remove(self._path, outdated.difference(read_run(ready)["more_files"]))
         for file in sorted(ready.iterdir(), key=lambda file: file.name == RUN):
             file.replace(self._path / file.name)
         (self._progress / RUN).unlink(missing_ok=True)
@@ -234,7 +232,7 @@ class ResultFolder:
             # A model that is not named keeps its answers, and with them the code that gave them.
             if (code := code_of(earlier, label)) != code_of(self.run, label):
                 self.run["models"][label] = earlier["models"][label] | {COMPUTED_BY: code}
-        self._remember(self._reusable(earlier, self._path, read_predictions(self._path)))
+        self._remember(self._reusable(earlier, self._path, parse_csv(read_predictions(self._path))))
         for model in earlier["models"].keys() - named.keys():
             if self.lacking(model) > earlier.get("incomplete", {}).get(model, 0):
                 raise UserError(
@@ -335,6 +333,3 @@ class ResultFolder:
     def _episode_lines(self) -> str:
         groups = self._episodes.items()
         return "".join(format_line(label, episode) for label, group in groups for episode in group)
-
-    def _run_text(self) -> str:
-        return json.dumps(self.run, indent=2, ensure_ascii=False) + "\n"

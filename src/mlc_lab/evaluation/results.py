@@ -1,26 +1,25 @@
 """Reading a result folder."""
 
-import json
-from collections import Counter
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.provenance import check_format_version
-from mlc_lab.base.text import read_text, stored
+from mlc_lab.base.store import read_manifest
+from mlc_lab.base.text import stored
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.learner import OK
+from mlc_lab.evaluation.episode_scores import without_models
 from mlc_lab.evaluation.identity import (
     COMPUTED_BY,
     EPISODE_WARNINGS,
     describe_code,
     seed_warnings,
 )
+from mlc_lab.evaluation.predictions import parse_predictions
 from mlc_lab.evaluation.saved_tables import read_plausible, read_unedited
 from mlc_lab.evaluation.summaries import Summary
-from mlc_lab.evaluation.tables import Row
+from mlc_lab.evaluation.tables import Frame, Row, parse_csv
 from mlc_lab.tasks.files.episode_lines import read_lines
 
 FORMAT_VERSION = 1
@@ -54,14 +53,16 @@ class Result:
 
     def table(self, name: str = PREDICTIONS) -> list[Row]:
         """The rows of one of its CSV files, with every cell as text."""
-        rows = (
-            read_predictions(self.path) if name == PREDICTIONS else read_plausible(self.path / name)
-        )
-        return list(rows)
+        if name == PREDICTIONS:
+            return list(parse_csv(read_predictions(self.path)))
+        return list(read_plausible(self.path / name))
 
     def finished_rows(self) -> list[Row]:
         """The predictions of the models that answered everything."""
         return [row for row in self.table() if row["model"] not in self.run.get("incomplete", ())]
+
+    def _typed(self) -> Frame:
+        return parse_predictions(read_predictions(self.path), self.run)
 
     def episodes(self) -> dict[str, list[Episode]]:
         """By condition."""
@@ -78,11 +79,9 @@ class Result:
             if code := record.get(COMPUTED_BY):
                 caveats[name].append(f"its answers are from other code ({describe_code(code)})")
         caveats |= {model: [said] for model, said in seed_warnings(self.run["models"]).items()}
-        statuses = Counter((row["model"], row["status"]) for row in read_predictions(self.path))
-        totals = Counter[str]()
-        for (model, _), count in statuses.items():
-            totals[model] += count
-        for (model, status), count in statuses.items():
+        statuses = self._typed().groupby(["model", "status"], sort=False).size()
+        totals = statuses.groupby("model").sum()
+        for (model, status), count in zip(statuses.index, statuses, strict=True):
             if status != OK:
                 share = count / totals[model]
                 caveats[model].append(
@@ -91,7 +90,12 @@ class Result:
         return caveats
 
 
-def read_predictions(folder: Path) -> Iterator[Row]:
+def finished_predictions(result: Result) -> Frame:
+    """Of the models that answered everything."""
+    return without_models(result._typed(), result.run.get("incomplete", ()))
+
+
+def read_predictions(folder: Path) -> str:
     # From the folder and not from a `Result`, which a later run may have outdated.
     return read_unedited(folder / PREDICTIONS, read_run(folder).get("predictions_sha256"))
 
@@ -105,14 +109,6 @@ def read_run(folder: Path) -> dict[str, Any]:
             f"{folder} is no result folder, as it has no {RUN}. Name the --out-dir of an "
             "evaluation."
         )
-    try:
-        run: dict[str, Any] = json.loads(read_text(path))
-        check_format_version(run["format_version"], FORMAT_VERSION, path)
-        if run.keys() >= {"experiment", "seed", "settings", "models", "versions"}:
-            return run
-    except (ValueError, KeyError, TypeError):
-        pass
-    raise UserError(
-        f"{path} is damaged, or mlc-lab did not write it. Run its command again with --overwrite, "
-        "or choose another folder."
-    )
+    keys = "experiment", "seed", "settings", "models", "versions"
+    remedy = "Run its command again with --overwrite, or choose another folder."
+    return read_manifest(path, FORMAT_VERSION, keys, remedy)

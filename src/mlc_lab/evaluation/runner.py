@@ -16,13 +16,15 @@ from mlc_lab.core.conditions import Condition
 from mlc_lab.core.episodes import Episode
 from mlc_lab.evaluation.answering import answer_rows, as_shown_to
 from mlc_lab.evaluation.comparisons import compare
+from mlc_lab.evaluation.episode_scores import without_models
 from mlc_lab.evaluation.given_answers import GivenAnswers
 from mlc_lab.evaluation.identity import check_seeds
 from mlc_lab.evaluation.model_spec import ModelSpec
+from mlc_lab.evaluation.predictions import parse_predictions
 from mlc_lab.evaluation.result_folder import ResultFolder
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.summaries import Summary, accuracy_table, count_errors, summarise
-from mlc_lab.evaluation.tables import Row, as_csv
+from mlc_lab.evaluation.tables import Frame, Row, as_csv
 from mlc_lab.evaluation.trained_on import trained_on
 from mlc_lab.learners.language.learner import LanguageLearner
 from mlc_lab.tasks.colours.family import COLOURS
@@ -36,7 +38,7 @@ class Findings(NamedTuple):
     """Of the models that answered everything."""
 
     run: Mapping[str, Any]
-    rows: Sequence[Row]
+    rows: Frame
     summaries: Sequence[Summary]
     files: Mapping[str, bytes]
     is_replacing: bool = False
@@ -202,9 +204,9 @@ def _finish(
     models = folder.run["models"]
     if lacking := {model: count for model in models if (count := folder.lacking(model))}:
         folder.run["incomplete"] = lacking
-    rows = folder.rows(model for model in models if model not in lacking)
+    rows = without_models(parse_predictions(folder.predictions, folder.run), lacking)
     findings = _findings(folder.run, rows)._replace(is_replacing=folder.is_replacing)
-    findings = experiment.analyse(findings) if rows else findings
+    findings = experiment.analyse(findings) if len(rows) else findings
     marks = trained_on(models, folder.run["settings"], episodes)
     summaries = [
         s._replace(trained_on=marks.get(s.model, {}).get(s.condition)) for s in findings.summaries
@@ -212,9 +214,9 @@ def _finish(
     folder.finish(summaries, findings.files)
 
 
-def _findings(run: Mapping[str, Any], rows: Sequence[Row]) -> Findings:
+def _findings(run: Mapping[str, Any], rows: Frame) -> Findings:
     summaries, files = summarise(rows), {}
-    if rows:
+    if len(rows):
         files["errors.csv"] = as_csv(count_errors(rows))
         files["accuracy.csv"] = as_csv(accuracy_table(summaries))
     if comparisons := compare(rows):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.text import read_text, stored
-from mlc_lab.evaluation.tables import Row, parse_csv, read_csv
+from mlc_lab.evaluation.tables import Row, read_csv
 
 _SHARE, _COUNT = (0.0, 1.0), (0.0, inf)
 _SCORE = dict.fromkeys(("accuracy", "ci_low", "ci_high"), _SHARE)
@@ -35,14 +35,14 @@ def text_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def read_unedited(path: Path, sha256: str | None) -> Iterator[Row]:
-    """The rows of a table that must have this hash. Other line ends are no edit."""
+def read_unedited(path: Path, sha256: str | None) -> str:
+    """The text of a table that must have this hash. Other line ends are no edit."""
     text = read_text(stored(path))
     if text_hash(text) != sha256:
         raise UserError(
             f"{stored(path)} has been edited, or saved again by a spreadsheet. {_REMEDY}"
         )
-    return parse_csv(text)
+    return text
 
 
 def read_plausible(path: Path) -> Iterator[Row]:

@@ -11,10 +11,9 @@ from mlc_lab.evaluation.episode_scores import (
     Marks,
     Score,
     by_model_and_condition,
-    seeds_by_condition,
     where,
 )
-from mlc_lab.evaluation.tables import Row
+from mlc_lab.evaluation.tables import Frame, Row
 from mlc_lab.tasks.colours.errors import ERROR_TYPES
 
 
@@ -62,28 +61,26 @@ class Summary(NamedTuple):
         return Summary(*map(value, Summary._fields))
 
 
-def summarise(rows: Sequence[Row]) -> list[Summary]:
+def summarise(rows: Frame) -> list[Summary]:
     """A row for each label, and then one for each model that has several seeds."""
-    grouped = by_model_and_condition(rows)
-    alone = [summary(label, [own]) for label, group in grouped.items() for own in group.values()]
-    pooled = seeds_by_condition(rows).items()
-    return alone + [
-        summary(m, seeds) for m, group in pooled for seeds in group.values() if seeds[1:]
-    ]
+    grouped, pooled = by_model_and_condition(rows), by_model_and_condition(rows, pool_seeds=True)
+    alone = [summary(label, own) for label, group in grouped.items() for own in group.values()]
+    several = ((m, own) for m, group in pooled.items() for own in group.values())
+    return alone + [summary(model, own) for model, own in several if own["model"].nunique() > 1]
 
 
-def summary(model: str, seeds: Sequence[Sequence[Row]]) -> Summary:
-    rows, marks = [row for own in seeds for row in own], Marks.of(seeds)
+def summary(model: str, rows: Frame) -> Summary:
+    marks = Marks.of(rows)
     score = marks.score()
     assert score is not None
-    determined, seen = (Marks.of(where(seeds, key)).score() for key in ("determined", "words_seen"))
-    names = rows[0]["experiment"], model, rows[0]["condition"]
+    determined, seen = (Marks.of(where(rows, key)).score() for key in ("determined", "words_seen"))
+    names = rows["experiment"].iloc[0], model, rows["condition"].iloc[0]
     scores: tuple[Any, ...] = (*names, *score, *_on_a_part(determined), *_on_a_part(seen))
     return Summary(*scores)._replace(
-        edit_similarity=_mean(rows, "edit_similarity"),
-        constituent_score=_mean(rows, "constituent_score"),
-        unanswered=round(fmean(row["status"] != OK for row in rows), 4),
-        seeds=len(seeds),
+        edit_similarity=_mean(rows["edit_similarity"].dropna()),
+        constituent_score=_mean(rows["constituent_score"].dropna()),
+        unanswered=_mean(rows["status"] != OK),
+        seeds=len(marks.seeds) or 1,
         seed_sd=round(stdev(marks.seeds), 4) if marks.seeds else None,
     )
 
@@ -92,9 +89,8 @@ def _on_a_part(score: Score | None) -> tuple[int, float | None, float | None, fl
     return (score.queries, score.value, score.low, score.high) if score else (0, None, None, None)
 
 
-def _mean(rows: Sequence[Row], column: str) -> float | None:
-    values = [float(row[column]) for row in rows if row.get(column)]
-    return round(fmean(values), 4) if values else None
+def _mean(values: Any) -> float | None:
+    return round(fmean(values.tolist()), 4) if len(values) else None
 
 
 def accuracy_table(summaries: Sequence[Summary]) -> list[dict[str, object]]:
@@ -109,18 +105,22 @@ def accuracy_table(summaries: Sequence[Summary]) -> list[dict[str, object]]:
     return list(rows.values())
 
 
-def error_types_in(rows: Sequence[Row]) -> list[str]:
+def error_types_in(rows: Frame) -> list[str]:
     """The usual ones, and then a task's own."""
-    return [*ERROR_TYPES, *sorted({row.get("error_type", "") for row in rows} - {"", *ERROR_TYPES})]
+    return [*ERROR_TYPES, *sorted({*rows["error_type"].unique()} - {"", *ERROR_TYPES})]
 
 
-def count_errors(rows: Sequence[Row]) -> list[dict[str, object]]:
+def count_errors(rows: Frame) -> list[dict[str, object]]:
     table: list[dict[str, object]] = []
     kinds = error_types_in(rows)
     for model, conditions in by_model_and_condition(rows).items():
         for condition, own in conditions.items():
-            counts = Counter(row["error_type"] for row in own)
-            names = {"experiment": own[0]["experiment"], "model": model, "condition": condition}
+            counts = Counter(own["error_type"].tolist())
+            names = {
+                "experiment": own["experiment"].iloc[0],
+                "model": model,
+                "condition": condition,
+            }
             wrong = {"queries": len(own), "wrong": len(own) - counts[""]}
             table.append(
                 {

@@ -6,11 +6,16 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from mlc_lab.base.text import MAX_FILE_BYTES, read_text, stored
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 Row: TypeAlias = dict[str, str]
+"""A line of a file, as it is written."""
+Frame: TypeAlias = "DataFrame"
 
 SURPLUS = "(surplus cells)"
 
@@ -46,6 +51,21 @@ def parse_csv(text: str, delimiter: str = ",") -> Iterator[Row]:
             row[SURPLUS] = surplus
         # Most cells repeat, and a large result would otherwise hold each many times.
         yield {column: sys.intern(_unescaped(cell)) for column, cell in row.items()}
+
+
+def parse_frame(text: str, types: Mapping[str, str], columns: Sequence[str] = ()) -> Frame:
+    """Columns without a type are text. Those of `columns` that the file lacks are added, empty."""
+    import pandas  # Here, since a refusal or a preview should not wait for it.
+
+    table = pandas.read_csv(io.BytesIO(text.encode()), dtype=str, na_filter=False)
+    table = table.rename(columns=_unescaped)
+    for name in table.columns:
+        if "'" in text and any(cell[:1] == "'" for cell in table[name].unique()):
+            table[name] = table[name].map(_unescaped)
+    table = table.assign(**{name: "" for name in columns if name not in table})
+    for name in types.keys() & {*table.columns}:
+        table[name] = table[name].mask(table[name] == "").astype(float)
+    return table.astype({name: kind for name, kind in types.items() if name in table})
 
 
 def _escaped(cell: object) -> object:

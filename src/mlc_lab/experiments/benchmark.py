@@ -12,9 +12,9 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.core.conditions import VALIDATION, Condition
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.limits import in_memory
-from mlc_lab.evaluation.episode_scores import Marks, seeds_by_condition
+from mlc_lab.evaluation.episode_scores import Marks, by_model_and_condition
 from mlc_lab.evaluation.runner import Experiment, Findings
-from mlc_lab.evaluation.tables import Row, as_csv
+from mlc_lab.evaluation.tables import Frame, as_csv
 from mlc_lab.experiments.designed import evaluate_drawn
 from mlc_lab.experiments.result import Result
 from mlc_lab.experiments.running import Episodes, Options, Run, first_episodes
@@ -163,7 +163,7 @@ def _dataset_tables(
 
 
 def _accuracy_by_group(
-    rows: Sequence[Row], episodes: Sequence[Episode], training: Census
+    rows: Frame, episodes: Sequence[Episode], training: Census
 ) -> Iterator[dict[str, object]]:
     known = training.keys["structure_ordered"]
     structures = {
@@ -171,18 +171,13 @@ def _accuracy_by_group(
         for e in episodes
         if e.grammar
     }
-    depths = sorted({int(row["nesting"]) for row in rows if row["nesting"]})
-    groups = [
-        ("structure", "seen"),
-        ("structure", "unseen"),
-        *(("nesting", str(d)) for d in depths),
-    ]
-
-    def group_of(row: Row, by: str) -> str | None:
-        return row["nesting"] if by == "nesting" else structures.get(row["episode"])
-
-    for model, conditions in seeds_by_condition(rows).items():
-        for by, group in groups:
-            own = [[r for r in seed if group_of(r, by) == group] for seed in conditions[VALIDATION]]
-            if score := Marks.of(own).score():
+    groups = {
+        ("structure", kind): rows["episode"].map(structures) == kind for kind in ("seen", "unseen")
+    }
+    for depth in sorted(rows["nesting"].dropna().unique()):
+        groups["nesting", str(depth)] = (rows["nesting"] == depth).fillna(False)
+    for model, conditions in by_model_and_condition(rows, pool_seeds=True).items():
+        own = conditions[VALIDATION]
+        for (by, group), is_member in groups.items():
+            if score := Marks.of(own[is_member[own.index]]).score():
                 yield dict(zip(_GROUP_COLUMNS, (model, by, group, *score), strict=True))

@@ -13,10 +13,15 @@ from mlc_lab.core.conditions import Condition
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.limits import check_count, check_experiment
 from mlc_lab.core.vocabulary import Vocabulary
-from mlc_lab.evaluation.consistency import EXPERIMENT, UNCHANGED, consistency_rows, with_consistency
+from mlc_lab.evaluation.consistency import (
+    EXPERIMENT,
+    UNCHANGED,
+    as_file,
+    consistency_rows,
+    with_consistency,
+)
 from mlc_lab.evaluation.defaults import VARIANTS
 from mlc_lab.evaluation.runner import Experiment, Findings
-from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.experiments.result import Result
 from mlc_lab.experiments.running import Episodes, Options, Run, first_episodes
 from mlc_lab.loading.model_items import Models
@@ -69,7 +74,7 @@ def consistency(
     def analyse(findings: Findings) -> Findings:
         table = consistency_rows(findings.rows, groups)
         findings = findings._replace(summaries=with_consistency(findings.summaries, table))
-        return findings.with_files({"consistency.csv": as_csv(table)})
+        return findings.with_files({"consistency.csv": as_file(table)})
 
     by_condition = {Condition(EXPERIMENT, label, decoder_cap=cap): g for label, g in groups.items()}
     return run.evaluate(Experiment(by_condition, design={"variants": variants}, analyse=analyse))

@@ -22,7 +22,7 @@ from mlc_lab.evaluation.intervals import accuracy_interval
 from mlc_lab.evaluation.model_spec import SHUFFLED, ModelSpec
 from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.scoring import as_seen_by
-from mlc_lab.evaluation.tables import Row, as_csv
+from mlc_lab.evaluation.tables import Frame, as_csv
 from mlc_lab.experiments.result import Result
 from mlc_lab.experiments.running import Options, Run
 from mlc_lab.loading.model_items import Models
@@ -64,7 +64,7 @@ def human(
     ]
 
     def analyse(findings: Findings) -> Findings:
-        complete = {row["model"] for row in findings.rows}
+        complete = {*findings.rows["model"]}
         if others := complete - {spec.label for spec in run.specs}:
             raise UserError(
                 f"{run.out_dir} also holds the model {min(others)!r}, and the comparison with "
@@ -75,7 +75,7 @@ def human(
         if people:
             _add_people(tables, people)
         for spec in specs:
-            rows = [row for row in findings.rows if row["model"] == spec.label]
+            rows = findings.rows[findings.rows["model"] == spec.label]
             _add_learner(tables, spec, rows, names, people)
             if spec.identity.get("control") != "oracle" and not spec.identity.get(SHUFFLED):
                 shown = run_bias_probes(
@@ -105,14 +105,12 @@ def _add_people(tables: Mapping[str, Table], people: People) -> None:
 def _add_learner(
     tables: Mapping[str, Table],
     spec: ModelSpec,
-    rows: Sequence[Row],
+    rows: Frame,
     names: Sequence[Naming],
     people: People | None,
 ) -> None:
     queries = few_shot_episode().queries
-    by_item = [
-        fmean(int(row["correct"]) for row in rows[i :: len(queries)]) for i in range(len(queries))
-    ]
+    by_item = rows["correct"].to_numpy().reshape(-1, len(queries)).mean(0).tolist()
     sampled = None
     if gives_probabilities(spec.learner):
         chances = _chances(spec, rows, names, queries)
@@ -121,7 +119,7 @@ def _add_learner(
     if people is None:
         return
     lapse, log_likelihood = people.fit_lapse(_chances(spec, rows, names, list(people.answers)))
-    errors = Counter(row["error_type"] for row in rows if row["error_type"])
+    errors = Counter(filter(None, rows["error_type"]))
     theirs = people.accuracy_by_item()
     tables["people"].append(
         _comparison(spec.label, by_item, errors)
@@ -137,7 +135,7 @@ def _add_learner(
 
 
 def _chances(
-    spec: ModelSpec, rows: Sequence[Row], names: Sequence[Naming], pairs: Sequence[Example]
+    spec: ModelSpec, rows: Frame, names: Sequence[Naming], pairs: Sequence[Example]
 ) -> list[list[list[float]]]:
     """For each naming and pair, the learner's chance of each symbol of the output."""
     asking = replace(few_shot_episode(), queries=tuple(pairs))
@@ -146,10 +144,10 @@ def _chances(
         outputs = [pair.output for episode in shown for pair in episode.queries]
         flat = learner.symbol_probabilities([episode.task for episode in shown], outputs)
         return [flat[start : start + len(pairs)] for start in range(0, len(flat), len(pairs))]
-    ids = dict.fromkeys(row["episode"] for row in rows)
+    ids, columns = rows["episode"].unique(), ["episode", "input", "prediction", "status"]
     answers = {
-        (row["episode"], row["input"]): Answer(tuple(row["prediction"].split()), row["status"])
-        for row in rows
+        (episode, asked): Answer(tuple(given.split()), status)
+        for episode, asked, given, status in rows[columns].to_numpy()
     }
     return [
         [chances_from_one_answer(answers[id, " ".join(q.input)], q.output) for q in episode.queries]

@@ -3,21 +3,14 @@
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from mlc_lab.core.trees import Measures
 from mlc_lab.evaluation import results
-from mlc_lab.evaluation.predictions import COLUMNS
 from mlc_lab.evaluation.summaries import Summary
+from mlc_lab.evaluation.tables import format_csv, parse_frame
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-# The types with capitals have a missing value. Every other column is text.
-_PREDICTIONS = {
-    **dict.fromkeys(("correct", "determined", "words_seen"), "boolean"),
-    **dict.fromkeys(("input_length", "output_length", *Measures._fields), "Int64"),
-    **dict.fromkeys(("edit_similarity", "constituent_score"), "Float64"),
-}
 _COUNTS = ("episodes", "queries", "determined_queries", "seen_queries", "seeds")
 _NAMES = ("experiment", "model", "condition", "trained_on")
 _SUMMARY = {
@@ -32,17 +25,15 @@ class Result(results.Result):
 
     @cached_property
     def predictions(self) -> "DataFrame":
-        numbers = {
-            name: kind for name, kind in self.run.get("columns", {}).items() if kind != "str"
-        }
-        table = self._typed(results.PREDICTIONS, _PREDICTIONS | numbers)
-        # An empty answer is known, and a mask with no missing value can select rows.
-        known = {"prediction": table["prediction"].fillna(""), "correct": table["correct"] == 1}
-        return table.assign(**known).astype({"correct": bool})
+        table = self._typed()
+        # An empty answer is known.
+        return _with_unknowns_missing(table).assign(prediction=table["prediction"])
 
     @cached_property
     def summary(self) -> "DataFrame":
-        return self._typed(results.SUMMARY, _SUMMARY)
+        rows = self.table(results.SUMMARY)
+        text = format_csv([*rows[0]] if rows else Summary._fields, rows)
+        return _with_unknowns_missing(parse_frame(text, _SUMMARY))
 
     def plot(self) -> "Figure":
         from mlc_lab.report.figures import experiment_figure
@@ -50,12 +41,7 @@ class Result(results.Result):
 
         return showing_itself(experiment_figure(self.run, self.summaries))
 
-    def _typed(self, name: str, types: dict[str, str]) -> "DataFrame":
-        import pandas
 
-        columns = COLUMNS if name == results.PREDICTIONS else Summary._fields
-        rows = self.table(name)
-        text = pandas.DataFrame(rows, columns=None if rows else columns, dtype="str")
-        text = text.mask(text == "")
-        present = {column: kind for column, kind in types.items() if column in text}
-        return text.astype(dict.fromkeys(present, float)).astype(present)
+def _with_unknowns_missing(table: "DataFrame") -> "DataFrame":
+    texts = (name for name, column in table.items() if column.dtype == "str")
+    return table.assign(**{str(name): table[name].mask(table[name] == "") for name in texts})

@@ -24,7 +24,7 @@ from mlc_lab.evaluation.inspection_files import (
 )
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.saved_tables import read_unedited
-from mlc_lab.evaluation.tables import as_csv
+from mlc_lab.evaluation.tables import as_csv, parse_csv
 
 _WAITING = ".analyses"
 
@@ -103,7 +103,7 @@ class Store:
     def _take_over(self) -> None:
         index, by_address = read_index(self._folder), dict[tuple[str, Address], list[Any]]()
         for name, digest in index["sha256"].items():
-            for row in read_unedited(self._folder / Path(name).name, digest):
+            for row in parse_csv(read_unedited(self._folder / Path(name).name, digest)):
                 address = Address(*(row.pop(field) for field in Address._fields))
                 by_address.setdefault((name, address), []).append(with_signed_leads(row))
         for entry in index["pieces"]:

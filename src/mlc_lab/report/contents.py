@@ -17,7 +17,7 @@ from mlc_lab.evaluation.kinds import Kind
 from mlc_lab.evaluation.model_spec import is_reference
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.summaries import Summary, summarise
-from mlc_lab.evaluation.tables import Row
+from mlc_lab.evaluation.tables import Frame, Row
 from mlc_lab.evaluation.trained_on import trained_on
 from mlc_lab.report import mechanism, structure_figure
 from mlc_lab.report.failures import Failures
@@ -81,7 +81,7 @@ def gather(
     sections = group_into_sections([result for result in results if not is_inspection(result)])
     for section in tqdm(sections, "Verdicts", leave=False, disable=None):
         episodes, rows = load(section, labels)
-        if rows:
+        if len(rows):
             name = _claim_name(section.title, names)
             chapters.append(_chapter(section, name, episodes, rows, labels, learners, threshold))
             has_steps = all(STEPS in r.run.get("columns", ()) for r in section.results)
@@ -115,12 +115,12 @@ def _chapter(
     section: Section,
     name: str,
     episodes: Mapping[str, Sequence[Episode]],
-    rows: Sequence[Row],
+    rows: Frame,
     labels: Labels,
     learners: Collection[str],
     threshold: float,
 ) -> Chapter:
-    summaries, changed = summarise(rows), []
+    summaries, changed = summarise(rows), None
     if section.kind is Kind.CHANGES:
         changed = consistency.consistency_rows(rows, episodes)
         summaries = consistency.with_consistency(summaries, changed)

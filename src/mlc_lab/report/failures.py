@@ -6,7 +6,7 @@ from typing import Any
 
 from mlc_lab.core.episodes import Episode
 from mlc_lab.evaluation.episode_scores import by_model_and_condition
-from mlc_lab.evaluation.tables import Row
+from mlc_lab.evaluation.tables import Frame, Row
 from mlc_lab.report.plots.palette import token_styles
 from mlc_lab.tasks.sampled_family import STEPS
 
@@ -25,7 +25,7 @@ class Failures:
         self,
         title: str,
         episodes: Mapping[str, Sequence[Episode]],
-        rows: Sequence[Row],
+        rows: Frame,
         models: Collection[str],
         has_steps: bool = False,
     ) -> None:
@@ -43,20 +43,21 @@ class Failures:
             "tokens": list(tokens.items()),
         }
 
-    def _choose(self, rows: Sequence[Row]) -> list[Row]:
+    def _choose(self, rows: Frame) -> list[Row]:
         """Determined queries first, and then as many kinds of error and episodes as can be."""
-        waiting = [row for row in rows if row["correct"] == "0"]
+        wrong = rows[~rows["correct"]]
+        # The page's script reads these as their file has them.
+        as_text = wrong["determined"].astype("Int64").astype("str").fillna("")
+        waiting: list[Any] = wrong.assign(determined=as_text).to_dict("records")
         chosen: list[Row] = []
 
         def likeness(row: Row) -> tuple[object, ...]:
-            repeats = (
-                sum(row.get(k) == c.get(k) for c in chosen) for k in ("error_type", "episode")
-            )
+            repeats = (sum(row[k] == c[k] for c in chosen) for k in ("error_type", "episode"))
             return row["determined"] != "1", *repeats
 
         while waiting and len(chosen) < self._per_condition:
-            chosen.append(min(waiting, key=likeness))
-            waiting.remove(chosen[-1])
+            places = range(len(waiting))
+            chosen.append(waiting.pop(min(places, key=lambda place: likeness(waiting[place]))))
         return chosen
 
     def _add(self, title: str, episode: Episode, row: Row, has_steps: bool) -> None:
@@ -83,8 +84,8 @@ class Failures:
             {
                 **{key: row[key] for key in keys},
                 "test": title,
-                "error": row.get("error_type") or "other",
-                "reply": row.get("reply", "")[-_LONGEST_REPLY:],
+                "error": row["error_type"] or "other",
+                "reply": row["reply"][-_LONGEST_REPLY:],
                 "support": self._supports.setdefault((support, rules), len(self._supports)),
                 "parse": parse,
             }

@@ -5,9 +5,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mlc_lab.evaluation import consistency
-from mlc_lab.evaluation.episode_scores import Marks, Score, model_of, seeds_by_condition, where
+from mlc_lab.evaluation.episode_scores import (
+    Marks,
+    Score,
+    by_model_and_condition,
+    model_of,
+    where,
+)
 from mlc_lab.evaluation.model_spec import IDEALS, SHORTCUTS, is_shortcut
-from mlc_lab.evaluation.tables import Row
+from mlc_lab.evaluation.tables import Frame
 from mlc_lab.report.sections import Section
 from mlc_lab.report.verdicts import Verdict, judge
 
@@ -48,14 +54,19 @@ class Test:
 
 def judge_section(
     section: Section,
-    rows: Sequence[Row],
-    consistency_rows: Sequence[Row],
+    rows: Frame,
+    consistency_rows: "Frame | None",
     learners: Collection[str],
     threshold: float,
     trained_on: Mapping[str, Mapping[str, str]],
 ) -> list[Test]:
     """Under a change, a query counts as right only if it is so before and in every variant."""
-    grouped, changed = seeds_by_condition(rows), seeds_by_condition(consistency_rows)
+    grouped = by_model_and_condition(rows, pool_seeds=True)
+    changed = (
+        {}
+        if consistency_rows is None
+        else by_model_and_condition(consistency_rows, pool_seeds=True)
+    )
 
     def name(model: str) -> str:
         """A seed that is alone here may have others in another section."""
@@ -68,13 +79,14 @@ def judge_section(
         overall = Marks.of(seeds, column).score()
         assert overall is not None
         marks = Marks.of(where(seeds, "determined"), column)
-        is_known = any(row.get("determined") for own in seeds for row in own)
+        is_known = seeds["determined"].notna().any()
+        count = seeds["model"].nunique()
         judged = marks if is_known else Marks.of(seeds, column)
         verdict = judge(judged.score(), threshold)
         if verdict.why and not judge(replace(judged, seeds=()).score(), threshold).why:
-            verdict = verdict._replace(why=f"too few seeds: {len(seeds)}, and they differ")
+            verdict = verdict._replace(why=f"too few seeds: {count}, and they differ")
         training = trained_on.get(model, {}).get(condition)
-        found = Outcome(name(model), overall, marks.score(), verdict, len(seeds), training)
+        found = Outcome(name(model), overall, marks.score(), verdict, count, training)
         return found if is_known else found._replace(judged_on="all")
 
     tests = [

@@ -16,7 +16,7 @@ from mlc_lab.evaluation.identity import (
     why_not_seeds,
 )
 from mlc_lab.evaluation.model_spec import SHUFFLED, control_behind, is_reference
-from mlc_lab.evaluation.results import Result
+from mlc_lab.evaluation.results import Result, finished_predictions
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,9 +172,9 @@ def _answers(result: Result) -> dict[str, dict[object, list[tuple[str, str]]]]:
     """By label, and by what the episode says, since its name may differ between folders."""
     episodes = {(c, e.id): e for c, group in result.episodes().items() for e in group}
     by_name: dict[tuple[str, str, str], list[tuple[str, str]]] = {}
-    for row in result.finished_rows():
-        key = row["model"], row["condition"], row["episode"]
-        by_name.setdefault(key, []).append((row["status"], row["prediction"]))
+    rows = finished_predictions(result)[["model", "condition", "episode", "status", "prediction"]]
+    for label, condition, name, status, prediction in rows.to_numpy():
+        by_name.setdefault((label, condition, name), []).append((status, prediction))
     answers: dict[str, dict[object, list[tuple[str, str]]]] = {}
     for (label, condition, name), own in by_name.items():
         answers.setdefault(label, {})[condition, episodes[condition, name].task] = own

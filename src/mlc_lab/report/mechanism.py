@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from mlc_lab.evaluation.episode_scores import model_of
 from mlc_lab.evaluation.inspection_files import FINDINGS, notes_of, table_of, verdict
-from mlc_lab.evaluation.results import PREDICTIONS, Result
+from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.summaries import Summary, summarise
 from mlc_lab.evaluation.tables import Row
 from mlc_lab.report.labels import Labels
 from mlc_lab.report.mechanism_figures import TITLES
+from mlc_lab.report.sections import as_one_table, merged_predictions
 from mlc_lab.report.tables import Table, percent, with_interval
 
 
@@ -94,7 +95,7 @@ def merge(results: Sequence[Result], labels: Labels, title: str, name: str) -> I
         groups: dict[tuple[str, ...], list[Row]] = {}
         for result in results:
             own: dict[tuple[str, ...], list[Row]] = {}
-            for row in result.finished_rows() if file == PREDICTIONS else table_of(result, file):
+            for row in table_of(result, file):
                 row["model"] = labels.of(result, row["model"])
                 key = tuple(row.get(k, "") for k in ("model", "condition", "analysis"))
                 own.setdefault(key, []).append(row)
@@ -102,13 +103,14 @@ def merge(results: Sequence[Result], labels: Labels, title: str, name: str) -> I
         return [row for rows in groups.values() for row in rows]
 
     notes = {(labels.of(r, model), note): None for r in results for model, note in notes_of(r)}
+    predictions = as_one_table(merged_predictions(results, labels))
     return Inspection(
         title,
         name,
         findings=[row | {"verdict": verdict(row)} for row in merged(FINDINGS)],
         estimates={analysis: rows for analysis in TITLES if (rows := merged(f"{analysis}.csv"))},
         # A mean over seeds belongs to no one network.
-        accuracies=[s for s in summarise(merged(PREDICTIONS)) if s.seeds == 1],
+        accuracies=[s for s in summarise(predictions) if s.seeds == 1],
         notes=list(notes),
     )
 

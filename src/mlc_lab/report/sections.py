@@ -1,12 +1,12 @@
 """Result folders, merged into one section for each set of episodes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, groupby
-from operator import itemgetter
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import pandas
 from tqdm import tqdm
 
 from mlc_lab.base import paths
@@ -21,6 +21,7 @@ from mlc_lab.evaluation.identity import code_of
 from mlc_lab.evaluation.inspection_files import is_inspection
 from mlc_lab.evaluation.kinds import Kind, task_of
 from mlc_lab.evaluation.model_spec import SHORTCUTS, control
+from mlc_lab.evaluation.predictions import COLUMNS, parse_predictions
 from mlc_lab.evaluation.results import (
     PREDICTIONS,
     PROGRESS,
@@ -29,10 +30,10 @@ from mlc_lab.evaluation.results import (
     STUDY_RESULT,
     STUDY_RUNS,
     Result,
+    finished_predictions,
 )
-from mlc_lab.evaluation.tables import Row
+from mlc_lab.evaluation.tables import Frame, Row, format_csv
 from mlc_lab.report.labels import Labels
-from mlc_lab.tasks.colours.ideal import determined
 
 
 @dataclass
@@ -154,38 +155,42 @@ def group_into_sections(results: Sequence[Result]) -> list[Section]:
     return sorted(sections, key=lambda section: section.kind.place)
 
 
-def load(section: Section, labels: Labels) -> tuple[dict[str, list[Episode]], list[Row]]:
+def load(section: Section, labels: Labels) -> tuple[dict[str, list[Episode]], Frame]:
     """Its episodes and predictions, with those of the controls that its folders lack."""
     episodes = {c: group for result in section.results for c, group in result.episodes().items()}
-    groups = _merged_rows(section, labels)
+    groups = merged_predictions(section.results, labels)
     for condition, group in episodes.items():
         _add_controls(groups, section, condition, group)
-    return episodes, [row for own in groups.values() for rows in own.values() for row in rows]
+    return episodes, as_one_table(groups)
 
 
-def _merged_rows(section: Section, labels: Labels) -> dict[str, dict[str, list[Row]]]:
-    """By the report's label, and by condition."""
-    groups: dict[str, dict[str, list[Row]]] = {}
-    for result in section.results:
-        for label, conditions in by_model_and_condition(result.finished_rows()).items():
-            model = labels.of(result, label)
-            for row in chain.from_iterable(conditions.values()):
-                row["model"] = model
+def merged_predictions(results: Sequence[Result], labels: Labels) -> dict[str, dict[str, Frame]]:
+    """By the report's label, and by condition. What several folders hold counts once."""
+    groups: dict[str, dict[str, Frame]] = {}
+    for result in results:
+        rows = finished_predictions(result)
+        names = {label: labels.of(result, label) for label in rows["model"].unique()}
+        named = rows.assign(model=rows["model"].map(names))
+        for model, conditions in by_model_and_condition(named).items():
             groups.setdefault(model, {}).update(conditions)
     return groups
 
 
+def as_one_table(groups: Mapping[str, Mapping[str, Frame]]) -> Frame:
+    parts = [rows for own in groups.values() for rows in own.values()]
+    return pandas.concat(parts, ignore_index=True) if parts else _as_table([])
+
+
 def _add_controls(
-    groups: dict[str, dict[str, list[Row]]],
+    groups: dict[str, dict[str, Frame]],
     section: Section,
     condition: str,
     episodes: Sequence[Episode],
 ) -> None:
-    answered = [own[condition] for own in groups.values() if condition in own]
+    answered = next((own[condition] for own in groups.values() if condition in own), None)
     # A task's own controls are in its folders, and those of the colours would say nothing of it.
-    if not answered or section.task:
+    if answered is None or section.task:
         return
-    verdicts = _verdicts(answered, episodes)
     has_ideal = condition in groups.get("ideal_open", ()) or (
         section.experiment == VALIDATION and condition in groups.get("ideal", ())
     )
@@ -193,36 +198,22 @@ def _add_controls(
     ideals = ["ideal_open"] * (not has_ideal and any(episode.grammar for episode in episodes))
     for name in (*ideals, *SHORTCUTS) if any(episode.support for episode in episodes) else ():
         if condition not in groups.setdefault(name, {}):
-            groups[name][condition] = list(
-                _control_rows(name, section, condition, episodes, verdicts)
-            )
-
-
-def _verdicts(
-    models: Sequence[Sequence[Row]], episodes: Sequence[Episode]
-) -> dict[str, list[bool | None]]:
-    """Which queries are determined. Rows from before that column was written get it here."""
-    verdicts: dict[str, list[bool | None]] = {}
-    for rows in models:
-        if "determined" not in rows[0]:
-            marks = ("" if v is None else str(int(v)) for e in episodes for v in determined(e))
-            for row, mark in zip(rows, marks, strict=True):
-                row["determined"] = mark
-    for episode, own in groupby(models[0], itemgetter("episode")):
-        verdicts[episode] = [{"1": True, "0": False}.get(row["determined"]) for row in own]
-    return verdicts
+            groups[name][condition] = _control_rows(name, section, condition, episodes, answered)
 
 
 def _control_rows(
-    name: str,
-    section: Section,
-    label: str,
-    episodes: Sequence[Episode],
-    verdicts: Mapping[str, Sequence[bool | None]],
-) -> Iterator[Row]:
+    name: str, section: Section, label: str, episodes: Sequence[Episode], answered: Frame
+) -> Frame:
+    """`answered` are another model's rows, which tell the determined queries."""
+    verdicts: dict[str, list[bool | None]] = {episode.id: [] for episode in episodes}
+    for episode, verdict in zip(answered["episode"], answered["determined"], strict=True):
+        verdicts[episode].append(None if verdict is pandas.NA else bool(verdict))
     spec, cap = control(name), section.run["settings"][label]["decoder_cap"]
-    pieces = answer_rows(
-        spec, Condition(section.experiment, label), as_shown_to(spec, episodes), cap, verdicts
-    )
-    for rows in tqdm(pieces, f"{name} on {label}", len(episodes), leave=False, disable=None):
-        yield from rows
+    condition = Condition(section.experiment, label)
+    pieces = answer_rows(spec, condition, as_shown_to(spec, episodes), cap, verdicts)
+    bar = tqdm(pieces, f"{name} on {label}", len(episodes), leave=False, disable=None)
+    return _as_table(chain.from_iterable(bar))
+
+
+def _as_table(rows: Iterable[Row]) -> Frame:
+    return parse_predictions(format_csv(COLUMNS, rows), {})

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from mlc_lab.evaluation.comparisons import compare
 from mlc_lab.evaluation.episode_scores import model_of, seed_groups
 from mlc_lab.evaluation.summaries import Summary, error_types_in
-from mlc_lab.evaluation.tables import Row
+from mlc_lab.evaluation.tables import Frame, Row
 from mlc_lab.report.labels import Labels
 from mlc_lab.report.sections import Section
 from mlc_lab.report.tables import Table, percent, with_interval
@@ -15,11 +15,11 @@ from mlc_lab.report.tables import Table, percent, with_interval
 def side_tables(
     section: Section,
     labels: Labels,
-    rows: Sequence[Row],
+    rows: Frame,
     summaries: Sequence[Summary],
     learners: Collection[str],
 ) -> list[Table]:
-    own = [row for row in rows if row["model"] in learners or model_of(row["model"]) in learners]
+    own = rows[rows["model"].isin(learners) | rows["model"].map(model_of).isin(learners)]
     tables = [
         *_consistency(summaries),
         *_people(section, labels),
@@ -30,8 +30,10 @@ def side_tables(
     return [table for table in tables if table.rows]
 
 
-def _errors(rows: Sequence[Row], *, with_unseen: bool) -> Table:
-    counts = Counter((row["model"], row["error_type"]) for row in rows if row.get("error_type"))
+def _errors(rows: Frame, *, with_unseen: bool) -> Table:
+    counts = Counter(
+        pair for pair in zip(rows["model"], rows["error_type"], strict=True) if pair[1]
+    )
     models = list(dict.fromkeys(model for model, _ in counts))
     body = [
         [kind.replace("_", " "), *(f"{counts[m, kind]:,}" for m in models)]
@@ -41,7 +43,7 @@ def _errors(rows: Sequence[Row], *, with_unseen: bool) -> Table:
     return Table("errors", "Wrong answers by kind", ["error", *models], body if models else [])
 
 
-def _comparisons(rows: Sequence[Row]) -> Table:
+def _comparisons(rows: Frame) -> Table:
     body = [
         [
             *(c.condition, f"{c.model_a} less {c.model_b}"),

@@ -1,14 +1,12 @@
 """The report's folder: one page, and beside it each figure and table as files for a paper."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlc_lab.base import atomic
+from mlc_lab.base import atomic, store
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.provenance import check_format_version
-from mlc_lab.base.text import read_text
 from mlc_lab.evaluation.defaults import FAILURES, THRESHOLD
 from mlc_lab.evaluation.results import Result
 from mlc_lab.report.contents import Chapter, gather
@@ -49,7 +47,8 @@ def write_report(
     files = paper_files(contents)
     files[_PAGE] = render_page(contents, files)
     with atomic.sole_writer(folder / _MANIFEST):
-        _publish(folder, files, threshold)
+        manifest = {"format_version": FORMAT_VERSION, "threshold": threshold}
+        store.publish(folder / _MANIFEST, manifest, files, _earlier_files(folder))
     return Report(
         folder / _PAGE,
         contents.learners,
@@ -73,24 +72,9 @@ def check_request(folder: Path, threshold: float, *, overwrite: bool) -> None:
             )
 
 
-def _publish(folder: Path, files: Mapping[str, bytes], threshold: float) -> None:
-    outdated = set(_earlier_files(folder)) - files.keys()
-    manifest = {"format_version": FORMAT_VERSION, "threshold": threshold, "files": sorted(files)}
-    files = {_MANIFEST: json.dumps(manifest, indent=1).encode(), **files}
-    atomic.write_together({folder / name: content for name, content in files.items()})
-    for name in outdated:
-        if (folder / name).resolve().is_relative_to(folder.resolve()):
-            (folder / name).unlink(missing_ok=True)
-
-
 def _earlier_files(folder: Path) -> list[str]:
     """Empty if the folder holds no report, or one whose list is damaged."""
-    path = folder / _MANIFEST
-    if not path.is_file():
-        return []
-    try:
-        manifest = json.loads(read_text(path))
-        check_format_version(manifest["format_version"], FORMAT_VERSION, path)
-        return list(manifest["files"])
-    except (ValueError, KeyError, TypeError):
-        return []
+    if (path := folder / _MANIFEST).is_file():
+        with suppress(store.DamagedError, TypeError):
+            return list(store.read_manifest(path, FORMAT_VERSION, ["files"], "")["files"])
+    return []

@@ -1,6 +1,5 @@
 """A study's folder: its record, and the runs in it that still hold."""
 
-import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -9,12 +8,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from mlc_lab.base import atomic
+from mlc_lab.base import atomic, store
 from mlc_lab.base.code_hashes import own_code_hash
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.provenance import check_format_version
 from mlc_lab.base.settings import differences
-from mlc_lab.base.text import read_text
 from mlc_lab.base.user_code import USER_CODE
 from mlc_lab.evaluation.results import STUDY_RECORD
 from mlc_lab.studies.study import RUNS, Measurement, Outcome
@@ -22,6 +19,7 @@ from mlc_lab.studies.study import RUNS, Measurement, Outcome
 FORMAT_VERSION = 1
 _RECORD, _OUTCOME = STUDY_RECORD, "outcome.json"
 _CODE = "code_sha256"
+_REMEDY = "Remove it, or choose another --out-dir."
 
 
 def claim(folder: Path, record: Mapping[str, Any], *, overwrite: bool) -> None:
@@ -29,22 +27,22 @@ def claim(folder: Path, record: Mapping[str, Any], *, overwrite: bool) -> None:
     files: list[str] = []
     with _guard(folder):
         if (folder / _RECORD).exists():
-            earlier = _read_json(folder / _RECORD)
-            check_format_version(earlier.get("format_version"), FORMAT_VERSION, folder / _RECORD)
+            earlier = store.read_manifest(folder / _RECORD, FORMAT_VERSION, ["jobs"], _REMEDY)
             outdated, files = dict(_outdated(folder, earlier, record)), earlier.get("files", [])
             _remove(outdated, folder, overwrite)
-            while outdated and files:
-                (folder / Path(files.pop()).name).unlink(missing_ok=True)
+            if outdated:
+                store.remove(folder, files)
+                files = []
         # Even --overwrite removes only what a study wrote.
         elif found := [n for n in (RUNS, "runs.csv", "summary.csv") if (folder / n).exists()]:
             raise UserError(f"{folder} holds {found[0]}, but no study. Choose another --out-dir.")
-        atomic.write_text(folder / _RECORD, _record_text(record, files))
+        manifest = {"format_version": FORMAT_VERSION, **record, "files": files}
+        atomic.write_text(folder / _RECORD, store.manifest_text(manifest))
 
 
 def publish(folder: Path, record: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
     with _guard(folder):
-        files = {_RECORD: _record_text(record, sorted(files)).encode(), **files}
-        atomic.write_together({folder / name: content for name, content in files.items()})
+        store.publish(folder / _RECORD, {"format_version": FORMAT_VERSION, **record}, files)
 
 
 def finish_runs(runs: Mapping[Path, Callable[[], Outcome]]) -> dict[Path, Outcome]:
@@ -68,18 +66,20 @@ def is_finished(run: Path) -> bool:
 
 
 def write_outcome(run: Path, outcome: Outcome) -> None:
-    atomic.write_text(run / _OUTCOME, _json_text({**outcome._asdict(), _CODE: own_code_hash()}))
+    atomic.write_text(
+        run / _OUTCOME, store.manifest_text({**outcome._asdict(), _CODE: own_code_hash()})
+    )
 
 
 def read_outcome(run: Path) -> Outcome:
-    stored = _read_json(run / _OUTCOME)
+    stored = store.read_manifest(run / _OUTCOME, None, Outcome._fields, _REMEDY)
     stored.pop(_CODE, None)
     return Outcome(**{**stored, "measurements": [Measurement(*m) for m in stored["measurements"]]})
 
 
 def code_of(run: Path) -> str | None:
     """The hash of the code that finished a run. Release 1.0.0 kept none."""
-    code: str | None = _read_json(run / _OUTCOME).get(_CODE)
+    code: str | None = store.read_manifest(run / _OUTCOME, None, (), _REMEDY).get(_CODE)
     return code
 
 
@@ -123,18 +123,3 @@ def _guard(folder: Path) -> FileLock:
         raise UserError(f"{folder} is a file. Give --out-dir a folder.")
     folder.mkdir(parents=True, exist_ok=True)
     return FileLock(folder / ".study.lock")
-
-
-def _record_text(record: Mapping[str, Any], files: list[str]) -> str:
-    return _json_text({"format_version": FORMAT_VERSION, **record, "files": files})
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(read_text(path)))
-    except (ValueError, TypeError):
-        raise UserError(f"{path} is damaged. Remove it, or choose another --out-dir.") from None
-
-
-def _json_text(content: Mapping[str, Any]) -> str:
-    return json.dumps(content, indent=2, ensure_ascii=False) + "\n"

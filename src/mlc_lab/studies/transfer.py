@@ -18,6 +18,7 @@ from mlc_lab.core.conditions import Condition
 from mlc_lab.core.learner import Learner
 from mlc_lab.evaluation.episode_scores import Marks, by_model_and_condition
 from mlc_lab.evaluation.model_spec import IDEALS
+from mlc_lab.evaluation.results import finished_predictions
 from mlc_lab.evaluation.scoring import score
 from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.evaluation.trained_on import mark
@@ -28,7 +29,7 @@ from mlc_lab.studies.folder import run_lock
 from mlc_lab.studies.sampled_tests import TestedOnEpisodes, sample_tests
 from mlc_lab.studies.study import RUNS, Job, Mean, Measurement, Outcome, Request, Study
 from mlc_lab.studies.training import train_to_the_end, trained_network, write_result
-from mlc_lab.studies.transfer_cells import Cell, pooled
+from mlc_lab.studies.transfer_cells import Cell
 from mlc_lab.studies.transfer_figure import transfer_figure
 from mlc_lab.tasks.files.datasets import content_hash
 from mlc_lab.tasks.mixtures.distributions import whole_distribution
@@ -84,9 +85,9 @@ class TransferStudy(Study):
         dataset = DatasetConfig(mixture=self.config.arms[job.arm])
         plan = replace(self._start, dataset=dataset, seed=job.seed)
         trained = train_to_the_end(plan, folder, self._device)
-        rows = write_result(folder, plan, job.arm, self._tests, self._device).table()
-        (by_test,) = by_model_and_condition(rows).values()
-        right = {t: [*map(int, Marks.of([own]).right.values())] for t, own in by_test.items()}
+        result = write_result(folder, plan, job.arm, self._tests, self._device)
+        (by_test,) = by_model_and_condition(finished_predictions(result)).values()
+        right = {test: [*map(int, Marks.of(own).right.values())] for test, own in by_test.items()}
         atomic.write_text(folder / _RIGHT, json.dumps(right))
         measurements = [
             Measurement(label, "accuracy", sum(right[label]) / sum(asked))
@@ -150,7 +151,7 @@ class TransferStudy(Study):
     def _cell(self, arm: str, test: Condition, by_arm: Mapping[str, Sequence[Right]]) -> Cell:
         asked, baseline = self._asked[test.label], self.config.baseline
         marks = {
-            name: pooled([seed[test.label] for seed in seeds], asked)
+            name: Marks.pooled([seed[test.label] for seed in seeds], asked)
             for name, seeds in by_arm.items()
             if name in (arm, baseline)
         }

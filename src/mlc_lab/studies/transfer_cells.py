@@ -1,6 +1,5 @@
 """The rows of `transfer.csv`, whose intervals count both episodes and seeds."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlc_lab.evaluation.episode_scores import Marks
@@ -31,18 +30,3 @@ class Cell(NamedTuple):
             ends = difference_interval(leads, [*own.asked.values()], [own.seeds, baseline.seeds])
             numbers += [sum(leads) / score.queries, *ends]
         return Cell(arm, test, trained_on, score.episodes, *(round(n, _DIGITS) for n in numbers))
-
-
-def pooled(seeds: Sequence[Sequence[int]], asked: Sequence[int]) -> Marks:
-    """From each seed's number of right answers in each episode.
-
-    >>> pooled([[2, 0], [1, 0]], asked=[2, 2])
-    Marks(right={'0': 1.5, '1': 0.0}, asked={'0': 2, '1': 2}, seeds=[0.5, 0.25])
-    """
-    places = [(episode, query) for episode, count in enumerate(asked) for query in range(count)]
-    return Marks.of(
-        [
-            [{"episode": str(e), "correct": str(int(query < right[e]))} for e, query in places]
-            for right in seeds
-        ]
-    )
