@@ -1,6 +1,7 @@
 """What every command shares: flags in both spellings, and errors without a traceback."""
 
 import argparse
+import gc
 import io
 import logging
 import math
@@ -147,6 +148,9 @@ def reporting(program: str) -> Iterator[None]:
     logger.addHandler(handler)
     # So that a scheduler's stop clears away drafts and workers, as Ctrl-C does.
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Parses and searches make many small objects, and collecting that often can double the time.
+    threshold = gc.get_threshold()
+    gc.set_threshold(100_000)
     try:
         with _printing():
             yield
@@ -171,5 +175,6 @@ def reporting(program: str) -> Iterator[None]:
         print(f"{program}: interrupted.", file=sys.stderr)
         raise SystemExit(130) from None
     finally:
+        gc.set_threshold(*threshold)
         signal.signal(signal.SIGTERM, on_terminate)
         logger.removeHandler(handler)

@@ -1,7 +1,6 @@
 """Fitting a run to its machine, and to the other processes that `torchrun` started."""
 
 import ctypes
-import gc
 import os
 import platform
 import sys
@@ -84,8 +83,6 @@ def usual_workers(device: torch.device) -> int:
 def tune_process() -> None:
     """Settings for the whole process, so a command makes them and a library call does not."""
     torch.set_flush_denormal(True)
-    # A step that makes many small objects would spend half its time on collecting garbage.
-    gc.set_threshold(100_000)
     if platform.libc_ver()[0] == "glibc":
         # glibc hands each large freed tensor back to the kernel, and every step faults it in again.
         libc = ctypes.CDLL(None)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from itertools import repeat
 from random import Random
 from statistics import fmean
@@ -14,7 +15,7 @@ from mlc_lab.base.randomness import stream
 from mlc_lab.core import conditions as core
 from mlc_lab.core.conditions import MAX_DECODER_CAP, Condition, Sample
 from mlc_lab.core.episodes import Episode
-from mlc_lab.core.examples import Words
+from mlc_lab.core.examples import Example
 from mlc_lab.core.learner import Answer
 from mlc_lab.core.sources import Longest, Source
 from mlc_lab.core.trees import Measures, Node, constituent_score, measure
@@ -32,7 +33,7 @@ from mlc_lab.tasks.colours.designs.sampling import (
 from mlc_lab.tasks.colours.designs.sweeps import read_sweep, sweep_conditions
 from mlc_lab.tasks.colours.errors import error_type
 from mlc_lab.tasks.colours.grammar.families import form_of
-from mlc_lab.tasks.colours.grammar.grammars import Interpreter, NoParseError, TooLongError
+from mlc_lab.tasks.colours.grammar.grammars import Grammar, Interpreter, NoParseError, TooLongError
 from mlc_lab.tasks.colours.ideal import Ideal, IdealOpen, Oracle, determined
 from mlc_lab.tasks.family import Cells, Definition, Family
 
@@ -105,12 +106,9 @@ class Colours(Family):
 
     def analyse(self, episode: Episode, answers: Sequence[Answer]) -> list[dict[str, object]]:
         grammar, rows = episode.grammar, []
-        interpreter = Interpreter(grammar) if grammar else None
-        for query, answer in zip(episode.queries, answers, strict=True):
-            tree = _parse(interpreter, query.input)
-            row: dict[str, object] = measure(tree)._asdict() if tree else {}
-            # A target that is a person's answer may not be what the parse gives.
-            tree = tree if grammar and grammar.gives([query]) else None
+        parses = _parses(grammar, episode.queries)
+        for query, answer, (tree, measures) in zip(episode.queries, answers, parses, strict=True):
+            row: dict[str, object] = dict(measures)
             if tree:
                 row["constituent_score"] = constituent_score(answer.as_compared, query.output, tree)
             if not answer.is_right(query.output):
@@ -122,10 +120,19 @@ class Colours(Family):
 COLOURS = Colours()
 
 
-def _parse(interpreter: Interpreter | None, words: Words) -> Node | None:
-    with suppress(NoParseError, TooLongError):
-        return interpreter.parse(words) if interpreter else None
-    return None
+@lru_cache(maxsize=2**10)  # Each model of an evaluation brings the same episodes.
+def _parses(
+    grammar: Grammar | None, queries: tuple[Example, ...]
+) -> list[tuple[Node | None, dict[str, int]]]:
+    """With their measures. A target that is a person's answer may have measures but no parse."""
+    found: list[tuple[Node | None, dict[str, int]]] = [(None, {})] * len(queries)
+    if grammar:
+        interpreter = Interpreter(grammar)
+        for place, (words, target) in enumerate(queries):
+            with suppress(NoParseError, TooLongError):
+                tree, is_true = interpreter.parse(words), interpreter.interpret(words) == target
+                found[place] = tree if is_true else None, measure(tree)._asdict()
+    return found
 
 
 class Sampled:
