@@ -10,7 +10,6 @@ from ..command_line import Parser, print_table, reporting
 from .printing import check_is_complete
 
 if TYPE_CHECKING:
-    from mlc_lab.evaluation.results import finished_predictions
     from mlc_lab.evaluation.summaries import Summary
 
 
@@ -26,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
     with reporting("battery_accuracy"):
         from mlc_lab.base import atomic
-        from mlc_lab.evaluation.results import Result
+        from mlc_lab.evaluation.results import Result, finished_predictions
         from mlc_lab.evaluation.summaries import accuracy_table, summarise
         from mlc_lab.evaluation.tables import as_csv
 

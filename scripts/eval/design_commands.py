@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from mlc_lab.evaluation.results import Result
     from mlc_lab.tasks.sampled_family import SampledFamily
 
+# A file that had one of these names before they were built in keeps its own sweep.
+_SWEEPS_SINCE_1_0 = {"length_x_long", "length_y_long", "length_by_nesting"}
+
 
 def run_battery(built_in: Sequence[Any], args: argparse.Namespace) -> None:
     from mlc_lab import experiments
@@ -52,7 +55,7 @@ def run_sweep(built_in: Mapping[str, Any], args: argparse.Namespace) -> None:
 
     family = _other_task(args, args.sweep_file)
     own = design_flags.read_sweep_file(args.sweep_file)
-    for taken in own.keys() & built_in.keys():
+    for taken in own.keys() & built_in.keys() - _SWEEPS_SINCE_1_0:
         raise UserError(f"2 sweeps are named {taken!r}. Rename the one in {args.sweep_file}.")
     known = dict.fromkeys(family.sweep_names) if family else {**built_in, **own}
     if args.list and family:

@@ -1,9 +1,10 @@
-"""Turn result folders into one page of verdicts. With --models, run the standard suite first."""
+"""Turn result folders into a profile and verdicts. With --models, run the standard suite first."""
 
 import argparse
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from textwrap import fill
 from typing import TYPE_CHECKING
 
 from mlc_lab.evaluation import defaults
@@ -14,6 +15,7 @@ from . import flags, printing
 if TYPE_CHECKING:
     from mlc_lab.experiments import Result
     from mlc_lab.report.mechanism import Inspection
+    from mlc_lab.report.profile import Profile
     from mlc_lab.report.writing import Report
 
 _WORDS = ("holds", "unclear", "fails")
@@ -50,6 +52,12 @@ def build_parser() -> Parser:
         help="what an interval must lie above to hold, or below to fail (default: %(default)s)",
     )
     add(
+        "--queries",
+        choices=(defaults.DETERMINED, defaults.ALL),
+        default=defaults.DETERMINED,
+        help="the queries that the numbers are on; the page can switch (default: %(default)s)",
+    )
+    add(
         "--failures",
         type=whole_number(0, 1000),
         default=defaults.FAILURES,
@@ -60,16 +68,22 @@ def build_parser() -> Parser:
     add(
         "--episodes",
         type=flags.EPISODE_COUNT,
-        default=defaults.SUITE_EPISODES,
         metavar="N",
         help="episodes in each of the suite's probes and cells; consistency and the human study "
-        "get up to twice as many, and validation up to four times (default: %(default)s)",
+        "get up to twice as many, and validation up to four times "
+        f"(default: {defaults.SUITE_EPISODES}, or {defaults.QUICK_EPISODES} with --quick)",
+    )
+    add(
+        "--quick",
+        action="store_true",
+        help="a rough profile: only its conditions, with one query from each episode",
     )
     add(
         "--results-dir",
         type=Path,
         metavar="DIR",
-        help="where the suite's result folders go (default: results/ in --out-dir)",
+        help="where the suite's result folders go "
+        "(default: results/ in --out-dir, or results_quick/ with --quick)",
     )
     add(
         "--human-data",
@@ -91,6 +105,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("give result folders or --models")
     if args.task and not args.models:
         parser.error("--task is for the suite, which needs --models; folders know their own task")
+    if args.quick and not args.models:
+        parser.error("--quick is for the suite, which needs --models")
     if args.dry_run and not args.models:
         parser.error("a dry run counts the requests of --models; give some, or drop the flag")
     with printing.running(parser.prog):
@@ -103,6 +119,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             threshold=args.threshold,
             failures=args.failures,
             overwrite=args.overwrite,
+            queries=args.queries,
         )
         _print(report)
         for result in suite:
@@ -119,9 +136,10 @@ def _run_suite(args: argparse.Namespace) -> list["Result"]:
     open_results(args.results)
     return experiments.suite(
         args.models,
-        args.results_dir or args.out_dir / "results",
+        args.results_dir or args.out_dir / ("results_quick" if args.quick else "results"),
         episodes=args.episodes,
         human_data=args.human_data,
+        quick=args.quick,
         drawing=flags.drawing(args),
         **flags.options(args),
     )
@@ -145,9 +163,22 @@ def _print(report: "Report") -> None:
         print_table([" / ".join(_WORDS), *report.learners], rows, text_columns=1)
     for inspection in report.inspections:
         _print_inspection(inspection)
+    for profile in report.profiles:
+        _print_profile(profile)
     if report.warnings:
         print("", *report.warnings, sep="\n")
     print(f"\nOpen {report.page}")
+
+
+def _print_profile(profile: "Profile") -> None:
+    from mlc_lab.report.profile_tables import note_below, profile_table
+
+    table = profile_table(profile)
+    print()
+    print_table(table.header, table.rows, table.text_columns)
+    print(note_below(profile), "", sep="\n")
+    for said in filter(None, (*profile.sentences.values(), profile.ranking)):
+        print(fill(said, 100, subsequent_indent="  "))
 
 
 def _print_inspection(inspection: "Inspection") -> None:

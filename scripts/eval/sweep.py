@@ -14,6 +14,7 @@ def _cells(side: str, keys: Sequence[str], values: Iterable[int]) -> list[dict[s
 
 
 _INPUT_LENGTH = ("minlen_input", "maxlen_input")
+_OUTPUT_LENGTH = ("minlen_output", "maxlen_output")
 _NESTING = ("min_nesting", "max_nesting")
 
 # At the ends of a range, some grammars allow only a few queries; min_nquery keeps them in.
@@ -35,9 +36,41 @@ SWEEPS: dict[str, dict[str, Any]] = {
     "length_y": {
         "about": "Tokens in the answer",
         "query": {"min_nquery": 1},
-        "cells": _cells("query", ("minlen_output", "maxlen_output"), range(1, 16)),
+        "cells": _cells("query", _OUTPUT_LENGTH, range(1, 16)),
         "max_len": 12,
         "training_range": [1, 8],
+    },
+    "length_x_long": {
+        "about": "Tokens in the query (up to 5 operators, nesting of up to 4, answers of up to 64)",
+        "query": {
+            "nquery": 5,
+            "min_nquery": 1,
+            "func_count": [1, 5],
+            "max_nesting": 4,
+            "maxlen_output": 64,
+        },
+        "cells": _cells("query", _INPUT_LENGTH, (12, 16, 24)),
+        "training_range": [1, 8],
+    },
+    "length_y_long": {
+        "about": "Tokens in the answer (nesting of up to 4)",
+        "query": {"nquery": 5, "min_nquery": 1, "max_nesting": 4},
+        "cells": _cells("query", _OUTPUT_LENGTH, (12, 16, 24)),
+        "training_range": [1, 8],
+    },
+    "length_by_nesting": {
+        "about": "Tokens in the query, by its nesting (answers of up to 8)",
+        "grid": ["Tokens in the query", "Nesting"],
+        "query": {"nquery": 5, "min_nquery": 1},
+        "cells": [
+            {
+                "value": f"{length}x{depth}",
+                "query": dict.fromkeys(_INPUT_LENGTH, length) | dict.fromkeys(_NESTING, depth),
+            }
+            # The other nestings are too rare at these lengths, or impossible.
+            for length, depths in {6: (1, 2, 3), 8: (2, 3, 4), 10: (2, 3, 4, 5), 12: (4, 5)}.items()
+            for depth in depths
+        ],
     },
     "nesting": {
         "about": "Nesting of operators",

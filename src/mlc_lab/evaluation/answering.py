@@ -15,7 +15,7 @@ from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.family import Family
 from mlc_lab.tasks.mixtures.distributions import whole_distribution
 
-_EPISODES_PER_BATCH = 20
+_EPISODES_PER_BATCH = 50
 
 
 def as_shown_to(spec: ModelSpec, episodes: Sequence[Episode]) -> list[tuple[Episode, Episode]]:

@@ -4,8 +4,10 @@ from itertools import combinations
 from typing import NamedTuple
 
 from mlc_lab.evaluation.episode_scores import Marks, by_model_and_condition
-from mlc_lab.evaluation.intervals import difference_interval, holm, sign_flip_test
+from mlc_lab.evaluation.intervals import difference_test, holm
 from mlc_lab.evaluation.tables import Frame
+
+LEVEL = 0.05
 
 
 class Comparison(NamedTuple):
@@ -30,23 +32,27 @@ def compare(rows: Frame) -> list[Comparison]:
     comparisons = []
     for a, b in combinations(marks, 2):
         shared = [condition for condition in marks[a] if condition in marks[b]]
-        tests = [_test(marks[a][condition], marks[b][condition]) for condition in shared]
+        tests = [difference(marks[a][condition], marks[b][condition]) for condition in shared]
         corrected = holm([test[-1] for test in tests])
-        for condition, (episodes, *numbers), p_holm in zip(shared, tests, corrected, strict=True):
-            difference, low, high, p_value = numbers
-            comparisons.append(
-                Comparison(
-                    *(rows["experiment"].iloc[0], condition, a, b),
-                    episodes,
-                    *(round(difference, 6), round(low, 3), round(high, 3)),
-                    *(float(f"{p_value:.2g}"), float(f"{p_holm:.2g}")),
-                )
-            )
+        for condition, test, p_holm in zip(shared, tests, corrected, strict=True):
+            names = str(rows["experiment"].iloc[0]), condition, a, b
+            comparisons.append(Comparison(*names, *test, _rounded(p_holm, p_holm < LEVEL)))
     return comparisons
 
 
-def _test(a: Marks, b: Marks) -> tuple[int, float, float, float, float]:
+def difference(a: Marks, b: Marks) -> tuple[int, float, float, float, float]:
+    """Episodes, a's lead, its interval and p. Rounding never moves one across 0 or 0.05."""
     leads = [a.right[episode] - b.right[episode] for episode in a.asked]
-    asked, seeds = list(a.asked.values()), (a.seeds, b.seeds)
-    low, high = difference_interval(leads, asked, seeds)
-    return len(asked), sum(leads) / sum(asked), low, high, sign_flip_test(leads, asked, seeds)
+    asked = list(a.asked.values())
+    low, high, p_value = difference_test(leads, asked, (a.seeds, b.seeds))
+    ends = (
+        max(round(low, 3), 0.001) if low > 0 else round(low, 3) + 0.0,
+        min(round(high, 3), -0.001) if high < 0 else round(high, 3),
+    )
+    lead = round(sum(leads) / sum(asked), 6)
+    return len(asked), lead, *ends, _rounded(p_value, low > 0 or high < 0)
+
+
+def _rounded(p_value: float, is_significant: bool) -> float:
+    rounded = float(f"{p_value:.2g}")
+    return min(rounded, 0.049) if is_significant else max(rounded, LEVEL)

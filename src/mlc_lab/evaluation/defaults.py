@@ -11,3 +11,6 @@ NAMINGS = 100
 INSPECTED_QUERIES = 5
 THRESHOLD = 0.9
 FAILURES = 3
+QUICK_EPISODES = 20
+DETERMINED, ALL = "determined", "all"
+"""The queries that a report's numbers can be on. The first is the default."""

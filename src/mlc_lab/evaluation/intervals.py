@@ -1,4 +1,4 @@
-"""Gaffke's interval and the sign-flip test, with episodes as the unit."""
+"""Gaffke's interval and the test that goes with it, with episodes as the unit."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -19,7 +19,7 @@ _DRAWS_FOR_A_COMPARISON = 20_000
 
 
 def accuracy_interval(
-    right: Sequence[float], asked: Sequence[int], seeds: Sequence[float] = ()
+    right: Sequence[float], asked: Sequence[float], seeds: Sequence[float] = ()
 ) -> tuple[float, float]:
     """The 95% interval, from the number of right answers and of queries in each episode.
 
@@ -43,19 +43,18 @@ def difference_interval(
     )
 
 
-def sign_flip_test(
+def difference_test(
     lead: Sequence[float], asked: Sequence[int], seeds: Sequence[Sequence[float]] = ()
-) -> float:
-    """The two-sided p-value of a lead, were the two models' scores in an episode exchangeable.
+) -> tuple[float, float, float]:
+    """`difference_interval`, and the two-sided p-value: the level at which it would just reach 0.
 
-    >>> round(sign_flip_test([1, 2, 3], [10] * 3), 2)
+    >>> round(difference_test([10, 10, 10], [10] * 3)[2], 2)
     0.25
     """
-    leads, draws = np.array(lead, dtype=np.float64) / sum(asked), _DRAWS_FOR_A_COMPARISON
-    blocks = _weights(len(leads), draws)
-    null = np.concatenate([np.where(block < np.log(2), 1.0, -1.0) @ leads for block in blocks])
-    as_large = np.abs(null + _seed_noise(seeds, draws)) >= abs(leads.sum()) - 1e-12
-    return float((1 + as_large.sum()) / (1 + draws))
+    lows, highs = _ends(lead, asked, seeds, -1, _DRAWS_FOR_A_COMPARISON)
+    past_zero = min((lows <= 0).sum(), (highs >= 0).sum())
+    p_value = min(1.0, 2 * float(1 + past_zero) / (1 + _DRAWS_FOR_A_COMPARISON))
+    return *_quantiles(lows, highs, -1), p_value
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -69,22 +68,41 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return corrected
 
 
-@lru_cache(maxsize=2**10)
+@lru_cache(maxsize=2**12)
 def _interval(
     sums: tuple[float, ...],
-    asked: tuple[int, ...],
+    asked: tuple[float, ...],
     seeds: tuple[tuple[float, ...], ...],
     least: int,
     draws: int,
 ) -> tuple[float, float]:
+    return _quantiles(*_ends(sums, asked, seeds, least, draws), least)
+
+
+def _quantiles(lows: Array, highs: Array, least: int) -> tuple[float, float]:
+    return float(max(np.quantile(lows, _TAIL), least)), float(min(np.quantile(highs, 1 - _TAIL), 1))
+
+
+def _ends(
+    sums: Sequence[float],
+    asked: Sequence[float],
+    seeds: Sequence[Sequence[float]],
+    least: int,
+    draws: int,
+) -> tuple[Array, Array]:
+    """Draws of the weighted mean, with the imaginary episode at its worst and at its best."""
     counts = np.array([sums, asked], dtype=np.float64).T / np.mean(asked)
-    # Evenly spaced quantiles stand in for random draws of this weight, which matters most.
-    imaginary = -np.log((np.arange(draws) + 0.5) / draws)
+    imaginary = _imaginary_weights(draws)
     hits, total = np.concatenate([block @ counts for block in _weights(len(asked), draws)]).T
     noise = _seed_noise(seeds, draws)
-    low = np.quantile((hits + least * imaginary) / (total + imaginary) + noise, _TAIL)
-    high = np.quantile((hits + imaginary) / (total + imaginary) + noise, 1 - _TAIL)
-    return float(max(low, least)), float(min(high, 1))
+    total += imaginary
+    return (hits + least * imaginary) / total + noise, (hits + imaginary) / total + noise
+
+
+@lru_cache(maxsize=4)
+def _imaginary_weights(draws: int) -> Array:
+    """Evenly spaced quantiles stand in for random draws of this weight, which matters most."""
+    return -np.log((np.arange(draws) + 0.5) / draws)
 
 
 def _weights(episodes: int, draws: int) -> Iterator[Array]:

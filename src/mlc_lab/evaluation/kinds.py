@@ -1,10 +1,14 @@
 """The kinds of experiment that a result folder can hold."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum
+from math import isfinite
 from typing import Any
 
 from mlc_lab.core.conditions import BATTERY, CONSISTENCY, HUMAN, MECHANISM, VALIDATION
+
+QUICK = "quick"
+"""A key of the design, in the results of the quick suite."""
 
 _FROM_ANYWHERE = (
     "Episodes from a dataset, a file, a list or a task. Beside a network's score stands whether "
@@ -55,3 +59,12 @@ def task_of(run: Mapping[str, Any]) -> Mapping[str, Any] | None:
     """None is the colours, or episodes from files."""
     task: Mapping[str, Any] | None = run.get("design", {}).get("task")
     return task
+
+
+def as_numbers(labels: Sequence[str]) -> dict[str, float] | None:
+    """The values of a sweep's cells, if all are numbers."""
+    try:
+        values = {label: float(label) for label in labels}
+    except ValueError:
+        return None
+    return values if all(map(isfinite, values.values())) else None

@@ -25,7 +25,7 @@ from mlc_lab.evaluation.result_folder import ResultFolder
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.summaries import Summary, accuracy_table, count_errors, summarise
 from mlc_lab.evaluation.tables import Frame, Row, as_csv
-from mlc_lab.evaluation.trained_on import trained_on
+from mlc_lab.evaluation.trained_on import trained_on, with_training
 from mlc_lab.learners.language.learner import LanguageLearner
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.family import Family
@@ -206,12 +206,10 @@ def _finish(
         folder.run["incomplete"] = lacking
     rows = without_models(parse_predictions(folder.predictions, folder.run), lacking)
     findings = _findings(folder.run, rows)._replace(is_replacing=folder.is_replacing)
-    findings = experiment.analyse(findings) if len(rows) else findings
     marks = trained_on(models, folder.run["settings"], episodes)
-    summaries = [
-        s._replace(trained_on=marks.get(s.model, {}).get(s.condition)) for s in findings.summaries
-    ]
-    folder.finish(summaries, findings.files)
+    findings = findings._replace(summaries=with_training(findings.summaries, marks))
+    findings = experiment.analyse(findings) if len(rows) else findings
+    folder.finish(findings.summaries, findings.files)
 
 
 def _findings(run: Mapping[str, Any], rows: Frame) -> Findings:

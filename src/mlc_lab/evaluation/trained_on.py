@@ -6,6 +6,7 @@ from typing import Any
 from mlc_lab.core.conditions import IN_RANGE, NO, PARTLY, UNKNOWN, YES
 from mlc_lab.core.episodes import Episode
 from mlc_lab.evaluation.episode_scores import seed_groups
+from mlc_lab.evaluation.summaries import Summary
 from mlc_lab.tasks.colours.coverage import covered
 from mlc_lab.tasks.mixtures.distributions import Component, whole_distribution
 
@@ -29,6 +30,12 @@ def trained_on(
             found = {c: {marks[seed][c] for seed in seeds} for c in episodes}
             marks[model] = {c: own.pop() if len(own) == 1 else PARTLY for c, own in found.items()}
     return marks
+
+
+def with_training(
+    summaries: Sequence[Summary], marks: Mapping[str, Mapping[str, str]]
+) -> list[Summary]:
+    return [s._replace(trained_on=marks.get(s.model, {}).get(s.condition)) for s in summaries]
 
 
 def mark(

@@ -1,16 +1,18 @@
 """Level 2: probes and sweeps, on episodes that are sampled for them."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Unpack
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
-from mlc_lab.core.conditions import Condition
+from mlc_lab.base.randomness import stream
+from mlc_lab.core.conditions import Condition, Sample
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.limits import check_count
 from mlc_lab.evaluation.defaults import EPISODES
+from mlc_lab.evaluation.kinds import QUICK
 from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.experiments.result import Result
@@ -120,16 +122,33 @@ def sample_by_label(
 def evaluate_drawn(
     run: Run, conditions: Sequence[Condition], episodes: int, drawing: Drawing, design: Definition
 ) -> Result:
+    """With `QUICK` in the design, each episode keeps one query."""
     check_count("episodes", episodes)
     if run.family is COLOURS:
         return _evaluate_colours(run, conditions, episodes, drawing, design)
     samples = run.family.draw(conditions, episodes, run.seed, drawing, run.usual_names.for_sampling)
+    samples = _thinned(samples, run.seed) if QUICK in design else samples
     for condition, sample in samples.items():
         # A task with few episodes may well draw one twice.
         run.warn_of_overlap(sample.episodes, sample.episodes, condition.label)
     groups = {condition: sample.episodes for condition, sample in samples.items()}
     records = {condition: sample.record for condition, sample in samples.items()}
     return run.evaluate(Experiment(groups, design=design, records=records))
+
+
+def with_one_query(episodes: Sequence[Episode], seed: int) -> list[Episode]:
+    """One at random: the first that a sampler draws is shorter than the rest."""
+    places = (stream(seed, QUICK, e.id).randrange(len(e.queries)) for e in episodes)
+    return [
+        replace(episode, queries=episode.queries[at : at + 1], tags=episode.tags[at : at + 1])
+        for episode, at in zip(episodes, places, strict=True)
+    ]
+
+
+def _thinned(samples: Mapping[Condition, Sample], seed: int) -> dict[Condition, Sample]:
+    return {
+        c: own._replace(episodes=with_one_query(own.episodes, seed)) for c, own in samples.items()
+    }
 
 
 def _evaluate_colours(
@@ -139,6 +158,7 @@ def _evaluate_colours(
     _check_plan(run, conditions, episodes, drawing)
     names, training = run.names, drawing.training
     samples = drawing.sample(conditions, episodes, run.seed, names.for_sampling)
+    samples = _thinned(samples, run.seed) if QUICK in design else samples
     for condition, sample in samples.items():
         if drawing.training_data and (planting := design_of(condition).planting):
             sample.record["rules_like_it_in_training"] = training.count_like(planting.entries)

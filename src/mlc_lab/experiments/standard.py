@@ -2,38 +2,44 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Unpack
+from typing import TypeAlias, Unpack
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.core.conditions import BATTERY, CONSISTENCY, HUMAN, VALIDATION
-from mlc_lab.evaluation.defaults import SUITE_EPISODES
+from mlc_lab.core.conditions import BATTERY, CONSISTENCY, HUMAN, VALIDATION, Condition
+from mlc_lab.evaluation.abilities import VARIANTS, conditions_in
+from mlc_lab.evaluation.defaults import QUICK_EPISODES, SUITE_EPISODES
+from mlc_lab.evaluation.kinds import QUICK
 from mlc_lab.experiments.benchmark import validation
 from mlc_lab.experiments.changes import consistency
 from mlc_lab.experiments.costs import Demand, DryRun
-from mlc_lab.experiments.designed import battery, sweep
+from mlc_lab.experiments.designed import battery, evaluate_drawn, sweep, with_one_query
 from mlc_lab.experiments.people import human
 from mlc_lab.experiments.result import Result
-from mlc_lab.experiments.running import Options
+from mlc_lab.experiments.running import Options, Run, first_episodes
 from mlc_lab.loading.model_items import Models, labelled
 from mlc_lab.loading.registered import registered_models
 from mlc_lab.tasks.choosing import load_task
 from mlc_lab.tasks.colours.designs.drawing import Drawing
 from mlc_lab.tasks.colours.family import COLOURS
+from mlc_lab.tasks.family import Definition, Family
+from mlc_lab.tasks.files.datasets import BENCHMARK
 
-_VARIANTS = 2
 _log = logging.getLogger(__name__)
+
+_Steps: TypeAlias = dict[str, Callable[..., Result]]
 
 
 def suite(
     models: Models,
     out_dir: str | Path,
     *,
-    episodes: int = SUITE_EPISODES,
+    episodes: int | None = None,
     human_data: str | Path | None = None,
     drawing: Drawing | None = None,
+    quick: bool = False,
     **options: Unpack[Options],
 ) -> list[Result]:
     """A result folder for each experiment, with the ideal learner and the shortcuts added."""
@@ -42,17 +48,17 @@ def suite(
     taken = [*own, *own.values()]
     controls = {name: name for name in family.usual_controls if name not in taken}
     everyone = own if options.get("shuffle_support") else {**own, **controls}
-    drawing = drawing or Drawing()
-    steps: dict[str, Callable[..., Result]] = {VALIDATION: partial(validation, limit=4 * episodes)}
-    if family.probe_names:
-        steps[BATTERY] = partial(battery, episodes=episodes, drawing=drawing)
-    for name in family.sweep_names:
-        steps[name] = partial(sweep, name=name, episodes=episodes, drawing=drawing)
-    if family is COLOURS:
-        steps[CONSISTENCY] = partial(consistency, limit=2 * episodes, variants=_VARIANTS)
-        steps[HUMAN] = partial(human, data=human_data, namings=2 * episodes)
-    elif human_data:
+    if human_data and family is not COLOURS:
         raise UserError("The human study is of the colours alone. Drop --human-data.")
+    if human_data and quick:
+        raise UserError("--quick leaves out the human study. Drop it or --human-data.")
+    if episodes is None:
+        episodes = QUICK_EPISODES if quick else SUITE_EPISODES
+    steps = (
+        _quick_steps(family, episodes, drawing or Drawing(), options.get("seed", 0))
+        if quick
+        else _full_steps(family, episodes, drawing or Drawing(), human_data)
+    )
     results, demands = [], list[Demand]()
     for number, (name, step) in enumerate(steps.items(), start=1):
         _log.info("%d of %d: %s", number, len(steps), name)
@@ -63,3 +69,50 @@ def suite(
     if not results:
         raise DryRun.of(demands)
     return results
+
+
+def _full_steps(
+    family: Family, episodes: int, drawing: Drawing, human_data: str | Path | None
+) -> _Steps:
+    steps: _Steps = {VALIDATION: partial(validation, limit=4 * episodes)}
+    if family.probe_names:
+        steps[BATTERY] = partial(battery, episodes=episodes, drawing=drawing)
+    for name in family.sweep_names:
+        steps[name] = partial(sweep, name=name, episodes=episodes, drawing=drawing)
+    if family is COLOURS:
+        steps[CONSISTENCY] = partial(consistency, limit=2 * episodes, variants=VARIANTS)
+        steps[HUMAN] = partial(human, data=human_data, namings=2 * episodes)
+    return steps
+
+
+def _quick_steps(family: Family, episodes: int, drawing: Drawing, seed: int) -> _Steps:
+    """The profile's conditions alone, with one query from each episode."""
+
+    def drawn(
+        conditions: Sequence[Condition], count: int, design: Definition
+    ) -> Callable[..., Result]:
+        return lambda models, out_dir, **options: evaluate_drawn(
+            Run(models, out_dir, **options), conditions, count, drawing, {**design, QUICK: True}
+        )
+
+    def wanted(conditions: Sequence[Condition]) -> list[Condition]:
+        return [
+            c for c in conditions if family is not COLOURS or c.label in conditions_in(c.experiment)
+        ]
+
+    steps: _Steps = {}
+    if family is COLOURS:
+        held_out = with_one_query(first_episodes(BENCHMARK, 5 * episodes)[0], seed)
+        steps[VALIDATION] = partial(validation, data=held_out)
+    else:
+        ordinary = Condition(VALIDATION, VALIDATION, family.ordinary())
+        steps[VALIDATION] = drawn([ordinary], 5 * episodes, {})
+    if probes := wanted(family.probe_conditions(family.probe_names, drawing.layers)):
+        steps[BATTERY] = drawn(probes, episodes, {})
+    for name in family.sweep_names:
+        cells, axis = family.sweep_cells(name, drawing.layers)
+        if cells := wanted(cells):
+            steps[name] = drawn(cells, episodes, {"sweep": axis})
+    if family is COLOURS:
+        steps[CONSISTENCY] = partial(consistency, data=held_out[:episodes], variants=VARIANTS)
+    return steps

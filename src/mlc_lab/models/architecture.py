@@ -104,7 +104,7 @@ class Architecture(nn.Module, ABC):
     def continue_decoding(
         self, encoded: Any, prefixes: Int[Tensor, "query step"], state: Any
     ) -> tuple[Float[Tensor, "query symbol"], Any]:
-        """The scores after the last step. To sample faster, return a state for the next call."""
+        """The scores after the last step. To decode faster, return a state for the next call."""
         return self.next_token_logits(encoded, prefixes)[:, -1], None
 
     def plant_heads(self, *, carry_tokens: bool) -> bool:

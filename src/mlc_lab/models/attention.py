@@ -41,7 +41,7 @@ class Attend(nn.Module):
         queries: Float[Tensor, "row head token dim"],
         keys: Float[Tensor, "row head seen dim"],
         values: Float[Tensor, "row head seen dim"],
-        mask: Float[Tensor, " row #head #token seen"],
+        mask: Float[Tensor, " row #head #token #seen"],
     ) -> Float[Tensor, "row head token dim"]:
         dropout = self.dropout.p if self.training else 0.0
         if self.pattern.is_hooked:
@@ -65,6 +65,12 @@ class KeysValues(NamedTuple):
     keys: Float[Tensor, "row head seen dim"]
     values: Float[Tensor, "row head seen dim"]
 
+    def of(self, rows: Tensor) -> "KeysValues":
+        return KeysValues(self.keys[rows], self.values[rows])
+
+    def followed_by(self, later: "KeysValues") -> "KeysValues":
+        return KeysValues(*(torch.cat(both, dim=2) for both in zip(self, later, strict=True)))
+
 
 class MultiHeadAttention(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float, head_width: int | None = None):
@@ -85,7 +91,7 @@ class MultiHeadAttention(nn.Module):
         self,
         states: Float[Tensor, "row token width"],
         seen: KeysValues,
-        mask: Float[Tensor, " row #head #token seen"],
+        mask: Float[Tensor, " row #head #token #seen"],
     ) -> Float[Tensor, "row token width"]:
         heads = self.attend(self._split(self.query(states)), *seen, mask)
         mixed: Tensor = self.output(heads.transpose(1, 2).flatten(2))

@@ -1,6 +1,7 @@
 """Greedy decoding, sampling and log-likelihoods, for any architecture."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -37,15 +38,25 @@ def greedy(network: Architecture, tasks: Sequence[Task], cap: int) -> list[Answe
     encoded = network.encode(batch)
     emitted = torch.full((count, 1), target.start, device=device)
     going = torch.ones(count, 1, dtype=torch.bool, device=device)
+    go_on, state = _stepper(network), None
     # One step more than the cap, to see whether an answer of just that length ends there.
     for _ in range(cap + 1):
-        logits = network.next_token_logits(encoded, emitted.where(going, target.pad))
-        choice = logits[:, -1:].argmax(-1)
+        logits, state = go_on(encoded, emitted.where(going, target.pad), state)
+        choice = logits.argmax(-1, keepdim=True)
         emitted = torch.cat([emitted, choice], dim=1)
         going &= choice < target.start
         if not going.any():
             break
     return [_read(network, row, cap) for row in emitted[:, 1:].tolist()]
+
+
+def _stepper(network: Architecture) -> Callable[[Any, Tensor, Any], tuple[Tensor, Any]]:
+    """`continue_decoding`, unless it would pass by a hook or a subclass's own scores."""
+    names = {"continue_decoding", "next_token_logits"}
+    latest = next(vars(kind) for kind in type(network).__mro__ if names & vars(kind).keys())
+    if "continue_decoding" in latest and not any(part._forward_hooks for part in network.modules()):
+        return network.continue_decoding
+    return partial(Architecture.continue_decoding, network)
 
 
 def decode_batch(network: Architecture, batch: Any, count: int, cap: int) -> list[Answer]:
@@ -76,9 +87,9 @@ def _sample(network: Architecture, encoded: Any, count: int, cap: int) -> Decode
     target = network.target
     emitted = torch.full((count, 1), target.start, device=network.device)
     going = torch.ones_like(emitted, dtype=torch.bool)
-    state, chances = None, []
+    go_on, state, chances = _stepper(network), None, []
     for _ in range(cap + 1):
-        logits, state = network.continue_decoding(encoded, emitted.where(going, target.pad), state)
+        logits, state = go_on(encoded, emitted.where(going, target.pad), state)
         scores = logits.float().where(going, 0).log_softmax(-1)
         choice = scores.exp().multinomial(1)
         chances.append(scores.gather(1, choice))

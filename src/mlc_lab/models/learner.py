@@ -39,9 +39,12 @@ class NetworkLearner:
         return [a.words if a.status == OK else NoAnswer(a.status) for a in answers]
 
     def answer_tasks(self, tasks: Sequence[Task], cap: int) -> list[list[Answer]]:
-        batches = self._batches(tasks)
+        # Supports of like size share a batch, so that little of it is padding.
+        order = sorted(range(len(tasks)), key=lambda place: _support_size(tasks[place]))
+        batches = self._batches([tasks[place] for place in order])
         answers = (a for batch in batches for a in decoding.greedy(self.network, batch, cap))
-        return [list(islice(answers, len(task.queries))) for task in tasks]
+        by_place = {place: list(islice(answers, len(tasks[place].queries))) for place in order}
+        return [by_place[place] for place in range(len(tasks))]
 
     def symbol_probabilities(
         self, tasks: Sequence[Task], outputs: Sequence[Words]
@@ -73,7 +76,7 @@ class NetworkLearner:
         batch: list[Task] = []
         count = longest = 0
         for task in tasks:
-            support_size = sum(len(pair.input) + len(pair.output) + 2 for pair in task.support)
+            support_size = _support_size(task)
             for index, query in enumerate(task.queries):
                 size = support_size + len(query)
                 is_too_large = (count + 1) * max(longest, size) > _MOST_SOURCE_TOKENS
@@ -85,3 +88,7 @@ class NetworkLearner:
                 count, longest = count + 1, max(longest, size)
         if batch:
             yield batch
+
+
+def _support_size(task: Task) -> int:
+    return sum(len(pair.input) + len(pair.output) + 2 for pair in task.support)

@@ -64,6 +64,20 @@ class Memory(NamedTuple):
     sources: Sources
 
 
+class Past(NamedTuple):
+    """What decoding keeps from step to step, for the queries that it still follows."""
+
+    queries: Int[Tensor, " row"]
+    own: list[KeysValues | None]
+    memory: list[KeysValues]
+    memory_mask: Float[Tensor, "row 1 1 seen"]
+
+    def of(self, rows: Tensor) -> "Past":
+        own = [layer and layer.of(rows) for layer in self.own]
+        memory = [layer.of(rows) for layer in self.memory]
+        return Past(self.queries[rows], own, memory, self.memory_mask[rows])
+
+
 class Layer(nn.Module):
     def __init__(self, config: TransformerConfig, *, reads_memory: bool) -> None:
         super().__init__()
@@ -88,6 +102,30 @@ class Layer(nn.Module):
         memory: KeysValues | None = None,
         memory_mask: Float[Tensor, "row 1 token seen"] | None = None,
     ) -> Float[Tensor, "row token width"]:
+        return self._apply_with(self.attention.project, x, mask, memory, memory_mask)
+
+    def step(
+        self, x: Tensor, past: KeysValues | None, memory: KeysValues, memory_mask: Tensor
+    ) -> tuple[Tensor, KeysValues | None]:
+        """For one more token in each row, after those whose keys and values are `past`."""
+
+        def with_past(states: Tensor) -> KeysValues:
+            nonlocal past
+            new = self.attention.project(states)
+            past = past.followed_by(new) if past else new
+            return past
+
+        x = self._apply_with(with_past, x, x.new_zeros(len(x), 1, 1, 1), memory, memory_mask)
+        return x, past
+
+    def _apply_with(
+        self,
+        seen: Callable[[Tensor], KeysValues],
+        x: Tensor,
+        mask: Tensor,
+        memory: KeysValues | None,
+        memory_mask: Tensor | None,
+    ) -> Tensor:
         def add(x: Tensor, norm: nn.Module, change: Callable[[Tensor], Tensor]) -> Tensor:
             drop = self.dropout
             added: Tensor = (
@@ -95,8 +133,7 @@ class Layer(nn.Module):
             )
             return added
 
-        attention = self.attention
-        x = add(x, self.attention_norm, lambda x: attention(x, attention.project(x), mask))
+        x = add(x, self.attention_norm, lambda x: self.attention(x, seen(x), mask))
         if memory is not None:
             x = add(x, self.cross_norm, lambda x: self.cross_attention(x, memory, memory_mask))
         x = self.residual(add(x, self.feedforward_norm, self._feedforward))
@@ -174,14 +211,35 @@ class Transformer(Architecture):
         owners = packing.remaining(encoded.sources.owners)[:, None]
         own_source = additive_mask(((owners == SUPPORT_OWNER) | (owners == query))[:, None])
         tokens = packing.pack(prefixes, self.target.pad)
-        if self.config.decoder_positions:
-            x = self._embed(self.target_embedding, tokens, packing.step, prefixes.shape[1])
-        else:
-            x = self.dropout(self.target_embedding(tokens))
-        x = self.embedded_target(x)
+        x = self._embed_answers(tokens, packing.step, prefixes.shape[1])
         for layer, memory in zip(self.decoder, encoded.per_layer, strict=True):
             x = layer(x, own_past, KeysValues(*map(packing.remaining, memory)), own_source)
         return packing.unpack(self.readout(self.decoder_norm(x)))
+
+    def continue_decoding(
+        self, encoded: Memory, prefixes: Int[Tensor, "query step"], state: Past | None
+    ) -> tuple[Float[Tensor, "query symbol"], Past | None]:
+        owners, (count, steps) = encoded.sources.owners, prefixes.shape
+        if len(owners) < count:  # Queries that share a row are packed anew at each step.
+            return super().continue_decoding(encoded, prefixes, None)
+        past = state or Past(
+            torch.arange(count, device=prefixes.device),
+            [None] * len(self.decoder),
+            encoded.per_layer,
+            additive_mask((owners != _NOBODY)[:, None, None]),
+        )
+        (going,) = on_cpu(prefixes[past.queries, -1] != self.target.pad).nonzero(as_tuple=True)
+        # Dropping the finished copies the memory, which pays only when many are.
+        if 0 < len(going) <= len(past.queries) // 2:
+            past = past.of(send(going, prefixes.device))
+        tokens = prefixes[past.queries, -1:]
+        x, own = self._embed_answers(tokens, torch.full_like(tokens, steps - 1), steps), []
+        for layer, earlier, memory in zip(self._decoder_layers, past.own, past.memory, strict=True):
+            x, seen = layer.step(x, earlier, memory, past.memory_mask)
+            own.append(seen)
+        logits = self.readout(self.decoder_norm(x))[:, 0]
+        everyones = logits.new_zeros(count, self.target.size).index_put((past.queries,), logits)
+        return everyones, past._replace(own=own)
 
     def plant_heads(self, *, carry_tokens: bool) -> bool:
         config = self.config
@@ -231,6 +289,14 @@ class Transformer(Architecture):
     ) -> Tensor:
         table = send(sinusoids(length, self.config.width).to(embedding.weight.dtype), tokens.device)
         embedded: Tensor = self.dropout(embedding(tokens) + (self._scale * table)[positions])
+        return embedded
+
+    def _embed_answers(self, tokens: Tensor, positions: Tensor, length: int) -> Tensor:
+        if self.config.decoder_positions:
+            x = self._embed(self.target_embedding, tokens, positions, length)
+        else:
+            x = self.dropout(self.target_embedding(tokens))
+        embedded: Tensor = self.embedded_target(x)
         return embedded
 
     def _sources(self, tasks: Sequence[Task], support_start: int | None) -> Sources:

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from mlc_lab.core.episodes import Episode
-from mlc_lab.evaluation.episode_scores import by_model_and_condition
+from mlc_lab.evaluation.episode_scores import by_model_and_condition, model_of
 from mlc_lab.evaluation.tables import Frame, Row
-from mlc_lab.report.plots.palette import token_styles
+from mlc_lab.report.plots.palette import mark_of, token_styles
 from mlc_lab.tasks.sampled_family import STEPS
 
 _LONGEST_REPLY = 2000
@@ -20,6 +20,7 @@ class Failures:
         # The cells of a sweep share their supports, which the page then holds once.
         self._supports: dict[tuple[Any, ...], int] = {}
         self._colours: set[str] = set()
+        self._tests: set[tuple[str, str, str]] = set()
 
     def add(
         self,
@@ -34,6 +35,9 @@ class Failures:
                 by_id = {episode.id: episode for episode in episodes[condition]}
                 for row in self._choose(own):
                     self._add(title, by_id[row["episode"]], row, has_steps)
+
+    def has(self, model: str, title: str, condition: str) -> bool:
+        return (model_of(model), title, condition) in self._tests
 
     def as_data(self) -> dict[str, Any]:
         tokens = token_styles(self._colours)
@@ -70,19 +74,14 @@ class Failures:
             parse = json.loads(row[STEPS])
         self._colours.update(episode.colours(), f"{row['target']} {row['prediction']}".split())
         self._colours.update(colour for *_, output in parse for colour in output.split())
-        keys = (
-            "model",
-            "condition",
-            "episode",
-            "input",
-            "target",
-            "prediction",
-            "status",
-            "determined",
-        )
+        self._tests.add((model_of(row["model"]), title, row["condition"]))
+        keys = ("condition", "episode", "input", "target", "prediction", "status", "determined")
         self._cases.append(
             {
                 **{key: row[key] for key in keys},
+                "model": model_of(row["model"]),
+                "label": row["model"],
+                "mark": mark_of(row["model"]),
                 "test": title,
                 "error": row["error_type"] or "other",
                 "reply": row["reply"][-_LONGEST_REPLY:],

@@ -2,57 +2,76 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from math import isfinite
-from typing import Any
+from math import ceil
+from textwrap import fill
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from mlc_lab.core.conditions import IN_RANGE, YES
 from mlc_lab.evaluation.episode_scores import model_of
-from mlc_lab.evaluation.kinds import Kind, task_of
-from mlc_lab.evaluation.model_spec import CONTROLS, is_shortcut
+from mlc_lab.evaluation.kinds import Kind, as_numbers, task_of
+from mlc_lab.evaluation.model_spec import CONTROLS, IDEALS, is_shortcut
 from mlc_lab.evaluation.summaries import Summary
 from mlc_lab.report.plots.accuracy import (
     Point,
     draw_accuracies,
     draw_by_condition,
     draw_curves,
+    draw_grid,
     mark_training_range,
 )
 from mlc_lab.report.plots.legends import add_legend_below
-from mlc_lab.report.plots.palette import model_styles
+from mlc_lab.report.plots.palette import mark_of, model_styles
 
-_ACCURACY = "Queries answered exactly, with 95% interval"
+ON_ALL_QUERIES = "Exact answers, on all queries"
 
 
-def experiment_figure(run: Mapping[str, Any], summaries: Sequence[Summary]) -> Figure:
+class Scores(NamedTuple):
+    points: Sequence[Point]
+    measure: str
+    """What they are, and on which queries."""
+
+
+def experiment_figure(
+    run: Mapping[str, Any], summaries: Sequence[Summary], scores: Scores | None = None
+) -> Figure:
+    """Without `scores`, it draws the summaries' own, which are on all queries."""
     pooled = {(s.model, s.condition) for s in summaries if s.seed_sd is not None}
     summaries = [
         s
         for s in summaries
         if s.model == model_of(s.model) or (model_of(s.model), s.condition) not in pooled
     ]
-    summaries = sorted(summaries, key=lambda s: s.model in CONTROLS or is_shortcut(s.model))
     kind = Kind.of(run)
+    if scores is None and kind is Kind.CHANGES:
+        scores = Scores(points(summaries, "consistency"), "Same answers, on all queries")
+    scores = scores or Scores(points(summaries), ON_ALL_QUERIES)
+    scores = scores._replace(points=_controls_last(scores.points))
     if kind is Kind.SWEEP:
-        return _sweep(run, summaries)
+        return (_grid if run["design"]["sweep"].get("grid") else _sweep)(run, summaries, scores)
     if kind is Kind.CHANGES:
-        measure = "Answers that stay the same, with 95% interval"
-        return _by_condition(points(summaries, "consistency"), kind.title, measure)
+        return by_condition(scores, kind.title)
     if kind not in (Kind.BENCHMARK, Kind.PEOPLE):
-        probes = run["settings"].items() if kind is Kind.PROBES else ()
-        familiar = [name for name, own in probes if own.get("rules_like_it_in_training")]
-        title = f"{kind.title}: {_size(summaries)}"
-        return _by_condition(points(summaries), title, _ACCURACY, familiar)
-    figure = Figure(figsize=(6, 1.1 + 0.3 * len(summaries)), layout="constrained")
+        return by_condition(scores, f"{kind.title}: {_size(summaries)}", within_training(summaries))
+    figure = Figure(figsize=(6, 1.1 + 0.3 * len(scores.points)), layout="constrained")
     axes = figure.subplots()
-    draw_accuracies(axes, points(summaries))
-    first, unit = summaries[0], "namings" if kind is Kind.PEOPLE else "episodes"
-    axes.set(
-        title=f"{kind.title}: {first.episodes:,} {unit}, {first.queries:,} queries",
-        xlabel=_ACCURACY,
-    )
+    draw_accuracies(axes, scores.points)
+    unit = "namings" if kind is Kind.PEOPLE else "episodes"
+    title = f"{kind.title}: {summaries[0].episodes:,} {unit}"
+    axes.set(title=title, xlabel=f"{scores.measure} (95% interval)")
     return figure
+
+
+def within_training(summaries: Sequence[Summary]) -> list[str]:
+    """The conditions that every network trained on, by the marks that the tables show."""
+    marks = [(s.condition, s.trained_on in (YES, IN_RANGE)) for s in summaries if s.trained_on]
+    return [c for c in dict(marks) if (c, False) not in marks]
+
+
+def _controls_last(marks: Sequence[Point]) -> list[Point]:
+    return sorted(marks, key=lambda point: point.model in CONTROLS or is_shortcut(point.model))
 
 
 def points(summaries: Sequence[Summary], measure: str = "accuracy") -> list[Point]:
@@ -65,35 +84,40 @@ def points(summaries: Sequence[Summary], measure: str = "accuracy") -> list[Poin
     ]
 
 
-def _by_condition(
-    marks: Sequence[Point], title: str, measure: str, shaded: Sequence[str] = ()
+def by_condition(
+    scores: Scores, title: str, shaded: Sequence[str] = (), rows: Sequence[str] = ()
 ) -> Figure:
+    marks = scores.points
     styles = model_styles(point.model for point in marks)
     learners = sum(not style.is_control for style in styles.values())
-    rows = len({point.condition for point in marks})
-    figure = Figure(figsize=(7, 1.6 + rows * max(0.24, 0.1 * learners)), layout="constrained")
+    count = len({*rows, *(point.condition for point in marks)})
+    figure = Figure(figsize=(7, 1.6 + count * max(0.24, 0.1 * learners)), layout="constrained")
     axes = figure.subplots()
-    draw_by_condition(axes, marks, styles, shaded)
-    axes.set(title=title, xlabel=measure)
+    draw_by_condition(axes, marks, styles, shaded, rows)
+    axes.set_title(title, parse_math=False)
+    axes.set_xlabel(f"{scores.measure} (95% interval)")
     add_legend_below(figure, axes, columns=4)
     return figure
 
 
-def _sweep(run: Mapping[str, Any], summaries: Sequence[Summary]) -> Figure:
+def _sweep(run: Mapping[str, Any], summaries: Sequence[Summary], scores: Scores) -> Figure:
     sweep, cells = run["design"]["sweep"], run["settings"]
-    styles = model_styles(summary.model for summary in summaries)
-    values = _numbers(list(cells))
+    styles = model_styles(point.model for point in scores.points)
+    values = as_numbers(list(cells))
     frequencies = {label: cell.get("rules_like_it_in_training") for label, cell in cells.items()}
     by_frequency = len(set(frequencies.values())) > 1 and None not in frequencies.values()
-    by_seen_words = len({cell.get("support", {}).get("nsupport") for cell in cells.values()}) > 1
+    sizes = {cell.get("support", {}).get("nsupport") for cell in cells.values()}
+    # A determined query has no unseen word.
+    by_seen_words = len(sizes) > 1 and scores.measure == ON_ALL_QUERIES
     panels = 2 if by_frequency or by_seen_words else 1
     figure = Figure(figsize=(3 + 3.2 * panels, 4), layout="constrained")
     first, *others = figure.subplots(1, panels, sharey=True, squeeze=False)[0]
 
-    def draw(axes: Axes, measure: str) -> None:
+    def draw(axes: Axes, marks: Sequence[Point]) -> None:
         places = values or {label: float(index) for index, label in enumerate(cells)}
-        draw_curves(axes, points(summaries, measure), styles, places)
-        axes.set_xlabel(sweep["about"] or run["experiment"], parse_math=False)
+        draw_curves(axes, marks, styles, places)
+        about = sweep["about"] or run["experiment"]
+        axes.set_xlabel(about.replace(" (", "\n(") if len(about) > 50 else about, parse_math=False)
         if not values:
             axes.set_xticks(list(places.values()), list(places), parse_math=False)
         elif sweep["training_range"]:
@@ -101,12 +125,12 @@ def _sweep(run: Mapping[str, Any], summaries: Sequence[Summary]) -> Figure:
             gap = min([1, *(b - a for a, b in pairwise(sorted({low, high, *values.values()})))])
             mark_training_range(axes, low, high, gap, "task" if task_of(run) else "benchmark")
 
-    draw(first, "accuracy")
-    first.set_ylabel(_ACCURACY.replace(", ", ",\n"))
+    draw(first, scores.points)
+    first.set_ylabel(fill(f"{scores.measure} (95% interval)", 36))
     if by_frequency:
-        _draw_against_frequency(others[0], summaries, frequencies)
+        _draw_against_frequency(others[0], scores.points, frequencies)
     elif by_seen_words:
-        draw(others[0], "seen_accuracy")
+        draw(others[0], points(summaries, "seen_accuracy"))
         first.set_title("All queries", fontsize="medium")
         others[0].set_title("Queries whose words are all in the support", fontsize="medium")
     figure.suptitle(f"{run['experiment']}: {_size(summaries)}", parse_math=False)
@@ -115,13 +139,14 @@ def _sweep(run: Mapping[str, Any], summaries: Sequence[Summary]) -> Figure:
 
 
 def _draw_against_frequency(
-    axes: Axes, summaries: Sequence[Summary], frequencies: Mapping[str, int]
+    axes: Axes, marks: Sequence[Point], frequencies: Mapping[str, int]
 ) -> None:
-    for model, style in model_styles(summary.model for summary in summaries).items():
-        for point in points([s for s in summaries if s.model == model and not style.is_control]):
+    for model, style in model_styles(point.model for point in marks).items():
+        look: dict[str, Any] = {"color": style.colour, "clip_on": False, "gid": mark_of(model)}
+        for point in (p for p in marks if p.model == model and not style.is_control):
             x = frequencies[point.condition]
-            axes.vlines(x, point.low, point.high, color=style.colour, alpha=0.4, clip_on=False)
-            axes.plot(x, point.value, style.marker, color=style.colour, ms=4, clip_on=False)
+            axes.vlines(x, point.low, point.high, alpha=0.4, **look)
+            axes.plot(x, point.value, style.marker, ms=4, **look)
     for count in set(frequencies.values()):
         labels = ", ".join(label for label, own in frequencies.items() if own == count)
         axes.annotate(
@@ -140,12 +165,22 @@ def _draw_against_frequency(
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _numbers(labels: Sequence[str]) -> dict[str, float] | None:
-    try:
-        values = {label: float(label) for label in labels}
-    except ValueError:
-        return None
-    return values if all(map(isfinite, values.values())) else None
+def _grid(run: Mapping[str, Any], summaries: Sequence[Summary], scores: Scores) -> Figure:
+    styles = model_styles(point.model for point in scores.points)
+    models = [m for m, style in styles.items() if not style.is_control or m in IDEALS] or [*styles]
+    columns = max(1, min(len(models), 3))
+    rows = max(1, ceil(len(models) / columns))
+    figure = Figure(figsize=(1.6 + 2.6 * max(columns, 2), 0.8 + 2.3 * rows), layout="constrained")
+    up, across = run["design"]["sweep"]["grid"]
+    for place, model in enumerate(models, start=1):
+        axes = figure.add_subplot(rows, columns, place, gid=mark_of(model))
+        draw_grid(axes, [p for p in scores.points if p.model == model], list(run["settings"]))
+        axes.set_title(model, fontsize="medium", parse_math=False)
+        axes.set_xlabel(across, parse_math=False)
+        axes.set_ylabel(up, parse_math=False)
+    title = f"{run['experiment']}: {_size(summaries)}\n{scores.measure}"
+    figure.suptitle(title, fontsize="medium", parse_math=False)
+    return figure
 
 
 def _size(summaries: Sequence[Summary]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mlc_lab.evaluation import consistency
+from mlc_lab.evaluation.defaults import ALL, DETERMINED
 from mlc_lab.evaluation.episode_scores import (
     Marks,
     Score,
@@ -13,8 +13,8 @@ from mlc_lab.evaluation.episode_scores import (
     where,
 )
 from mlc_lab.evaluation.model_spec import IDEALS, SHORTCUTS, is_shortcut
-from mlc_lab.evaluation.tables import Frame
-from mlc_lab.report.sections import Section
+from mlc_lab.report.answers import Answers
+from mlc_lab.report.tables import score_columns
 from mlc_lab.report.verdicts import Verdict, judge
 
 
@@ -25,12 +25,16 @@ class Outcome(NamedTuple):
     verdict: Verdict
     seeds: int
     trained_on: str | None = None
-    judged_on: str = "determined"
-    """Or `all` queries, where nothing tells which are determined."""
+    judged_on: str = DETERMINED
+    """Or `all` queries, by choice or because nothing tells which are determined."""
+
+    @property
+    def score(self) -> Score | None:
+        return self.overall if self.judged_on == ALL else self.determined
 
     @property
     def shown(self) -> Score:
-        return self.determined or self.overall
+        return self.score or self.overall
 
 
 @dataclass(frozen=True)
@@ -53,72 +57,55 @@ class Test:
 
 
 def judge_section(
-    section: Section,
-    rows: Frame,
-    consistency_rows: "Frame | None",
-    learners: Collection[str],
-    threshold: float,
-    trained_on: Mapping[str, Mapping[str, str]],
+    answers: Answers, learners: Collection[str], queries: str, threshold: float
 ) -> list[Test]:
-    """Under a change, a query counts as right only if it is so before and in every variant."""
-    grouped = by_model_and_condition(rows, pool_seeds=True)
-    changed = (
-        {}
-        if consistency_rows is None
-        else by_model_and_condition(consistency_rows, pool_seeds=True)
-    )
+    grouped = by_model_and_condition(answers.scored, pool_seeds=True)
 
     def name(model: str) -> str:
         """A seed that is alone here may have others in another section."""
         return model_of(model) if model_of(model) in learners else model
 
     def outcome(model: str, condition: str) -> Outcome:
-        seeds, column = grouped[model][condition], "correct"
-        if condition in changed.get(model, ()):
-            seeds, column = consistency.once_per_query(changed[model][condition]), "always_right"
-        overall = Marks.of(seeds, column).score()
+        seeds = grouped[model][condition]
+        on_all, determined = Marks.of(seeds), Marks.of(where(seeds, "determined"))
+        overall, count = on_all.score(), seeds["model"].nunique()
         assert overall is not None
-        marks = Marks.of(where(seeds, "determined"), column)
-        is_known = seeds["determined"].notna().any()
-        count = seeds["model"].nunique()
-        judged = marks if is_known else Marks.of(seeds, column)
+        judged_on = queries if seeds["determined"].notna().any() else ALL
+        judged = on_all if judged_on == ALL else determined
         verdict = judge(judged.score(), threshold)
         if verdict.why and not judge(replace(judged, seeds=()).score(), threshold).why:
             verdict = verdict._replace(why=f"too few seeds: {count}, and they differ")
-        training = trained_on.get(model, {}).get(condition)
-        found = Outcome(name(model), overall, marks.score(), verdict, count, training)
-        return found if is_known else found._replace(judged_on="all")
+        training = answers.training.get(model, {}).get(condition)
+        return Outcome(
+            name(model), overall, determined.score(), verdict, count, training, judged_on
+        )
 
     tests = [
         Test(
             c, settings.get("expect"), {name(m): outcome(m, c) for m in grouped if c in grouped[m]}
         )
-        for c, settings in section.run["settings"].items()
+        for c, settings in answers.section.run["settings"].items()
     ]
     return [test for test in tests if test.outcomes]
 
 
 def drop(outcome: Outcome, baselines: Mapping[str, Outcome]) -> float | None:
-    """How far it lies below the learner's own validation score, on determined queries."""
+    """How far it lies below the learner's own validation score, on the same kind of queries."""
     baseline = baselines.get(outcome.model)
-    if baseline is None or baseline is outcome or not (baseline.determined and outcome.determined):
+    if baseline is None or baseline is outcome or baseline.judged_on != outcome.judged_on:
         return None
-    return baseline.determined.value - outcome.determined.value
+    return baseline.score.value - outcome.score.value if baseline.score and outcome.score else None
 
 
 def verdict_rows(
     title: str, tests: Sequence[Test], baselines: Mapping[str, Outcome]
 ) -> list[dict[str, object]]:
-    def numbers(score: Score | None, prefix: str) -> dict[str, object]:
-        names = ("episodes", "queries", "score", "ci_low", "ci_high")
-        return {prefix + name: score and score[index] for index, name in enumerate(names)}
-
     return [
         {
             **{"experiment": title, "condition": test.condition, "model": outcome.model},
             **{"verdict": outcome.verdict.word, "why": outcome.verdict.why, "expect": test.expect},
-            **numbers(outcome.determined, "determined_"),
-            **numbers(outcome.overall, "all_"),
+            **score_columns(outcome.determined, "determined_"),
+            **score_columns(outcome.overall, "all_"),
             "seeds": outcome.seeds,
             "drop": drop(outcome, baselines),
             "trained_on": outcome.trained_on,

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -33,6 +33,16 @@ def render(figure: Figure, kind: str) -> bytes:
             stack.enter_context(_legible(figure))
         figure.savefig(image, format=kind, dpi=150, metadata=_METADATA.get(kind))
     return image.getvalue()
+
+
+def render_all(figure: Figure, kinds: Sequence[str]) -> dict[str, bytes]:
+    """The first kind's layout serves the others, since laying out costs more than drawing."""
+    images, engine = {}, figure.get_layout_engine()
+    for kind in kinds:
+        images[kind] = render(figure, kind)
+        figure.set_layout_engine(None)
+    figure.set_layout_engine(engine)
+    return images
 
 
 @contextmanager
@@ -83,7 +93,7 @@ def showing_itself(figure: Figure) -> Figure:
 
 
 def image_files(figure: Figure, name: str) -> dict[str, bytes]:
-    return {f"{name}.{kind}": render(figure, kind) for kind in ("png", "pdf")}
+    return {f"{name}.{kind}": image for kind, image in render_all(figure, ("png", "pdf")).items()}
 
 
 def save(figure: Figure, *paths: Path) -> None:

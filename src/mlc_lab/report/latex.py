@@ -50,7 +50,7 @@ def _spelt(character: str) -> str:
     return rf"\mlcchar{{{ord(character):04X}}}{{{character}}}"
 
 
-def latex_table(table: Table) -> str:
+def latex_table(table: Table, note: str = "") -> str:
     r"""
     >>> print(latex_table(Table("name", "A caption", ["$x_"], [["50%"]])).splitlines()[2])
     \$x\_ \\
@@ -62,5 +62,7 @@ def latex_table(table: Table) -> str:
 
     columns = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
     top = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(table.header), r"\midrule"]
-    text = "\n".join([*top, *map(line, table.rows), r"\bottomrule", r"\end{tabular}", ""])
+    span = rf"\multicolumn{{{len(table.header)}}}{{l}}"
+    below = [rf"{span}{{\footnotesize {''.join(map(_spelt, note))}}} \\"] if note else []
+    text = "\n".join([*top, *map(line, table.rows), r"\bottomrule", *below, r"\end{tabular}", ""])
     return f"{_OTHER_CHARACTERS}\n{text}" if r"\mlcchar{" in text else text

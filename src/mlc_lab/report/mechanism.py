@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlc_lab.evaluation.episode_scores import model_of
-from mlc_lab.evaluation.inspection_files import FINDINGS, notes_of, table_of, verdict
+from mlc_lab.evaluation.inspection_files import FINDINGS, SHOWN, notes_of, table_of, verdict
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.summaries import Summary, summarise
 from mlc_lab.evaluation.tables import Row
@@ -13,6 +13,8 @@ from mlc_lab.report.labels import Labels
 from mlc_lab.report.mechanism_figures import TITLES
 from mlc_lab.report.sections import as_one_table, merged_predictions
 from mlc_lab.report.tables import Table, percent, with_interval
+
+CONTROL_ONLY = "shown against its control only"
 
 
 class Evidence(NamedTuple):
@@ -71,7 +73,9 @@ class Inspection:
             for s in self.accuracies
         }
         rows = [[m, *(cells.get((m, c), "") for c in self.conditions)] for m in self.models]
-        return Table("accuracy", "Accuracy on these queries", ["", *self.conditions], rows)
+        return Table(
+            "accuracy", "Accuracy on all the inspected queries", ["", *self.conditions], rows
+        )
 
     def table(self, analysis: str) -> Table:
         own = [row for row in self.findings if row["analysis"] == analysis]
@@ -79,14 +83,16 @@ class Inspection:
         rows = [
             [
                 *(row["question"], row["model"], row["condition"], row["where"], row["control"]),
-                *(row["verdict"], row["episodes"], _value(row)),
+                *(mark_of_finding(row), row["episodes"], _value(row)),
                 *(percent(row["control_value"]), percent(row["untrained_value"])),
             ]
             for row in sorted(own, key=lambda row: questions.index(row["question"]))
         ]
         header = ["question", "model", "condition", "where", "hardest control", "verdict"]
         header += ["episodes", "share (95% interval)", "control", "untrained"]
-        return Table(analysis, f"The findings of {analysis}", header, rows, text_columns=6)
+        return Table(
+            analysis, f"The findings of {analysis}", header, rows, text_columns=6, judged_on=""
+        )
 
 
 def merge(results: Sequence[Result], labels: Labels, title: str, name: str) -> Inspection:
@@ -112,6 +118,15 @@ def merge(results: Sequence[Result], labels: Labels, title: str, name: str) -> I
         # A mean over seeds belongs to no one network.
         accuracies=[s for s in summarise(predictions) if s.seeds == 1],
         notes=list(notes),
+    )
+
+
+def mark_of_finding(row: Row) -> str:
+    """Its verdict, unless that would suggest a comparison with the untrained network."""
+    return (
+        CONTROL_ONLY
+        if row["verdict"] == SHOWN and not row["untrained_lead_low"]
+        else row["verdict"]
     )
 
 

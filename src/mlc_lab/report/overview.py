@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from mlc_lab.core.episodes import Episode
 from mlc_lab.evaluation.results import Result
 from mlc_lab.report.episode_figures import draw_episode
-from mlc_lab.report.figures import points
+from mlc_lab.report.figures import points, within_training
 from mlc_lab.report.plots.accuracy import Point, draw_by_condition, draw_curves, mark_training_range
 from mlc_lab.report.plots.episodes import INCHES_PER_LINE
 from mlc_lab.report.plots.legends import add_legend_below
@@ -50,12 +50,11 @@ def overview_figure(
     )
     mark_training_range(longer, *length.run["design"]["sweep"]["training_range"])
     longer.set(title="but few on longer inputs", xlabel="Tokens in the query")
-    familiar = [p for p in _PROBES if battery.run["settings"][p]["rules_like_it_in_training"]]
     chosen = sorted(
         (p for p in marks(battery) if p.condition in _PROBES),
         key=lambda p: _PROBES.index(p.condition),
     )
-    draw_by_condition(odd, chosen, styles, familiar)
+    draw_by_condition(odd, chosen, styles, within_training(battery.summaries))
     odd.set(title="or on rules of another shape", xlabel="Exact answers")
     add_legend_below(figure, longer, columns=7)
     return figure

@@ -5,6 +5,7 @@ const tokens = new Map(data.tokens);
 const keys = ["model", "test", "condition", "error"];
 const picker = (key) => document.getElementById("pick-" + key);
 const spaced = (text) => text.replaceAll("_", " ");
+const choices = document.getElementById("choices");
 let shown = [];
 let position = 0;
 
@@ -63,30 +64,96 @@ function draw() {
     ),
   );
   columns.className = "columns";
-  const where = ` by ${failure.model} in ${failure.test}, episode ${failure.episode}. `;
+  const where = ` by ${failure.label} in ${failure.test}, episode ${failure.episode}. `;
   place.replaceChildren(element("p", element("b", spaced(failure.error)), where, fairness[failure.determined] || ""), columns);
 }
 
-// Each list offers only what the choices to its left leave.
-function filter() {
-  shown = data.cases;
+// The address holds the choice of failure, so that a link, Back and a reload all lead to it.
+function follow() {
+  const wanted = new URLSearchParams(location.hash.slice(1));
+  const hidden = hiddenMarks();
+  shown = data.cases.filter((failure) => !hidden.includes(failure.mark) || failure.model === wanted.get("model"));
+  // Each list offers only what the choices to its left leave.
   for (const key of keys) {
     const values = [...new Set(shown.map((failure) => failure[key]))];
-    const chosen = values.includes(picker(key).value) ? picker(key).value : "";
+    const chosen = values.includes(wanted.get(key)) ? wanted.get(key) : "";
     const label = key === "error" ? spaced : String;
     picker(key).replaceChildren(new Option("all", ""), ...values.map((value) => new Option(label(value), value)));
     picker(key).value = chosen;
     if (chosen) shown = shown.filter((failure) => failure[key] === chosen);
   }
-  position = 0;
+  position = Math.max(0, Math.min(shown.length, parseInt(wanted.get("case")) || 1) - 1);
   draw();
+  return [...keys, "case"].some((key) => wanted.has(key));
 }
 
-for (const key of keys) picker(key).addEventListener("change", filter);
-for (const [id, step] of [["previous", -1], ["next", 1]]) {
-  document.getElementById(id).addEventListener("click", () => {
-    position = (position + step + shown.length) % Math.max(1, shown.length);
-    draw();
-  });
+function goTo(number) {
+  const chosen = keys.map((key) => [key, picker(key).value]).filter(([, value]) => value);
+  history.pushState(null, "", "#" + new URLSearchParams([...chosen, ["case", number + 1]]));
+  follow();
 }
-filter();
+
+function arrive() {
+  if (follow()) document.getElementById("failures").scrollIntoView();
+}
+
+function hiddenMarks() {
+  return [...choices.querySelectorAll("[name=learner]:not(:checked)")].map((box) => box.value);
+}
+
+const drawings = new Map([...document.images].map((image) => [image, image.src]));
+
+// A figure stays an image, in which nothing can run, so it is drawn again without those learners.
+function without(source, marks) {
+  const bytes = Uint8Array.from(atob(source.split(",")[1]), (letter) => letter.charCodeAt(0));
+  const drawing = new DOMParser().parseFromString(new TextDecoder().decode(bytes), "image/svg+xml");
+  for (const part of drawing.querySelectorAll(marks.map((mark) => `[id="${mark}"]`).join())) {
+    // Hidden and not removed, as it may define a marker that another learner uses.
+    part.setAttribute("visibility", "hidden");
+  }
+  return "data:image/svg+xml," + encodeURIComponent(new XMLSerializer().serializeToString(drawing));
+}
+
+function applyChoices() {
+  const hidden = hiddenMarks();
+  for (const part of document.querySelectorAll("[data-of]")) {
+    part.hidden = part.dataset.of.split(" ").some((mark) => hidden.includes(mark));
+  }
+  for (const [image, source] of drawings) image.src = hidden.length ? without(source, hidden) : source;
+  for (const part of choices.elements.queries ? document.querySelectorAll("[data-queries]") : []) {
+    part.hidden = part.dataset.queries !== choices.elements.queries.value;
+  }
+}
+
+choices.addEventListener("change", () => {
+  applyChoices();
+  follow();
+  const queries = choices.elements.queries ? [["queries", choices.elements.queries.value]] : [];
+  const chosen = new URLSearchParams([...queries, ...hiddenMarks().map((mark) => ["hide", mark])]);
+  history.replaceState(null, "", `?${chosen}${location.hash}`);
+});
+for (const key of keys) picker(key).addEventListener("change", () => goTo(0));
+for (const [id, step] of [["previous", -1], ["next", 1]]) {
+  const count = () => Math.max(1, shown.length);
+  document.getElementById(id).addEventListener("click", () => goTo((position + step + count()) % count()));
+}
+addEventListener("hashchange", arrive);
+
+let folded = [];
+addEventListener("beforeprint", () => {
+  folded = [...document.querySelectorAll("details:not([open])")];
+  for (const part of folded) part.open = true;
+});
+addEventListener("afterprint", () => {
+  for (const part of folded) part.open = false;
+});
+
+const asked = new URLSearchParams(location.search);
+for (const input of choices.querySelectorAll("input")) {
+  if (input.name === "learner") input.checked = !asked.getAll("hide").includes(input.value);
+  else if (input.value === asked.get("queries")) input.checked = true;
+}
+applyChoices();
+follow();
+// Not before the figures have their sizes, or the failures would move away again.
+addEventListener("load", arrive);

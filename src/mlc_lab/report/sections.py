@@ -19,7 +19,7 @@ from mlc_lab.evaluation.answering import answer_rows, as_shown_to
 from mlc_lab.evaluation.episode_scores import by_model_and_condition
 from mlc_lab.evaluation.identity import code_of
 from mlc_lab.evaluation.inspection_files import is_inspection
-from mlc_lab.evaluation.kinds import Kind, task_of
+from mlc_lab.evaluation.kinds import Kind, as_numbers, task_of
 from mlc_lab.evaluation.model_spec import SHORTCUTS, control
 from mlc_lab.evaluation.predictions import COLUMNS, parse_predictions
 from mlc_lab.evaluation.results import (
@@ -34,6 +34,7 @@ from mlc_lab.evaluation.results import (
 )
 from mlc_lab.evaluation.tables import Frame, Row, format_csv
 from mlc_lab.report.labels import Labels
+from mlc_lab.tasks.colours.family import COLOURS
 
 
 @dataclass
@@ -61,6 +62,15 @@ class Section:
     @property
     def name(self) -> str:
         return f"{self.task['name']}: {self.experiment}" if self.task else self.experiment
+
+    @property
+    def values(self) -> dict[str, float] | None:
+        """Of a sweep's cells, if they are numbers."""
+        return as_numbers(list(self.run["settings"])) if self.kind is Kind.SWEEP else None
+
+    @property
+    def training_range(self) -> Sequence[float] | None:
+        return self.run["design"]["sweep"]["training_range"] if self.values else None
 
     def accepts(self, result: Result) -> bool:
         ours, theirs = self.run["settings"], result.run["settings"]
@@ -160,6 +170,7 @@ def load(section: Section, labels: Labels) -> tuple[dict[str, list[Episode]], Fr
     episodes = {c: group for result in section.results for c, group in result.episodes().items()}
     groups = merged_predictions(section.results, labels)
     for condition, group in episodes.items():
+        _share_what_is_determined(groups, section, condition, group)
         _add_controls(groups, section, condition, group)
     return episodes, as_one_table(groups)
 
@@ -179,6 +190,25 @@ def merged_predictions(results: Sequence[Result], labels: Labels) -> dict[str, d
 def as_one_table(groups: Mapping[str, Mapping[str, Frame]]) -> Frame:
     parts = [rows for own in groups.values() for rows in own.values()]
     return pandas.concat(parts, ignore_index=True) if parts else _as_table([])
+
+
+def _share_what_is_determined(
+    groups: dict[str, dict[str, Frame]],
+    section: Section,
+    condition: str,
+    episodes: Sequence[Episode],
+) -> None:
+    """It is a fact about the queries, which a folder from older code may know less of."""
+    holders = [own for own in groups.values() if condition in own]
+    if not holders:
+        return
+    best = max((own[condition]["determined"] for own in holders), key=lambda flags: flags.count())
+    if not best.count() and not section.task:
+        best = pandas.Series(
+            [flag for e in episodes for flag in COLOURS.determined(e)], dtype="boolean"
+        )
+    for own in holders:
+        own[condition] = own[condition].assign(determined=best.array)
 
 
 def _add_controls(

@@ -2,32 +2,33 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from statistics import fmean, stdev
 
-from mlc_lab.evaluation.comparisons import compare
-from mlc_lab.evaluation.episode_scores import model_of, seed_groups
-from mlc_lab.evaluation.summaries import Summary, error_types_in
+from mlc_lab.evaluation.comparisons import LEVEL, Comparison, compare
+from mlc_lab.evaluation.episode_scores import Marks, by_model_and_condition, model_of, seed_groups
+from mlc_lab.evaluation.summaries import error_types_in
 from mlc_lab.evaluation.tables import Frame, Row
+from mlc_lab.report.answers import Answers, counted
 from mlc_lab.report.labels import Labels
 from mlc_lab.report.sections import Section
-from mlc_lab.report.tables import Table, percent, with_interval
+from mlc_lab.report.tables import Table, percent, score_columns, with_interval
 
 
-def side_tables(
-    section: Section,
-    labels: Labels,
-    rows: Frame,
-    summaries: Sequence[Summary],
-    learners: Collection[str],
-) -> list[Table]:
-    own = rows[rows["model"].isin(learners) | rows["model"].map(model_of).isin(learners)]
+def side_tables(answers: Answers, learners: Collection[str], queries: str) -> list[Table]:
+    def of_learners(rows: Frame) -> Frame:
+        labels = rows["model"].unique()
+        own = [label for label in labels if label in learners or model_of(label) in learners]
+        return counted(rows[rows["model"].isin(own)], queries)
+
+    scored = of_learners(answers.scored)
     tables = [
-        *_consistency(summaries),
-        *_people(section, labels),
-        _seeds(summaries),
-        _errors(own, with_unseen=not section.task),
-        _comparisons(own),
+        *(() if answers.changed is None else [_same(counted(answers.changed, queries))]),
+        _seeds(scored),
+        _errors(of_learners(answers.rows), with_unseen=not answers.section.task),
+        _comparisons(scored),
     ]
-    return [table for table in tables if table.rows]
+    named = [table._replace(judged_on=answers.judged_on(queries)) for table in tables]
+    return [*_people(answers.section, answers.labels), *named]
 
 
 def _errors(rows: Frame, *, with_unseen: bool) -> Table:
@@ -36,7 +37,7 @@ def _errors(rows: Frame, *, with_unseen: bool) -> Table:
     )
     models = list(dict.fromkeys(model for model, _ in counts))
     body = [
-        [kind.replace("_", " "), *(f"{counts[m, kind]:,}" for m in models)]
+        [kind.replace("_", " "), *(str(counts[m, kind]) for m in models)]
         for kind in error_types_in(rows)
         if with_unseen or any(counts[m, kind] for m in models)
     ]
@@ -44,48 +45,63 @@ def _errors(rows: Frame, *, with_unseen: bool) -> Table:
 
 
 def _comparisons(rows: Frame) -> Table:
+    found = compare(rows)
+    counts = Counter((c.model_a, c.model_b) for c in found)
+    findings = [_in_words(c, counts[c.model_a, c.model_b]) for c in found]
     body = [
         [
-            *(c.condition, f"{c.model_a} less {c.model_b}"),
+            *(c.condition, c.model_a, c.model_b, finding),
             f"{100 * c.difference:+.1f} ({100 * c.ci_low:+.1f} to {100 * c.ci_high:+.1f})",
-            f"{c.p_holm:.2g}" if c.p_holm >= 0.001 else "<0.001",
+            f"{c.p_value:.2g}" if c.p_value >= 0.001 else "<0.001",
         ]
-        for c in compare(rows)
+        for c, finding in zip(found, findings, strict=True)
     ]
-    header = ("condition", "models", "points (95% interval)", "p, after Holm")
-    return Table("comparisons", "Differences in accuracy, paired by episode", header, body, 2)
+    header = ("condition", "A", "B", "finding", "A less B, in points (95% interval)", "p")
+    data = [c._asdict() | {"finding": finding} for c, finding in zip(found, findings, strict=True)]
+    caption = "Differences between these scores, paired by episode"
+    return Table("comparisons", caption, header, body, 4, data=data)
 
 
-def _seeds(summaries: Sequence[Summary]) -> Table:
-    accuracies = {(s.model, s.condition): s.accuracy for s in summaries}
-    groups = seed_groups(s.model for s in summaries if s.seeds == 1)
-    body = [
-        [
-            *(s.model, s.condition, percent(s.accuracy), percent(s.seed_sd)),
-            ", ".join(
-                percent(accuracies.get((label, s.condition))) or "not run"
-                for label in groups[s.model]
-            ),
-        ]
-        for s in summaries
-        if s.seed_sd is not None
-    ]
-    return Table(
-        "seeds", "Accuracy across seeds", ("model", "condition", "mean", "SD", "seeds"), body, 2
-    )
+def _in_words(comparison: Comparison, conditions: int) -> str:
+    if comparison.p_value >= LEVEL:
+        return "no difference shown"
+    ahead = f"{comparison.model_a if comparison.difference > 0 else comparison.model_b} is ahead"
+    if conditions == 1:
+        return ahead
+    still = "also" if comparison.p_holm < LEVEL else "but not"
+    return f"{ahead}, {still} after Holm's correction for {conditions} conditions"
 
 
-def _consistency(summaries: Sequence[Summary]) -> Iterator[Table]:
-    cells = {
-        (s.condition, s.model): with_interval(
-            s.consistency, s.consistency_ci_low, s.consistency_ci_high
-        )
-        for s in summaries
-        if s.consistency is not None
+def _seeds(rows: Frame) -> Table:
+    groups, body = seed_groups(rows["model"].unique()), []
+    for model, conditions in by_model_and_condition(rows, pool_seeds=True).items():
+        for condition, own in conditions.items():
+            if seeds := Marks.of(own).seeds:
+                by_label = dict(zip(own["model"].unique(), seeds, strict=True))
+                each = ", ".join(percent(by_label.get(s)) or "not run" for s in groups[model])
+                body.append([model, condition, percent(fmean(seeds)), percent(stdev(seeds)), each])
+    header = ("model", "condition", "mean", "SD", "seeds")
+    return Table("seeds", "Accuracy across seeds", header, body, 2)
+
+
+def _same(changed: Frame) -> Table:
+    grouped = by_model_and_condition(changed, pool_seeds=True)
+    scores = {
+        (change, model): score
+        for model, changes in grouped.items()
+        for change, rows in changes.items()
+        if (score := Marks.of(rows, "same").score())
     }
-    changes, models = (list(dict.fromkeys(key[side] for key in cells)) for side in (0, 1))
-    body = [[change, *(cells.get((change, model), "") for model in models)] for change in changes]
-    yield Table("same", "Answers that stay the same, right or wrong", ["change", *models], body)
+    cells = {key: with_interval(*score[2:]) for key, score in scores.items()}
+    body = [
+        [change, *(cells.get((change, model), "") for model in grouped)]
+        for change in changed["condition"].unique()
+    ]
+    data = [
+        {"condition": c, "model": m} | score_columns(s, "same_") for (c, m), s in scores.items()
+    ]
+    caption = "Answers that stay the same, right or wrong"
+    return Table("same", caption, ["change", *grouped], body, data=data)
 
 
 def _people(section: Section, labels: Labels) -> Iterator[Table]:
@@ -121,4 +137,5 @@ def bias_table(rows: Sequence[Row]) -> Table:
     models = list(dict.fromkeys(model for *_, model in counts))
     tasks = dict.fromkeys(key[:2] for key in counts)
     body = [[*task, *(counts.get((*task, model), "") for model in models)] for task in tasks]
-    return Table("biases", "Answers that show a human bias", ["task", "bias", *models], body, 2)
+    header = ["task", "bias", *models]
+    return Table("biases", "Answers that show a human bias", header, body, 2, judged_on="")

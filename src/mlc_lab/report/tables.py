@@ -1,6 +1,6 @@
 """Tables for people to read, on the page, in LaTeX or in a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -10,6 +10,15 @@ class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     text_columns: int = 1
+    judged_on: str = "all"
+    """The queries that its numbers are on, or empty if they are no accuracies."""
+    data: Sequence[Mapping[str, object]] | None = None
+    """For its CSV file, where the cells hold several numbers each."""
+
+
+def score_columns(score: Sequence[float] | None, prefix: str) -> dict[str, object]:
+    names = ("episodes", "queries", "score", "ci_low", "ci_high")
+    return {prefix + name: score and score[index] for index, name in enumerate(names)}
 
 
 def percent(share: float | str | None, digits: int = 1) -> str:

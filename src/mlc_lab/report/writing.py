@@ -2,17 +2,23 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from pandas import DataFrame
 
 from mlc_lab.base import atomic, store
 from mlc_lab.base.errors import UserError
-from mlc_lab.evaluation.defaults import FAILURES, THRESHOLD
+from mlc_lab.evaluation import abilities
+from mlc_lab.evaluation.defaults import ALL, DETERMINED, FAILURES, THRESHOLD
 from mlc_lab.evaluation.results import Result
-from mlc_lab.report.contents import Chapter, gather
+from mlc_lab.report.chapters import Chapter
+from mlc_lab.report.contents import gather
 from mlc_lab.report.mechanism import Inspection
 from mlc_lab.report.page import render_page
 from mlc_lab.report.paper_files import paper_files
+from mlc_lab.report.profile import Edge, Profile
+from mlc_lab.report.profile_tables import PROFILE_COLUMNS, profile_rows
 from mlc_lab.report.sections import open_results
 
 FORMAT_VERSION = 1
@@ -27,6 +33,23 @@ class Report:
     inspections: Sequence[Inspection] = ()
     warnings: Sequence[str] = ()
     """What is left out, kept apart or not what it seems, as at the top of the page."""
+    profiles: Sequence[Profile] = field(default=(), repr=False)
+    """One for each task."""
+
+    @property
+    def profile(self) -> DataFrame:
+        """`tables/profile.csv`: a row for each model and ability."""
+        return DataFrame(profile_rows(self.profiles), columns=PROFILE_COLUMNS)
+
+    @property
+    def edges(self) -> DataFrame:
+        """`tables/edges.csv`: a row for each learner and sweep."""
+        return DataFrame([e for own in self.profiles for e in own.edges], columns=Edge._fields)
+
+    @property
+    def sentences(self) -> list[str]:
+        """One for each learner and task."""
+        return [said for own in self.profiles for said in own.sentences.values()]
 
 
 def write_report(
@@ -36,18 +59,22 @@ def write_report(
     threshold: float = THRESHOLD,
     failures: int = FAILURES,
     overwrite: bool = False,
+    queries: str = DETERMINED,
 ) -> Report:
     """`mlc-report`. An earlier report in `out_dir` is replaced."""
     folder = Path(out_dir).expanduser()
     check_request(folder, threshold, overwrite=overwrite)
+    if queries not in (DETERMINED, ALL):
+        raise UserError(f"queries is {queries!r}. Give {DETERMINED!r} or {ALL!r}.")
     opened, left_out = open_results(
         [results] if isinstance(results, Result | str | Path) else results
     )
-    contents = gather(opened, threshold, failures, left_out)
+    contents = gather(opened, threshold, failures, left_out, queries)
     files = paper_files(contents)
     files[_PAGE] = render_page(contents, files)
     with atomic.sole_writer(folder / _MANIFEST):
-        manifest = {"format_version": FORMAT_VERSION, "threshold": threshold}
+        manifest: dict[str, object] = {"format_version": FORMAT_VERSION, "threshold": threshold}
+        manifest |= {"queries": contents.queries, "profile_version": abilities.VERSION}
         store.publish(folder / _MANIFEST, manifest, files, _earlier_files(folder))
     return Report(
         folder / _PAGE,
@@ -55,6 +82,7 @@ def write_report(
         contents.chapters,
         contents.inspections,
         contents.warnings,
+        contents.profiles,
     )
 
 

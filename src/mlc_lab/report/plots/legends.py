@@ -21,6 +21,10 @@ def add_legend(owner: Figure | Axes, artists: Sequence[Artist], **options: Any) 
     legend = owner.legend(artists, [" "] * len(artists), frameon=False, **options)
     for text, artist in zip(legend.get_texts(), artists, strict=True):
         text.set(text=artist.get_label(), parse_math=False, fontsize="small")
+        text.set_gid(artist.get_gid() or "")
+    for handle, artist in zip(legend.legend_handles, artists, strict=True):
+        if handle:
+            handle.set_gid(artist.get_gid() or "")
 
 
 def add_legend_below(figure: Figure, axes: Axes, columns: int) -> None:

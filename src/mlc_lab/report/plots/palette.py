@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Mapping
 from itertools import cycle
 from typing import NamedTuple
+from zlib import crc32
 
 from matplotlib.colors import to_rgb
 
+from mlc_lab.evaluation.episode_scores import model_of
 from mlc_lab.evaluation.model_spec import is_shortcut
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -47,6 +49,11 @@ def model_styles(models: Iterable[str]) -> dict[str, Style]:
         model: _CONTROLS.get(model) or next(greys if is_shortcut(model) else styles)
         for model in dict.fromkeys(models)
     }
+
+
+def mark_of(model: str) -> str:
+    """What its parts of a figure and of the page are tagged with, so that they can be hidden."""
+    return f"of-{crc32(model_of(model).encode()):08x}"
 
 
 class Token(NamedTuple):

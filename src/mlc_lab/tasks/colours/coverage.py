@@ -15,13 +15,15 @@ from mlc_lab.tasks.colours.grammar.grammars import Grammar, NoParseError, TooLon
 from mlc_lab.tasks.colours.grammar.prior import has_synonyms, is_usual
 from mlc_lab.tasks.colours.grammar.rules import Rule
 
+_ORDINARY: Mapping[str, Any] = {"support": {}, "query": {}}
+
 
 def covered(
     components: Sequence[Mapping[str, Any]], design: Mapping[str, Any], episodes: Sequence[Episode]
 ) -> str:
     """`design` has the keys of `Design.record`, unless the episodes came from files."""
     known = [component for component in components if "query" in component]
-    if "query" in design and any(_essence(c) == _essence(design) for c in known):
+    if "query" in design and any(is_same_design(c, design) for c in known):
         return YES
     if any(episode.grammar is None for episode in episodes):
         return UNKNOWN
@@ -35,6 +37,20 @@ def covered(
     if len(known) < len(components):
         return UNKNOWN
     return PARTLY if any(inside) else NO
+
+
+def is_same_design(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    return _essence(one) == _essence(other)
+
+
+def are_ordinary(episodes: Sequence[Episode]) -> bool:
+    return covered([_ORDINARY], {}, episodes) == IN_RANGE
+
+
+def limits_only_sizes(design: Mapping[str, Any]) -> bool:
+    """Whether it is the benchmark's design, but for the lengths and nesting of its queries."""
+    counts = Parameters(**design["query"]).measure_ranges.keys() - {"nesting"}
+    return not counts and is_same_design({**design, "query": {}}, _ORDINARY)
 
 
 def _essence(design: Mapping[str, Any]) -> object:

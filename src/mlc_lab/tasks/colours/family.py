@@ -82,6 +82,7 @@ class Colours(Family):
     ) -> Cells:
         sweep = read_sweep(built_in_sweeps() if definition is None else {name: definition}, name)
         axis = sweep.model_dump(mode="json", include={"about", "training_range"})
+        axis |= {"grid": [*sweep.grid]} if sweep.grid else {}
         return Cells(sweep_conditions(name, sweep, overrides, max_len), axis)
 
     def draw(

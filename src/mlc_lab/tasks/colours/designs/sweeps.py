@@ -1,6 +1,7 @@
 """Sweeps, as users write them, and the conditions that their cells become."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -31,6 +32,8 @@ class Sweep(Options):
     training_range: tuple[float, float] | None = None
     max_len: int | None = Field(default=None, ge=1)
     """The last value to run unless --max-len says otherwise."""
+    grid: tuple[str, str] | None = None
+    """The two things that vary, if the cells' values are pairs such as `8x2`."""
 
 
 def read_sweep(definitions: Mapping[str, object], name: str) -> Sweep:
@@ -78,6 +81,10 @@ def _read_cells(sweep: Sweep) -> list[Cell]:
         if type(cell.value) not in (int, float, str):
             raise UserError(f"A cell's value is {cell.value!r}. Give a number or a short text.")
         check_name(str(cell.value))
+        if sweep.grid and not re.fullmatch(r"[0-9]+x[0-9]+", str(cell.value)):
+            raise UserError(
+                f'A cell\'s value is {cell.value!r}. In a grid, give two whole numbers as in "8x2".'
+            )
     for label, count in Counter(str(cell.value) for cell in cells).items():
         if count > 1:
             raise UserError(f"{count} cells have the value {label}. Give each its own.")

@@ -148,7 +148,9 @@ class Fits:
                     yield output, h
 
 
-@lru_cache(maxsize=256)  # The cells of a sweep share their supports.
+# The cells of a sweep share their supports, and the ideal learner follows the search for what is
+# determined.
+@lru_cache(maxsize=1024)
 def fitting_grammars(support: frozenset[Example], family: Family) -> Fits:
     return Fits(support, family)
 

@@ -1,0 +1,64 @@
+"""A line for each built-in probe, change and control, and an example from the episodes."""
+
+from textwrap import shorten
+
+from mlc_lab.evaluation.kinds import Kind
+from mlc_lab.report.chapters import Chapter
+from mlc_lab.report.profile import is_standard
+
+_PROBES = {
+    "swap_span": "An operator swaps two runs of words",
+    "swap_token": "An operator swaps two single words",
+    "repeat_span": "An operator doubles a run of words",
+    "sandwich_span": "An operator puts its left argument on both sides of its right one",
+    "swap_span_nested": "The swap of two runs, inside another rule",
+    "identity": "An operator changes nothing",
+    "keep_left": "An operator drops its right argument",
+    "keep_right": "An operator drops its left argument",
+    "prefix_repeat": "An operator stands before its argument",
+    "postfix_swap": "An operator stands after both its arguments",
+    "rotate_three": "An operator has three arguments",
+    "append_colour": "An operator adds a colour of its own",
+    "synonyms": "Two words have one colour",
+    "prim_w2": "A word means two colours, and is shown only alone",
+    "prim_w3": "A word means three colours, and is shown only alone",
+    "holdout_prim_w1": "A word of one colour is asked alone, and never shown so",
+    "holdout_prim_w2": "A word of two colours is asked alone, and never shown so",
+    "holdout_prim_w3": "A word of three colours is asked alone, and never shown so",
+}
+_CHANGES = {
+    "original": "The episodes before any change",
+    "rename": "Words and colours get each other's names: dax → RED may become lug → BLUE",
+    "reorder": "The support is shuffled: its last pair may come first",
+    "substitute": "Two primitives change places in the query: dax fep becomes lug fep",
+    "localism": "The parts of the query are asked alone: dax fep and lug, for dax fep kiki lug",
+    "synonym": "The query uses a new word for a primitive: tufa fep, if tufa and dax are both RED",
+    "remove": "The support loses a pair that the query does not need: 14 become 13",
+    "resample": "The support is drawn anew: 14 other pairs of the same grammar",
+}
+CONTROLS = {
+    "ideal": "The best that the support allows. For the colours, the likeliest answer over the "
+    "grammars of training that fit it: shown dax → RED and dax fep → RED RED, it takes fep "
+    "to double.",
+    "ideal_open": "The likeliest answer over the grammars that fit the support. It expects just "
+    "the odd rules that the built-in probes have, such as a dropped argument. So it shows that a "
+    "probe can be solved by a learner that expects such rules, and not that any learner should.",
+    "word_by_word": "A shortcut that translates each word alone: dax lug gives RED BLUE, and no "
+    "operator ever swaps them.",
+    "nearest": "A shortcut that copies the output of the most similar support input: for lug fep, "
+    "that of dax fep.",
+}
+
+
+def describe(chapter: Chapter, condition: str) -> list[str]:
+    section = chapter.section
+    if section.kind is Kind.CHANGES:
+        return [_CHANGES[condition]] if condition in _CHANGES else []
+    is_built_in = (
+        section.kind is Kind.PROBES and not section.task and is_standard(chapter, condition)
+    )
+    lines = [_PROBES[condition]] if is_built_in and condition in _PROBES else []
+    lines += section.run["settings"][condition].get("planting", {}).get("entries", ())
+    query = chapter.answers.episodes[condition][0].queries[0]
+    words, answer = (shorten(" ".join(side), 60, placeholder=" …") for side in query)
+    return [*lines, f"as in {words} → {answer}"]
