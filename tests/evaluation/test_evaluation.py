@@ -11,8 +11,9 @@ from mlc_lab.scripts.eval.score import main as score
 from mlc_lab import UserError, experiments
 from mlc_lab.core.learner import Answer
 from mlc_lab.core.trees import constituent_score
-from mlc_lab.evaluation.comparisons import compare
-from mlc_lab.evaluation.intervals import sign_flip_test
+from mlc_lab.evaluation.comparisons import compare, difference
+from mlc_lab.evaluation.episode_scores import Marks
+from mlc_lab.evaluation.intervals import difference_test
 from mlc_lab.evaluation.predictions import parse_predictions
 from mlc_lab.evaluation.summaries import summarise
 from mlc_lab.evaluation.tables import format_csv
@@ -213,8 +214,11 @@ def test_comparisons_are_paired_by_episode_and_corrected_across_conditions():
         + rows_of("b", hard, "d")
     )
     lead, none = compare(table(rows))
+    won = rows_of("a", np.ones((6, 10), bool)) + rows_of("b", np.zeros((6, 10), bool))
+    sweep, _ = compare(table(won + rows_of("a", hard, "d") + rows_of("b", hard, "d")))
+    assert (sweep.p_value, sweep.p_holm) == pytest.approx((2 / 2**6, 4 / 2**6), rel=0.1)
     assert lead.difference == pytest.approx(0.02)
-    assert (lead.p_value, lead.p_holm) == pytest.approx((2 / 2**6, 4 / 2**6), rel=0.1)
+    assert lead.ci_low < 0 < 0.05 < lead.p_value < lead.p_holm
     assert (none.difference, none.p_holm) == (0, 1)
     assert none.ci_low == -none.ci_high < 0
 
@@ -240,10 +244,30 @@ def test_the_spread_of_seeds_alone_is_seldom_called_a_difference():
     for _ in range(200):
         right = rng.binomial(10, rng.normal(0.6, 0.08, (2, 3, 1)).clip(0, 1), (2, 3, 40))
         lead, seeds = right[0].mean(0) - right[1].mean(0), right.mean(2) / 10
-        alarms["with seeds"] += sign_flip_test(lead, [10] * 40, seeds) < 0.05
-        alarms["without"] += sign_flip_test(lead, [10] * 40) < 0.05
+        alarms["with seeds"] += difference_test(lead, [10] * 40, seeds)[2] < 0.05
+        alarms["without"] += difference_test(lead, [10] * 40)[2] < 0.05
     assert alarms["with seeds"] <= 10
-    assert alarms["without"] > 60
+    assert alarms["without"] > 25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seeds", "episodes"), [(1, 10), (1, 50), (2, 50), (3, 50), (5, 20)])
+def test_a_difference_keeps_its_error_rate_and_never_disagrees_with_its_interval(seeds, episodes):
+    rng, found = np.random.default_rng(0), Counter()
+
+    def marks(hardness, lead):
+        # An episode's queries are mostly all right or all wrong, and seeds differ.
+        skill = lead + rng.normal(0, 0.5 * (seeds > 1), (seeds, 1))
+        chance = 1 / (1 + np.exp(hardness - skill - rng.normal(0, 3, (seeds, episodes))))
+        return Marks.pooled(rng.binomial(10, chance).tolist(), [10] * episodes)
+
+    for lead in [0] * 400 + [2] * 100 + [8] * 100:
+        hardness = rng.normal(0, 2, episodes)
+        *_, low, high, p_value = difference(marks(hardness, lead), marks(hardness, 0))
+        assert (p_value < 0.05) == (low > 0 or high < 0)
+        found[lead] += p_value < 0.05
+    assert found[0] <= 0.05 * 400
+    assert found[8] > 25
 
 
 LEARNER = """

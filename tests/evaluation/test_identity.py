@@ -62,9 +62,12 @@ def forty_episodes(empty_working_directory, monkeypatch):
     Path("L.py").write_text(LEARNER.format(extra=""))
     # Pictures and precise intervals would take most of the time.
     for module in (images, paper_files):
-        monkeypatch.setattr(module, "render", lambda figure, kind: os.urandom(4))
+        monkeypatch.setattr(
+            module, "render_all", lambda _, kinds: dict.fromkeys(kinds, os.urandom(4))
+        )
+    monkeypatch.setattr(paper_files, "profile_figure", lambda profile: None)
     for module in (figures, paper_files):
-        monkeypatch.setattr(module, "experiment_figure", lambda run, summaries: None)
+        monkeypatch.setattr(module, "experiment_figure", lambda *scores: None)
     monkeypatch.setattr(intervals, "_DRAWS_FOR_A_COMPARISON", 200)
     monkeypatch.setattr(intervals, "_MOST_DRAWS", 2000)
     monkeypatch.setattr(sys, "path", [*sys.path])

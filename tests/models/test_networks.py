@@ -58,6 +58,32 @@ def mixed(validation):
     ]
 
 
+@every_variant
+def test_decoding_step_by_step_gives_the_scores_of_one_pass(name, changes, mixed):
+    network = tiny(name, changes)
+    prefixes, _ = network.target.teacher_forcing([q.output for e in mixed for q in e.queries])
+    encoded, state = network.encode(network.make_batch([e.task for e in mixed])), None
+    whole = network.next_token_logits(encoded, prefixes)
+    for step in range(prefixes.shape[1]):
+        scores, state = network.continue_decoding(encoded, prefixes[:, : step + 1], state)
+        going = prefixes[:, step] != network.target.pad
+        assert torch.allclose(scores[going], whole[going, step], atol=1e-5)
+
+
+def test_the_cache_passes_by_no_hook_and_no_subclass(mixed):
+    class Silent(Transformer):
+        def next_token_logits(self, encoded, prefixes):
+            ends = torch.full_like(prefixes, self.target.end)
+            return torch.nn.functional.one_hot(ends, self.target.size).float()
+
+    network, widths = tiny("mlc_transformer"), []
+    silent = Silent(network.config, DEFAULT_VOCABULARY)
+    assert set(greedy(silent, [mixed[0].task], cap=4)) == {Answer(())}
+    network.embedded_target.register_forward_hook(lambda _, __, x: widths.append(x.shape[1]))
+    greedy(network, [mixed[0].task], cap=4)
+    assert min(widths) > 1
+
+
 @pytest.mark.parametrize("count", [5, pytest.param(50, marks=pytest.mark.slow)])
 def test_published_checkpoint_gives_the_published_codes_answers(shared, count):
     network = load(shared / "original_checkpoint" / "net-small.pt")

@@ -149,6 +149,8 @@ def test_level_3_is_not_tested_without_an_inspection(written):
         ("nowhere --models lstm --out-dir out", "no result folder"),
         ("nowhere --dry-run --out-dir out", "requests of --models"),
         ("--models lstm --out-dir out --threshold 90", "between 0 and 1"),
+        ("nowhere --quick --out-dir out", "needs --models"),
+        ("--models lstm --quick --human-data x --out-dir out", "leaves out the human study"),
         ("--models lstm --out-dir site", "--overwrite"),
     ],
 )
@@ -164,9 +166,9 @@ def test_bad_input_is_refused_before_any_work(refusal, arguments, part):
 def test_models_alone_run_the_standard_suite(small_dataset, capsys):
     report(["--models=lstm", "--episodes=1", f"--training-data={small_dataset}", "--out-dir=out"])
     rows = [row for row in read_csv(Path("out/tables/verdicts.csv")) if row["model"] == "lstm"]
-    assert len({row["experiment"] for row in rows}) == 16
-    assert len(rows) == 1 + 18 + 110 + 8 + 1
-    assert "16 of 16" in capsys.readouterr().err
+    assert len({row["experiment"] for row in rows}) == 19
+    assert len(rows) == 1 + 18 + 128 + 8 + 1
+    assert "19 of 19" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -186,12 +188,13 @@ def test_the_page_works_offline_in_a_real_browser(written, width):
         page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda message: problems.append(message.text))
         page.goto((written / "out/index.html").as_uri())
-        assert page.locator("#verdicts").bounding_box()["y"] < 400
+        assert page.locator("#profile").bounding_box()["y"] < 800
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert (
-            page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
+            page.evaluate("[...document.images].map(image => image.naturalWidth > 0)")
+            == [True] * 10
         )
-        assert HOSTILE in page.locator("#verdicts thead").inner_text()
+        assert HOSTILE in page.locator("#verdicts thead:visible").inner_text()
         page.select_option("#pick-model", HOSTILE)
         page.select_option("#pick-test", "battery")
         first = page.locator("#case").inner_text()

@@ -63,6 +63,7 @@ def latex_table(table: Table, note: str = "") -> str:
     columns = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
     top = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(table.header), r"\midrule"]
     span = rf"\multicolumn{{{len(table.header)}}}{{l}}"
-    below = [rf"{span}{{\footnotesize {''.join(map(_spelt, note))}}} \\"] if note else []
+    notes = ("".join(map(_spelt, own)) for own in unicodedata.normalize("NFC", note).splitlines())
+    below = [rf"{span}{{\footnotesize {own}}} \\" for own in notes]
     text = "\n".join([*top, *map(line, table.rows), r"\bottomrule", *below, r"\end{tabular}", ""])
     return f"{_OTHER_CHARACTERS}\n{text}" if r"\mlcchar{" in text else text

@@ -27,7 +27,7 @@ _TYPES = {"svg": "image/svg+xml", "pdf": "application/pdf", "csv": "text/csv", "
 def render_page(contents: Contents, paper_files: Mapping[str, bytes]) -> bytes:
     files = {contents.queries: paper_files}
     if contents.other:
-        files[contents.other.queries] = scored_files(contents.other, ("svg", "pdf"))
+        files[contents.other.queries] = scored_files(contents.other, ("pdf", "svg"))
     marks = {model_of(model): mark_of(model) for model in contents.learners}
 
     def address(path: str, queries: str = contents.queries) -> str:

@@ -20,7 +20,7 @@ from mlc_lab.report.latex import latex_table
 from mlc_lab.report.mechanism import Inspection
 from mlc_lab.report.mechanism_figures import analysis_figure
 from mlc_lab.report.plots.accuracy import Point
-from mlc_lab.report.profile import Edge, Profile
+from mlc_lab.report.profile import Profile
 from mlc_lab.report.profile_tables import (
     PROFILE_COLUMNS,
     edge_table,
@@ -64,11 +64,9 @@ def scored_files(contents: Contents, kinds: Sequence[str]) -> dict[str, bytes]:
         files[f"figures/{name}.csv"] = as_csv(_figure_rows(chapter))
     for profile in contents.profiles:
         files |= _of_profile(profile, kinds)
-    edges = (edge._asdict() for profile in contents.profiles for edge in profile.edges)
     return files | {
         "tables/verdicts.csv": as_csv(verdicts),
         "tables/profile.csv": format_csv(PROFILE_COLUMNS, profile_rows(contents.profiles)).encode(),
-        "tables/edges.csv": format_csv(Edge._fields, edges).encode(),
     }
 
 

@@ -37,10 +37,12 @@ def title_of(profile: Profile) -> str:
 
 
 def note_below(profile: Profile) -> str:
-    return (
-        f"On {QUERIES[profile.judged_on]}, with 95% intervals. "
-        "*: trained on these; +: on some; !: not the standard conditions."
-    )
+    lines = [
+        f"On {QUERIES[profile.judged_on]}, with 95% intervals.",
+        "*: trained on these; +: on some; !: not the standard conditions.",
+        *(f"{model}: {', '.join(given)}." for model, given in profile.help.items() if given),
+    ]
+    return "\n".join(lines)
 
 
 def profile_table(profile: Profile) -> Table:
@@ -49,14 +51,15 @@ def profile_table(profile: Profile) -> Table:
             return NOT_TESTED
         return with_interval(*own.score[2:]) + _SIGNS.get(own.trained_on, "") + "!" * bool(own.note)
 
-    columns: list[tuple[str, Sequence[Standing | None]]] = [
-        (f"{m} ({', '.join(given)})" if (given := profile.help[m]) else m, profile.standings[m])
-        for m in profile.learners
-    ]
+    columns: list[tuple[str, Sequence[Standing | None]]]
+    columns = [(model, profile.standings[model]) for model in profile.learners]
     controls = ("ideal", profile.ideal), ("best shortcut", profile.shortcut)
     columns += [(name, own) for name, own in controls if any(own)]
-    header = [title_of(profile), *(ability.name for ability in profile.abilities)]
-    rows = [[name, *map(cell, own)] for name, own in columns]
+    header = [title_of(profile), *(name for name, _ in columns)]
+    rows = [
+        [ability.name, *(cell(own[place]) for _, own in columns)]
+        for place, ability in enumerate(profile.abilities)
+    ]
     return Table("profile", title_of(profile), header, rows, judged_on=profile.judged_on)
 
 

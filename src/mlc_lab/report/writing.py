@@ -43,7 +43,7 @@ class Report:
 
     @property
     def edges(self) -> DataFrame:
-        """`tables/edges.csv`: a row for each learner and sweep."""
+        """`tables/profile.edges.csv`: a row for each learner and sweep."""
         return DataFrame([e for own in self.profiles for e in own.edges], columns=Edge._fields)
 
     @property

@@ -1,0 +1,222 @@
+"""One meaning for each number, and what a reader does with the page in a real browser."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from mlc_lab.scripts.eval.report import main as report
+
+from mlc_lab import experiments
+from mlc_lab.evaluation.tables import read_csv
+from mlc_lab.learners.shortcuts import Nearest, WordByWord
+from mlc_lab.report import paper_files
+from mlc_lab.report.contents import gather
+from mlc_lab.report.mechanism import CONTROL_ONLY, mark_of_finding
+from mlc_lab.report.plots.palette import mark_of
+from mlc_lab.tasks.colours.ideal import IdealOpen
+
+pytestmark = pytest.mark.slow
+GREEK = "λ-βέλτιστος"
+UNFOLD = "document.querySelectorAll('details').forEach(part => part.open = true)"
+QUIET = "--disable-background-networking --disable-component-update --disable-sync --disable-quic"
+
+
+@pytest.fixture(scope="module")
+def top(tmp_path_factory, drawing):
+    top = tmp_path_factory.mktemp("page")
+    models = {GREEK: IdealOpen(), "lstm": "lstm", "weak@0": Nearest(), "weak@1": WordByWord()}
+    few = {"episodes": 8, "drawing": drawing, "command": ["mlc-battery", "--models", "a b"]}
+    experiments.validation(models, top / "in/validation", limit=30)
+    experiments.battery(models, top / "in/battery", probes=["swap_span", "holdout_prim_w1"], **few)
+    experiments.sweep(models, top / "in/nesting", name="nesting", **few)
+    experiments.consistency(models, top / "in/changes", limit=6, changes=["rename"], variants=2)
+    for queries in ("determined", "all"):
+        report([str(top / "in"), "--queries", queries, "--out-dir", str(top / queries)])
+    return top
+
+
+def numbers(text):
+    return [float(number) for number in re.findall(r"-?\d+\.\d", text)]
+
+
+def percents(row, *keys):
+    return [float(f"{float(row[key]):.1%}"[:-1]) for key in keys]
+
+
+def latex_rows(path):
+    body = path.read_text().partition("\\midrule\n")[2].partition("\\bottomrule")[0]
+    return [line.replace("\\_", "_").split(" & ") for line in body.splitlines()]
+
+
+@pytest.mark.parametrize("queries", ["determined", "all"])
+def test_every_number_of_a_table_is_that_of_its_figure(top, queries):
+    folder, compared = top / queries, 0
+    verdicts = list(read_csv(folder / "tables/verdicts.csv"))
+    for name in ("validation", "battery", "nesting", "consistency"):
+        drawn = {(r["model"], r["condition"]): r for r in read_csv(folder / f"figures/{name}.csv")}
+        assert {row["judged_on"] for row in drawn.values()} == {queries}
+        assert f"{queries} queries" in (folder / f"figures/{name}.svg").read_text()
+        for row in (row for row in verdicts if row["experiment"] == name):
+            own = drawn[row["model"], row["condition"]]
+            ours = [row[f"{queries}_{key}"] for key in ("score", "ci_low", "ci_high")]
+            assert ours == [own[key] for key in ("drawn", "drawn_ci_low", "drawn_ci_high")]
+            assert row["trained_on"] == own["trained_on"]
+            assert bool(row["trained_on"]) == (row["model"] == "lstm")
+        for condition, *cells in latex_rows(folder / f"tables/{name}.verdicts.tex"):
+            for model, cell in zip((GREEK, "lstm", "weak", "ideal_open"), cells, strict=False):
+                own = drawn[model, condition]
+                assert numbers(cell) == percents(own, "drawn", "drawn_ci_low", "drawn_ci_high")
+                compared += 1
+        for row in read_csv(folder / f"tables/{name}.comparisons.csv"):
+            a, b = (float(drawn[row[m], row["condition"]]["drawn"]) for m in ("model_a", "model_b"))
+            assert float(row["difference"]) == pytest.approx(a - b, abs=1e-6)
+            includes_zero = float(row["ci_low"]) <= 0 <= float(row["ci_high"])
+            assert includes_zero == (row["finding"] == "no difference shown")
+        for row in read_csv(folder / f"tables/{name}.seeds.csv"):
+            assert numbers(row["mean"]) == percents(drawn["weak", row["condition"]], "drawn")
+    assert compared == 4 * (1 + 2 + 5 + 2)
+    profile = {(r["model"], r["ability"]): r for r in read_csv(folder / "figures/profile.csv")}
+    for ability, _, cell, *_ in latex_rows(folder / "tables/profile.tex"):
+        own = profile["lstm", ability]
+        assert numbers(cell) == (
+            percents(own, "accuracy", "ci_low", "ci_high") if own["accuracy"] else []
+        )
+    for table in folder.glob("tables/*.tex"):
+        assert f"On {queries} queries" in table.read_text()
+
+
+def test_a_figure_draws_its_csv_and_shades_what_the_table_calls_trained_on(top, monkeypatch):
+    figures = {}
+    monkeypatch.setattr(
+        paper_files, "_images", lambda name, figure, kinds: figures.update({name: figure}) or {}
+    )
+    paper_files.paper_files(gather([experiments.Result(top / "in/battery")], 0.9, 0))
+    (axes,) = figures["battery"].axes
+    rows = [r for r in read_csv(top / "determined/figures/battery.csv") if r["model"] == "lstm"]
+    (line,) = (line for line in axes.lines if line.get_label() == "lstm")
+    assert list(line.get_xdata()) == [float(row["drawn"]) for row in rows]
+    assert [row["drawn"] for row in rows] != [row["accuracy"] for row in rows]
+    assert [row["trained_on"] for row in rows] == ["in_range", "no"]
+    assert [patch.get_y() for patch in axes.patches] == [-0.5]
+
+
+def test_a_finding_without_an_untrained_network_has_a_mark_of_its_own():
+    marks = [mark_of_finding({"verdict": "shown", "untrained_lead_low": x}) for x in ("0.1", "")]
+    assert marks == ["shown", CONTROL_ONLY]
+
+
+def test_every_table_compiles_with_a_greek_label(top):
+    if not shutil.which("pdflatex"):
+        pytest.skip("This needs pdflatex on the PATH.")
+    tables = "".join(path.read_text() + "\n" for path in top.glob("determined/tables/*.tex"))
+    assert r"$\lambda$" in tables
+    start = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+    Path("paper.tex").write_text(start + tables + r"\end{document}")
+    subprocess.run(["pdflatex", "-halt-on-error", "paper"], capture_output=True, check=True)
+    assert b"Missing character" not in Path("paper.log").read_bytes()
+
+
+@pytest.fixture
+def page(top):
+    """Alone in a folder, as if it had been mailed."""
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("This needs chromium on the PATH.")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET.split())
+        page, problems = browser.new_page(viewport={"width": 1280, "height": 800}, offline=True), []
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda message: problems.append(message.text))
+        page.goto(Path(shutil.copy(top / "determined/index.html", ".")).resolve().as_uri())
+        yield page
+        browser.close()
+    assert problems == []
+
+
+def test_a_learner_can_be_hidden_everywhere_and_stays_so_after_a_reload(page):
+    parts = "#profile, #verdicts, #validation, #battery, #nesting, #consistency, #pick-model"
+    page.evaluate(UNFOLD)
+    assert all("lstm" in text for text in page.locator(parts).all_inner_texts())
+    figure = page.locator("#battery img:visible")
+    before = figure.screenshot()
+    page.get_by_label("lstm", exact=True).uncheck()
+    page.reload()
+    page.evaluate(UNFOLD)
+    assert not any("lstm" in text for text in page.locator(parts).all_inner_texts())
+    assert "weak" in page.locator("#profile").inner_text()
+    assert f"{mark_of('lstm')}%22%20visibility%3D%22hidden" in figure.get_attribute("src")
+    assert figure.evaluate("image => image.naturalWidth") > 0
+    assert figure.screenshot() != before
+
+
+@pytest.mark.parametrize(("queries", "other"), [("determined", "all"), ("all", "determined")])
+def test_the_switch_changes_every_number_and_download(top, page, queries, other):
+    page.get_by_label(f"{queries} queries", exact=True).check()
+    assert f"on {other} queries" not in "".join(page.locator("section").all_inner_texts())
+    (row,) = (r for r in read_csv(top / queries / "figures/validation.csv") if r["model"] == "lstm")
+    for place in ("#validation .scores", "#profile table"):
+        cell = page.locator(f"{place}:visible td", has_text=f"{float(row['drawn']):.1%}").first
+        assert numbers(cell.inner_text())[:3] == percents(
+            row, "drawn", "drawn_ci_low", "drawn_ci_high"
+        )
+    files = [
+        "figures/battery.pdf",
+        "figures/battery.csv",
+        "tables/battery.verdicts.csv",
+        "tables/battery.verdicts.tex",
+    ]
+    for link, name in zip(page.locator("#battery a[download]:visible").all(), files, strict=True):
+        with page.expect_download() as download:
+            link.click()
+        assert Path(download.value.path()).read_bytes() == (top / queries / name).read_bytes()
+
+
+def test_a_score_leads_to_its_failures_and_a_failure_has_an_address(page):
+    cell = f"#battery .scores:visible tr:has-text('swap_span') td[data-of={mark_of('weak')}]"
+    page.locator(cell).get_by_text("failures").click()
+    page.wait_for_function("document.getElementById('pick-condition').value === 'swap_span'")
+    first = page.locator("#case").inner_text()
+    assert "by weak@0 in battery, episode swap_span_" in first
+    assert abs(page.locator("#failures").bounding_box()["y"]) < 100
+    page.click("#next")
+    second = page.locator("#case").inner_text()
+    page.reload()
+    assert page.locator("#case").inner_text() == second != first
+    page.go_back()
+    page.wait_for_function("document.getElementById('position').textContent.startsWith('1 of 6')")
+    assert page.locator("#case").inner_text() == first
+
+
+def test_on_a_phone_nothing_overflows_figures_can_be_read_and_headers_stay(page):
+    page.set_viewport_size({"width": 400, "height": 300})
+    page.evaluate(UNFOLD)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+    for image in page.locator("img:visible").all():
+        assert image.bounding_box()["width"] > 0.7 * image.evaluate("image => image.naturalWidth")
+    box = page.locator("#verdicts .scroll:visible")
+    assert box.evaluate("box => (box.scrollTop = 100, box.scrollTop)") == 100
+    assert box.locator("thead th").first.bounding_box()["y"] == pytest.approx(
+        box.bounding_box()["y"], abs=2
+    )
+
+
+def test_a_print_has_nothing_folded_away_or_cut_off(page):
+    page.evaluate(
+        "addEventListener('beforeprint', () => "
+        "window.folds = document.querySelectorAll('details:not([open])').length)"
+    )
+    closed = page.locator("details:not([open])").count()
+    assert page.pdf(prefer_css_page_size=True).startswith(b"%PDF")
+    assert (page.evaluate("window.folds"), closed > 10) == (0, True)
+    page.emulate_media(media="print")
+    page.set_viewport_size({"width": 720, "height": 800})
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 720
+    boxes = page.locator(".scroll:visible")
+    assert not boxes.evaluate_all("all => all.some(box => box.scrollHeight > box.clientHeight + 1)")
+    sources = page.locator("#sources").inner_text()
+    assert "mlc-battery --models 'a b'" in sources
+    assert "SHA-256 of the predictions" in sources

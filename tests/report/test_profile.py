@@ -1,0 +1,190 @@
+"""The profile tells learners apart by what they lack, and matched controls by what is hard."""
+
+import hashlib
+import json
+
+import pytest
+
+import mlc_lab
+from mlc_lab import UserError, experiments
+from mlc_lab.core.learner import Answer
+from mlc_lab.core.trees import measure
+from mlc_lab.evaluation import abilities
+from mlc_lab.evaluation.results import Result
+from mlc_lab.evaluation.tables import read_csv
+from mlc_lab.report.contents import gather
+from mlc_lab.report.profile import _built_in
+from mlc_lab.tasks.colours.grammar.prior import is_usual
+from mlc_lab.tasks.colours.ideal import Oracle
+
+NAMES = [ability.name for ability in abilities.ABILITIES]
+
+
+class Lacking(Oracle):
+    """Right wherever `can(grammar, query)` says so."""
+
+    answer = print  # Never called: an oracle is given whole episodes.
+
+    def __init__(self, can):
+        self.can = can
+
+    def answer_episode(self, episode, cap):
+        return [
+            Answer(query.output if self.can(episode.grammar, query) else ())
+            for query in episode.queries
+        ]
+
+
+class TiedToNames(Lacking):
+    """It recognises the supports that it has met, and takes their words to mean what they did."""
+
+    def __init__(self, episodes):
+        self.met = {self.pattern(episode): episode.support for episode in episodes}
+
+    def pattern(self, episode):
+        numbers = {}
+        sides = (side for pair in episode.support for side in pair)
+        return tuple(tuple(numbers.setdefault(t, len(numbers)) for t in side) for side in sides)
+
+    def answer_episode(self, episode, cap):
+        is_misled = self.met.get(self.pattern(episode), episode.support) != episode.support
+        return [Answer(() if is_misled else query.output) for query in episode.queries]
+
+
+def short(grammar, query):
+    return max(map(len, query)) <= 8
+
+
+def shallow(grammar, query):
+    return measure(grammar.parse(query.input)).nesting <= 4
+
+
+def usual_shapes(grammar, query):
+    return all(map(is_usual, grammar.operators))
+
+
+def standings(results, model, queries="determined"):
+    (profile,) = gather(results, 0.9, 0, queries=queries).profiles
+    return {own.ability: own for own in profile.standings[model]}
+
+
+@pytest.mark.slow
+def test_a_learner_that_lacks_one_ability_is_low_on_it_and_is_told_so(validation, drawing):
+    learners = {
+        "short": Lacking(short),
+        "shallow": Lacking(shallow),
+        "usual": Lacking(usual_shapes),
+        "tied": TiedToNames(validation),
+    }
+    results = experiments.suite(learners, "quick", quick=True, drawing=drawing)
+    assert sum((result.predictions["model"] == "short").sum() for result in results) <= 1000
+    report = mlc_lab.report(results, "report")
+    # No pair of 8 tokens nests five deep, so depth involves length.
+    lacks = {
+        "short": ["Length", "Depth"],
+        "shallow": ["Depth"],
+        "usual": ["New rules"],
+        "tied": ["Consistency"],
+    }
+    table = report.profile.pivot(index="ability", columns="model", values="accuracy")
+    for (model, low), sentence in zip(lacks.items(), report.sentences, strict=True):
+        assert table[model][low].max() < 0.1
+        assert table[model].drop(low).min() > 0.9
+        failures = sentence.partition("; it ")[0]
+        assert failures.startswith(f"{model} fails on {low[0].lower()} (")
+        assert [name for name in NAMES if f"{name.lower()} (" in failures] == low
+    assert "length alone may explain" in report.sentences[0]
+    assert "length alone" not in report.sentences[1]
+    written = list(read_csv(report.page.parent / "tables/profile.csv"))
+    assert [*written[0]][:5] == ["model", "ability", "accuracy", "ci_low", "ci_high"]
+    assert [float(row["accuracy"]) for row in written] == report.profile["accuracy"].tolist()
+    assert {(row["note"], row["quick"], row["version"]) for row in written} == {("", "1", "1")}
+
+
+def test_the_conditions_change_only_with_their_version():
+    designs = {
+        ability.name: [
+            _built_in(experiment)[label]
+            if experiment not in ("validation", "consistency")
+            else label
+            for experiment, labels in ability.conditions.items()
+            for label in labels
+        ]
+        for ability in abilities.ABILITIES
+    }
+    digest = hashlib.sha256(json.dumps(designs, sort_keys=True).encode()).hexdigest()
+    assert (abilities.VERSION, abilities.VARIANTS, digest[:12]) == (1, 2, "1c9f2ffd9d69")
+
+
+def test_an_ability_is_the_mean_of_its_standard_conditions_and_the_rest_are_not_tested(drawing):
+    learner = {"m": Lacking(lambda grammar, query: len(query.input) <= 4)}
+    probes, few = ["swap_token", "swap_span"], {"episodes": 3, "drawing": drawing}
+    usual = experiments.battery(learner, "usual", probes=probes, **few)
+    few["drawing"] = experiments.Drawing(
+        training_data=drawing.training_data, overrides={"query": {"maxlen_output": 4}}
+    )
+    easier = experiments.battery(learner, "easier", probes=["keep_left"], **few)
+    found = standings([usual, easier], "m", "all")
+    own = found.pop("Familiar rules")
+    assert own.score.value == pytest.approx(usual.summary["accuracy"].mean())
+    assert own.score.value != pytest.approx(usual.predictions["correct"].mean())
+    assert (own.note, own.weakest.condition) == ("only 2 of its 5 conditions", "swap_span")
+    assert {(other.score, other.verdict) for other in found.values()} == {(None, "not tested")}
+
+
+def test_a_folder_of_the_first_release_has_the_abilities_that_it_lacks_as_not_tested(root):
+    result = Result(root / "tests/formats/1.0.0/result")
+    (profile,) = gather([result], 0.9, 0).profiles
+    sentence = profile.sentences[profile.learners[0]]
+    assert "not tested on" in sentence
+    assert "length, depth" in sentence.partition("not tested on")[2]
+
+
+@pytest.mark.slow
+def test_the_edge_is_the_last_value_that_holds_and_the_grid_reads_each_axis_alone(drawing):
+    learners = {
+        "short": Lacking(lambda grammar, query: len(query.input) <= 8),
+        "flat": Lacking(lambda grammar, query: measure(grammar.parse(query.input)).nesting <= 2),
+    }
+    cells = [{"value": n, "query": {"minlen_input": n, "maxlen_input": n}} for n in (9, 7, 8)]
+    definition = {"cells": cells, "query": {"nquery": 1}}
+    sweep = experiments.sweep(
+        learners, "a", name="mine", definition=definition, episodes=36, drawing=drawing
+    )
+    grid = experiments.sweep(learners, "b", name="length_by_nesting", episodes=2, drawing=drawing)
+    edges = mlc_lab.report([sweep, grid], "report", queries="all").edges.set_index("model")
+    assert edges.loc["short", ["sweep", "edge", "fails_from"]].tolist() == ["mine", "8", "9"]
+    for axes, is_right in zip(
+        grid.plot().axes, (lambda n, d: n <= 8, lambda n, d: d <= 2), strict=True
+    ):
+        depths, lengths = (
+            [int(t.get_text()) for t in a.get_ticklabels()] for a in (axes.xaxis, axes.yaxis)
+        )
+        assert len(axes.texts) == 12
+        for text in axes.texts:
+            x, y = text.get_position()
+            assert text.get_text() == ("100%" if is_right(lengths[y], depths[x]) else "0%")
+
+
+def test_a_grid_needs_pairs_of_numbers():
+    with pytest.raises(UserError, match="two whole numbers"):
+        experiments.sample_sweep("mine", definition={"grid": ["a", "b"], "cells": [{"value": 3}]})
+
+
+@pytest.mark.slow
+def test_a_matched_control_explains_what_size_does_and_nothing_else(drawing):
+    learners = {
+        "short": Lacking(lambda grammar, query: len(query.output) <= 2),
+        "usual": Lacking(usual_shapes),
+    }
+    probes = ["repeat_span", "prefix_repeat"]
+    results = [
+        experiments.validation(learners, "validation", limit=100),
+        experiments.battery(learners, "battery", probes=probes, episodes=10, drawing=drawing),
+    ]
+    validation, battery = gather(results, 0.9, 0).chapters
+    by_size, by_shape = battery.matches["short", "repeat_span"], battery.matches["usual", probes[1]]
+    assert by_size.share > 0.5
+    assert by_size.ordinary.value == pytest.approx(by_size.probe.value)
+    assert by_size.ordinary.value < validation.tests[0].outcomes["short"].score.value - 0.1
+    assert (by_shape.probe.value, by_shape.ordinary.value) == (0, pytest.approx(1))
