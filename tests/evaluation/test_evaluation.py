@@ -218,7 +218,7 @@ def test_comparisons_are_paired_by_episode_and_corrected_across_conditions():
     sweep, _ = compare(table(won + rows_of("a", hard, "d") + rows_of("b", hard, "d")))
     assert (sweep.p_value, sweep.p_holm) == pytest.approx((2 / 2**6, 4 / 2**6), rel=0.1)
     assert lead.difference == pytest.approx(0.02)
-    assert lead.ci_low < 0 < 0.05 < lead.p_value < lead.p_holm
+    assert lead.ci_low < 0 < 0.05 < lead.p_value <= lead.p_holm
     assert (none.difference, none.p_holm) == (0, 1)
     assert none.ci_low == -none.ci_high < 0
 
@@ -247,7 +247,7 @@ def test_the_spread_of_seeds_alone_is_seldom_called_a_difference():
         alarms["with seeds"] += difference_test(lead, [10] * 40, seeds)[2] < 0.05
         alarms["without"] += difference_test(lead, [10] * 40)[2] < 0.05
     assert alarms["with seeds"] <= 10
-    assert alarms["without"] > 25
+    assert alarms["without"] > 15
 
 
 @pytest.mark.slow

@@ -129,7 +129,7 @@ def test_latex_has_no_sign_left_that_it_would_obey(written):
         r"\textbackslash{}input\{a\}\%\#\&\$\_\textasciicircum{}\textasciitilde{} & {[}{*} \\"
     )
     tables = [path.read_text() for path in written.glob("report/tables/*.tex")]
-    assert len(tables) == 3
+    assert len(tables) == 4
     for table in tables:
         assert r"\textless{}/script\textgreater{}\$x\_\$" in table
         assert not re.search(r"(?<!\\)[$_%#]|[<>]", table)
@@ -142,7 +142,7 @@ def assert_written_as_typed(figure, *labels):
 
 
 def test_a_drawn_figure_holds_its_labels_as_typed(written):
-    (path,) = written.glob("report/figures/*.svg")
+    (path,) = (p for p in written.glob("report/figures/*.svg") if p.stem != "profile")
     drawn = Page(path)
     assert {*MODELS, MARKUP, f"@{MARKUP}"} <= set(drawn.texts)
     assert "script" not in drawn.tags

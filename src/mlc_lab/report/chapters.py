@@ -37,10 +37,8 @@ class Chapter:
     def rows_of(self, model: str, condition: str) -> Frame:
         """With those of its seeds."""
         rows = self.answers.scored
-        labels = [
-            label for label in self.answers.labels.models if model in (label, model_of(label))
-        ]
         own = rows[rows["condition"] == condition]
+        labels = [label for label in own["model"].unique() if model in (label, model_of(label))]
         return own[own["model"].isin(labels)]
 
 
