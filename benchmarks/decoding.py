@@ -16,11 +16,12 @@ from mlc_lab.models.transformer import TransformerConfig
 from mlc_lab.tasks.files.datasets import BENCHMARK, load_split
 
 _CAP = 10
+_UNCACHED = "transformer_without_cache"
 
 
 def _decode(name: str) -> dict[str, Any]:
     tasks = [episode.task for episode in load_split(BENCHMARK, "val")]
-    item = "transformer" if name == "baseline" else name
+    item = "transformer" if name in ("baseline", _UNCACHED) else name
     learner = load_specs([item], device="cpu", batch_size=DEFAULT_BATCH_SIZE)[0].learner
     assert isinstance(learner, NetworkLearner)
     if name == "baseline":
@@ -29,6 +30,9 @@ def _decode(name: str) -> dict[str, Any]:
         with torch.no_grad():
             stock.out.bias[0] = 1e3
         learner = NetworkLearner(stock)
+    if name == _UNCACHED:
+        # Decoding does without the cache while anything is hooked.
+        learner.network.register_forward_hook(lambda *_: None)
     start = time.perf_counter()
     answers = learner.answer_tasks(tasks, _CAP)
     return {"queries_per_second": sum(map(len, answers)) / (time.perf_counter() - start)}
@@ -38,7 +42,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results_new/benchmarks/decoding.json"))
     args = parser.parse_args()
-    names = ("baseline", "transformer", "lstm", "relational", "recursive", "recursive_one_reading")
+    shipped = ("transformer", "lstm", "relational", "recursive", "recursive_one_reading")
+    names = ("baseline", _UNCACHED, *shipped)
     speeds = {name: in_fresh_process(_decode, name) for name in names}
     compare(speeds, "queries_per_second", "baseline")
     save(args.out, {"speeds": speeds})

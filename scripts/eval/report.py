@@ -107,6 +107,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("--task is for the suite, which needs --models; folders know their own task")
     if args.quick and not args.models:
         parser.error("--quick is for the suite, which needs --models")
+    if args.quick and (args.episodes or 0) > defaults.QUICK_EPISODES:
+        parser.error(f"--quick takes at most {defaults.QUICK_EPISODES} --episodes; drop one flag")
     if args.dry_run and not args.models:
         parser.error("a dry run counts the requests of --models; give some, or drop the flag")
     with printing.running(parser.prog):
@@ -137,7 +139,7 @@ def _run_suite(args: argparse.Namespace) -> list["Result"]:
     return experiments.suite(
         args.models,
         args.results_dir or args.out_dir / ("results_quick" if args.quick else "results"),
-        episodes=args.episodes,
+        episodes=args.episodes or defaults.SUITE_EPISODES,
         human_data=args.human_data,
         quick=args.quick,
         drawing=flags.drawing(args),

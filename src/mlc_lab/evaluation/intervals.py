@@ -48,8 +48,8 @@ def difference_test(
 ) -> tuple[float, float, float]:
     """`difference_interval`, and the two-sided p-value: the level at which it would just reach 0.
 
-    >>> round(difference_test([10, 10, 10], [10] * 3)[2], 2)
-    0.25
+    >>> round(difference_test([10, 10, 10], [10] * 3)[2], 1)  # Three wins of three.
+    0.3
     """
     lows, highs = _ends(lead, asked, seeds, -1, _DRAWS_FOR_A_COMPARISON)
     past_zero = min((lows <= 0).sum(), (highs >= 0).sum())

@@ -36,13 +36,16 @@ def suite(
     models: Models,
     out_dir: str | Path,
     *,
-    episodes: int | None = None,
+    episodes: int = SUITE_EPISODES,
     human_data: str | Path | None = None,
     drawing: Drawing | None = None,
     quick: bool = False,
     **options: Unpack[Options],
 ) -> list[Result]:
-    """A result folder for each experiment, with the ideal learner and the shortcuts added."""
+    """A result folder for each experiment, with the ideal learner and the shortcuts added.
+
+    `quick` asks the profile's conditions alone, with at most 20 episodes each.
+    """
     family = options["task"] = load_task(options.get("task"))
     own = labelled(models, registered_models())
     taken = [*own, *own.values()]
@@ -52,8 +55,8 @@ def suite(
         raise UserError("The human study is of the colours alone. Drop --human-data.")
     if human_data and quick:
         raise UserError("--quick leaves out the human study. Drop it or --human-data.")
-    if episodes is None:
-        episodes = QUICK_EPISODES if quick else SUITE_EPISODES
+    if quick:
+        episodes = min(episodes, QUICK_EPISODES)
     steps = (
         _quick_steps(family, episodes, drawing or Drawing(), options.get("seed", 0))
         if quick

@@ -54,7 +54,8 @@ def _stepper(network: Architecture) -> Callable[[Any, Tensor, Any], tuple[Tensor
     """`continue_decoding`, unless it would pass by a hook or a subclass's own scores."""
     names = {"continue_decoding", "next_token_logits"}
     latest = next(vars(kind) for kind in type(network).__mro__ if names & vars(kind).keys())
-    if "continue_decoding" in latest and not any(part._forward_hooks for part in network.modules()):
+    is_hooked = any(part._forward_hooks or part._forward_pre_hooks for part in network.modules())
+    if "continue_decoding" in latest and not is_hooked:
         return network.continue_decoding
     return partial(Architecture.continue_decoding, network)
 
