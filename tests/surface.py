@@ -16,11 +16,11 @@ MARK = "<!-- `uv run python tests/surface.py` writes the rest of this page. -->"
 SHARED = "Each command's own flags come first, and then those that several share."
 SCRIPTS = (
     "eval.score eval.battery eval.sweep eval.report eval.inspect eval.benchmark_analysis "
-    "eval.battery_accuracy generate train study ask audit"
+    "eval.battery_accuracy generate train study ask audit export"
 )
 MODULES = (
     "mlc_lab mlc_lab.experiments mlc_lab.mechanism mlc_lab.models mlc_lab.studies.support "
-    "mlc_lab.training.objectives"
+    "mlc_lab.training.objectives mlc_lab.language"
 )
 METHODS = {
     "Learner": "answer",

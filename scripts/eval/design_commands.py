@@ -21,72 +21,101 @@ _SWEEPS_SINCE_1_0 = {"length_x_long", "length_y_long", "length_by_nesting"}
 
 def run_battery(built_in: Sequence[Any], args: argparse.Namespace) -> None:
     from mlc_lab import experiments
-    from mlc_lab.tasks.colours.designs.probes import probe_named, read_probe_file, read_probes
 
-    family = _other_task(args, args.probe_file)
-    own = read_probe_file(args.probe_file) if args.probe_file else []
-    known = read_probes([*built_in, *own])
-    if args.list and family:
-        listed = [(name, _brief(given)) for name, given in family.declared.probes.items()]
-        print_table(("probe", "parameters"), listed, text_columns=2)
-        return
     if args.list:
-        rows = [(n, "; ".join(map(_entry, p.entries)), _brief(p.options)) for n, p in known.items()]
-        print_table(("probe", "entries", "options"), rows, text_columns=3)
+        _list_probes(built_in, args)
         return
+    design = chosen_probes(built_in, args)
+    if args.preview:
+        naming = {"vocabulary": args.vocabulary, "seed": args.seed, "task": args.task}
+        probes = design.pop("probes")
+        _preview(args, (experiments.sample_probe(probe, **design, **naming) for probe in probes))
+        return
+    _print(experiments.battery(args.models, args.out_dir, **design, **flags.options(args)))
+
+
+def chosen_probes(built_in: Sequence[Any], args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `experiments.battery` that decide its episodes."""
+    from mlc_lab.tasks.colours.designs.probes import probe_named
+
+    family, known = _other_task(args, args.probe_file), _known_probes(built_in, args)
     probes: list[Any] = args.probes or list(family.probe_names) if family else []
     if not family:
-        names = dict.fromkeys(args.probes or list(known)[len(built_in) if own else 0 :])
+        names = dict.fromkeys(args.probes or list(known)[len(built_in) :] or known)
         probes = [probe_named(known, name).model_dump() for name in names]
     elif not probes:
         raise UserError(f"The task {family.name} has no probes. Give its class some.")
-    design = {"episodes": args.episodes, "drawing": design_flags.drawing(args)}
-    if args.preview:
-        naming = {"vocabulary": args.vocabulary, "seed": args.seed, "task": args.task}
-        _preview(args, (experiments.sample_probe(probe, **design, **naming) for probe in probes))
+    return {"probes": probes, "episodes": args.episodes, "drawing": design_flags.drawing(args)}
+
+
+def _known_probes(built_in: Sequence[Any], args: argparse.Namespace) -> dict[str, Any]:
+    from mlc_lab.tasks.colours.designs.probes import read_probe_file, read_probes
+
+    return read_probes([*built_in, *(read_probe_file(args.probe_file) if args.probe_file else [])])
+
+
+def _list_probes(built_in: Sequence[Any], args: argparse.Namespace) -> None:
+    if family := _other_task(args, args.probe_file):
+        listed = [(name, _brief(given)) for name, given in family.declared.probes.items()]
+        print_table(("probe", "parameters"), listed, text_columns=2)
         return
-    options = flags.options(args)
-    _print(experiments.battery(args.models, args.out_dir, probes=probes, **design, **options))
+    known = _known_probes(built_in, args)
+    rows = [(n, "; ".join(map(_entry, p.entries)), _brief(p.options)) for n, p in known.items()]
+    print_table(("probe", "entries", "options"), rows, text_columns=3)
 
 
 def run_sweep(built_in: Mapping[str, Any], args: argparse.Namespace) -> None:
     from mlc_lab import experiments
+
+    if args.list:
+        _list_sweeps(built_in, args)
+        return
+    design = chosen_sweep(built_in, args)
+    if args.preview:
+        naming = {"vocabulary": args.vocabulary, "seed": args.seed, "task": args.task}
+        _preview(args, experiments.sample_sweep(**design, **naming).values())
+        return
+    _print(experiments.sweep(args.models, args.out_dir, **design, **flags.options(args)))
+
+
+def chosen_sweep(built_in: Mapping[str, Any], args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `experiments.sweep` that decide its episodes."""
     from mlc_lab.tasks.colours.designs.sweeps import read_sweep
 
-    family = _other_task(args, args.sweep_file)
-    own = design_flags.read_sweep_file(args.sweep_file)
-    for taken in own.keys() & built_in.keys() - _SWEEPS_SINCE_1_0:
-        raise UserError(f"2 sweeps are named {taken!r}. Rename the one in {args.sweep_file}.")
+    family, own = _other_task(args, args.sweep_file), _own_sweeps(built_in, args)
     known = dict.fromkeys(family.sweep_names) if family else {**built_in, **own}
-    if args.list and family:
-        listed = [(name, " ".join(map(str, v))) for name, v in family.declared.sweeps.items()]
-        print_table(("sweep", "cells"), listed, text_columns=2)
-        return
-    if args.list:
-        sweeps = {name: read_sweep(known, name) for name in known}
-        rows = [
-            (n, s.about, " ".join(str(c.get("value")) for c in s.cells)) for n, s in sweeps.items()
-        ]
-        print_table(("sweep", "what varies", "cells"), rows, text_columns=3)
-        return
     name = args.sweep or (next(iter(own)) if len(own) == 1 else None)
     if name is None:
         raise UserError(f"Give --sweep NAME. {suggest('', known)}")
     if not family:
         read_sweep(known, name)
-    design = {
+    return {
         "name": name,
         "definition": known.get(name),
         "max_len": args.max_len,
         "episodes": args.episodes,
         "drawing": design_flags.drawing(args),
     }
-    if args.preview:
-        naming = {"vocabulary": args.vocabulary, "seed": args.seed, "task": args.task}
-        cells = experiments.sample_sweep(**design, **naming)
-        _preview(args, cells.values())
+
+
+def _own_sweeps(built_in: Mapping[str, Any], args: argparse.Namespace) -> dict[str, Any]:
+    own = design_flags.read_sweep_file(args.sweep_file)
+    for taken in own.keys() & built_in.keys() - _SWEEPS_SINCE_1_0:
+        raise UserError(f"2 sweeps are named {taken!r}. Rename the one in {args.sweep_file}.")
+    return own
+
+
+def _list_sweeps(built_in: Mapping[str, Any], args: argparse.Namespace) -> None:
+    from mlc_lab.tasks.colours.designs.sweeps import read_sweep
+
+    if family := _other_task(args, args.sweep_file):
+        listed = [(name, " ".join(map(str, v))) for name, v in family.declared.sweeps.items()]
+        print_table(("sweep", "cells"), listed, text_columns=2)
         return
-    _print(experiments.sweep(args.models, args.out_dir, **design, **flags.options(args)))
+    known = {**built_in, **_own_sweeps(built_in, args)}
+    sweeps = {name: read_sweep(known, name) for name in known}
+    rows = [(n, s.about, " ".join(str(c.get("value")) for c in s.cells)) for n, s in sweeps.items()]
+    print_table(("sweep", "what varies", "cells"), rows, text_columns=3)
 
 
 def _other_task(args: argparse.Namespace, own_file: object) -> "SampledFamily | None":

@@ -30,9 +30,14 @@ def battery_parser(description: str | None) -> Parser:
         help="the probes to run; --list names them "
         "(default: those of --probe-file, or else all that are built in)",
     )
-    add("--probe-file", type=Path, metavar="FILE", help="a JSON list of your own probes")
+    add_probe_file(parser)
     _add_shared(parser, "probe")
     return parser
+
+
+def add_probe_file(parser: Parser) -> None:
+    about = "a JSON list of your own probes"
+    parser.add_argument("--probe-file", type=Path, metavar="FILE", help=about)
 
 
 def sweep_parser(description: str | None) -> Parser:
@@ -43,6 +48,13 @@ def sweep_parser(description: str | None) -> Parser:
         metavar="NAME",
         help="the sweep to run; --list names them (required unless --sweep-file holds just one)",
     )
+    add_sweep_choices(parser)
+    _add_shared(parser, "cell")
+    return parser
+
+
+def add_sweep_choices(parser: Parser) -> None:
+    add = parser.add_argument
     add("--sweep-file", type=Path, metavar="FILE", help="a JSON object of your own sweeps by name")
     add(
         "--max-len",
@@ -50,8 +62,6 @@ def sweep_parser(description: str | None) -> Parser:
         metavar="N",
         help="the last cell of length_x, length_x_free or length_y, at most 15 (default: 12)",
     )
-    _add_shared(parser, "cell")
-    return parser
 
 
 def parse(parser: Parser, argv: Sequence[str] | None) -> argparse.Namespace:
@@ -98,6 +108,11 @@ def _add_shared(parser: Parser, condition: str) -> None:
     flags.add_out_dir(parser, optional=unless)
     flags.add_shuffle_support(parser)
     flags.add_decoder_cap(parser, f"the longest target that the {condition} allows")
+    add_drawing(parser, condition)
+
+
+def add_drawing(parser: Parser, condition: str) -> None:
+    add = parser.add_argument
     flags.add_training_data(parser)
     add(
         "--exclude",

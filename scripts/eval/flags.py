@@ -1,7 +1,7 @@
 """The flags that the evaluation commands share, and the library's options that they give."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,15 +47,19 @@ def add_learners(parser: Parser, *, optional: str = "") -> None:
         help="the one of --models whose words and colours new episodes use "
         "(default: transformer if it is among them, or else the benchmark's names)",
     )
-    add(
+    add_vocabulary(parser)
+    add_seed(parser)
+    add_device(parser)
+    _add_language_models(parser)
+
+
+def add_vocabulary(parser: Parser) -> None:
+    parser.add_argument(
         "--vocabulary",
         metavar="fresh|FILE",
         help="other names, for learners that take any: new words in each episode, or those of a "
         "file (default: episodes keep their names)",
     )
-    add_seed(parser)
-    add_device(parser)
-    _add_language_models(parser)
 
 
 def add_architecture(parser: Parser) -> None:
@@ -127,19 +131,24 @@ def add_decoder_cap(parser: Parser, longest: str) -> None:
     )
 
 
-def _add_language_models(parser: Parser) -> None:
-    about = "For hf: and openai: models. These flags win over an entry in configs/models.json."
-    add = parser.add_argument_group("language models", about).add_argument
+def add_prompt(add: Callable[..., object]) -> None:
     add(
         "--prompt",
         metavar="FILE",
-        help="a template with {support} and {query} (default: the one that --dry-run prints)",
+        help="a template with {support} and {query}, or plain for one that asks for no mark "
+        "(default: one that asks for the output between <answer> and </answer>)",
     )
     add(
         "--support-order",
         choices=("given", "sorted", "shuffled"),
         help="the order of the pairs in a prompt; sorted is by length (default: given)",
     )
+
+
+def _add_language_models(parser: Parser) -> None:
+    about = "For hf: and openai: models. These flags win over an entry in configs/models.json."
+    add = parser.add_argument_group("language models", about).add_argument
+    add_prompt(add)
     add(
         "--temperature",
         type=temperature,
@@ -162,7 +171,7 @@ def _add_language_models(parser: Parser) -> None:
         "--constrain",
         action="store_true",
         default=None,
-        help="let an hf: model give only the support's colours",
+        help="let a model give only the support's colours; a server is sent a JSON schema",
     )
     add(
         "--max-requests",

@@ -304,6 +304,43 @@ def test_a_run_warns_when_most_replies_are_cut_off(mock, capsys, cut, warnings):
     assert capsys.readouterr().err.count("Raise --max-tokens") == warnings
 
 
+def test_a_constrained_server_gets_a_schema_and_must_keep_to_it(mock, refusal):
+    def replying(content):
+        return lambda *_: (200, {"choices": [{"message": {"content": content}}]})
+
+    arguments = ["validation", "--models=openai:mock", "--episodes=1", "--constrain"]
+    assert "did not hold its reply to the schema" in refusal(main, *arguments, "--out-dir=a")
+    schema = mock.bodies[0]["response_format"]["json_schema"]["schema"]
+    colours, prompt = schema["properties"]["answer"]["items"]["enum"], mock.bodies[0]["messages"]
+    assert {*colours} == {word for word in prompt[0]["content"].split() if word.isupper()} - {
+        "IN:",
+        "OUT:",
+    }
+    mock.fault = lambda *_: (400, {"error": {"message": "response_format is unknown"}})
+    assert "takes no schema" in refusal(main, *arguments, "--out-dir=b")
+    mock.fault = replying(json.dumps({"answer": colours[:2]}))
+    main([*arguments, "--out-dir=c"])
+    assert {*Result("c").predictions["prediction"]} == {" ".join(colours[:2])}
+    assert Result("c").summaries[0].strict_accuracy is None
+
+
+def test_only_a_prompt_that_asks_for_the_mark_has_a_strict_score_and_a_folder_keeps_its_prompt(
+    mock,
+):
+    register()
+    score(out="marked")
+    assert "between <answer> and </answer>" in mock.bodies[0]["messages"][0]["content"]
+    marked = Result("marked").summaries[0]
+    assert marked.strict_accuracy == 0 < marked.accuracy
+    score("--prompt=plain", episodes=2)
+    asked = len(mock.bodies)
+    score(episodes=3)
+    prompts = [body["messages"][0]["content"] for body in mock.bodies[asked:]]
+    assert len(prompts) == 10
+    assert all(prompt.endswith("Reply with that output alone.") for prompt in prompts)
+    assert Result("out").summaries[0].strict_accuracy is None
+
+
 def test_bad_input_is_named(mock, refusal, monkeypatch):
     arguments = ["validation", "--models=openai:mock", "--episodes=1", "--out-dir=out"]
     mock.fault = lambda *_: (
@@ -311,7 +348,6 @@ def test_bad_input_is_named(mock, refusal, monkeypatch):
         {"error": {"message": "This model's maximum context length is 9"}},
     )
     assert "pass the model's context" in refusal(main, *arguments)
-    assert "needs a local model" in refusal(main, *arguments, "--constrain")
     assert "no prompt file" in refusal(main, *arguments, "--prompt=nowhere.txt")
     monkeypatch.setattr(language_models, "find_spec", lambda _: None)
     assert "pip install '.[openai]'" in refusal(main, *arguments)

@@ -35,8 +35,8 @@ def compare(rows: Frame) -> list[Comparison]:
         tests = [difference(marks[a][condition], marks[b][condition]) for condition in shared]
         corrected = holm([test[-1] for test in tests])
         for condition, test, p_holm in zip(shared, tests, corrected, strict=True):
-            names = str(rows["experiment"].iloc[0]), condition, a, b
-            comparisons.append(Comparison(*names, *test, _rounded(p_holm, p_holm < LEVEL)))
+            row = (str(rows["experiment"].iloc[0]), condition, a, b, *test)
+            comparisons.append(Comparison._make([*row, _rounded(p_holm, p_holm < LEVEL)]))
     return comparisons
 
 

@@ -12,6 +12,7 @@ from mlc_lab.base.text import read_text
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.examples import Words, split_tokens
 from mlc_lab.core.learner import CAPPED, OK, UNASKED, Answer
+from mlc_lab.evaluation.harness_logs import from_inspect, from_lm_eval, is_inspect_log
 from mlc_lab.evaluation.tables import SURPLUS, parse_csv
 from mlc_lab.learners.language.learner import read_reply
 from mlc_lab.learners.language.replies import Reply
@@ -90,7 +91,8 @@ class GivenAnswers:
 def _answer(row: Mapping[str, str], episode: Episode, query: Words, cap: int) -> Answer:
     reply = row.get("reply", "")
     if "prediction" not in row:
-        return read_reply(Reply(reply), episode.support, query, cap)
+        is_cut_off = row.get("cut_off", "").strip().casefold() in ("1", "1.0", "true")
+        return read_reply(Reply(reply, is_cut_off), episode.support, query, cap)
     # Our own predictions.csv has a status, and a capped answer is wrong whatever its tokens.
     words, status = split_tokens(row["prediction"]), row.get("status", "").strip() or OK
     if status == UNASKED:
@@ -109,12 +111,17 @@ def _has_columns(row: Mapping[str, str]) -> bool:
 
 
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    text = read_text(path)
+    text = "" if is_inspect_log(path) else read_text(path)
+    if is_inspect_log(path, text):
+        yield from enumerate(map(_as_row, from_inspect(path)), start=1)
+        return
     if text.lstrip().startswith("{"):
         for number, record in parse_json_lines(text, path):
             if not isinstance(record, dict):
                 raise UserError(f"{path}, line {number} is no object with {_NEEDED}. Mend it.")
-            yield number, _plain({key: _as_text(value) for key, value in record.items()})
+            with naming(f"{path}, line {number}"):
+                row = _as_row(from_lm_eval(record))
+            yield number, row
         return
     for delimiter in ",\t;":
         rows = list(map(_plain, parse_csv(text.lstrip("\n"), delimiter)))
@@ -122,6 +129,10 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
             yield from ((n, row) for n, row in enumerate(rows, start=2) if any(row.values()))
             return
     raise UserError(f"{path} holds no answers under a header with {_NEEDED}. Add them.")
+
+
+def _as_row(record: Mapping[str, object]) -> dict[str, str]:
+    return _plain({key: _as_text(value) for key, value in record.items()})
 
 
 def _plain(row: Mapping[str, str]) -> dict[str, str]:

@@ -23,6 +23,7 @@ from mlc_lab.evaluation.model_spec import ModelSpec
 from mlc_lab.evaluation.predictions import parse_predictions
 from mlc_lab.evaluation.result_folder import ResultFolder
 from mlc_lab.evaluation.results import Result
+from mlc_lab.evaluation.strict import strict_scores, with_strict
 from mlc_lab.evaluation.summaries import Summary, accuracy_table, count_errors, summarise
 from mlc_lab.evaluation.tables import Frame, Row, as_csv
 from mlc_lab.evaluation.trained_on import trained_on, with_training
@@ -213,7 +214,7 @@ def _finish(
 
 
 def _findings(run: Mapping[str, Any], rows: Frame) -> Findings:
-    summaries, files = summarise(rows), {}
+    summaries, files = with_strict(summarise(rows), strict_scores(rows, run["models"])), {}
     if len(rows):
         files["errors.csv"] = as_csv(count_errors(rows))
         files["accuracy.csv"] = as_csv(accuracy_table(summaries))

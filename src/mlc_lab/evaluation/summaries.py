@@ -46,6 +46,9 @@ class Summary(NamedTuple):
     consistency_ci_high: float | None = None
     always_right: float | None = None
     trained_on: str | None = None
+    strict_accuracy: float | None = None
+    strict_ci_low: float | None = None
+    strict_ci_high: float | None = None
 
     @staticmethod
     def from_row(row: Row) -> "Summary":

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
+from mlc_lab.core.episodes import Episode
 from mlc_lab.evaluation.answering import as_shown_to
 from mlc_lab.evaluation.model_spec import ModelSpec
 from mlc_lab.evaluation.runner import Experiment
@@ -38,6 +40,8 @@ class DryRun(Exception):  # noqa: N818 (it is the run's outcome, and no error)
     """Raised in place of a result when `dry_run` is set. Nothing was asked or written."""
 
     demands: Sequence[Demand] = ()
+    episodes: Mapping[str, Sequence[Episode]] = MappingProxyType({})
+    """Of a single experiment, by condition."""
 
     def __init__(self, costs: Sequence[Cost]) -> None:
         super().__init__(f"{sum(cost.requests for cost in costs)} requests would be made.")

@@ -147,7 +147,9 @@ class Run:
     def evaluate(self, experiment: Experiment) -> Result:
         if self._language.dry_run:
             replies = replies_file(self._language, self.out_dir)
-            raise DryRun.of(list(demands_of(self.specs, experiment, replies)))
+            dry = DryRun.of(list(demands_of(self.specs, experiment, replies)))
+            dry.episodes = {c.label: group for c, group in experiment.episodes.items()}
+            raise dry
         if named := self._options.get("vocabulary"):
             experiment = replace(
                 experiment, design={**experiment.design, "names": paths.portable(named)}

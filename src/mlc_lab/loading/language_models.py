@@ -1,6 +1,8 @@
 """An `hf:` or `openai:` item, as a model spec."""
 
 import hashlib
+import logging
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,11 +13,14 @@ from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import validate
 from mlc_lab.evaluation.episode_scores import model_of
 from mlc_lab.evaluation.model_spec import ModelSpec
+from mlc_lab.evaluation.results import PROGRESS, read_run
 from mlc_lab.learners.language.learner import Backend, LanguageLearner
-from mlc_lab.learners.language.prompts import DEFAULT_TEMPLATE, read_template
+from mlc_lab.learners.language.prompts import PLAIN_TEMPLATE, read_template
 from mlc_lab.learners.language.settings import LOCAL, SERVED, LanguageOptions, LanguageSettings
 from mlc_lab.learners.language.store import STORE_FILE, ReplyStore
 from mlc_lab.loading.registered import Registry
+
+_log = logging.getLogger(__name__)
 
 
 def language_settings(
@@ -33,7 +38,17 @@ def language_settings(
 
 
 def template_of(settings: LanguageSettings) -> str:
-    return read_template(settings.prompt) if settings.prompt else DEFAULT_TEMPLATE
+    """A constrained model could not write the mark that the default asks for."""
+    is_plain = settings.constrain and not settings.prompt
+    return PLAIN_TEMPLATE if is_plain else read_template(settings.prompt)
+
+
+def _had_plain_prompt(out_dir: Path, label: str) -> bool:
+    """If so, the command that made the folder must go on with it, and pay for no reply again."""
+    for folder in (out_dir / PROGRESS, out_dir):
+        with suppress(UserError, LookupError):
+            return bool(read_run(folder)["models"][label]["prompt"] == PLAIN_TEMPLATE)
+    return False
 
 
 def replies_file(options: LanguageOptions, out_dir: Path) -> Path:
@@ -51,6 +66,9 @@ def load_language_model(
     seed: int,
 ) -> ModelSpec:
     template = template_of(settings)
+    if not (settings.prompt or settings.constrain) and _had_plain_prompt(out_dir, label):
+        _log.info("%s keeps the plain prompt, which it has in %s.", label, out_dir)
+        template = PLAIN_TEMPLATE
     if model_of(label) != label:
         # Labels such as mine@1 ask for samples of their own.
         seed = stream(seed, label.removeprefix(model_of(label))).getrandbits(32)
@@ -76,10 +94,6 @@ def load_language_model(
         raise UserError(
             f"template_arguments need a local model, and {label!r} is served. Most servers take "
             "them in extra_body, as chat_template_kwargs."
-        )
-    elif settings.constrain:
-        raise UserError(
-            f"--constrain needs a local model, and {label!r} is served. Drop it, or use hf:."
         )
     else:
         _require("openai", "openai")

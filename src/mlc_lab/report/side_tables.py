@@ -6,6 +6,7 @@ from statistics import fmean, stdev
 
 from mlc_lab.evaluation.comparisons import LEVEL, Comparison, compare
 from mlc_lab.evaluation.episode_scores import Marks, by_model_and_condition, model_of, seed_groups
+from mlc_lab.evaluation.strict import strict_scores
 from mlc_lab.evaluation.summaries import error_types_in
 from mlc_lab.evaluation.tables import Frame, Row
 from mlc_lab.report.answers import Answers, counted
@@ -23,12 +24,23 @@ def side_tables(answers: Answers, learners: Collection[str], queries: str) -> li
     scored = of_learners(answers.scored)
     tables = [
         *(() if answers.changed is None else [_same(counted(answers.changed, queries))]),
+        _strict(of_learners(answers.rows), answers.labels),
         _seeds(scored),
         _errors(of_learners(answers.rows), with_unseen=not answers.section.task),
         _comparisons(scored),
     ]
     named = [table._replace(judged_on=answers.judged_on(queries)) for table in tables]
     return [*_people(answers.section, answers.labels), *named]
+
+
+def _strict(rows: Frame, labels: Labels) -> Table:
+    scores = strict_scores(rows, labels.models)
+    body = [[condition, model, with_interval(*s[2:])] for (model, condition), s in scores.items()]
+    data = [
+        {"condition": c, "model": m} | score_columns(s, "strict_") for (m, c), s in scores.items()
+    ]
+    caption = "Strict accuracy: only what stands between <answer> and </answer> counts"
+    return Table("strict", caption, ["condition", "model", "strict"], body, 2, data=data)
 
 
 def _errors(rows: Frame, *, with_unseen: bool) -> Table:

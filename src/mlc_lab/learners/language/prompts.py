@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from random import Random
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, suggest
@@ -12,13 +12,17 @@ from mlc_lab.base.text import MIB, read_text
 from mlc_lab.core.examples import Example, Words
 
 SupportOrder: TypeAlias = Literal["given", "sorted", "shuffled"]
+ORDERS: tuple[str, ...] = get_args(SupportOrder)
 
-DEFAULT_TEMPLATE = """\
+_QUESTION = """\
 Each input below is turned into its output by the same hidden rules.
 
 {support}
 
-What is the output for the input "{query}"? Reply with that output alone."""
+What is the output for the input "{query}"? """
+DEFAULT_TEMPLATE = _QUESTION + "Give that output between <answer> and </answer>."
+PLAIN, PLAIN_TEMPLATE = "plain", _QUESTION + "Reply with that output alone."
+"""The default of release 1.0, which asks for no mark."""
 
 MAX_TEMPLATE_BYTES = MIB
 
@@ -26,8 +30,12 @@ _FIELD = re.compile(r"\{(\w+)\}")
 _FIELDS = ("support", "query", "colours")
 
 
-def read_template(name: str | Path) -> str:
+def read_template(name: str | Path | None) -> str:
+    if not name:
+        return DEFAULT_TEMPLATE
     path = paths.find(name, "configs")
+    if path is None and name == PLAIN:
+        return PLAIN_TEMPLATE
     if path is None:
         raise UserError(f"There is no prompt file {name}. Check the path.")
     template = read_text(path, MAX_TEMPLATE_BYTES).strip()

@@ -1,16 +1,20 @@
 """Reading an answer from what a language model wrote. It never sees the target."""
 
+import re
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 from typing import NamedTuple
+from unicodedata import normalize
 
 from mlc_lab.core.examples import Words
 from mlc_lab.core.learner import CAPPED, OK, Answer
 from mlc_lab.learners.language.candidates import Candidate, Firmness, find_candidates
-from mlc_lab.learners.language.clauses import Clause, read_clauses, without_reasoning
+from mlc_lab.learners.language.clauses import MARK, Clause, read_clauses, without_reasoning
 
 CUT_OFF, EMPTY, UNREADABLE, AMBIGUOUS = "cut_off", "empty_reply", "no_answer_found", "ambiguous"
 
+_MARK_END = "</answer>"
+_MARKED = re.compile(f"{MARK}((?:(?!{MARK}).)*?){_MARK_END}", re.DOTALL)
 _OPEN_A_SECOND_THOUGHT = {"wait", "actually", "no", "hmm", "oops", "sorry", "scratch", "correction"}
 _FIND_FAULT = {"wrong", "incorrect", "mistake", "mistaken", "error", "disregard"}
 _DENY = {"right", "correct", "it"}
@@ -23,6 +27,30 @@ _OFFER_A_CHOICE = {"or", "alternatively", "otherwise", "maybe", "perhaps", "poss
 class Reply(NamedTuple):
     text: str
     is_cut_off: bool = False
+
+
+def asks_for_mark(template: str) -> bool:
+    return MARK in template
+
+
+def in_mark(answer: Words, template: str) -> str:
+    """The reply that a prompt asks for."""
+    return MARK + " ".join(answer) + _MARK_END if asks_for_mark(template) else " ".join(answer)
+
+
+def read_mark(reply: str) -> Answer:
+    """The strict reading: the tokens in the mark, exactly as they stand, outside any reasoning.
+
+    >>> read_mark("So: <answer>RED BLUE</answer>").words
+    ('RED', 'BLUE')
+    >>> read_mark("<answer>RED</answer> or <answer>BLUE</answer>").status
+    'ambiguous'
+    """
+    said = normalize("NFC", without_reasoning(reply))
+    marked = {tuple(text.split()) for text in _MARKED.findall(said)}
+    if len(marked) != 1:
+        return Answer((), AMBIGUOUS if marked else UNREADABLE, reply)
+    return Answer(marked.pop(), OK, reply)
 
 
 def read_answer(

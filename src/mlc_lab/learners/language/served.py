@@ -1,10 +1,12 @@
 """Asking an OpenAI-compatible server. The official client does the retries."""
 
+import json
 import logging
 import os
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from threading import Event, Lock
 from typing import Any
@@ -13,6 +15,7 @@ from urllib.parse import urlsplit
 import openai
 
 from mlc_lab.base.errors import UserError
+from mlc_lab.learners.language.clauses import without_reasoning
 from mlc_lab.learners.language.learner import Request
 from mlc_lab.learners.language.replies import Reply
 from mlc_lab.learners.language.settings import LanguageSettings
@@ -22,6 +25,7 @@ _FAILURES_IN_A_ROW = 8
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum model length|too long", re.IGNORECASE
 )
+_SCHEMA = re.compile(r"response_format|schema", re.IGNORECASE)
 _NO_USE_RETRYING = (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError)
 _FILTERED = re.compile(r"content[ _](filter|policy)|safety|recitation", re.IGNORECASE)
 # Any other reason for stopping is a failure. Some servers give none.
@@ -92,7 +96,7 @@ class Server:
     def _try(self, client: openai.OpenAI, request: Request) -> Reply | None:
         limit_name = self._limit_name
         try:
-            reply = self._complete(client, request.prompt, limit_name)
+            reply = self._complete(client, request, limit_name)
         except (openai.OpenAIError, ValueError) as error:
             message = self._redacted(
                 f"{type(error).__name__}: {getattr(error, 'body', None) or error}"
@@ -107,6 +111,10 @@ class Server:
                         f"The prompt and max_tokens {self._settings.token_limit} pass the model's "
                         f"context. Shorten one of them. The server said: {message}"
                     ) from None
+                if self._settings.constrain and _SCHEMA.search(message):
+                    raise UserError(
+                        f"The server takes no schema. Drop --constrain. It said: {message}"
+                    ) from None
                 if self._settings.temperature is not None and "temperature" in message.lower():
                     raise UserError(
                         f"The model refuses the temperature {self._settings.temperature:g}. Give "
@@ -117,14 +125,16 @@ class Server:
         self._failures = 0
         return reply
 
-    def _complete(self, client: openai.OpenAI, prompt: str, limit_name: str) -> Reply:
-        settings = self._settings
+    def _complete(self, client: openai.OpenAI, request: Request, limit_name: str) -> Reply:
+        settings, prompt = self._settings, request.prompt
         options: dict[str, Any] = {
             limit_name: settings.token_limit,
             "extra_body": settings.extra_body,
         }
         if settings.temperature is not None:
             options["temperature"] = settings.temperature
+        if settings.constrain:
+            options["response_format"] = _only(request.colours)
         messages: Any = [{"role": "user", "content": prompt}]
         completion = client.chat.completions.create(
             model=settings.name, messages=messages, **options
@@ -137,6 +147,8 @@ class Server:
         )
         reply = _reply_in(body)
         _check_whole_prompt_was_read(body, prompt)
+        if settings.constrain and not reply.is_cut_off:
+            _check_keeps_to_schema(reply.text, request.colours)
         return reply._replace(text=self._redacted(reply.text))
 
     def _note_failure(self, message: str, *, is_final: bool) -> None:
@@ -155,6 +167,23 @@ class Server:
             if secret and len(secret) >= 8:
                 text = text.replace(secret, "[key]")
         return text
+
+
+def _only(colours: Sequence[str]) -> dict[str, Any]:
+    answer = {"type": "array", "items": {"type": "string", "enum": list(colours)}}
+    schema = {"type": "object", "properties": {"answer": answer}, "required": ["answer"]}
+    named = {"name": "answer", "strict": True, "schema": schema | {"additionalProperties": False}}
+    return {"type": "json_schema", "json_schema": named}
+
+
+def _check_keeps_to_schema(text: str, colours: Sequence[str]) -> None:
+    """Some servers take a schema and ignore it, and the score would then be mislabelled."""
+    with suppress(ValueError, LookupError, TypeError):
+        if set(json.loads(without_reasoning(text))["answer"]) <= set(colours):
+            return
+    raise UserError(
+        f"The server did not hold its reply to the schema: {text[:80]!r}. Drop --constrain."
+    )
 
 
 def _reply_in(body: Any) -> Reply:

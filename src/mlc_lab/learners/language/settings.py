@@ -10,12 +10,14 @@ from mlc_lab.base.settings import Settings
 from mlc_lab.learners.language.prompts import SupportOrder
 
 LOCAL, SERVED = "hf:", "openai:"
+# A hosted model may reason first; a small local one mostly rambles on.
+LOCAL_TOKENS, _SERVED_TOKENS = 64, 2048
 
 
 class LanguageSettings(Settings):
     model: str = Field(pattern=f"^({LOCAL}|{SERVED}).+")
     prompt: str | None = None
-    """A template file."""
+    """A template file, or `plain`."""
     support_order: SupportOrder = "given"
     temperature: float | None = Field(default=0, ge=0)
     """None leaves it to a server, as some reasoning models demand."""
@@ -40,8 +42,7 @@ class LanguageSettings(Settings):
 
     @property
     def token_limit(self) -> int:
-        # A hosted model may reason first; a small local one mostly rambles on.
-        return self.max_tokens or (64 if self.is_local else 2048)
+        return self.max_tokens or (LOCAL_TOKENS if self.is_local else _SERVED_TOKENS)
 
 
 @dataclass

@@ -1,0 +1,128 @@
+"""Episodes as a row for each query, for other tools to ask or to train on."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeAlias
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.learner import Answer
+from mlc_lab.experiments.costs import DryRun
+from mlc_lab.experiments.running import check_can_be_renamed
+from mlc_lab.learners.language.prompts import SupportOrder, make_prompt, read_template
+from mlc_lab.learners.language.replies import in_mark
+from mlc_lab.learners.language.settings import LOCAL_TOKENS, LanguageOptions
+from mlc_lab.tasks.colours.designs.drawing import Drawing
+from mlc_lab.tasks.colours.designs.sampling import Sampling
+from mlc_lab.tasks.colours.other_names import Names
+from mlc_lab.tasks.family import Family
+
+ByCondition: TypeAlias = Mapping[str, Sequence[Episode]]
+Record: TypeAlias = dict[str, Any]
+
+TRAIN = "train"
+
+_LM_EVAL_TASK = """\
+task: {name}
+custom_dataset: !function utils.load
+test_split: test
+output_type: generate_until
+doc_to_text: prompt
+doc_to_target: completion
+generation_kwargs: {{until: [], do_sample: false, max_gen_toks: {tokens}}}
+process_results: !function utils.score
+metric_list:
+  - {{metric: accuracy, aggregation: mean, higher_is_better: true}}
+  - {{metric: strict_accuracy, aggregation: mean, higher_is_better: true}}
+metadata: {{version: 1}}
+"""
+_LM_EVAL_CODE = """\
+from pathlib import Path
+
+from datasets import Dataset
+
+from mlc_lab.language import read_reply
+
+
+def load(**_):
+    return {"test": Dataset.from_json(str(Path(__file__).with_name("queries.jsonl")))}
+
+
+def score(row, replies):
+    def is_right(strict):
+        return read_reply(replies[0], row["support"], row["input"], strict=strict) == row["target"]
+
+    return {"accuracy": float(is_right(False)), "strict_accuracy": float(is_right(True))}
+"""
+
+
+class _Silent:
+    def answer(self, support: object, queries: Sequence[object]) -> list[str]:
+        raise AssertionError("A dry run asks nothing.")
+
+
+def asked_by(experiment: Callable[..., object], **arguments: Any) -> ByCondition:
+    """From a dry run of that experiment, so they cannot differ from the episodes that it scores."""
+    with TemporaryDirectory() as unused:
+        try:
+            experiment([_Silent()], unused, language=LanguageOptions(dry_run=True), **arguments)
+        except DryRun as dry:
+            return dry.episodes
+    raise AssertionError("A dry run gives no result.")
+
+
+def for_training(
+    count: int, drawing: Drawing, *, seed: int, vocabulary: str | None, task: Family
+) -> ByCondition:
+    """From streams that no test uses, whatever its seed."""
+    check_can_be_renamed(task, vocabulary)
+    names = Names(vocabulary, seed)
+    sampling = Sampling(seed, drawing.sampler, names.for_sampling)
+    source = task.source("export", task.ordinary(drawing.layers), TRAIN, sampling)
+    return {TRAIN: names.given_to(source.at(seed, place) for place in range(count))}
+
+
+def query_rows(
+    episodes: ByCondition,
+    family: Family,
+    template: str | Path | None = None,
+    support_order: SupportOrder = "given",
+) -> Iterator[Record]:
+    text = read_template(template)
+    for condition, group in episodes.items():
+        for episode in group:
+            found = family.analyse(episode, [Answer(query.output) for query in episode.queries])
+            support = [[" ".join(side) for side in pair] for pair in episode.support]
+            for (words, target), own, is_determined in zip(
+                episode.queries, found, family.determined(episode), strict=True
+            ):
+                row: Record = {
+                    "episode": episode.id,
+                    "condition": condition,
+                    "input": " ".join(words),
+                    "target": " ".join(target),
+                    "prompt": make_prompt(text, episode.support, words, support_order),
+                    "completion": in_mark(target, text),
+                    "support": support,
+                    "input_length": len(words),
+                    "output_length": len(target),
+                    "determined": is_determined,
+                }
+                own = {k: v for k, v in own.items() if k not in ("error_type", "constituent_score")}
+                for name in own.keys() & row.keys():
+                    raise UserError(f"The task's measure {name!r} names a column. Rename it.")
+                yield row | own
+
+
+def as_lines(rows: Iterable[Record]) -> bytes:
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+
+
+def lm_eval_task(rows: Iterable[Record], folder: Path, name: str) -> dict[Path, bytes]:
+    return {
+        folder / "queries.jsonl": as_lines(rows),
+        folder / "utils.py": _LM_EVAL_CODE.encode(),
+        folder / "task.yaml": _LM_EVAL_TASK.format(name=name, tokens=LOCAL_TOKENS).encode(),
+    }

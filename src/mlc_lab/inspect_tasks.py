@@ -1,0 +1,102 @@
+"""Tasks for Inspect, such as `inspect eval mlc_lab/battery`. Their arguments are our flags."""
+
+from collections.abc import Callable
+from typing import Any
+
+from inspect_ai import Task, task
+from inspect_ai.dataset import Sample
+from inspect_ai.model import GenerateConfig
+from inspect_ai.scorer import Score, Scorer, Target, accuracy, scorer, stderr
+from inspect_ai.solver import TaskState, generate
+
+from mlc_lab import experiments
+from mlc_lab.evaluation.defaults import EPISODES
+from mlc_lab.evaluation.harness_logs import OUT_OF_TOKENS
+from mlc_lab.experiments.export import asked_by, query_rows
+from mlc_lab.language import read_reply
+from mlc_lab.tasks.choosing import load_task
+from mlc_lab.tasks.files.datasets import BENCHMARK
+
+# The queries of an episode share a grammar, so they are not independent.
+_METRICS = [accuracy(), stderr(cluster="cluster")]
+
+
+@task
+def validation(
+    episodes: int | None = None,
+    data: str = BENCHMARK,
+    seed: int = 0,
+    vocabulary: str | None = None,
+    task: str | None = None,
+) -> Task:
+    """`mlc-score validation`."""
+    return _task(experiments.validation, seed, vocabulary, task, data=data, limit=episodes)
+
+
+@task
+def battery(
+    probes: str | list[str] | None = None,
+    episodes: int = EPISODES,
+    seed: int = 0,
+    vocabulary: str | None = None,
+    task: str | None = None,
+) -> Task:
+    """`mlc-battery`."""
+    return _task(experiments.battery, seed, vocabulary, task, probes=probes, episodes=episodes)
+
+
+@task
+def sweep(
+    sweep: str,
+    episodes: int = EPISODES,
+    seed: int = 0,
+    vocabulary: str | None = None,
+    task: str | None = None,
+) -> Task:
+    """`mlc-sweep`."""
+    return _task(experiments.sweep, seed, vocabulary, task, name=sweep, episodes=episodes)
+
+
+@scorer(metrics=_METRICS)
+def lenient() -> Scorer:
+    return _reading(is_strict=False)
+
+
+@scorer(metrics=_METRICS)
+def strict() -> Scorer:
+    return _reading(is_strict=True)
+
+
+def _task(
+    experiment: Callable[..., object],
+    seed: int,
+    vocabulary: str | None,
+    task: str | None,
+    **design: Any,
+) -> Task:
+    family = load_task(task)
+    episodes = asked_by(experiment, seed=seed, vocabulary=vocabulary, task=family, **design)
+    samples = [
+        Sample(
+            row.pop("prompt"),
+            target=row["target"],
+            metadata=row | {"cluster": f"{row['condition']}/{row['episode']}"},
+        )
+        for row in query_rows(episodes, family)
+    ]
+    greedy = GenerateConfig(temperature=0)
+    return Task(samples, solver=generate(), scorer=[lenient(), strict()], config=greedy)
+
+
+def _reading(*, is_strict: bool) -> Scorer:
+    async def score(state: TaskState, target: Target) -> Score:
+        answer = read_reply(
+            state.output.completion,
+            state.metadata["support"],
+            state.metadata["input"],
+            strict=is_strict,
+            is_cut_off=any(choice.stop_reason in OUT_OF_TOKENS for choice in state.output.choices),
+        )
+        return Score(value=float(answer == target.text), answer=str(answer))
+
+    return score

@@ -1,0 +1,85 @@
+"""The prompt, the reading of a reply and the rewards, for use in other tools."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.core.episodes import Pairs, examples_of
+from mlc_lab.core.examples import MAX_OUTPUT_TOKENS, Example, split_tokens
+from mlc_lab.core.learner import OK, Answer, NoAnswer
+from mlc_lab.learners.language import learner, prompts, replies
+from mlc_lab.learners.language.prompts import SupportOrder
+from mlc_lab.training.rewards import Reward
+
+__all__ = ["binary_reward", "composite_reward", "prompt", "read_reply"]
+
+_Completion: TypeAlias = str | Sequence[Mapping[str, Any]]
+"""A text, or the messages of a chat."""
+
+
+def prompt(
+    support: Pairs,
+    query: str,
+    *,
+    template: str | Path | None = None,
+    support_order: SupportOrder = "given",
+) -> str:
+    """What `hf:` and `openai:` models are asked. `template` is `--prompt`."""
+    if support_order not in prompts.ORDERS:
+        known = suggest(support_order, prompts.ORDERS)
+        raise UserError(f"There is no support_order {support_order!r}. {known}")
+    text = prompts.read_template(template)
+    return prompts.make_prompt(text, examples_of(support), split_tokens(query), support_order)
+
+
+def read_reply(
+    reply: str, support: Pairs, query: str, *, strict: bool = False, is_cut_off: bool = False
+) -> str | NoAnswer:
+    """The answer in a reply. `strict` looks only between <answer> and </answer>.
+
+    >>> read_reply("It must be red, red.", {"dax": "RED"}, "dax dax")
+    'RED RED'
+    >>> read_reply("It must be red, red.", {"dax": "RED"}, "dax dax", strict=True)
+    NoAnswer(reason='no_answer_found')
+    """
+    if strict:
+        answer = replies.read_mark(reply)
+    else:
+        given, shown = replies.Reply(reply, is_cut_off), examples_of(support)
+        answer = learner.read_reply(given, shown, split_tokens(query), MAX_OUTPUT_TOKENS)
+    return " ".join(answer.words) if answer.status == OK else NoAnswer(answer.status)
+
+
+def binary_reward(
+    completions: Sequence[_Completion], target: Sequence[str], **columns: object
+) -> list[float]:
+    """1 for an exact answer by the strict reading, as TRL's `GRPOTrainer` calls it.
+
+    >>> binary_reward(["<answer>RED</answer>", "RED"], target=["RED", "RED"])
+    [1.0, 0.0]
+    """
+    return [Reward("binary")(*pair) for pair in _with_targets(completions, target)]
+
+
+def composite_reward(
+    completions: Sequence[_Completion], target: Sequence[str], **columns: object
+) -> list[float]:
+    """That, plus up to ½ for the right tokens in any order, and up to ½ for the right length.
+
+    >>> composite_reward(["<answer>BLUE RED</answer>", "RED BLUE"], target=["RED BLUE"] * 2)
+    [1.0, 0.0]
+    """
+    return [
+        Reward("composite")(answer, query) if answer.status == OK else 0.0
+        for answer, query in _with_targets(completions, target)
+    ]
+
+
+def _with_targets(
+    completions: Sequence[_Completion], targets: Sequence[str]
+) -> Iterator[tuple[Answer, Example]]:
+    # Training would learn to exploit the guesses of the lenient reading.
+    for completion, target in zip(completions, targets, strict=True):
+        text = completion if isinstance(completion, str) else completion[-1].get("content") or ""
+        yield replies.read_mark(text), Example((), split_tokens(target))
