@@ -1,6 +1,7 @@
 """Turn result folders into a profile and verdicts. With --models, run the standard suite first."""
 
 import argparse
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from mlc_lab.report.profile import Profile
     from mlc_lab.report.writing import Report
 
+_log = logging.getLogger("mlc_lab")
 _WORDS = ("holds", "unclear", "fails")
 
 
@@ -114,6 +116,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     with printing.running(parser.prog):
         from mlc_lab.report.writing import write_report
 
+        for flag in ("episodes", "human_data", "results_dir") if not args.models else ():
+            if getattr(args, flag):
+                _log.warning("Without --models, --%s has no effect.", flag.replace("_", "-"))
         suite = _run_suite(args) if args.models else []
         report = write_report(
             [*suite, *args.results],

@@ -190,6 +190,28 @@ def test_a_score_leads_to_its_failures_and_a_failure_has_an_address(page):
     assert page.locator("#case").inner_text() == first
 
 
+def test_a_probe_leads_to_its_row_under_a_header_that_stays_in_view(page):
+    page.locator("#verdicts a:visible", has_text="holdout_prim_w1").click()
+    row, header = page.locator("tr:target"), page.locator("#battery .scores:visible thead th").first
+    assert row.inner_text().startswith("holdout_prim_w1")
+    assert 0 < header.bounding_box()["y"] < row.bounding_box()["y"] < 120
+
+
+def test_failures_and_back_follow_the_choice_of_queries(page):
+    def count():
+        return int(page.locator("#position").inner_text().split()[-1])
+
+    determined = count()
+    page.click("#next")
+    page.get_by_label("all queries", exact=True).check()
+    assert count() > determined
+    page.go_back()
+    page.wait_for_function("document.querySelector('[value=determined]').checked")
+    assert count() == determined
+    page.evaluate("location.hash = 'model=lstm&test=battery&condition=nope'")
+    page.wait_for_function("document.getElementById('position').textContent.startsWith('No fail')")
+
+
 def test_on_a_phone_nothing_overflows_figures_can_be_read_and_headers_stay(page):
     page.set_viewport_size({"width": 400, "height": 300})
     page.evaluate(UNFOLD)

@@ -37,7 +37,7 @@ LENGTH = Ability(
 )
 DEPTH = Ability(
     "Depth",
-    "Nesting of 5 and 6, where the benchmark has at most 4; no such pair fits in 8 tokens",
+    "Nesting of 5 and 6, where the benchmark has at most 4; the query or its answer is then long",
     {"nesting_deep": ["5", "6"]},
 )
 NEW_RULES = Ability(

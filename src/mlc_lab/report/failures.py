@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from mlc_lab.core.episodes import Episode
+from mlc_lab.evaluation.defaults import ALL, DETERMINED
 from mlc_lab.evaluation.episode_scores import by_model_and_condition, model_of
 from mlc_lab.evaluation.tables import Frame, Row
 from mlc_lab.report.plots.palette import mark_of, token_styles
@@ -20,7 +21,7 @@ class Failures:
         # The cells of a sweep share their supports, which the page then holds once.
         self._supports: dict[tuple[Any, ...], int] = {}
         self._colours: set[str] = set()
-        self._tests: set[tuple[str, str, str]] = set()
+        self._tests: set[tuple[str, str, str, str]] = set()
 
     def add(
         self,
@@ -36,8 +37,8 @@ class Failures:
                 for row in self._choose(own):
                     self._add(title, by_id[row["episode"]], row, has_steps)
 
-    def has(self, model: str, title: str, condition: str) -> bool:
-        return (model_of(model), title, condition) in self._tests
+    def has(self, model: str, title: str, condition: str, queries: str) -> bool:
+        return (model_of(model), title, condition, queries) in self._tests
 
     def as_data(self) -> dict[str, Any]:
         tokens = token_styles(self._colours)
@@ -74,7 +75,8 @@ class Failures:
             parse = json.loads(row[STEPS])
         self._colours.update(episode.colours(), f"{row['target']} {row['prediction']}".split())
         self._colours.update(colour for *_, output in parse for colour in output.split())
-        self._tests.add((model_of(row["model"]), title, row["condition"]))
+        for queries in (ALL,) if row["determined"] == "0" else (ALL, DETERMINED):
+            self._tests.add((model_of(row["model"]), title, row["condition"], queries))
         keys = ("condition", "episode", "input", "target", "prediction", "status", "determined")
         self._cases.append(
             {

@@ -42,7 +42,8 @@ CONTROLS = {
     "to double.",
     "ideal_open": "The likeliest answer over the grammars that fit the support. It expects just "
     "the odd rules that the built-in probes have, such as a dropped argument. So it shows that a "
-    "probe can be solved by a learner that expects such rules, and not that any learner should.",
+    "probe can be solved by a learner that expects such rules, and not that any learner should. "
+    "Its search has a budget, so now and then it gives up on a determined query.",
     "word_by_word": "A shortcut that translates each word alone: dax lug gives RED BLUE, and no "
     "operator ever swaps them.",
     "nearest": "A shortcut that copies the output of the most similar support input: for lug fep, "
@@ -59,6 +60,9 @@ def describe(chapter: Chapter, condition: str) -> list[str]:
     )
     lines = [_PROBES[condition]] if is_built_in and condition in _PROBES else []
     lines += section.run["settings"][condition].get("planting", {}).get("entries", ())
-    query = chapter.answers.episodes[condition][0].queries[0]
+    episode = chapter.answers.episodes[condition][0]
+    query = min(episode.queries, key=lambda query: len(query.input))
     words, answer = (shorten(" ".join(side), 60, placeholder=" …") for side in query)
-    return [*lines, f"as in {words} → {answer}"]
+    rules = map(str, episode.grammar.rules if episode.grammar else ())
+    used = "; ".join(rule for rule in rules if {*rule.split()} & {*query.input})
+    return [*lines, f"as in {words} → {answer}", *[f"where {used.replace('->', '→')}"] * bool(used)]

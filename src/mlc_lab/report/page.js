@@ -73,6 +73,7 @@ function follow() {
   const wanted = new URLSearchParams(location.hash.slice(1));
   const hidden = hiddenMarks();
   shown = data.cases.filter((failure) => !hidden.includes(failure.mark) || failure.model === wanted.get("model"));
+  if (chosenQueries() === "determined") shown = shown.filter((failure) => failure.determined !== "0");
   // Each list offers only what the choices to its left leave.
   for (const key of keys) {
     const values = [...new Set(shown.map((failure) => failure[key]))];
@@ -80,8 +81,10 @@ function follow() {
     const label = key === "error" ? spaced : String;
     picker(key).replaceChildren(new Option("all", ""), ...values.map((value) => new Option(label(value), value)));
     picker(key).value = chosen;
-    if (chosen) shown = shown.filter((failure) => failure[key] === chosen);
+    if (wanted.get(key)) shown = shown.filter((failure) => failure[key] === wanted.get(key));
   }
+  // The cells of different sweeps have the same names.
+  picker("condition").disabled = !picker("test").value && !picker("condition").value;
   position = Math.max(0, Math.min(shown.length, parseInt(wanted.get("case")) || 1) - 1);
   draw();
   return [...keys, "case"].some((key) => wanted.has(key));
@@ -95,6 +98,10 @@ function goTo(number) {
 
 function arrive() {
   if (follow()) document.getElementById("failures").scrollIntoView();
+}
+
+function chosenQueries() {
+  return choices.elements.queries?.value;
 }
 
 function hiddenMarks() {
@@ -120,15 +127,35 @@ function applyChoices() {
     part.hidden = part.dataset.of.split(" ").some((mark) => hidden.includes(mark));
   }
   for (const [image, source] of drawings) image.src = hidden.length ? without(source, hidden) : source;
-  for (const part of choices.elements.queries ? document.querySelectorAll("[data-queries]") : []) {
-    part.hidden = part.dataset.queries !== choices.elements.queries.value;
+  for (const part of chosenQueries() ? document.querySelectorAll("[data-queries]") : []) {
+    part.hidden = part.dataset.queries !== chosenQueries();
   }
+  fitBoxes();
+}
+
+// A table that fits the page needs no box of its own, and its header then sticks to the window.
+function fitBoxes() {
+  const boxes = [...document.querySelectorAll(".scroll")];
+  const fits = boxes.map((box) => box.firstElementChild.offsetWidth <= box.offsetWidth);
+  boxes.forEach((box, place) => box.classList.toggle("fits", fits[place]));
+  const isSticky = getComputedStyle(choices).position === "sticky";
+  document.body.style.setProperty("--choices", `${isSticky ? choices.offsetHeight : 0}px`);
+}
+
+function readChoices() {
+  const asked = new URLSearchParams(location.search);
+  for (const input of choices.querySelectorAll("input")) {
+    if (input.name === "learner") input.checked = !asked.getAll("hide").includes(input.value);
+    else input.checked = asked.has("queries") ? input.value === asked.get("queries") : input.defaultChecked;
+  }
+  applyChoices();
+  follow();
 }
 
 choices.addEventListener("change", () => {
   applyChoices();
   follow();
-  const queries = choices.elements.queries ? [["queries", choices.elements.queries.value]] : [];
+  const queries = chosenQueries() ? [["queries", chosenQueries()]] : [];
   const chosen = new URLSearchParams([...queries, ...hiddenMarks().map((mark) => ["hide", mark])]);
   history.replaceState(null, "", `?${chosen}${location.hash}`);
 });
@@ -138,6 +165,8 @@ for (const [id, step] of [["previous", -1], ["next", 1]]) {
   document.getElementById(id).addEventListener("click", () => goTo((position + step + count()) % count()));
 }
 addEventListener("hashchange", arrive);
+addEventListener("popstate", readChoices);
+new ResizeObserver(fitBoxes).observe(document.body);
 
 let folded = [];
 addEventListener("beforeprint", () => {
@@ -148,12 +177,6 @@ addEventListener("afterprint", () => {
   for (const part of folded) part.open = false;
 });
 
-const asked = new URLSearchParams(location.search);
-for (const input of choices.querySelectorAll("input")) {
-  if (input.name === "learner") input.checked = !asked.getAll("hide").includes(input.value);
-  else if (input.value === asked.get("queries")) input.checked = true;
-}
-applyChoices();
-follow();
+readChoices();
 // Not before the figures have their sizes, or the failures would move away again.
 addEventListener("load", arrive);

@@ -57,7 +57,7 @@ class Edge(NamedTuple):
     model: str
     sweep: str
     edge: str | None
-    """The last of the cells that hold in a row, from the first in the training range."""
+    """The last cell that holds before any fails, from the start of the training range."""
     fails_from: str | None
     first_cell: str
     judged_on: str
@@ -96,15 +96,15 @@ class Profile:
         shared = [
             [own.score.value for own in column if own.score]
             for column in columns
-            if all(own.score for own in column) and len({own.note for own in column}) == 1
+            if all(own.score and not own.note for own in column)
         ]
         if len(self.learners) < 2 or len(shared) < 2:
             return ""
         means = zip(self.learners, map(fmean, zip(*shared, strict=True)), strict=True)
-        order = [f"{model} ({mean:.0%})" for model, mean in sorted(means, key=lambda m: -m[1])]
+        order = [f"{model} ({mean:.1%})" for model, mean in sorted(means, key=lambda m: -m[1])]
         return (
-            f"By the mean of the {len(shared)} abilities that all were tested on alike, the order "
-            f"is {', '.join(order)}. It is no test of a difference."
+            f"By the mean of the {len(shared)} abilities that all were tested on in full, the "
+            f"order is {', '.join(order)}. It is no test of a difference."
         )
 
     def _best(self, models: Sequence[str]) -> list[Standing | None]:
@@ -284,8 +284,9 @@ def _edge(chapter: Chapter, model: str) -> Edge | None:
     )
     if not cells:
         return None
-    held = list(takewhile(lambda cell: outcomes[cell].verdict.word == "holds", cells))
     failed = next((cell for cell in cells if outcomes[cell].verdict.word == "fails"), None)
+    before = takewhile(lambda cell: cell != failed, cells)
+    held = [cell for cell in before if outcomes[cell].verdict.word == "holds"]
     edge = held[-1] if held else None
     return Edge(model, chapter.section.title, edge, failed, cells[0], chapter.judged_on)
 

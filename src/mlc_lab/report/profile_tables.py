@@ -67,7 +67,7 @@ def edge_table(profile: Profile) -> Table:
     def cell(own: Edge | None) -> str:
         if not own:
             return "not run"
-        held = [f"holds to {own.edge}"] if own.edge else []
+        held = [f"holds at {own.edge}"] if own.edge else []
         if not own.edge and own.fails_from != own.first_cell:
             held = [f"unclear at {own.first_cell}"]
         return "; ".join(held + [f"fails at {own.fails_from}"] * bool(own.fails_from))
@@ -78,7 +78,7 @@ def edge_table(profile: Profile) -> Table:
         for sweep in dict.fromkeys(edge.sweep for edge in profile.edges)
     ]
     header, data = ["sweep", *profile.learners], [edge._asdict() for edge in profile.edges]
-    caption = "Edges: how far into each sweep every cell holds, and where one first fails"
+    caption = "Edges: in each sweep, the last cell that holds before the first that fails"
     return Table("edges", caption, header, rows, len(header), profile.judged_on, data)
 
 

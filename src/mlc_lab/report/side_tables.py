@@ -47,13 +47,13 @@ def _errors(rows: Frame, *, with_unseen: bool) -> Table:
     counts = Counter(
         pair for pair in zip(rows["model"], rows["error_type"], strict=True) if pair[1]
     )
-    models = list(dict.fromkeys(model for model, _ in counts))
+    models = list(rows["model"].unique())
     body = [
         [kind.replace("_", " "), *(str(counts[m, kind]) for m in models)]
         for kind in error_types_in(rows)
         if with_unseen or any(counts[m, kind] for m in models)
     ]
-    return Table("errors", "Wrong answers by kind", ["error", *models], body if models else [])
+    return Table("errors", "Wrong answers by kind", ["error", *models], body if counts else [])
 
 
 def _comparisons(rows: Frame) -> Table:

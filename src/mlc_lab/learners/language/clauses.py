@@ -19,26 +19,28 @@ _THOUGHT = r"(?:\w+:)?(?:think|thinking|thought|reasoning)[>\]▷]"
 _THOUGHT_ENDS = _pattern(rf"[<\[◁]/{_THOUGHT}|<channel\|>|<\|channel\|>\s*final\s*<\|message\|>")
 _THOUGHT_STARTS = _pattern(rf"[<\[◁]{_THOUGHT}|<\|channel\|?>\s*(?:analysis|thought)")
 _MARK_STAND_IN, _FIRST_STAND_IN = chr(0xF0000), 0xF0001
+# Lookbehinds and bounds keep a long run of one character from taking quadratic time.
 _CLEANING = [
     (_pattern(text), replacement)
     for text, replacement in (
-        (r"~~.*?~~|<(s|del)>.*?</\1>", " "),
+        (r"~~.*?~~|<(s|del)>.{0,500}?</\1>", " "),
         (r"<(?:answer|output)>\s*|\\boxed", f" {_MARK_STAND_IN} "),
-        (r'\s*</(?:answer|output)>|,(?=\s*"\w+"\s*:)', "; "),
-        (r"<?[-=]+>|[→⇒⟶⟹➡↦]|\\(?:to|mapsto|implies|(?:long)?rightarrow)\b", " -> "),
+        (r'(?<!\s)\s*</(?:answer|output)>|,(?=\s*"\w+"\s*:)', "; "),
+        (r"<?(?<![-=])[-=]+>", " -> "),
+        (r"[→⇒⟶⟹➡↦]|\\(?:to|mapsto|implies|(?:long)?rightarrow)\b", " -> "),
         (r"\\times\b|×", " times "),  # noqa: RUF001
         (r"[❌✗✘]", " wrong "),
         (r"n['’]t\b|≠|!=|\\neq?\b", " not "),  # noqa: RUF001
         (r"\s/\s", " or "),
         (r"：", ":"),  # noqa: RUF001
-        (r"(?m)^\s*?\d+[.)] ", ""),
+        (r"(?m)^\s{0,40}?\d+[.)] ", ""),
         (r"(?<=\s)(?=in:)", "\n"),
         (r"<[^\s<>]+>|\\[a-z]+|```[a-z]*(?=\n)|[*`\"“”$#{}\[\]~\\，、]", " "),  # noqa: RUF001
     )
 ]
 _CLAUSE_ENDS = _pattern(r"((?<!\\)[.!?;](?:\s|$)|[()—。]|\s[-–]\s)")  # noqa: RUF001
 _TOKEN = re.compile(r"->|[=:]|[^\s,=:]+")
-_DECORATION = re.compile(r"^[\W_]+|[\W_]+$")
+_DECORATION = re.compile(r"^[\W_]+|(?<![\W_])[\W_]+$")
 _OPEN_A_CLAUSE = {
     *("because", "since", "which", "where", "so"),
     *("but", "though", "although", "or", "rather", "instead"),

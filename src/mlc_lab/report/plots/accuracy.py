@@ -111,7 +111,8 @@ def mark_training_range(
 ) -> None:
     """`gap` is the least distance between two cells, so that no other seems to lie within."""
     (left, right), margin, label = axes.get_xlim(), 0.4 * gap, f"The {whose}'s training range"
-    axes.axvspan(low - margin, high + margin, color=TRAINING_SHADE, lw=0, zorder=0, label=label)
+    if low - margin < right and left < high + margin:
+        axes.axvspan(low - margin, high + margin, color=TRAINING_SHADE, lw=0, zorder=0, label=label)
     axes.set_xlim(left, right)
 
 
