@@ -83,6 +83,17 @@ def test_the_recursive_results_and_card_are_of_the_shipped_checkpoint(root, name
     assert f"| `{name}` | {accuracy} |" in (root / "README.md").read_text()
 
 
+def test_the_results_on_edits_are_what_the_shipped_checkpoint_answers(root):
+    name = "relational_edits"
+    shipped = mlc_lab.Result(root / "results/edits/validation")
+    digest = file_hash(root / "out_models" / f"{name}.pt")
+    assert shipped.run["models"][name]["identity"]["sha256"] == digest
+    card = f"{shipped.summaries[0].accuracy:.2%}.**\nSHA-256: `{digest}`"
+    assert card in (root / "out_models/README.md").read_text()
+    now = mlc_lab.evaluate([name], task="edits", limit=5).predictions["prediction"]
+    assert (now == shipped.predictions["prediction"][:50]).sum() >= 49
+
+
 def test_the_human_results_and_card_are_of_the_shipped_checkpoint(root):
     name, results = "transformer_human", root / "results/transformer_human"
     digest = file_hash(root / "out_models" / f"{name}.pt")
