@@ -1,8 +1,9 @@
 """Meta-train a network on episodes. A config flag takes a path or a name in configs/."""
 
 import argparse
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mlc_lab.base.errors import UserError
@@ -58,6 +59,15 @@ def build_parser() -> Parser:
         help="the dataset or mixture, and the training condition (default: %(default)s)",
     )
     add(
+        "--set",
+        nargs="+",
+        action="extend",
+        type=_assignment,
+        default=[],
+        metavar="KEY=VALUE",
+        help="change keys of those three configs, as in width=64 epochs=2 (default: none)",
+    )
+    add(
         "--dir_model",
         type=Path,
         metavar="DIR",
@@ -111,6 +121,16 @@ def build_parser() -> Parser:
     return parser
 
 
+def _assignment(text: str) -> tuple[str, object]:
+    """A value is JSON, or else plain text."""
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, as in epochs=2, not {text!r}")
+    with suppress(ValueError):
+        return key, json.loads(value)
+    return key, value
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
     with reporting("mlc-train"):
@@ -136,6 +156,7 @@ def _train(args: argparse.Namespace) -> None:
         init_from=args.init_from,
         objective=args.objective,
         task=args.task,
+        changes=dict(args.set),
     )
     if not Path(args.fn_out_model).suffix:
         raise UserError("--fn_out_model needs a file name with an extension, such as net.pt.")

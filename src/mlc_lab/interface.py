@@ -1,7 +1,7 @@
 """What `import mlc_lab` offers a notebook or a script. docs/python.md shows each in use."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from shutil import rmtree
@@ -148,8 +148,9 @@ def train(
     train_config_file: str | None = None,
     dataset_config_file: str = "dataset_config.json",
     task: TaskChoice = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> Path:
-    """`mlc-train`, whose flags these are. It gives the checkpoint, `net.pt` in `out_dir`."""
+    """`mlc-train`, whose flags these are; `settings` is `--set`. It gives `out_dir/net.pt`."""
     from mlc_lab.models.devices import choose_device
     from mlc_lab.report.training_curve import save_training_curve
     from mlc_lab.tasks.files.episode_lines import format_line
@@ -173,6 +174,7 @@ def train(
         seed=seed,
         init_from=None if init_from is None else str(init_from),
         task=task,
+        changes=settings,
     )
     if task_behind(data):
         plan = replace(plan, train=plan.train.model_copy(update={"rename": False}))

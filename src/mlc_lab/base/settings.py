@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mlc_lab.base import paths
-from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.json_text import MAX_JSON5_BYTES, parse_json
 from mlc_lab.base.text import read_text
 
@@ -53,11 +53,31 @@ def validate(kind: type[SettingsT], values: object, source: object) -> SettingsT
         raise UserError(f"{source}: {' '.join(_problems(kind, error))}") from None
 
 
-def read_settings(kind: type[SettingsT], name: str | Path | SettingsT) -> SettingsT:
+def read_config(path: Path, extending: Sequence[Path] = ()) -> dict[str, Any]:
+    """With the keys of the config that it `extends`, which is first sought beside it."""
+    values, chain = read_object(path), [*extending, path.resolve()]
+    if (name := values.pop("extends", None)) is None:
+        return values
+    with naming(f"extends in {paths.portable(path)}"):
+        if not isinstance(name, str):
+            raise UserError(f"It is {name!r}. Give the name of one config file.")
+        beside = path.parent / name
+        base = beside if beside.is_file() else find_config(name)
+        if base.resolve() in chain:
+            raise UserError(f"{name} leads back to this file. Rename the file, or drop the key.")
+    return merged(read_config(base, chain), values)
+
+
+def read_settings(
+    kind: type[SettingsT], name: str | Path | SettingsT, changes: Mapping[str, Any] | None = None
+) -> SettingsT:
+    """`changes` are those of `--set`."""
     if not isinstance(name, str | Path):
-        return name
+        return validate(kind, merged(name.model_dump(), changes), "--set") if changes else name
     path = find_config(name)
-    return validate(kind, read_object(path), paths.portable(path))
+    values = read_object(path) if "extends" in kind.model_fields else read_config(path)
+    source = paths.portable(path) + " with --set" * bool(changes)
+    return validate(kind, merged(values, changes or {}), source)
 
 
 def _problems(kind: type[Settings], error: ValidationError) -> Iterator[str]:

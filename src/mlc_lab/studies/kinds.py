@@ -8,7 +8,7 @@ from typing import Any
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, suggest
-from mlc_lab.base.settings import merged, read_object, validate
+from mlc_lab.base.settings import merged, read_config, validate
 from mlc_lab.studies.study import Study, StudyConfig
 
 _FOLDER = "configs/studies"
@@ -25,14 +25,14 @@ _KINDS = {
 def built_in() -> dict[str, str]:
     """What each is about, by name."""
     files = sorted((paths.shipped_root() / _FOLDER).glob("*.json"))
-    return {file.stem: read_object(file).get("about", "") for file in files}
+    return {file.stem: read_config(file).get("about", "") for file in files}
 
 
 def read_study(
     name: str | Path, *, quick: bool = False, changes: Mapping[str, Any] | None = None
 ) -> tuple[type[Study], StudyConfig]:
     path = _find(name)
-    source, values = paths.portable(path), read_object(path)
+    source, values = paths.portable(path), read_config(path)
     kind = str(values.get("kind"))
     if kind not in _KINDS:
         raise UserError(f"{source}: 'kind' is {values.get('kind')!r}. {suggest(kind, _KINDS)}")

@@ -1,18 +1,19 @@
 """What a training run is: everything that its weights depend on."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from mlc_lab.base import paths
-from mlc_lab.base.errors import UserError
+from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.provenance import file_hash
 from mlc_lab.base.randomness import stream
-from mlc_lab.base.settings import read_settings, validate
+from mlc_lab.base.settings import Settings, merged, read_settings, validate
 from mlc_lab.base.user_code import training_code
 from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.loading.registered import locate_checkpoint
@@ -111,6 +112,7 @@ def make_plan(
     init_from: str | None = None,
     objective: str | None = None,
     task: TaskChoice = None,
+    changes: Mapping[str, Any] | None = None,
 ) -> Plan:
     """What is left out comes from the parent checkpoint, or else from the usual config files."""
     parent, family = None, load_task(task)
@@ -122,18 +124,46 @@ def make_plan(
     entry = registry.look_up(model_name)
     if parent:
         _check_same_architecture(parent, model_name)
-    model = _model_values(entry, model_config_file, parent)
-    train = read_settings(TrainConfig, train_config_file or entry.train_config_file)
+    own = _by_config(changes or {}, entry.architecture.Config)
+    model = merged(_model_values(entry, model_config_file, parent), own["model"])
+    train = read_settings(TrainConfig, train_config_file or entry.train_config_file, own["train"])
     if objective:
         train = validate(TrainConfig, train.model_dump() | {"objective": objective}, "--objective")
     _check_recipe_fits(train, entry.architecture, parent)
     if additional_context is not None:
         model["additional_context"] = additional_context
     if not train.use_dropout:
+        if own["model"].get("dropout"):
+            raise UserError("The recipe turns dropout off. Add --set use_dropout=true.")
         model["dropout"] = 0.0
-    dataset = _dataset_for(family, read_settings(DatasetConfig, dataset_config_file))
+    dataset = _dataset_for(
+        family, read_settings(DatasetConfig, dataset_config_file, own["dataset"])
+    )
     config = validate(entry.architecture.Config, model, "The model config")
     return Plan(model_name, entry.architecture, config, train, dataset, seed, parent, family=family)
+
+
+def _by_config(changes: Mapping[str, Any], model: type[ModelConfig]) -> dict[str, dict[str, Any]]:
+    """A key such as `grpo.clip` needs `model.`, `train.` or `dataset.` only if two have it."""
+    kinds: dict[str, type[Settings]] = {
+        "model": model,
+        "train": TrainConfig,
+        "dataset": DatasetConfig,
+    }
+    found: dict[str, dict[str, Any]] = {name: {} for name in kinds}
+    for key, value in changes.items():
+        parts = key.split(".")
+        among = [parts.pop(0)] if parts[0] in kinds and parts[1:] else [*kinds]
+        owners = [name for name in among if parts[0] in kinds[name].model_fields]
+        if not owners:
+            known = (field for name in among for field in kinds[name].model_fields)
+            raise UserError(f"--set: no config has the key {key!r}. {suggest(parts[0], known)}")
+        if owners[1:]:
+            choices = " or ".join(f"{name}.{key}" for name in owners)
+            raise UserError(f"--set: two configs have the key {key!r}. Write {choices}.")
+        nested = reduce(lambda inner, part: {part: inner}, reversed(parts), value)
+        found[owners[0]] = merged(found[owners[0]], nested)
+    return found
 
 
 def _dataset_for(family: Family, config: DatasetConfig) -> DatasetConfig:
