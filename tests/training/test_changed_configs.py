@@ -41,6 +41,7 @@ def test_a_nested_key_keeps_its_neighbours():
 def test_the_checkpoint_records_what_was_set_and_resuming_needs_it_again(refusal, root):
     flags = ["--model_name=mlc_lstm", "--max-steps=1", "--dir_model=out", "--resume", "--set"]
     flags += [f"data_dir={root}/tests/formats/1.0.0/dataset", "held_out_episodes=1"]
+    flags += ["width=8", "episodes_per_epoch=8", "curriculum_episodes=0", "warmup_episodes=0"]
     main([*flags, "batch_size=2", "learning_rate=1e-4"])
     assert read_checkpoint(Path("out/net.pt")).training["train_config"]["learning_rate"] == 1e-4
     assert "learning_rate was 0.0001" in refusal(main, *flags, "batch_size=2")
