@@ -84,7 +84,9 @@ def test_the_readme_and_the_tutorial_work_as_typed(root, source, python):
     assert len(torch_builds) == 1
     assert "swap_span" in Path("work/results_new/report/index.html").read_text()
     page = Path("work/results_new/tutorial/report/index.html").read_text()
-    assert (page.count("<small>trained on<"), page.count("<small>not trained on<")) == (1, 3)
+    # Below the profile, and once for each choice of queries.
+    tests = page.partition('id="verdicts"')[2]
+    assert (tests.count("<small>trained on<"), tests.count("<small>not trained on<")) == (2, 6)
     if source == "clone":
         changed = shell("git status --porcelain", "work").split()[1::2]
         assert changed == [".python-version", "my_mixture.json", "my_probes.json"]
