@@ -81,6 +81,13 @@ def build_parser() -> Parser:
         help="a rough profile: only its conditions, with one query from each episode",
     )
     add(
+        "--jobs",
+        type=whole_number(1, 64),
+        metavar="N",
+        help="experiments of the full suite to run at once, with about 1 GB each (default: one "
+        "for each core, up to 4, for checkpoints on a CPU; else 1)",
+    )
+    add(
         "--results-dir",
         type=Path,
         metavar="DIR",
@@ -116,7 +123,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with printing.running(parser.prog):
         from mlc_lab.report.writing import write_report
 
-        for flag in ("episodes", "human_data", "results_dir") if not args.models else ():
+        for flag in ("episodes", "human_data", "results_dir", "jobs") if not args.models else ():
             if getattr(args, flag):
                 _log.warning("Without --models, --%s has no effect.", flag.replace("_", "-"))
         suite = _run_suite(args) if args.models else []
@@ -147,6 +154,7 @@ def _run_suite(args: argparse.Namespace) -> list["Result"]:
         episodes=args.episodes or defaults.SUITE_EPISODES,
         human_data=args.human_data,
         quick=args.quick,
+        jobs=args.jobs,
         drawing=flags.drawing(args),
         **flags.options(args),
     )

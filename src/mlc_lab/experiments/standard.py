@@ -9,6 +9,7 @@ from typing import TypeAlias, Unpack
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.core.conditions import BATTERY, CONSISTENCY, HUMAN, VALIDATION, Condition
+from mlc_lab.core.limits import check_count
 from mlc_lab.evaluation.abilities import VARIANTS, conditions_in
 from mlc_lab.evaluation.defaults import QUICK_EPISODES, SUITE_EPISODES
 from mlc_lab.evaluation.kinds import QUICK
@@ -16,9 +17,11 @@ from mlc_lab.experiments.benchmark import validation
 from mlc_lab.experiments.changes import consistency
 from mlc_lab.experiments.costs import Demand, DryRun
 from mlc_lab.experiments.designed import battery, evaluate_drawn, sweep, with_one_query
+from mlc_lab.experiments.parallel import can_be_shared_out, run_side_by_side, usual_jobs
 from mlc_lab.experiments.people import human
 from mlc_lab.experiments.result import Result
 from mlc_lab.experiments.running import Options, Run, first_episodes
+from mlc_lab.learners.language.settings import LanguageOptions
 from mlc_lab.loading.model_items import Models, labelled
 from mlc_lab.loading.registered import registered_models
 from mlc_lab.tasks.choosing import load_task
@@ -40,13 +43,15 @@ def suite(
     human_data: str | Path | None = None,
     drawing: Drawing | None = None,
     quick: bool = False,
+    jobs: int | None = 1,
     **options: Unpack[Options],
 ) -> list[Result]:
     """A result folder for each experiment, with the ideal learner and the shortcuts added.
 
-    `quick` asks the profile's conditions alone, with at most 20 episodes each.
+    `quick` asks the profile's conditions alone, with at most 20 episodes each. `jobs` experiments
+    run at once, in new processes; None chooses that by the learners and the cores.
     """
-    family = options["task"] = load_task(options.get("task"))
+    family = load_task(options.get("task"))
     own = labelled(models, registered_models())
     taken = [*own, *own.values()]
     controls = {name: name for name in family.usual_controls if name not in taken}
@@ -62,11 +67,37 @@ def suite(
         if quick
         else _full_steps(family, episodes, drawing or Drawing(), human_data)
     )
+    calls = {
+        name: partial(step, everyone, Path(out_dir, re.sub(r"[^\w-]", "_", name)), **options)
+        for name, step in steps.items()
+    }
+    # New processes pay only in a long run, and a user's task is imported once.
+    is_dry = options.get("language", LanguageOptions()).dry_run
+    is_long = family is COLOURS and not (quick or is_dry)
+    if jobs is None:
+        is_worth_it = is_long and episodes >= QUICK_EPISODES
+        jobs = usual_jobs(own, options.get("device", "auto")) if is_worth_it else 1
+    check_count("jobs", jobs)
+    if jobs == 1:
+        return _in_turn({name: partial(call, task=family) for name, call in calls.items()})
+    if not (is_long and can_be_shared_out(own)):
+        raise UserError(
+            "--jobs is for the full suite on the colours, without language models or objects in "
+            "memory. Drop it."
+        )
+    results = []
+    for result in run_side_by_side([partial(call, task=None) for call in calls.values()], jobs):
+        results.append(result)
+        _log.info("%d of %d done: %s", len(results), len(calls), result.path.name)
+    return results
+
+
+def _in_turn(steps: _Steps) -> list[Result]:
     results, demands = [], list[Demand]()
     for number, (name, step) in enumerate(steps.items(), start=1):
         _log.info("%d of %d: %s", number, len(steps), name)
         try:
-            results.append(step(everyone, Path(out_dir, re.sub(r"[^\w-]", "_", name)), **options))
+            results.append(step())
         except DryRun as dry:
             demands += dry.demands
     if not results:

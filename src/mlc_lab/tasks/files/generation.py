@@ -1,15 +1,10 @@
 """Writing a sampled dataset to disk."""
 
 import json
-import os
-import signal
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
-from multiprocessing import get_context, parent_process
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -18,6 +13,7 @@ from tqdm import tqdm
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
+from mlc_lab.base.workers import worker_pool
 from mlc_lab.tasks.colours.datasets_grammar import (
     TRAINING_EPISODES,
     VALIDATION_EPISODES,
@@ -176,17 +172,8 @@ def _write_training(
     if workers == 1 or len(jobs) <= 1:
         yield from map(write, jobs)
         return
-    pool = ProcessPoolExecutor(
-        workers, get_context("spawn"), _start_worker, (plan, folder, excluded)
-    )
-    try:
+    with worker_pool(workers, partial(_start_worker, plan, folder, excluded), "--workers") as pool:
         yield from pool.map(_write_in_worker, jobs)
-    except BrokenProcessPool:
-        raise UserError(
-            "A worker was killed, perhaps for want of memory. Try again with fewer --workers."
-        ) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _job_writer(plan: DatasetPlan, folder: Path, excluded: Exclusion) -> Callable[[range], _Piece]:
@@ -208,18 +195,7 @@ _worker_writer: Callable[[range], _Piece]
 
 def _start_worker(plan: DatasetPlan, folder: Path, excluded: Exclusion) -> None:
     global _worker_writer
-    # Ctrl-C reaches the workers too, and their parent is the one to clear up.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     _worker_writer = _job_writer(plan, folder, excluded)
-
-
-def _end_with_parent() -> None:
-    """Or the workers of a killed run would go on writing into the next run's folder."""
-    parent = parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
 
 
 def _write_in_worker(indices: range) -> _Piece:

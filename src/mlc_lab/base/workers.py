@@ -1,0 +1,46 @@
+"""Worker processes that never outlive their work."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager, suppress
+from multiprocessing import get_context
+from multiprocessing.connection import Connection
+
+from mlc_lab.base.errors import UserError
+
+
+@contextmanager
+def worker_pool(count: int, start: Callable[[], None], flag: str) -> Iterator[ProcessPoolExecutor]:
+    """Each calls `start` first. `flag` is the one by which a user asks for fewer."""
+    context = get_context("spawn")
+    watched, held = context.Pipe(duplex=False)
+    pool = ProcessPoolExecutor(count, context, _start, (watched, start))
+    try:
+        yield pool
+        pool.shutdown()
+    except BrokenProcessPool:
+        raise UserError(
+            f"A worker was killed, perhaps for want of memory. Try again with fewer {flag}."
+        ) from None
+    finally:
+        held.close()
+        pool.shutdown(cancel_futures=True)
+        watched.close()
+
+
+def _start(watched: Connection, start: Callable[[], None]) -> None:
+    # Ctrl-C reaches the workers too, and their parent is the one to clear up.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_when_closed, args=[watched], daemon=True).start()
+    start()
+
+
+def _end_when_closed(watched: Connection) -> None:
+    """Or the workers of a failed or killed run would go on writing into the next run's folder."""
+    with suppress(EOFError, OSError):
+        watched.recv()
+    os._exit(1)
