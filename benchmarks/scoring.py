@@ -22,8 +22,9 @@ _RELEASE = "96c5357"
 _ROUNDS = 3
 _MODELS, _CONDITIONS, _EPISODES, _QUERIES = 5, 20, 1000, 10
 _SCORED = {
-    "controls": "oracle word_by_word nearest ideal",
-    "a network": "lstm",
+    "validation, four controls": "score validation --models oracle word_by_word nearest ideal",
+    "validation, lstm": "score validation --models lstm",
+    "battery, lstm": "battery --episodes 50 --models lstm",
 }
 
 
@@ -37,11 +38,12 @@ def _install(commit: str, folder: Path) -> None:
         shutil.move(source / name, folder / "mlc_lab")
 
 
-def _cpu_seconds(folder: Path, models: str) -> float:
-    command = [sys.executable, "-m", "mlc_lab.scripts.eval.score", "validation", "--overwrite"]
+def _cpu_seconds(folder: Path, arguments: str) -> float:
+    command = [sys.executable, "-m", *f"mlc_lab.scripts.eval.{arguments}".split()]
+    shutil.rmtree(folder / "out", ignore_errors=True)
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     subprocess.run(
-        [*command, "--out-dir", "out", "--models", *models.split()],
+        [*command, "--out-dir", "out"],
         cwd=folder,
         env={**environ, "OMP_NUM_THREADS": "1"},
         check=True,
@@ -81,8 +83,8 @@ def main() -> None:
         then, now, table = (Path(temporary, name) for name in ("then", "now", "predictions.csv"))
         _install(parser.parse_args().against, then)
         _install("HEAD", now)
-        for name, models in _SCORED.items():
-            rounds = [[_cpu_seconds(f, models) for f in (then, now)] for _ in range(_ROUNDS)]
+        for name, command in _SCORED.items():
+            rounds = [[_cpu_seconds(f, command) for f in (then, now)] for _ in range(_ROUNDS)]
             was, best = map(min, zip(*rounds, strict=True))
             print(f"{name}: {was:.1f} CPU s then, {best:.1f} now, ratio {best / was:.2f}")
         # Each in a new process, so that the peak of memory is that of reading and summarising.

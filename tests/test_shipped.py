@@ -32,7 +32,7 @@ def test_shipped_results_name_the_shipped_checkpoints_and_no_others(root, hashes
     for name, digest in hashes.items():
         assert [models[name]["identity"]["sha256"] for models in runs if name in models] == [
             digest
-        ] * 18
+        ] * 21
     transfer = (root / "results/studies/transfer/study.json").read_text()
     assert set(re.findall(r'"parent_sha256": "(\w+)"', transfer)) == {hashes["transformer"]}
     for page, names in (("report", MODELS), ("studies/grpo_episodes", ["lstm"])):
