@@ -23,7 +23,7 @@ _RUNS: dict[str, tuple[str, dict[str, Any], dict[str, dict[str, Any]]]] = {
         _TRANSFORMER,
         {
             "nothing": {},
-            "planted heads": {"plant_heads": False},
+            "planted heads": {"plant_heads": False, "lookups": False},
             "carried tokens": {"carry_tokens": False},
             "curriculum": {"curriculum_episodes": 0},
             "Muon": {"optimizer": "adamw", "learning_rate": 1e-3},

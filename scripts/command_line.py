@@ -3,6 +3,7 @@
 import argparse
 import gc
 import io
+import json
 import logging
 import math
 import os
@@ -10,7 +11,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,16 @@ class Parser(argparse.ArgumentParser):
 def _portable_argument(argument: str) -> str:
     parts = re.split("(=|(?:^|(?<==))(?:hf|answers):)", argument, maxsplit=2)
     return "".join(paths.portable(part) if Path(part).is_absolute() else part for part in parts)
+
+
+def assignment(text: str) -> tuple[str, object]:
+    """A value is JSON, or else plain text."""
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, as in epochs=2, not {text!r}")
+    with suppress(ValueError):
+        return key, json.loads(value)
+    return key, value
 
 
 def whole_number(least: int, most: int = sys.maxsize) -> Callable[[str], int]:

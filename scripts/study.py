@@ -10,7 +10,15 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.studies.kinds import built_in
 from mlc_lab.studies.study import Mean, Request
 
-from .command_line import Parser, add_device, add_task, print_table, reporting, whole_number
+from .command_line import (
+    Parser,
+    add_device,
+    add_task,
+    assignment,
+    print_table,
+    reporting,
+    whole_number,
+)
 
 _FLAG = re.compile(r"(?<![\w/-])--\w[\w-]*")
 
@@ -65,6 +73,29 @@ def build_parser() -> Parser:
         help="a folder with scan/ (the MCD splits) or cogs/ (default: none, which leaves those "
         "splits out); for open_ended, the participants' answers",
     )
+    add = parser.add_argument_group("several runs at once").add_argument
+    add(
+        "--jobs",
+        type=whole_number(1, 1000),
+        metavar="N",
+        help="runs at once, which share out the threads and the GPUs (default: 1; all on Slurm)",
+    )
+    add(
+        "--launcher",
+        choices=("slurm", "local"),
+        help="submit the runs through submitit, and wait for them; local tries that out on this "
+        "machine (default: none)",
+    )
+    add(
+        "--launcher-set",
+        nargs="+",
+        action="extend",
+        type=assignment,
+        default=[],
+        metavar="KEY=VALUE",
+        help="submitit's parameters, as in slurm_partition=gpu gpus_per_node=1 (default: "
+        "timeout_min=1440)",
+    )
     add = parser.add_argument_group("studies on fixed splits").add_argument
     add(
         "--splits",
@@ -117,6 +148,7 @@ def _with_own_advice(message: str, parser: Parser) -> str:
 
 
 def _run(args: argparse.Namespace, command: Sequence[str]) -> None:
+    from mlc_lab.studies.launching import Launch
     from mlc_lab.studies.running import run_study
     from mlc_lab.training.hardware import tune_process
 
@@ -138,14 +170,18 @@ def _run(args: argparse.Namespace, command: Sequence[str]) -> None:
         quick=args.quick,
         overwrite=args.overwrite,
         command=command,
+        launch=Launch(args.jobs, args.launcher, dict(args.launcher_set)),
     )
     header = ("split", "metric", "arm", "mean", "sd", "lead (95%)", "detectable", "published")
     print_table((*header, "steps", "CPU s"), list(map(_cells, headlines)), text_columns=3)
-    print(f"\nOver {headlines[0].seeds} seed(s). A lead is over the baseline arm, seed by seed.")
+    seeds = max(mean.seeds for mean in headlines)
+    print(f"\nOver {seeds} seed(s). A lead is over the baseline arm, seed by seed.")
     print("A true lead of the detectable size would show in four of five such studies.")
     for note in notes:
         print(textwrap.fill(note, 100))
     print(f"Wrote runs.csv, summary.csv and figures to {args.out_dir}")
+    if (page := args.out_dir / "report/index.html").exists():
+        print(f"Open {page}")
 
 
 def _cells(mean: Mean) -> list[str]:

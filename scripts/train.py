@@ -1,9 +1,8 @@
 """Meta-train a network on episodes. A config flag takes a path or a name in configs/."""
 
 import argparse
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from mlc_lab.base.errors import UserError
@@ -13,6 +12,7 @@ from .command_line import (
     add_device,
     add_seed,
     add_task,
+    assignment,
     positive_number,
     reporting,
     whole_number,
@@ -62,7 +62,7 @@ def build_parser() -> Parser:
         "--set",
         nargs="+",
         action="extend",
-        type=_assignment,
+        type=assignment,
         default=[],
         metavar="KEY=VALUE",
         help="change keys of those three configs, as in width=64 epochs=2 (default: none)",
@@ -119,16 +119,6 @@ def build_parser() -> Parser:
     add_seed(parser)
     add_device(parser)
     return parser
-
-
-def _assignment(text: str) -> tuple[str, object]:
-    """A value is JSON, or else plain text."""
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, as in epochs=2, not {text!r}")
-    with suppress(ValueError):
-        return key, json.loads(value)
-    return key, value
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -86,6 +86,7 @@ TINY_RECIPE = {
     "drill_share": 0.3,
     "drill_episodes": [10, 70],
     "plant_heads": False,
+    "lookups": False,
     "use_dropout": True,
 }
 

@@ -131,7 +131,7 @@ def test_no_arm_of_breadth_trains_on_a_shape_that_it_is_tested_on():
 )
 def test_a_wrong_arm_is_refused_before_any_training(refusal, arm, message):
     arms = {"mine": {"model_name": "mlc_recursive", **arm}}
-    config = {"kind": "networks", "arms": arms, "tests": [{"default": True}]}
+    config = {"kind": "episodes", "arms": arms, "tests": [{"default": True}]}
     Path("study.json").write_text(json.dumps(config))
     assert message in refusal(study, "study.json", "--out-dir", "out")
     assert not Path("out").exists()

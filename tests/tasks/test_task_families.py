@@ -268,7 +268,7 @@ def test_two_tasks_in_one_report_keep_their_own_controls_and_baselines():
 def test_a_study_of_a_task_is_reported_with_its_seeds_pooled(page):
     arm = {"model_name": "mlc_relational", "model": TINY_MODELS["mlc_relational"] | {"dropout": 0}}
     config = {
-        **{"kind": "networks", "arms": {"small": arm}, "seeds": [0, 1], "episodes": 3},
+        **{"kind": "episodes", "arms": {"small": arm}, "seeds": [0, 1], "episodes": 3},
         "for_all": {"epochs": 1, "episodes_per_epoch": 8, "batch_size": 4, "held_out_episodes": 2},
         "tests": [{"default": True}, {"sweep": "length", "values": [2]}, {"probe": "doubled"}],
     }

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from logging.handlers import BufferingHandler
 from pathlib import Path
+from typing import TypeVar
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.user_code import names_a_class
@@ -19,6 +20,7 @@ from mlc_lab.loading.registered import registered_models
 
 # Each holds a network, the training grammars and its episodes: about a gigabyte.
 _MOST_JOBS_UNASKED = 4
+_T = TypeVar("_T")
 _log = logging.getLogger("mlc_lab")
 
 
@@ -47,15 +49,15 @@ def run_side_by_side(steps: Sequence[Callable[[], Result]], jobs: int) -> Iterat
     """In their order."""
     import torch
 
-    start = partial(_start_worker, max(1, torch.get_num_threads() // jobs))
+    start = partial(start_worker, max(1, torch.get_num_threads() // jobs))
     with worker_pool(min(jobs, len(steps)), start, "--jobs") as pool:
-        for path, messages in pool.map(_run, steps):
+        for path, messages in pool.map(with_messages, [partial(_path_of, s) for s in steps]):
             for level, message in messages:
                 _log.log(level, "%s", message)
             yield Result(path)
 
 
-def _start_worker(threads: int) -> None:
+def start_worker(threads: int) -> None:
     import torch
 
     from mlc_lab.training.hardware import tune_process
@@ -68,10 +70,15 @@ def _start_worker(threads: int) -> None:
     sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
 
 
-def _run(step: Callable[[], Result]) -> tuple[Path, list[tuple[int, str]]]:
+def _path_of(step: Callable[[], Result]) -> Path:
+    return step().path
+
+
+def with_messages(step: Callable[[], _T]) -> tuple[_T, list[tuple[int, str]]]:
+    """In a worker. Its parent logs them, each with its level."""
     _log.handlers = [said := BufferingHandler(sys.maxsize)]
     try:
-        path = step().path
+        done = step()
     except UserError as error:  # Its subclasses take arguments that unpickling would not give.
         raise UserError(str(error)) from None
-    return path, [(record.levelno, record.getMessage()) for record in said.buffer]
+    return done, [(record.levelno, record.getMessage()) for record in said.buffer]

@@ -48,6 +48,7 @@ class Architecture(nn.Module, ABC):
     Config: ClassVar[type[ModelConfig]] = ModelConfig
     takes_any_words: ClassVar[bool] = False
     learns_from_parse: ClassVar[bool] = False
+    has_lookup_built_in: ClassVar[bool] = False
 
     def __init__(self, config: ModelConfig, vocabulary: Vocabulary) -> None:
         super().__init__()

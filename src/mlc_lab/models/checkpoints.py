@@ -42,6 +42,9 @@ class Checkpoint:
         objectives = [recipe.get("objective") for recipe in recipes]
         facts = {
             "started from planted heads": any(run.get("planted_heads") for run in runs),
+            "began with look-ups of primitives and their concatenations": any(
+                run.get("lookup_episodes") for run in runs
+            ),
             "trained on renamed episodes": any(recipe.get("rename") for recipe in of_colours),
             "also trained on drills or extra queries from the training grammars": any(
                 recipe.get("drill_share") or recipe.get("extra_queries") for recipe in of_colours

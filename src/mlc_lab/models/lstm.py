@@ -52,6 +52,7 @@ class Contexts(NamedTuple):
 class MemoryLSTM(Architecture):
     Config = LSTMConfig
     config: LSTMConfig
+    has_lookup_built_in = True
 
     def __init__(self, config: LSTMConfig, vocabulary: Vocabulary) -> None:
         super().__init__(config, vocabulary)

@@ -108,6 +108,7 @@ class Relational(Architecture):
     Config = RelationalConfig
     config: RelationalConfig
     takes_any_words = True
+    has_lookup_built_in = True
 
     def __init__(self, config: RelationalConfig, vocabulary: Vocabulary) -> None:
         super().__init__(config, vocabulary)

@@ -59,7 +59,7 @@ def matches_for(
     parts = []
     for answers, label in alike:
         rows = counted(answers.rows[answers.rows["condition"] == label], queries)
-        unit = rows["episode"].map(answers.places(label)) % units
+        unit = rows["episode"].map(answers.places(label)).astype(int) % units
         parts.append(rows[["model", "correct", *_SIZES]].assign(unit=unit))
     pool, rows = pandas.concat(parts, ignore_index=True), counted(probes.rows, queries)
     owners = rows["model"].map(lambda label: label if label in learners else model_of(label))

@@ -121,20 +121,26 @@ def open_results(results: Sequence[Result | str | Path]) -> tuple[list[Result], 
     return opened, left_out
 
 
+def results_of_run(run: Path) -> list[Result]:
+    """Of a study's run: one folder, or one for each experiment of the suite."""
+    folder = run / STUDY_RESULT
+    return [Result(own) for own in (folder, *sorted(folder.glob("*/"))) if (own / RUN).exists()]
+
+
 def _of_study(folder: Path, left_out: list[str]) -> list[Result]:
     """The result folders of the runs that its record lists."""
     record, name = read_object(folder / STUDY_RECORD), paths.portable(folder)
     jobs, seeds = record.get("jobs", ()), record.get("config", {}).get("seeds", ())
     runs = [
-        folder / STUDY_RUNS / job / f"seed_{seed}" / STUDY_RESULT for job in jobs for seed in seeds
+        results_of_run(folder / STUDY_RUNS / job / f"seed_{seed}") for job in jobs for seed in seeds
     ]
-    found = [Result(run) for run in runs if (run / RUN).exists()]
+    found = [result for run in runs for result in run]
     if not found:
         raise UserError(
             f"No run of the study in {name} holds its answers: it is unfinished, its kind asks no "
             "queries, or they were not kept. Read its summary.csv, or run it in a new --out-dir."
         )
-    if lacking := len(runs) - len(found):
+    if lacking := runs.count([]):
         left_out.append(f"{lacking} of the {len(runs)} runs in {name} hold no answers.")
     return found
 

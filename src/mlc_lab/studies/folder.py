@@ -1,5 +1,6 @@
 """A study's folder: its record, and the runs in it that still hold."""
 
+import hashlib
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -54,6 +55,11 @@ def finish_runs(runs: Mapping[Path, Callable[[], Outcome]]) -> dict[Path, Outcom
                     run.mkdir(exist_ok=True)
                     write_outcome(run, perform())
     return {run: read_outcome(run) for run in runs}
+
+
+def digest(settings: object) -> str:
+    """For the name of a run that several others build on."""
+    return hashlib.sha256(repr(settings).encode()).hexdigest()[:12]
 
 
 def run_lock(run: Path) -> FileLock:

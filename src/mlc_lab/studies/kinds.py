@@ -7,14 +7,14 @@ from pkgutil import resolve_name
 from typing import Any
 
 from mlc_lab.base import paths
-from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.settings import merged, read_config, validate
 from mlc_lab.studies.study import Study, StudyConfig
 
 _FOLDER = "configs/studies"
 # By name, since they import torch and `--list` should not wait for that.
 _KINDS = {
-    "networks": "mlc_lab.studies.ladder.study:NetworksStudy",
+    "episodes": "mlc_lab.studies.episodes.study:EpisodesStudy",
     "open_ended": "mlc_lab.studies.open_ended:OpenEndedStudy",
     "splits": "mlc_lab.studies.splits.study:SplitsStudy",
     "support": "mlc_lab.studies.support.study:SupportStudy",
@@ -44,6 +44,8 @@ def read_study(
     smaller = {"published": [], "notes": [], **config.quick} if quick else {}
     values = merged(values, smaller, changes or {})
     config = validate(study.Config, values, source)
+    with naming(source):
+        config = config.resolved()
     named = {"baseline": [config.baseline], "baselines": chain(*config.baselines.items())}
     for key, arms in named.items():
         for arm in arms:

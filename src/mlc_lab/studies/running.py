@@ -13,7 +13,7 @@ from mlc_lab.base.code_hashes import own_code_hash
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.provenance import package_versions
 from mlc_lab.evaluation.tables import as_csv
-from mlc_lab.studies import folder
+from mlc_lab.studies import folder, launching
 from mlc_lab.studies.kinds import read_study
 from mlc_lab.studies.study import Job, Mean, Outcome, Request, Study
 from mlc_lab.studies.summary import run_rows, summarise
@@ -35,11 +35,14 @@ def run_study(
     quick: bool = False,
     overwrite: bool = False,
     command: Sequence[str] = (),
+    launch: launching.Launch | None = None,
 ) -> Findings:
     """Several processes may be given the same study and folder, and then share its jobs."""
     kind, config = read_study(name, quick=quick, changes={"seeds": [*seeds]} if seeds else None)
     _check_flags(kind, request)
     config = config.model_copy(update={"arms": _chosen_arms(config.arms, arms)})
+    launch = launch or launching.Launch()
+    launching.check(launch)
     study = kind(config, request)
     jobs = [
         Job(task, arm, seed)
@@ -58,7 +61,11 @@ def run_study(
     record = json.loads(json.dumps(record))
     folder.claim(request.out_dir, record, overwrite=overwrite)
     code = own_code_hash()  # Before the runs, as the files may be edited while they go on.
+    if pending := [job for job in jobs if not folder.is_finished(study.folder_of(job))]:
+        _log.info("%d of %d runs are to do. %s", len(pending), len(jobs), study.forecast(pending))
+    launching.run_elsewhere(launching.Order(kind, config, request), pending, launch)
     outcomes = _run_jobs(study, jobs)
+    record["notes"] += study.notes_on(outcomes)
     if others := [str(job) for job in jobs if folder.code_of(study.folder_of(job)) != code]:
         # Hours of training are not thrown away unasked.
         record["notes"].append(

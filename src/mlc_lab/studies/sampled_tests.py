@@ -27,17 +27,22 @@ class TestedOnEpisodes(StudyConfig):
     """The tests leave out the grammars of these datasets."""
     task: str | None = unrecorded_default(None)
 
+    def drawing(self, family: Family) -> Drawing:
+        if family is not COLOURS:
+            return Drawing()
+        datasets = self.training_data
+        return Drawing(training_data=datasets) if datasets else Drawing(exclude="none")
+
 
 def sample_tests(
-    config: TestedOnEpisodes, vocabulary: Vocabulary, family: Family = COLOURS
+    config: TestedOnEpisodes, vocabulary: Vocabulary, family: Family = COLOURS, stream: str = ""
 ) -> dict[Condition, list[Episode]]:
     with naming("The tests"):
         items = read_mixture([{"weight": 1, **test} for test in config.tests], family)
         if any(item.data_dir for item in items):
             raise UserError("A test is sampled, and cannot be a data_dir. Use mlc-score.")
-    conditions = [Condition(config.kind, item.name, item.design) for item in items]
-    datasets = config.training_data
-    drawing = Drawing(training_data=datasets) if datasets else Drawing(exclude="none")
-    drawing = drawing if family is COLOURS else Drawing()
-    samples = family.draw(conditions, config.episodes, _TEST_SEED, drawing, vocabulary)
+    conditions = [Condition(stream or config.kind, item.name, item.design) for item in items]
+    samples = family.draw(
+        conditions, config.episodes, _TEST_SEED, config.drawing(family), vocabulary
+    )
     return {condition: sample.episodes for condition, sample in samples.items()}

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field, NonNegativeInt
 
@@ -39,6 +39,10 @@ class StudyConfig(Settings):
     """What a reader of the results must know, such as the difference in scale from a paper."""
     quick: dict[str, Any] = Field(default={})
     """What `--quick` changes."""
+
+    def resolved(self) -> Self:
+        """With its arms as they are run, if its keys fit together."""
+        return self
 
 
 @dataclass(frozen=True)
@@ -135,6 +139,13 @@ class Study(ABC):
     @abstractmethod
     def files(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Mapping[str, bytes]:
         """Figures and further tables, by file name, once every job has run."""
+
+    def forecast(self, pending: Sequence[Job]) -> str:
+        """What else to know of the cost of these jobs, before they start."""
+        return ""
+
+    def notes_on(self, outcomes: Mapping[Job, Outcome]) -> list[str]:
+        return []
 
     def is_headline(self, mean: Mean) -> bool:
         """Whether the printed summary shows this row."""

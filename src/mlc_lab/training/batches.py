@@ -19,7 +19,8 @@ class _Pools(Dataset[list[Any] | UserError]):
         self._stream, self._objective = stream, objective
         size = stream.steps_per_pool
         self._steps = steps
-        self._firsts = range(steps.start - steps.start % size, steps.stop, size)
+        into_pool = (steps.start - stream.first_step) % size
+        self._firsts = range(steps.start - into_pool, steps.stop, size)
 
     def __len__(self) -> int:
         return len(self._firsts)

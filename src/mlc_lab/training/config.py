@@ -81,6 +81,7 @@ class TrainConfig(Settings):
     objective: str = Field(default=SUPERVISED, exclude_if=lambda name: name in (SUPERVISED, "grpo"))
     objective_options: dict[str, JsonValue] = unrecorded_default({})
     free_steps: int = unrecorded_default(0, ge=0, le=1000)
+    lookups: bool | None = unrecorded_default(None)
 
     @model_validator(mode="before")
     @classmethod

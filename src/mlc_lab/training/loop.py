@@ -1,9 +1,10 @@
 """The one training loop."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -11,6 +12,7 @@ from tqdm import tqdm
 from mlc_lab.base import atomic
 from mlc_lab.training.batches import prepared_batches
 from mlc_lab.training.hardware import join_cluster, usual_workers
+from mlc_lab.training.objectives import Turn
 from mlc_lab.training.plan import Plan
 from mlc_lab.training.run import Run
 from mlc_lab.training.run_files import RunFiles
@@ -65,6 +67,16 @@ def train(
     )
 
 
+def _batches(run: Run, steps: range, workers: int) -> Generator[Any, None, None]:
+    """A look-up's level depends on the losses so far, so no worker can prepare it ahead."""
+    while run.is_looking_up and run.step < steps.stop:
+        given = run.stream.places, run.corpus.vocabulary, run.plan.seed
+        yield run.objective.prepare(run.lookups.batch(run.step, *given), Turn(run.step))
+    run.stream.first_step = run.lookups.last_step
+    rest = range(run.step, steps.stop)
+    yield from prepared_batches(run.stream, run.objective, run.cluster, rest, workers)
+
+
 def _run_steps(
     run: Run,
     steps: range,
@@ -79,12 +91,13 @@ def _run_steps(
     start, cpu_start = last_save - history.seconds, time.process_time() - history.cpu_seconds
     # A GPU works ahead until its losses are read. GRPO must not sample from diverged weights.
     reads_each_loss = cluster.device.type == "cpu" or bool(config.grpo)
-    batches = prepared_batches(run.stream, run.objective, cluster, steps, workers)
+    batches = _batches(run, steps, workers)
     bar = tqdm(
         desc="Training", total=config.total_steps, unit=" steps", initial=run.step, disable=hidden
     )
     with bar, closing(batches):
         for prepared in batches:
+            is_lookup = run.is_looking_up
             run.trainer.step(prepared)
             bar.update()
             # Processes must agree, or some would wait for ever for a step that others skip.
@@ -92,9 +105,11 @@ def _run_steps(
             is_last = bool(signalled or late) or run.step == steps.stop
             ends_epoch = run.step % config.steps_per_epoch == 0
             is_logged = ends_epoch or is_last or run.step % _STEPS_PER_RECORD == 0
-            if not (is_logged or reads_each_loss):
+            if not (is_logged or reads_each_loss or is_lookup):
                 continue
             losses, measures = run.trainer.read_steps()
+            if is_lookup:
+                run.lookups.take(losses[-1], run.step)
             history.seconds = time.monotonic() - start
             history.cpu_seconds = time.process_time() - cpu_start
             bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from mlc_lab.base import paths
-from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.provenance import file_hash
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings, merged, read_settings, validate
@@ -124,7 +124,8 @@ def make_plan(
     entry = registry.look_up(model_name)
     if parent:
         _check_same_architecture(parent, model_name)
-    own = _by_config(changes or {}, entry.architecture.Config)
+    with naming("--set"):
+        own = by_config(changes or {}, entry.architecture.Config)
     model = merged(_model_values(entry, model_config_file, parent), own["model"])
     train = read_settings(TrainConfig, train_config_file or entry.train_config_file, own["train"])
     if objective:
@@ -143,7 +144,7 @@ def make_plan(
     return Plan(model_name, entry.architecture, config, train, dataset, seed, parent, family=family)
 
 
-def _by_config(changes: Mapping[str, Any], model: type[ModelConfig]) -> dict[str, dict[str, Any]]:
+def by_config(changes: Mapping[str, Any], model: type[ModelConfig]) -> dict[str, dict[str, Any]]:
     """A key such as `grpo.clip` needs `model.`, `train.` or `dataset.` only if two have it."""
     kinds: dict[str, type[Settings]] = {
         "model": model,
@@ -157,10 +158,10 @@ def _by_config(changes: Mapping[str, Any], model: type[ModelConfig]) -> dict[str
         owners = [name for name in among if parts[0] in kinds[name].model_fields]
         if not owners:
             known = (field for name in among for field in kinds[name].model_fields)
-            raise UserError(f"--set: no config has the key {key!r}. {suggest(parts[0], known)}")
+            raise UserError(f"No config has the key {key!r}. {suggest(parts[0], known)}")
         if owners[1:]:
             choices = " or ".join(f"{name}.{key}" for name in owners)
-            raise UserError(f"--set: two configs have the key {key!r}. Write {choices}.")
+            raise UserError(f"Two configs have the key {key!r}. Write {choices}.")
         nested = reduce(lambda inner, part: {part: inner}, reversed(parts), value)
         found[owners[0]] = merged(found[owners[0]], nested)
     return found

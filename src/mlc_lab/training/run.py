@@ -23,6 +23,7 @@ from mlc_lab.tasks.colours.tally import describe_tally
 from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.corpus import load_corpus
 from mlc_lab.training.hardware import Cluster
+from mlc_lab.training.lookups import Lookups, starts_with_lookups
 from mlc_lab.training.plan import Plan
 from mlc_lab.training.run_files import RunFiles
 from mlc_lab.training.stream import EpisodeStream
@@ -113,8 +114,11 @@ class Run:
         self.objective = plan.objective(network, self.corpus)
         self.trainer = Trainer(network, self.objective, plan.train, cluster, plan.seed)
         self.history = History(**state["history"]) if state else History()
+        self.lookups = Lookups(**state.get("lookups", {})) if state else Lookups()
         if state:
             self.trainer.load_state_dict(state["trainer"])
+        elif starts_with_lookups(plan, self.corpus, self._is_planted):
+            self.lookups = Lookups.within(plan.train.total_steps)
         if cluster.mean(self.step) != [self.step]:
             raise UserError(
                 f"The processes do not all see the same {files.state}. "
@@ -124,6 +128,10 @@ class Run:
     @property
     def step(self) -> int:
         return self.trainer.steps_done
+
+    @property
+    def is_looking_up(self) -> bool:
+        return self.step < self.lookups.last_step
 
     @property
     def _data(self) -> dict[str, str]:
@@ -141,7 +149,9 @@ class Run:
         return {"step": self.step, "episodes": episodes, "seconds": round(self.history.seconds, 1)}
 
     def warn_if_loss_rose(self) -> None:
-        if rise := rise_of_loss(self.history.records, self.plan.train):
+        before = self.lookups.last_step * self.plan.train.batch_size
+        since = [{**r, "episodes": r["episodes"] - before} for r in self.history.records]
+        if rise := rise_of_loss(since, self.plan.train):
             _log.warning(
                 "The loss rose from its lowest, %.3f, to %.3f at the end; see %s. Unless the "
                 "episodes got harder, lower weight_decay or the learning rates.",
@@ -155,6 +165,8 @@ class Run:
             loss = fmean(history.unlogged_losses)
             steps = history.unlogged_measures
             means = {key: fmean(step[key] for step in steps) for key in self.objective.measures()}
+            if self.step <= self.lookups.last_step:
+                means["lookup_levels"] = self.lookups.level
             history.records.append({**means, **self._now(), "loss": loss, "rate_factor": rate})
             history.unlogged_losses, history.unlogged_measures = [], []
 
@@ -185,6 +197,7 @@ class Run:
                 "data": self._data,
                 "trainer": self.trainer.state_dict(),
                 "history": vars(self.history),
+                "lookups": vars(self.lookups),
             }
         )
         write_checkpoint(self.files.checkpoint, self._checkpoint(self._chosen(latest)))
@@ -205,16 +218,18 @@ class Run:
     def _checkpoint(self, snapshot: dict[str, Any]) -> Checkpoint:
         plan, identity = self.plan, self.plan.identity()
         weights: dict[str, Tensor] = snapshot["weights"]
+        looked_up = min(snapshot["step"], self.lookups.last_step) * plan.train.batch_size
         training = {
             **{key: value for key, value in snapshot.items() if key != "weights"},
             "finished": self.step == plan.train.total_steps,
             "seed": plan.seed,
             "train_config": identity["train_config"],
             "dataset_config": plan.dataset.record(),
-            "distribution": self.corpus.distribution(plan.seed, snapshot["episodes"]),
+            "distribution": self.corpus.distribution(plan.seed, snapshot["episodes"] - looked_up),
             "came_out": dict(self.corpus.came_out),
             "data_sha256": self.corpus.sha256,
             "planted_heads": self._is_planted,
+            **({"lookup_episodes": looked_up} if looked_up else {}),
             "learned_from_parse": plan.architecture.learns_from_parse,
             "code_was_edited": self._was_edited,
             "hardware": {**self.cluster.describe(), "precision": str(self.trainer.dtype)},

@@ -33,13 +33,15 @@ class EpisodeStream:
         processes: int = 1,
     ) -> None:
         self._corpus, self._config, self._condition, self._seed = corpus, config, condition, seed
-        self._places = range(rank, config.batch_size, processes)
+        self.first_step = 0
+        """The step that its episodes start at. Look-ups may come before."""
+        self.places = range(rank, config.batch_size, processes)
         self.steps_per_pool = _BATCHES_SORTED_TOGETHER if config.sort_by_length else 1
         # The latest, since steps are asked for in order.
         self._pools: dict[int, list[list[Episode]]] = {}
 
     def batch(self, step: int) -> list[Episode]:
-        pool, index = divmod(step, self.steps_per_pool)
+        pool, index = divmod(step - self.first_step, self.steps_per_pool)
         if pool not in self._pools:
             self._pools = {pool: self._pool(pool)}
         return self._pools[pool][index]
@@ -52,19 +54,19 @@ class EpisodeStream:
         episodes = [
             self._episode(first + batch * size + place, progress)
             for batch in range(batches)
-            for place in self._places
+            for place in self.places
         ]
         if self._config.sort_by_length:
             episodes.sort(key=lambda e: sum(len(i) + len(o) for i, o in e.support + e.queries))
         order = stream(self._seed, "pool", number).sample(range(batches), batches)
-        share = len(self._places)
+        share = len(self.places)
         return [episodes[i * share : (i + 1) * share] for i in order]
 
     def _episode(self, position: int, progress: float) -> Episode:
         rng = stream(self._seed, "episode", position)
         source = self._corpus.mixture.part_at(self._seed, position).source
         stage = Stage(progress, max(source.longest)) if source.longest else FULL_SIZE
-        is_drill = rng.random() < self._config.drill_share_at(position)
+        is_drill = rng.random() < self._config.drill_share_at(self._in_whole_run(position))
         if not (episode := self._drill(source, position, rng) if is_drill else None):
             episode = self._spelt(source.at(self._seed, position))
             # A smaller support might lack the pairs that make a designed episode's queries fair.
@@ -79,6 +81,11 @@ class EpisodeStream:
         queries = self._queries(episode, stage, rng)
         # The order matters: it decides which query a shared support sees.
         return replace(episode, queries=tuple(rng.sample(queries, len(queries))))
+
+    def _in_whole_run(self, position: int) -> int:
+        """Look-ups shorten the rest of a run, and the drills must still fade before its end."""
+        total = self._config.total_steps
+        return position * total // (total - self.first_step)
 
     def _drill(self, source: Source, position: int, rng: Random) -> Episode | None:
         # No drill takes a designed episode's place, so those keep their share of a mixture.

@@ -26,6 +26,7 @@ _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 
 class DivergedError(UserError):
     def __init__(self, step: int) -> None:
+        self.step = step
         super().__init__(
             f"Training diverged at step {step}: the loss or the weights are not finite. Any "
             "checkpoint saved before is kept. Lower the learning rates in the training config "

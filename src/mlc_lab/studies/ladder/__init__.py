@@ -1,1 +1,1 @@
-"""How much must be built in, or shown, before a network composes: a study and its networks."""
+"""How much must be built in, or shown, before a network composes: the networks of that study."""

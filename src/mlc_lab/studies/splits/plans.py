@@ -1,6 +1,5 @@
 """How each method trains on one fixed split."""
 
-import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
@@ -12,6 +11,7 @@ from filelock import FileLock
 from mlc_lab.core.examples import Example
 from mlc_lab.core.sources import Source, Stored
 from mlc_lab.models import registry
+from mlc_lab.studies.folder import digest
 from mlc_lab.studies.splits.neighbours import Neighbours, Similarity, similarity
 from mlc_lab.studies.splits.recipes import Recipe
 from mlc_lab.studies.splits.recombination import recombine
@@ -157,7 +157,3 @@ class Planner:
         )
         kind, dataset = registry.look_up(name).architecture, DatasetConfig(data_dir=split.name)
         return Plan(name, kind, recipe.model(train), train, dataset, seed, corpus=corpus)
-
-
-def digest(settings: object) -> str:
-    return hashlib.sha256(repr(settings).encode()).hexdigest()[:12]

@@ -15,11 +15,11 @@ from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.models.architecture import Architecture
 from mlc_lab.models.devices import choose_device
 from mlc_lab.report.images import image_files
-from mlc_lab.studies.folder import finish_runs
+from mlc_lab.studies.folder import digest, finish_runs
 from mlc_lab.studies.splits import measuring
 from mlc_lab.studies.splits.choosing import choose_splits
 from mlc_lab.studies.splits.figures import splits_figure
-from mlc_lab.studies.splits.plans import Planner, digest
+from mlc_lab.studies.splits.plans import Planner
 from mlc_lab.studies.splits.recipes import Recipe, SplitsConfig, candidates_for, recipe_for
 from mlc_lab.studies.splits.sources import as_episodes
 from mlc_lab.studies.study import RUNS, Job, Mean, Outcome, Request, Study

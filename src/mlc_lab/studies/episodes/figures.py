@@ -1,14 +1,15 @@
-"""Each seed's accuracy: by arm, and along lines of arms."""
+"""The arms' accuracies: in a table, and for each seed by arm and along lines of arms."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import ceil
 from statistics import fmean
 
 from matplotlib.figure import Figure
 
 from mlc_lab.report.plots.palette import COLOURS, model_styles
-from mlc_lab.studies.study import Job, Outcome
+from mlc_lab.report.tables import Table
+from mlc_lab.studies.study import Job, Mean, Outcome
 
 _MOST_COLUMNS = 4
 
@@ -22,7 +23,26 @@ def _by_test(outcomes: Mapping[Job, Outcome]) -> dict[str, dict[tuple[str, str],
     return found
 
 
-def arms_figure(outcomes: Mapping[Job, Outcome]) -> Figure:
+def arms_table(means: Sequence[Mean]) -> Table:
+    tests = list(dict.fromkeys(mean.split for mean in means))
+    rows: dict[str, dict[str, Mean]] = defaultdict(dict)
+    for mean in means:
+        rows[mean.arm + mean.metric.removeprefix("accuracy")][mean.split] = mean
+
+    def cell(mean: Mean | None) -> str:
+        spread = f" ({100 * mean.sd:.1f})" if mean and mean.sd is not None else ""
+        return f"{100 * mean.mean:.1f}{spread}" if mean else ""
+
+    def line(name: str, own: Mapping[str, Mean]) -> list[str]:
+        first = next(iter(own.values()))
+        costs = str(first.seeds), f"{first.cpu_seconds / 60:.1f}"
+        return [name, *(cell(own.get(test)) for test in tests), *costs]
+
+    header = ["Arm", *tests, "Seeds", "CPU minutes"]
+    return Table("arms", "", header, [line(*row) for row in rows.items()])
+
+
+def arms_figure(outcomes: Mapping[Job, Outcome], queries: str) -> Figure:
     tests = _by_test(outcomes)
     rows = list(dict.fromkeys(row for arms in tests.values() for row in arms))
     figure = Figure(figsize=(3 + 1.7 * len(tests), 1.4 + 0.3 * len(rows)), layout="constrained")
@@ -35,12 +55,15 @@ def arms_figure(outcomes: Mapping[Job, Outcome]) -> Figure:
         axes.set(xlim=(0, 100), xticks=(0, 50, 100))
     panels[0].set_yticks(range(len(rows)), map("".join, rows), parse_math=False)
     panels[0].invert_yaxis()
-    figure.supxlabel("Determined queries right, %. A bar is the mean, and a dot a seed.", size=10)
+    figure.supxlabel(f"{queries} right, %. A bar is the mean, and a dot a seed.", size=10)
     return figure
 
 
 def series_figure(
-    outcomes: Mapping[Job, Outcome], points: Mapping[str, tuple[str, str]], x_label: str
+    outcomes: Mapping[Job, Outcome],
+    points: Mapping[str, tuple[str, str]],
+    x_label: str,
+    queries: str,
 ) -> Figure:
     tests, places = _by_test(outcomes), list(dict.fromkeys(place for _, place in points.values()))
     columns = max(1, min(len(tests), _MOST_COLUMNS))
@@ -65,5 +88,5 @@ def series_figure(
             for text in figure.legend(loc="outside upper center", ncols=len(lines)).get_texts():
                 text.set_parse_math(False)
     figure.supxlabel(x_label, size=10, parse_math=False)
-    figure.supylabel("Determined queries right, %", size=10)
+    figure.supylabel(f"{queries} right, %", size=10)
     return figure

@@ -1,0 +1,1 @@
+"""The study kind `episodes`: networks that train from random weights, compared on equal terms."""

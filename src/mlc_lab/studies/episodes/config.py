@@ -1,0 +1,135 @@
+"""The config of such a study, and the training plans of its arms."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import product
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from mlc_lab.base.errors import UserError, naming
+from mlc_lab.base.settings import Settings, merged, read_settings, unrecorded_default, validate
+from mlc_lab.evaluation.defaults import SUITE_EPISODES
+from mlc_lab.models import registry
+from mlc_lab.models.architecture import ModelConfig
+from mlc_lab.studies.grid import Grid
+from mlc_lab.studies.sampled_tests import TestedOnEpisodes
+from mlc_lab.tasks.family import Family
+from mlc_lab.training.config import DatasetConfig, TrainConfig
+from mlc_lab.training.plan import Plan, by_config, make_plan
+
+_LENGTH_KEYS = {"epochs", "episodes_per_epoch"}
+
+
+class Arm(Settings):
+    model_name: str
+    model_config_file: str | None = unrecorded_default(None)
+    model: dict[str, Any] = Field(default={})
+    """Changes to `model_config_file`, which defaults to the architecture's own."""
+    recipe: str | None = None
+    train: dict[str, Any] = Field(default={})
+    """Changes to `recipe`, which defaults to the architecture's own."""
+    mixture: list[Any] = Field(default=[{"weight": 1, "default": True}])
+    grid: Grid = unrecorded_default({})
+    also_scored: dict[str, dict[str, Any]] = Field(default={})
+    """By name, further changes to the model config under which the same weights answer."""
+    point: tuple[str, str] | None = None
+    """Its line and its place on the x axis, in a figure of several lines."""
+
+
+class Match(Settings):
+    """What each run may spend on training."""
+
+    episodes: int | None = Field(default=None, ge=1)
+    cpu_minutes: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+
+    @model_validator(mode="after")
+    def _has_one_measure(self) -> Self:
+        if (self.episodes is None) == (self.cpu_minutes is None):
+            raise ValueError("Give either episodes or cpu_minutes")
+        return self
+
+
+class EpisodesConfig(TestedOnEpisodes):
+    arms: dict[str, Arm] = Field(min_length=1)
+    tests: list[dict[str, Any]] = Field(default=[])
+    """In place of the standard suite."""
+    suite: Literal["full", "quick"] = unrecorded_default("full")
+    episodes: int = Field(default=SUITE_EPISODES, ge=1)
+    for_all: dict[str, Any] = Field(default={})
+    """Changes to every arm's recipe, which win over its own."""
+    match: Match | None = unrecorded_default(None)
+    grid: Grid = unrecorded_default({})
+    choose: bool = unrecorded_default(True)
+    """Whether the dev set chooses one setting of the grid, or each is an arm of its own."""
+    tuning_seeds: list[NonNegativeInt] = unrecorded_default([100], min_length=1)
+    dev: list[dict[str, Any]] = unrecorded_default([{"default": True}], min_length=1)
+    dev_episodes: int = unrecorded_default(100, ge=1)
+    hold_out: list[str] = Field(default=[])
+    """Given to each `prior` in the arms' mixtures that has none of its own."""
+    x_label: str = ""
+
+    def settings_of(self, arm: str) -> dict[str, dict[str, Any]]:
+        """Every combination of the values in its grid, by a label. No grid is one setting."""
+        grid = self.grid | self.arms[arm].grid
+        found = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
+        return {" ".join(f"{key}={value}" for key, value in own.items()): own for own in found}
+
+    def resolved(self) -> Self:
+        if self.tests and "suite" in self.model_fields_set:
+            raise UserError("tests take the place of the suite. Drop either tests or suite.")
+        if not self.tests and any(arm.also_scored for arm in self.arms.values()):
+            raise UserError("also_scored needs tests, in place of the standard suite.")
+        if not self.choose:
+            return self._with_an_arm_for_each_setting()
+        is_tuned = any(len(self.settings_of(arm)) > 1 for arm in self.arms)
+        if is_tuned and (shared := {*self.seeds} & {*self.tuning_seeds}):
+            raise UserError(
+                f"Seed {min(shared)} would both choose the settings and be reported, which "
+                "flatters the choice. Change the seeds or tuning_seeds."
+            )
+        return self
+
+    def _with_an_arm_for_each_setting(self) -> Self:
+        arms: dict[str, Arm] = {}
+        for name, arm in self.arms.items():
+            for label, setting in self.settings_of(name).items():
+                parts = (name, *label.replace("=", "-").split())
+                own = "+".join(re.sub(r"[^\w.+-]", "", part) for part in parts) if label else name
+                if own in arms:
+                    raise UserError(f"Two arms would have the name {own!r}. Rename one.")
+                arms[own] = arm.model_copy(update={"grid": {k: [v] for k, v in setting.items()}})
+        return self.model_copy(update={"arms": arms, "grid": {}})
+
+    def plan(self, arm: Arm, setting: Mapping[str, Any], family: Family) -> Plan:
+        """At the recipe's own length."""
+        entry = registry.look_up(arm.model_name)
+        with naming("grid"):
+            own = by_config(setting, entry.architecture.Config)
+            if self.match and (lengths := sorted(_LENGTH_KEYS & own["train"].keys())):
+                raise UserError(f"match sets the length of a run. Drop it, or {lengths[0]}.")
+        recipe = read_settings(TrainConfig, arm.recipe or entry.train_config_file).model_dump()
+        values = merged(recipe | arm.train | self.for_all, own["train"])
+        plan = make_plan(
+            model_name=arm.model_name,
+            model_config_file=arm.model_config_file,
+            train_config_file=validate(TrainConfig, values, "train"),
+            task=family,
+        )
+        mixture = {"mixture": [*map(self._holding_out, arm.mixture)]}
+        return replace(
+            plan,
+            model=changed(plan.model, merged(arm.model, own["model"])),
+            dataset=validate(DatasetConfig, merged(mixture, own["dataset"]), "grid"),
+        )
+
+    def _holding_out(self, item: Any) -> Any:
+        match item:
+            case {"prior": dict(prior)} if self.hold_out:
+                return {**item, "prior": {"hold_out": self.hold_out, **prior}}
+        return item
+
+
+def changed(config: ModelConfig, changes: Mapping[str, Any]) -> ModelConfig:
+    return validate(type(config), {**config.model_dump(), **changes}, "model")

@@ -1,0 +1,318 @@
+"""Each arm is a network. All are trained from random weights and tested on the same episodes."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from functools import cached_property, partial
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from mlc_lab import experiments
+from mlc_lab.base.errors import UserError, naming
+from mlc_lab.core.conditions import Condition
+from mlc_lab.core.episodes import Episode
+from mlc_lab.evaluation.defaults import THRESHOLD
+from mlc_lab.evaluation.episode_scores import model_of
+from mlc_lab.evaluation.results import STUDY_RESULT
+from mlc_lab.evaluation.tables import as_csv
+from mlc_lab.models.architecture import ModelConfig
+from mlc_lab.models.devices import choose_device
+from mlc_lab.report.contents import gather
+from mlc_lab.report.images import image_files
+from mlc_lab.report.latex import latex_table
+from mlc_lab.report.sections import results_of_run
+from mlc_lab.report.writing import write_report
+from mlc_lab.studies.episodes.config import EpisodesConfig, changed
+from mlc_lab.studies.episodes.costs import episodes_within, of_length, rough_cost
+from mlc_lab.studies.episodes.figures import arms_figure, arms_table, series_figure
+from mlc_lab.studies.folder import digest, finish_runs, is_finished
+from mlc_lab.studies.sampled_tests import sample_tests
+from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Request, Study
+from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, write_result
+from mlc_lab.tasks.choosing import load_task
+from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
+from mlc_lab.tasks.files.datasets import content_hash
+from mlc_lab.training.config import TrainConfig
+from mlc_lab.training.corpus import Corpus, load_corpus
+from mlc_lab.training.plan import Plan
+from mlc_lab.training.trainer import DivergedError
+
+_ACCURACY = "accuracy"
+_DIVERGED = Measurement("training", "diverged", 1)
+# They name streams of episodes, so the shipped results depend on them.
+_TESTS, _DEV = "networks", "dev"
+_log = logging.getLogger(__name__)
+
+
+class _Candidate(NamedTuple):
+    """One setting of one arm."""
+
+    plan: Plan
+    corpus: Corpus
+
+    def identity(self) -> dict[str, Any]:
+        own = {key: value for key, value in self.plan.identity().items() if key != "seed"}
+        return {**own, **self.plan.user_code(), "data_sha256": self.corpus.sha256}
+
+
+class EpisodesStudy(Study):
+    Config = EpisodesConfig
+    config: EpisodesConfig
+    flags = ("task",)
+
+    def __init__(self, config: EpisodesConfig, request: Request) -> None:
+        super().__init__(config, request)
+        self._device = choose_device(request.device)
+        self._family = load_task(request.task or config.task)
+        self._candidates = {arm: self._candidates_of(arm) for arm in config.arms}
+        self._tuned = [arm for arm, own in self._candidates.items() if len(own) > 1]
+        sample = partial(sample_tests, vocabulary=DEFAULT_VOCABULARY, family=self._family)
+        self._tests = sample(config, stream=_TESTS) if config.tests else {}
+        dev = config.model_copy(update={"tests": config.dev, "episodes": config.dev_episodes})
+        self._dev = sample(dev, stream=_DEV) if self._tuned else {}
+        if self._tuned and self._is_judged and True not in self._verdicts(self._dev.values()):
+            raise UserError("The dev set has no determined query. Raise dev_episodes.")
+
+    def identity(self, job: Job) -> Mapping[str, Any]:
+        config, own = self.config, self._candidates[job.arm]
+        trained: dict[str, Any]
+        if job.arm in self._tuned:
+            trained = {"settings": {label: c.identity() for label, c in own.items()}}
+            trained |= {"tuning_seeds": config.tuning_seeds, "dev": _hashes(self._dev)}
+        else:
+            trained = next(iter(own.values())).identity()
+        suite = {"suite": config.suite, "episodes": config.episodes}
+        return {
+            **trained,
+            **config.model_dump(include={"match"}),
+            "also_scored": config.arms[job.arm].also_scored,
+            "tests": _hashes(self._tests) or suite | {"training_data": config.training_data},
+        }
+
+    def forecast(self, pending: Sequence[Job]) -> str:
+        total, tuning = 0.0, 0
+        for arm, runs in Counter(job.arm for job in pending).items():
+            candidates = self._candidates[arm].values()
+            seconds = list(map(self._seconds, candidates))
+            total += runs * fmean(seconds)
+            for candidate, each in zip(candidates, seconds, strict=True):
+                jobs = self._tuning_jobs(arm, candidate) if arm in self._tuned else []
+                left = sum(not is_finished(self.folder_of(job)) for job in jobs)
+                total, tuning = total + left * each, tuning + left
+        more = f"Before them, {tuning} more choose the settings. " * bool(tuning)
+        scoring = "its tests" if self._tests else f"the {self.config.suite} suite"
+        return (
+            f"{more}One at a time, their training takes roughly {timedelta(seconds=round(total))} "
+            f"(hours:minutes:seconds). Each then takes {scoring}."
+        )
+
+    def run(self, job: Job) -> Outcome:
+        own = self._candidates[job.arm]
+        plan, folder = self._plan(job, own[self._chosen(job.arm)]), self.folder_of(job)
+        outcome = self._train(job, plan)
+        if outcome.measurements:
+            return outcome
+        if not self._tests:
+            return outcome._replace(measurements=self._profile(job))
+        also = self.config.arms[job.arm].also_scored
+        also = {f"{job.arm} with {name}": changes for name, changes in also.items()}
+        found = self._accuracies(folder, plan, job.arm, self._tests, also)
+        return outcome._replace(measurements=found)
+
+    def files(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Mapping[str, bytes]:
+        tuning = [
+            {"arm": arm, "settings": label, "dev_accuracy": round(score, 4)}
+            | {"chosen": int(label == self._chosen(arm))}
+            for arm in self._tuned
+            for label, score in self._dev_scores(arm).items()
+        ]
+        files = {"tuning.csv": as_csv(tuning)} if tuning else {}
+        if not (scored := {j: o for j, o in outcomes.items() if _DIVERGED not in o.measurements}):
+            return files
+        queries = "Determined queries" if self._is_judged else "Queries"
+        files |= image_files(arms_figure(scored, queries), "arms")
+        if points := {name: arm.point for name, arm in self.config.arms.items() if arm.point}:
+            series = series_figure(scored, points, self.config.x_label, queries)
+            files |= image_files(series, "series")
+        table = arms_table([mean for mean in means if mean.metric != _DIVERGED.metric])
+        note = f"{queries} right, %: the mean and the standard deviation over the seeds."
+        files["arms.tex"] = latex_table(table, "\n".join([note, *_divergences(outcomes)])).encode()
+        return files | self._report(list(scored))
+
+    def notes(self) -> list[str]:
+        if not self._is_judged:
+            return [
+                "Accuracy is on all queries: the task does not say which are determined.",
+                *super().notes(),
+            ]
+        empty = [t.label for t, own in self._tests.items() if True not in self._verdicts([own])]
+        return [
+            "Accuracy is on the queries that their supports determine.",
+            *(f"The test {label!r} has none, and is left out." for label in empty),
+            *super().notes(),
+        ]
+
+    def notes_on(self, outcomes: Mapping[Job, Outcome]) -> list[str]:
+        chosen = [f"The dev set chose {self._chosen(arm)} for {arm}." for arm in self._tuned]
+        return chosen + _divergences(outcomes)
+
+    def _candidates_of(self, name: str) -> dict[str, _Candidate]:
+        arm, found = self.config.arms[name], {}
+        for label, setting in self.config.settings_of(name).items():
+            with naming(f"The arm {name!r}" + f" with {label}" * bool(label)):
+                plan = self.config.plan(arm, setting, self._family)
+                others = (changed(plan.model, changes) for changes in arm.also_scored.values())
+                found[label] = _Candidate(plan, _try_out(plan, [plan.model, *others]))
+        return found
+
+    def _seconds(self, candidate: _Candidate) -> float:
+        plan, match = candidate.plan, self.config.match
+        cost = rough_cost(*candidate, self._device)
+        if match and match.cpu_minutes:
+            return 60 * match.cpu_minutes * cost.seconds / cost.cpu_seconds
+        episodes = (match and match.episodes) or plan.train.total_steps * plan.train.batch_size
+        return episodes * cost.seconds
+
+    def _plan(self, job: Job, candidate: _Candidate) -> Plan:
+        plan, match = replace(candidate.plan, seed=job.seed), self.config.match
+        if not match:
+            return plan
+        return of_length(plan, match.episodes or self._episodes_in_time(job.arm, candidate))
+
+    def _episodes_in_time(self, arm: str, candidate: _Candidate) -> int:
+        """Timed once and kept, so that all seeds train alike, and a stopped run can go on."""
+        assert self.config.match
+        seconds = 60 * (self.config.match.cpu_minutes or 0)
+
+        def time_it() -> Outcome:
+            episodes = episodes_within(seconds, *candidate, self._device)
+            return Outcome([Measurement("training", "episodes", episodes)], 0, 0.0, 0.0)
+
+        name = f"{arm.partition('/')[0]}/timing_{digest((candidate.identity(), seconds))}"
+        (timed,) = finish_runs({self.folder_of(Job("", name, 0)): time_it}).values()
+        return int(timed.measurements[0].value)
+
+    def _train(self, job: Job, plan: Plan) -> Outcome:
+        """It has a measurement only if it diverged."""
+        try:
+            trained = train_to_the_end(plan, self.folder_of(job), self._device)
+        except DivergedError as error:
+            _log.warning("%s diverged at step %d.", job, error.step)
+            return Outcome([_DIVERGED], error.step, 0.0, 0.0)
+        return Outcome([], trained.steps, trained.seconds, trained.cpu_seconds)
+
+    def _chosen(self, arm: str) -> str:
+        if arm not in self._tuned:
+            return next(iter(self._candidates[arm]))
+        scores = self._dev_scores(arm)
+        return max(scores, key=scores.__getitem__)
+
+    def _tuning_jobs(self, arm: str, candidate: _Candidate) -> list[Job]:
+        # Named by what it depends on, so that a wider grid finds the runs of a narrower.
+        name = digest((candidate.identity(), self.config.match, _hashes(self._dev)))
+        return [Job("", f"{arm}/tuning_{name}", seed) for seed in self.config.tuning_seeds]
+
+    def _dev_scores(self, arm: str) -> dict[str, float]:
+        """Each setting's mean over the tuning seeds. These runs never see the tests."""
+        candidates = self._candidates[arm]
+        jobs = {label: self._tuning_jobs(arm, own) for label, own in candidates.items()}
+        outcomes = finish_runs(
+            {
+                self.folder_of(job): partial(self._try, job, candidates[label], label)
+                for label, own in jobs.items()
+                for job in own
+            }
+        )
+        return {
+            label: fmean(outcomes[self.folder_of(job)].measurements[0].value for job in own)
+            for label, own in jobs.items()
+        }
+
+    def _try(self, job: Job, candidate: _Candidate, label: str) -> Outcome:
+        _log.info("Tuning %s with %s, seed %d", job.arm.partition("/")[0], label, job.seed)
+        plan = self._plan(job, candidate)
+        outcome, score = self._train(job, plan), 0.0
+        if not outcome.measurements:
+            found = self._accuracies(self.folder_of(job), plan, "tuning", self._dev, {})
+            score = fmean(measurement.value for measurement in found)
+        return outcome._replace(measurements=[Measurement(_DEV, _ACCURACY, score)])
+
+    def _accuracies(
+        self,
+        folder: Path,
+        plan: Plan,
+        label: str,
+        tests: Mapping[Condition, Sequence[Episode]],
+        also: Mapping[str, Mapping[str, Any]],
+    ) -> list[Measurement]:
+        result = write_result(folder, plan, label, tests, self._device, also_scored=also)
+        return [
+            Measurement(row.condition, _ACCURACY + model_of(row.model).removeprefix(label), score)
+            for row in result.summaries
+            if (score := row.determined_accuracy if self._is_judged else row.accuracy) is not None
+        ]
+
+    def _profile(self, job: Job) -> list[Measurement]:
+        config, folder = self.config, self.folder_of(job)
+        results = experiments.suite(
+            {f"{job.arm}@{job.seed}": str(folder / CHECKPOINT)},
+            folder / STUDY_RESULT,
+            episodes=config.episodes,
+            drawing=config.drawing(self._family),
+            quick=config.suite == "quick",
+            device=str(self._device),
+            architecture=name if ":" in (name := config.arms[job.arm].model_name) else None,
+            task=self._family,
+            overwrite=True,
+        )
+        (profile,) = gather(results, THRESHOLD, failures=0).profiles
+        (learner,) = profile.learners
+        standings = profile.standings[learner]
+        return [Measurement(s.ability, _ACCURACY, s.score.value) for s in standings if s.score]
+
+    def _report(self, jobs: Sequence[Job]) -> dict[str, bytes]:
+        """Among the study's own files, so that it goes when one of its runs does."""
+        if not (results := [r for job in jobs for r in results_of_run(self.folder_of(job))]):
+            return {}
+        with TemporaryDirectory() as name:
+            write_report(results, name)
+            files = (path for path in Path(name).rglob("[!.]*") if path.is_file())
+            return {f"report/{f.relative_to(name).as_posix()}": f.read_bytes() for f in files}
+
+    def _verdicts(self, groups: Iterable[Sequence[Episode]]) -> set[bool | None]:
+        return {v for group in groups for e in group for v in self._family.determined(e)}
+
+    @cached_property
+    def _is_judged(self) -> bool:
+        aside = (c.corpus.held_out for own in self._candidates.values() for c in own.values())
+        return self._verdicts(self._tests.values() or aside) != {None}
+
+
+def _hashes(tests: Mapping[Condition, Sequence[Episode]]) -> dict[str, str]:
+    return {test.label: content_hash(group) for test, group in tests.items()}
+
+
+def _divergences(outcomes: Mapping[Job, Outcome]) -> list[str]:
+    return [
+        f"{job.arm} diverged with seed {job.seed}, at step {outcome.steps}. Its means leave that "
+        "seed out, which flatters them."
+        for job, outcome in outcomes.items()
+        if _DIVERGED in outcome.measurements
+    ]
+
+
+def _try_out(plan: Plan, scored: Sequence[ModelConfig]) -> Corpus:
+    """Its data, if these can be drawn and its weights fit each model config."""
+    one_step = TrainConfig(epochs=1, episodes_per_epoch=1, batch_size=1, held_out_episodes=1)
+    corpus = load_corpus(plan.dataset, one_step, family=plan.family)
+    networks = (
+        replace(plan, model=model).initial_network(corpus.vocabulary)[0] for model in scored
+    )
+    shapes = [{key: value.shape for key, value in n.state_dict().items()} for n in networks]
+    if any(own != shapes[0] for own in shapes):
+        raise UserError("also_scored may change how a network answers, but not its size.")
+    return corpus

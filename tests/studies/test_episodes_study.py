@@ -1,0 +1,197 @@
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from conftest import TINY_MODELS
+from mlc_lab.scripts.eval.report import main as report
+from mlc_lab.scripts.study import main as study
+
+from mlc_lab.models.checkpoints import read_checkpoint
+from mlc_lab.studies.episodes import costs
+from mlc_lab.studies.kinds import read_study
+from mlc_lab.training.plan import make_plan
+
+ARMS = {
+    "plain": {"model_name": "mlc_transformer", "model": TINY_MODELS["mlc_transformer"]},
+    "memory": {"model_name": "mlc_lstm", "model": TINY_MODELS["mlc_lstm"]},
+}
+SMALL = {
+    **{"kind": "episodes", "arms": ARMS, "seeds": [0], "training_data": [], "episodes": 2},
+    "for_all": {"batch_size": 4, "held_out_episodes": 1, "plant_heads": False, "lookups": False},
+    **{"match": {"episodes": 8}, "tests": [{"default": True}], "dev_episodes": 3},
+}
+
+
+def written(**changes):
+    config = {key: value for key, value in (SMALL | changes).items() if value is not None}
+    Path("study.json").write_text(json.dumps(config))
+    return "study.json"
+
+
+def training(run):
+    return read_checkpoint(Path(run, "net.pt")).training
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"grid": {"lerning_rate": [1]}}, "No config has the key 'lerning_rate'. Did you mean"),
+        ({"grid": {"heads": [1, 2]}}, "The arm 'memory' with heads=1"),
+        ({"grid": {"learning_rate": [0.1, -1]}}, "learning_rate=-1"),
+        ({"grid": {"epochs": [1, 2]}}, "match sets the length"),
+        ({"grid": {"width": [8, 16]}, "seeds": [100]}, "flatters"),
+        ({"match": {"episodes": 8, "cpu_minutes": 1}}, "either episodes or cpu_minutes"),
+        ({"suite": "quick"}, "Drop either tests or suite"),
+        ({"arms": {"a": ARMS["plain"], "A": ARMS["plain"]}}, "its own name"),
+        (
+            {
+                "arms": {"a": ARMS["plain"] | {"grid": {"width": [8]}}, "a+width-8": ARMS["plain"]},
+                "choose": False,
+            },
+            "Two arms would have the name",
+        ),
+    ],
+)
+def test_a_mistake_is_refused_before_any_training(refusal, changes, message):
+    assert message in refusal(study, written(**changes), "--out-dir", "out")
+    assert not Path("out").exists()
+
+
+def test_an_arm_that_stands_twice_is_refused(refusal):
+    Path("study.json").write_text(json.dumps(SMALL).replace('"memory"', '"plain"'))
+    assert "'plain' twice" in refusal(study, "study.json", "--out-dir", "out")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--launcher-set", "mem_gb=1"], "needs --launcher"),
+        (["--launcher", "local", "--launcher-set", "memory=1"], "memory"),
+    ],
+)
+def test_a_wrong_launch_is_refused(refusal, flags, message):
+    assert message in refusal(study, written(), "--out-dir", "out", *flags)
+    assert not Path("out").exists()
+
+
+def test_without_choosing_each_setting_is_an_arm():
+    grid = {"width": [8, 16], "train.learning_rate": [0.1]}
+    config = read_study(written(grid=grid, choose=False, arms={"plain": ARMS["plain"]}))[1]
+    assert {arm: [*config.settings_of(arm).values()] for arm in config.arms} == {
+        f"plain+width-{width}+train.learning_rate-0.1": [
+            {"width": width, "train.learning_rate": 0.1}
+        ]
+        for width in (8, 16)
+    }
+
+
+def test_a_shortened_recipe_keeps_its_shape():
+    train = costs.of_length(make_plan(), 15_000).train
+    assert train.total_steps * train.batch_size == pytest.approx(15_000, rel=0.01)
+    assert (train.drill_episodes, train.curriculum_episodes) == ((800, 13_000), 5000)
+    assert (train.warmup_episodes, train.epochs) == (800, 6)
+
+
+@pytest.mark.slow
+def test_arms_matched_in_time_are_timed_once(monkeypatch):
+    timings = []
+
+    def timed(plan, *_):
+        timings.append(plan.model_name)
+        return costs.Cost(1, 1.5 if plan.model_name == "mlc_lstm" else 3)
+
+    monkeypatch.setattr(costs, "_timed", timed)
+    study([written(match={"cpu_minutes": 0.6}), "--out-dir", "out"])
+    timings.clear()
+    study(["study.json", "--out-dir", "out", "--seeds", "0", "1"])
+    assert len(timings) == 2  # The forecast's alone.
+    runs = pd.read_csv("out/runs.csv")
+    assert runs.groupby("arm")["steps"].agg(list).to_dict() == {"memory": [6, 6], "plain": [3, 3]}
+
+
+@pytest.mark.slow
+def test_a_run_that_diverges_is_reported_and_stops_no_other(capsys):
+    wild = ARMS["plain"] | {"train": {"learning_rate": 1e38, "warmup_episodes": 0}}
+    grid = {"grid": {"learning_rate": [1e38, 0.01]}}
+    arms = {"wild": wild, "tuned": ARMS["memory"] | grid}
+    study([written(arms=arms, match={"episodes": 400}), "--out-dir", "out"])
+    runs = pd.read_csv("out/runs.csv")
+    assert runs[["arm", "metric"]].values.tolist() == [["wild", "diverged"], ["tuned", "accuracy"]]
+    assert "wild diverged with seed 0" in Path("out/arms.tex").read_text()
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "wild diverged with seed 0" in printed
+    assert "The dev set chose learning_rate=0.01 for tuned" in printed
+    assert training("out/runs/tuned/seed_0")["train_config"]["learning_rate"] == 0.01
+
+
+def without_times(folder):
+    tables = (pd.read_csv(Path(folder, name)) for name in ("runs.csv", "summary.csv", "tuning.csv"))
+    weights = {
+        path.relative_to(folder): [w.sum().item() for w in read_checkpoint(path).weights.values()]
+        for path in Path(folder).glob("runs/**/net.pt")
+    }
+    return weights, [
+        t.drop(columns=["seconds", "cpu_seconds"], errors="ignore").to_csv() for t in tables
+    ]
+
+
+@pytest.mark.slow
+def test_jobs_a_launcher_and_a_kill_end_with_the_same_files():
+    config = written(grid={"learning_rate": [0.01, 0.001]}, seeds=[0, 1], match={"episodes": 40})
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+
+    def start(folder, *flags):
+        command = [sys.executable, "-m", "mlc_lab.scripts.study", config, "--out-dir", folder]
+        return subprocess.Popen([*command, *flags], env=environment)
+
+    with start("killed") as process:
+        while process.poll() is None and not any(Path("killed").glob("runs/*/seed_0/net.pt")):
+            time.sleep(0.02)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert start("killed").wait() == 0
+    assert start("jobs", "--jobs", "2").wait() == 0
+    assert start("launched", "--launcher", "local", "--jobs", "2").wait() == 0
+    assert len([*Path("launched/launcher").glob("*_result.pkl")]) == 2
+    expected = without_times("killed")
+    assert len(expected[0]) == 8
+    assert without_times("jobs") == without_times("launched") == expected
+    names = json.loads(Path("killed/study.json").read_text())["files"]
+    assert names == json.loads(Path("jobs/study.json").read_text())["files"]
+    assert {"arms.png", "arms.tex", "report/index.html"} <= {*names}
+
+
+@pytest.mark.slow
+def test_the_manual_s_study_gives_one_report_with_the_seeds_pooled(root, capsys):
+    def block(page, language):
+        return re.search(rf"```{language}\n(.*?)```", (root / "docs" / page).read_text(), re.S)[1]
+
+    Path("my_net.py").write_text(block("own-architecture.md", "python"))
+    text = block("comparing.md", "json")
+    assert len(text.splitlines()) < 25
+    Path("mine.json").write_text(text)
+    smaller = {"match": {"episodes": 4, "cpu_minutes": None}, "suite": "quick", "episodes": 1}
+    smaller |= {"for_all": {"batch_size": 2, "held_out_episodes": 1}, "training_data": []}
+    Path("small.json").write_text(
+        json.dumps({"extends": "mine.json", "dev_episodes": 2, **smaller})
+    )
+    study(["small.json", "--out-dir", "out", "--seeds", "0", "1"])
+    errors = capsys.readouterr().err
+    assert errors.index("4 of 4 runs are to do. Before them, 4 more") < errors.index("Tuning")
+    profile = pd.read_csv("out/report/tables/profile.csv").set_index(["model", "ability"])
+    means = pd.read_csv("out/summary.csv")
+    assert {*means["arm"]} == {"standard", "mine"}
+    assert {"Benchmark", "Length", "Consistency"} <= {*means["split"]}
+    for row in means.itertuples():
+        assert row.seeds == 2
+        assert row.mean == pytest.approx(profile.loc[(row.arm, row.split), "score"], abs=1e-4)
+    report(["out", "--out-dir", "again"])
+    table = "tables/profile.csv"
+    assert Path("again", table).read_text() == Path("out/report", table).read_text()
