@@ -100,6 +100,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         name = "mlc_lab_" + re.sub(r"\W", "_", out.resolve().name, flags=re.ASCII)
         is_task = args.format == _LM_EVAL
         files = export.lm_eval_task(rows, out, name) if is_task else {out: export.as_lines(rows)}
+        if is_task and out.is_file():
+            raise UserError(f"{out} is a file, and --format lm-eval writes a folder. Change --out.")
         for path, content in files.items():
             if path.is_file() and path.read_bytes() != content and not args.overwrite:
                 raise UserError(f"{path} holds something else. Give another --out, or --overwrite.")

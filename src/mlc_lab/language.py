@@ -81,5 +81,13 @@ def _with_targets(
 ) -> Iterator[tuple[Answer, Example]]:
     # Training would learn to exploit the guesses of the lenient reading.
     for completion, target in zip(completions, targets, strict=True):
-        text = completion if isinstance(completion, str) else completion[-1].get("content") or ""
-        yield replies.read_mark(text), Example((), split_tokens(target))
+        yield replies.read_mark(_last_said(completion)), Example((), split_tokens(target))
+
+
+def _last_said(completion: _Completion) -> str:
+    """By the model, and not by a tool that it called."""
+    if isinstance(completion, str):
+        return completion
+    own = [message for message in completion if message.get("role", "assistant") == "assistant"]
+    content = (own and own[-1].get("content")) or ""
+    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)

@@ -83,6 +83,7 @@ def test_a_prompt_without_a_mark_is_completed_without_one():
         ("--train 1 --prompt nowhere.txt", "no prompt file"),
         ("--train 1 --task edits --vocabulary fresh", "Drop --vocabulary"),
         ("--train 1", "holds something else"),
+        ("--train 1 --format lm-eval", "writes a folder"),
     ],
 )
 def test_a_mistake_is_named_and_no_file_is_lost(flags, said, capsys):
@@ -148,3 +149,20 @@ def test_rewards_take_texts_and_chats_and_pay_nothing_outside_the_mark():
         given = {"completions": completions, "target": ["RED BLUE"] * 4, "prompts": [""] * 4}
         assert language.binary_reward(**given) == [1, 0, 0, 0]
         assert language.composite_reward(**given) == pytest.approx([2, 1 / 3 + 1 / 4, 0, 0])
+
+
+def test_rewards_read_the_model_s_last_message_in_any_shape():
+    right = "<answer>RED</answer>"
+    parts = [{"role": "assistant", "content": [{"type": "text", "text": right}]}]
+    tool = [{"role": "assistant", "content": None}, {"role": "tool", "content": right}]
+    assert language.binary_reward([parts, tool, []], target=["RED"] * 3) == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [({"reply": None}, "failed request"), ({"prediction": "<answer>RED</answer>"}, "column reply")],
+)
+def test_what_is_no_answer_is_not_scored_as_a_wrong_one(given, said):
+    save(row | given for row in exported("--validation --episodes 1"))
+    with pytest.raises(UserError, match=said):
+        mlc_lab.evaluate(["answers:answers.jsonl"], limit=1)

@@ -5,7 +5,7 @@ import pytest
 
 from mlc_lab import UserError
 from mlc_lab.learners.language.prompts import make_prompt, read_template
-from mlc_lab.learners.language.replies import Reply, read_answer
+from mlc_lab.learners.language.replies import Reply, read_answer, read_mark
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 
 QUERY, TARGET = ("dax", "lug"), ("RED", "BLUE")
@@ -234,3 +234,29 @@ def test_templates_as_people_save_them_and_bad_ones():
         Path("p.txt").write_text(text)
         with pytest.raises(UserError, match=message):
             read_template("p.txt")
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        (
+            "It gives RED BLUE. Since fep doesn't swap we get:\n<answer>BLUE RED</answer>",
+            "BLUE RED",
+        ),
+        ("Since fep does not add a colour, the output is RED BLUE", "RED BLUE"),
+        ("One possibility is RED BLUE.\n<answer>Cannot be determined</answer>", ""),
+        ("I tried RED BLUE.\n<answer></answer>", ""),
+        ("<answer>RED BLUE</answer>\nEdit: should be RED.", ""),
+        ("The naive answer is RED BLUE. I'll go with RED.", ""),
+        ("First we get RED BLUE. Then we still need to apply fep to it.", ""),
+        ("Swapping gives RED BLUE. Putting lug before dax gives BLUE RED.", ""),
+        ("RED BLUE\n\nHere dax stands for the first colour.", "RED BLUE"),
+    ],
+)
+def test_working_is_not_taken_for_the_answer(text, wanted):
+    assert " ".join(read(text).words) == wanted
+
+
+def test_the_strict_reading_passes_over_our_request_and_not_over_an_open_mark():
+    assert read_mark("Between `<answer>` and `</answer>`: <answer>RED</answer>").words == ("RED",)
+    assert read_mark("<answer>RED</answer><answer>BLUE").status == "ambiguous"

@@ -13,6 +13,7 @@ from conftest import TINY_MODELS
 from mlc_lab.scripts.eval.report import main as report
 from mlc_lab.scripts.study import main as study
 
+from mlc_lab import experiments
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.studies.episodes import costs
 from mlc_lab.studies.kinds import read_study
@@ -169,7 +170,14 @@ def test_jobs_a_launcher_and_a_kill_end_with_the_same_files():
 
 
 @pytest.mark.slow
-def test_the_manual_s_study_gives_one_report_with_the_seeds_pooled(root, capsys):
+def test_the_manual_s_study_gives_one_report_with_the_seeds_pooled(root, capsys, monkeypatch):
+    def with_a_stand_in(models, *arguments, suite=experiments.suite, **options):
+        """So short a run gets nothing right, and scores of 0 would agree whatever went wrong."""
+        own = {k: "word_by_word" if k.startswith("standard") else v for k, v in models.items()}
+        return suite(own, *arguments, **options)
+
+    monkeypatch.setattr(experiments, "suite", with_a_stand_in)
+
     def block(page, language):
         return re.search(rf"```{language}\n(.*?)```", (root / "docs" / page).read_text(), re.S)[1]
 
@@ -189,9 +197,10 @@ def test_the_manual_s_study_gives_one_report_with_the_seeds_pooled(root, capsys)
     means = pd.read_csv("out/summary.csv")
     assert {*means["arm"]} == {"standard", "mine"}
     assert {"Benchmark", "Length", "Consistency"} <= {*means["split"]}
+    assert means["mean"].nunique() > 2
     for row in means.itertuples():
         assert row.seeds == 2
-        assert row.mean == pytest.approx(profile.loc[(row.arm, row.split), "score"], abs=1e-4)
+        assert row.mean == pytest.approx(profile.loc[(row.arm, row.split), "accuracy"], abs=1e-4)
     report(["out", "--out-dir", "again"])
     table = "tables/profile.csv"
     assert Path("again", table).read_text() == Path("out/report", table).read_text()

@@ -14,6 +14,7 @@ from mlc_lab.core.examples import Words, split_tokens
 from mlc_lab.core.learner import CAPPED, OK, UNASKED, Answer
 from mlc_lab.evaluation.harness_logs import from_inspect, from_lm_eval, is_inspect_log
 from mlc_lab.evaluation.tables import SURPLUS, parse_csv
+from mlc_lab.learners.language.clauses import MARK
 from mlc_lab.learners.language.learner import read_reply
 from mlc_lab.learners.language.replies import Reply
 
@@ -62,7 +63,8 @@ class GivenAnswers:
         if missing := [key for key in asked if key not in self._rows]:
             raise UserError(
                 f"{self._path} lacks answers to {len(missing)} of the {len(asked)} queries, such "
-                f"as {missing[0]}. Add a row for each; an empty prediction counts as wrong."
+                f"as {missing[0]}. Give the flags that the queries were made with, such as "
+                "--episodes and --seed, or add a row for each; an empty prediction counts as wrong."
                 + (f" {unasked}, which is not asked." if extra else "")
             )
         for key, count in asked.items():
@@ -91,10 +93,11 @@ class GivenAnswers:
 def _answer(row: Mapping[str, str], episode: Episode, query: Words, cap: int) -> Answer:
     reply = row.get("reply", "")
     if "prediction" not in row:
-        is_cut_off = row.get("cut_off", "").strip().casefold() in ("1", "1.0", "true")
-        return read_reply(Reply(reply, is_cut_off), episode.support, query, cap)
+        return read_reply(Reply(reply, _is_cut_off(row)), episode.support, query, cap)
     # Our own predictions.csv has a status, and a capped answer is wrong whatever its tokens.
     words, status = split_tokens(row["prediction"]), row.get("status", "").strip() or OK
+    if MARK in row["prediction"]:
+        raise UserError(f"Its prediction holds {MARK}. For a model's text, name the column reply.")
     if status == UNASKED:
         raise UserError(f"Its status is {UNASKED}, so it is no answer. Ask it, and mend the row.")
     return Answer(words[:cap], CAPPED if len(words) > cap else status, reply)
@@ -132,7 +135,16 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
 
 
 def _as_row(record: Mapping[str, object]) -> dict[str, str]:
-    return _plain({key: _as_text(value) for key, value in record.items()})
+    row = _plain({key: _as_text(value) for key, value in record.items()})
+    if record.get("reply", "") is None and "prediction" not in row and not _is_cut_off(row):
+        raise UserError(
+            'Its reply is null, as after a failed request. Ask it again, or write "" for no answer.'
+        )
+    return row
+
+
+def _is_cut_off(row: Mapping[str, str]) -> bool:
+    return row.get("cut_off", "").strip().casefold() in ("1", "1.0", "true")
 
 
 def _plain(row: Mapping[str, str]) -> dict[str, str]:

@@ -13,6 +13,7 @@ from mlc_lab.learners.language.clauses import MARK, SIGNS, Clause
 _LEADS_ON = {*SIGNS, MARK, "is", "be", "gives", "get", "becomes", "therefore", "so", "thus"}
 _ANNOUNCES = {"answer", "output", "result"}
 _DENIES = {"not", "never", "cannot", "rather", "instead", "if", "whether", "wrong", "incorrect"}
+_GIVE_A_REASON = {"since", "because", "as"}
 _INTRODUCES = {"for", "of", "in", "input"}
 _ARTICLES = {"a", "an", "the"}
 _MULTIPLIES = re.compile(r"x?\d+x?|x|times|twice|thrice|copies|repeat\w*|revers\w*")
@@ -108,6 +109,9 @@ def _subjects(lead: Sequence[str], query: Words, words: Collection[str]) -> list
 
 
 def _denies(said: Sequence[str]) -> bool:
+    if said and said[0] in _GIVE_A_REASON:
+        # In `since fep does not swap, we get`, the denial belongs to the reason.
+        said = [*takewhile(lambda token: token not in (*_ANNOUNCES, "we"), reversed(said))][::-1]
     # `My mistake: RED` is a correction, and `A mistake is to answer RED` a warning.
     since_a_sign = takewhile(lambda token: token not in SIGNS, reversed(said))
     return bool(_DENIES.intersection(said)) or "mistake" in since_a_sign

@@ -157,8 +157,12 @@ class EpisodesStudy(Study):
         ]
 
     def notes_on(self, outcomes: Mapping[Job, Outcome]) -> list[str]:
-        chosen = [f"The dev set chose {self._chosen(arm)} for {arm}." for arm in self._tuned]
-        return chosen + _divergences(outcomes)
+        notes = []
+        for arm in self._tuned:
+            scores = list(self._dev_scores(arm).values())
+            tie = ", the first of several that tie" * (scores.count(max(scores)) > 1)
+            notes.append(f"The dev set chose {self._chosen(arm)} for {arm}{tie}.")
+        return notes + _divergences(outcomes)
 
     def _candidates_of(self, name: str) -> dict[str, _Candidate]:
         arm, found = self.config.arms[name], {}
