@@ -51,7 +51,7 @@ def test_the_checkpoint_records_what_was_set_and_resuming_needs_it_again(refusal
     ("arguments", "said"),
     [
         ({"changes": {"epoch": 2}}, "epochs"),
-        ({"changes": {"model.epochs": 2}}, "no config has the key"),
+        ({"changes": {"model.epochs": 2}}, "No config has the key"),
         ({"changes": {"epochs": "many"}}, "with --set: 'epochs' is 'many'"),
         ({"changes": {"width": 7}}, "width"),
         ({"changes": {"dropout": 0.2}}, "use_dropout=true"),

@@ -201,10 +201,13 @@ def test_the_readmes_commands_run_to_a_score(run, small_dataset):
 
 
 @pytest.mark.slow
-def test_the_pretend_gpu_gives_the_answers_of_the_cpu(gpu):
-    models = read_object(find_config("models.json"))
-    call(*SCORE, *models, "--device=cpu", "--out-dir=cpu")
-    gpu(call, *SCORE, *models)
+@pytest.mark.parametrize("is_edits", [False, True])
+def test_the_pretend_gpu_gives_the_answers_of_the_cpu(gpu, is_edits):
+    names = read_object(find_config("models.json"))
+    given = [name for name in names if name.endswith("_edits") == is_edits]
+    given += ["--task=edits"] * is_edits
+    call(*SCORE, *given, "--device=cpu", "--out-dir=cpu")
+    gpu(call, *SCORE, *given)
     assert table("out/predictions.csv") == table("cpu/predictions.csv")
 
 

@@ -481,7 +481,14 @@ def test_every_shipped_recipe_is_complete(root):
     assert len(recipes) >= 9
     for path in recipes:
         keys = read_settings(TrainConfig, path).model_fields_set
-        optional = {"grpo", "objective", "objective_options", "free_steps", "small_support_share"}
+        optional = {
+            "grpo",
+            "objective",
+            "objective_options",
+            "free_steps",
+            "lookups",
+            "small_support_share",
+        }
         assert keys | optional == set(TrainConfig.model_fields)
 
 
