@@ -159,3 +159,13 @@ def test_the_other_inspect_tasks_hold_the_episodes_of_their_commands(folder):
     assert edits == mlc_lab.evaluate(["ideal"], task="edits", limit=2).predictions["input"].tolist()
     asked = [q.input for e in mlc_lab.sample(1, sweep="nrules", seed=3) for q in e.queries]
     assert list(map(split_tokens, nrules)) == asked
+
+
+def test_the_script_behind_the_tuned_results_trains_and_resumes(folder, root):
+    script = root / "results/language_models/tune_on_cpu.py"
+    for steps in ("2", "3"):
+        run(folder, "python", script, "tiny", "all.jsonl", "on_cpu", steps)
+    state = json.loads((folder / "on_cpu/checkpoint-3/trainer_state.json").read_text())
+    assert state["global_step"] == 3
+    before, after = (folder / name / "model.safetensors" for name in ("tiny", "on_cpu"))
+    assert before.read_bytes() != after.read_bytes()

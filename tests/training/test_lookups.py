@@ -10,7 +10,7 @@ from mlc_lab.scripts.train import main as train
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.training import lookups
-from mlc_lab.training.config import DatasetConfig
+from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import load_corpus
 from mlc_lab.training.lookups import LEVELS, Lookups, lookup_episode, starts_with_lookups
 from mlc_lab.training.plan import make_plan
@@ -39,6 +39,13 @@ def test_it_climbs_only_on_a_low_mean_loss_and_ends_at_the_top(caplog):
     assert levels[24::25] == [0, 1, 2, 3, 4, 5]
     assert state.last_step == 150
     assert "After half" not in caplog.text
+
+
+def test_the_rate_is_lower_during_them_and_then_warms_up_again():
+    train = TrainConfig(batch_size=10, warmup_episodes=100)
+    rates = [Lookups(50).rate_factor(train, step) for step in (20, 49, 50, 60)]
+    assert rates == pytest.approx([0.25, 0.25, 0.35, 1])
+    assert Lookups().rate_factor(train, 3) == train.rate_factor(3)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from mlc_lab.base.randomness import stream
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.examples import Example
 from mlc_lab.core.vocabulary import Vocabulary
-from mlc_lab.training.config import SUPERVISED
+from mlc_lab.training.config import SUPERVISED, TrainConfig
 from mlc_lab.training.corpus import Corpus
 from mlc_lab.training.plan import Plan
 
@@ -23,6 +23,8 @@ LEVELS = 5
 _STEPS_PER_CHECK = 25
 _MASTERED_BELOW = 0.08
 _MOST_OF_A_RUN = 0.5
+# At its full rates the Transformer can stay for good on the second level.
+_SHARE_OF_THE_RATE = 0.25
 _MOST_PRIMITIVES = 4
 _CONCATENATED, _AMONG_LONGER = 3, 4
 
@@ -87,6 +89,13 @@ class Lookups:
     def batch(self, step: int, places: range, vocabulary: Vocabulary, seed: int) -> list[Episode]:
         rngs = (stream(seed, "lookup", step, place) for place in places)
         return [lookup_episode(self.level, vocabulary, rng) for rng in rngs]
+
+    def rate_factor(self, train: TrainConfig, step: int) -> float:
+        """The recipe's, but lower until they end. It then warms up again."""
+        if not self.last_step:
+            return train.rate_factor(step)
+        since = max(0, step + 1 - self.last_step) * train.batch_size / max(1, train.warmup_episodes)
+        return train.rate_factor(step) * min(1, _SHARE_OF_THE_RATE + since)
 
     def take(self, loss: float, steps_done: int) -> None:
         """It checks at fixed steps, so that a stop in between changes nothing."""

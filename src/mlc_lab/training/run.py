@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -119,6 +120,7 @@ class Run:
             self.trainer.load_state_dict(state["trainer"])
         elif starts_with_lookups(plan, self.corpus, self._is_planted):
             self.lookups = Lookups.within(plan.train.total_steps)
+        self.trainer.rate_factor = partial(self.lookups.rate_factor, plan.train)
         if cluster.mean(self.step) != [self.step]:
             raise UserError(
                 f"The processes do not all see the same {files.state}. "
@@ -161,7 +163,7 @@ class Run:
     def log_loss(self) -> None:
         history = self.history
         if history.unlogged_losses:
-            rate = self.plan.train.rate_factor(self.step - 1)
+            rate = self.trainer.rate_factor(self.step - 1)
             loss = fmean(history.unlogged_losses)
             steps = history.unlogged_measures
             means = {key: fmean(step[key] for step in steps) for key in self.objective.measures()}

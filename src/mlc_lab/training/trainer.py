@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -65,6 +65,7 @@ class Trainer:
         self._unread: list[tuple[Tensor, Tensor, Mapping[str, float | Tensor]]] = []
         self.averaged = copy.deepcopy(network).to(cluster.device).eval()
         """The running average of the weights: what gets validated and saved."""
+        self.rate_factor: Callable[[int], float] = config.rate_factor
         self.dtype = compute_dtype(config.precision, cluster.device)
         self._network = network.to(cluster.device).train()
         self._objective, self._config, self._cluster, self._seed = objective, config, cluster, seed
@@ -94,7 +95,7 @@ class Trainer:
         self._unread.append((loss.detach(), norm, dict(self._objective.measures())))
         for optimiser in self._optimisers:
             for group in optimiser.param_groups:
-                group["lr"] = optimiser.defaults["lr"] * self._config.rate_factor(step)
+                group["lr"] = optimiser.defaults["lr"] * self.rate_factor(step)
             optimiser.step()
         self.steps_done += 1
         self._update_average()
