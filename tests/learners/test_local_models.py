@@ -1,5 +1,6 @@
 """With tiny random models, whose replies are nonsense that depends on every token of the prompt."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -132,6 +133,19 @@ def test_caching_and_batching_give_the_replies_of_plain_greedy_generation(
     assert len(set(plain)) > 1
     for batch_size in (1, 7) if kind in ("llama", "t5") else (7,):
         assert [row["reply"] for row in rows(kind, batch_size)] == plain
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "t5"])
+def test_episodes_of_one_query_get_the_same_replies_in_one_batch(kind, validation):
+    make(kind)
+    lone = [replace(e, queries=e.queries[:1], tags=()) for e in validation[:6]]
+    given = {"data": lone, "language": experiments.LanguageOptions({"max_tokens": 8})}
+    one, six = (
+        experiments.validation([f"hf:{kind}"], f"out{size}", batch_size=size, **given).table()
+        for size in (1, 6)
+    )
+    assert one == six
+    assert len({row["reply"] for row in one}) > 1
 
 
 def test_sampling_depends_on_the_seed_and_not_on_the_batch():

@@ -30,6 +30,8 @@ _IGNORE_PADDING = {
     *("gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral"),
     *("phi3", "qwen2", "qwen3", "t5"),
 }
+# For episodes of one query, as in the quick suite. Each prompt then has a whole cache of its own.
+_MOST_SUPPORTS_IN_A_BATCH = 10
 
 
 class LocalModel:
@@ -90,13 +92,24 @@ class LocalModel:
         self, groups: Sequence[Sequence[Request]], keep: Callable[[Request, Reply], None]
     ) -> None:
         encoded = [[self.encode(request.prompt) for request in group] for group in groups]
-        for group, prompts in zip(groups, encoded, strict=True):
-            shared, cache = self._read_prefix(prompts)
-            for start in range(0, len(group), self._batch_size):
-                batch = slice(start, start + self._batch_size)
-                replies = self._generate(group[batch], prompts[batch], shared, cache)
-                for request, reply in zip(group[batch], replies, strict=True):
+        lone: list[tuple[Request, list[int]]] = []
+
+        def answer(asked: Sequence[tuple[Request, list[int]]], size: int, *prefix: Any) -> None:
+            for start in range(0, len(asked), size):
+                requests, prompts = zip(*asked[start : start + size], strict=True)
+                replies = self._generate(requests, prompts, *prefix)
+                for request, reply in zip(requests, replies, strict=True):
                     keep(request, reply)
+
+        for group, prompts in zip(groups, encoded, strict=True):
+            asked = list(zip(group, prompts, strict=True))
+            # A constraint holds for a whole batch, and each support has its own colours.
+            if len(group) == 1 and not self._settings.constrain:
+                lone += asked
+            else:
+                answer(asked, self._batch_size, *self._read_prefix(prompts))
+        lone.sort(key=lambda pair: len(pair[1]))
+        answer(lone, min(self._batch_size, _MOST_SUPPORTS_IN_A_BATCH), 0, None)
 
     def encode(self, prompt: str) -> list[int]:
         ids: list[int] = self.tokenizer(
