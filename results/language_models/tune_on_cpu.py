@@ -10,10 +10,10 @@ import sys
 from itertools import groupby
 from pathlib import Path
 
-from datasets import Dataset, load_dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
+from datasets import Dataset, load_dataset
 from mlc_lab.language import prompt
 
 ASKED = 2

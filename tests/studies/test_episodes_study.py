@@ -28,6 +28,12 @@ SMALL = {
     "for_all": {"batch_size": 4, "held_out_episodes": 1, "plant_heads": False, "lookups": False},
     **{"match": {"episodes": 8}, "tests": [{"default": True}], "dev_episodes": 3},
 }
+LOOKUP = """
+class Lookup:
+    def answer(self, support, queries):
+        known = {pair.input: pair.output for pair in support}
+        return [[c for word in query for c in known.get((word,), ())] for query in queries]
+"""
 
 
 def written(**changes):
@@ -49,6 +55,7 @@ def training(run):
         ({"grid": {"epochs": [1, 2]}}, "match sets the length"),
         ({"grid": {"width": [8, 16]}, "seeds": [100]}, "flatters"),
         ({"match": {"episodes": 8, "cpu_minutes": 1}}, "either episodes or cpu_minutes"),
+        ({"arms": {"nearest": ARMS["plain"]}}, "names a control"),
         ({"suite": "quick"}, "Drop either tests or suite"),
         ({"arms": {"a": ARMS["plain"], "A": ARMS["plain"]}}, "its own name"),
         (
@@ -173,9 +180,10 @@ def test_jobs_a_launcher_and_a_kill_end_with_the_same_files():
 def test_the_manual_s_study_gives_one_report_with_the_seeds_pooled(root, capsys, monkeypatch):
     def with_a_stand_in(models, *arguments, suite=experiments.suite, **options):
         """So short a run gets nothing right, and scores of 0 would agree whatever went wrong."""
-        own = {k: "word_by_word" if k.startswith("standard") else v for k, v in models.items()}
+        own = {k: "lookup.py:Lookup" if k.startswith("standard") else v for k, v in models.items()}
         return suite(own, *arguments, **options)
 
+    Path("lookup.py").write_text(LOOKUP)
     monkeypatch.setattr(experiments, "suite", with_a_stand_in)
 
     def block(page, language):

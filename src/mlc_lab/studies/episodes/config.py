@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 from mlc_lab.base.errors import UserError, naming
 from mlc_lab.base.settings import Settings, merged, read_settings, unrecorded_default, validate
 from mlc_lab.evaluation.defaults import SUITE_EPISODES
+from mlc_lab.evaluation.model_spec import is_reference
 from mlc_lab.models import registry
 from mlc_lab.models.architecture import ModelConfig
 from mlc_lab.studies.grid import Grid
@@ -81,6 +82,8 @@ class EpisodesConfig(TestedOnEpisodes):
             raise UserError("tests take the place of the suite. Drop either tests or suite.")
         if not self.tests and any(arm.also_scored for arm in self.arms.values()):
             raise UserError("also_scored needs tests, in place of the standard suite.")
+        for name in filter(is_reference, self.arms):
+            raise UserError(f"{name!r} names a control. Give the arm another name.")
         if not self.choose:
             return self._with_an_arm_for_each_setting()
         is_tuned = any(len(self.settings_of(arm)) > 1 for arm in self.arms)
