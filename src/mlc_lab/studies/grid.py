@@ -18,11 +18,16 @@ def points(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:
     >>> points({"train.epochs": [1, 2]})
     {'train.epochs=1': {'train': {'epochs': 1}}, 'train.epochs=2': {'train': {'epochs': 2}}}
     """
-    combinations = ([*zip(grid, values, strict=True)] for values in product(*grid.values()))
     return {
-        " ".join(f"{key}={value}" for key, value in own): merged(*(_nested(*kv) for kv in own))
-        for own in combinations
+        label: merged(*(_nested(*item) for item in own.items()))
+        for label, own in combinations(grid).items()
     }
+
+
+def combinations(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:
+    """Every combination of the values, under the keys as they are written, by a label."""
+    found = (dict(zip(grid, values, strict=True)) for values in product(*grid.values()))
+    return {" ".join(f"{key}={value}" for key, value in own.items()): own for own in found}
 
 
 def _nested(key: str, value: Any) -> Any:

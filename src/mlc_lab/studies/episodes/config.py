@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import product
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
@@ -14,7 +13,7 @@ from mlc_lab.evaluation.defaults import SUITE_EPISODES
 from mlc_lab.evaluation.model_spec import is_reference
 from mlc_lab.models import registry
 from mlc_lab.models.architecture import ModelConfig
-from mlc_lab.studies.grid import Grid
+from mlc_lab.studies.grid import Grid, combinations
 from mlc_lab.studies.sampled_tests import TestedOnEpisodes
 from mlc_lab.tasks.family import Family
 from mlc_lab.training.config import DatasetConfig, TrainConfig
@@ -73,9 +72,7 @@ class EpisodesConfig(TestedOnEpisodes):
 
     def settings_of(self, arm: str) -> dict[str, dict[str, Any]]:
         """Every combination of the values in its grid, by a label. No grid is one setting."""
-        grid = self.grid | self.arms[arm].grid
-        found = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
-        return {" ".join(f"{key}={value}" for key, value in own.items()): own for own in found}
+        return combinations(self.grid | self.arms[arm].grid)
 
     def resolved(self) -> Self:
         if self.tests and "suite" in self.model_fields_set:
