@@ -303,7 +303,8 @@ def training_of_a_trillion_steps():
 
     from mlc_lab.training.batches import _Pools
 
-    assert len(_Pools(SimpleNamespace(steps_per_pool=10), None, range(10**12))) == 10**11
+    stream = SimpleNamespace(steps_per_pool=10, first_step=0)
+    assert len(_Pools(stream, None, range(10**12))) == 10**11
 
 
 FORMS, NETWORKS = ("txt", "jsonl"), ("lstm", "transformer", "relational")
