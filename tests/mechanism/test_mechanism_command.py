@@ -143,10 +143,8 @@ def test_the_manuals_architecture_is_inspected(root, train_arguments, validation
     assert "MyNet.sites names no activation of the kind 'heads'" in capsys.readouterr().out
     assert {row["site"] for row in read_csv(Path("out/decode.csv"))} == {"reader", "writer", ""}
     inspector = Inspector.load("runs/net.pt", architecture="my_net.py:MyNet")
-    network, episode = inspector.network, validation[0]
-    given = [network.source.names[i] for i in network.make_batch([episode.task])[1].tolist()]
-    texts = [token.text for token in inspector.read(episode, 1)["reader"].tokens]
-    assert texts == [name for name in given if name != "PAD"]
+    read = inspector.read(validation[0], 1)["reader"]
+    assert tuple(token.text for token in read.tokens) == validation[0].queries[1].input
 
 
 def test_the_manuals_python_runs(root, capsys):

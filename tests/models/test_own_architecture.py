@@ -52,11 +52,13 @@ def test_the_manuals_example_trains_and_scores(example, train_arguments, refusal
         ("Config = MyConfig", "Config = dict", "Config must be a subclass"),
         ("super().__init__(config, vocabulary)", "pass", "MyNet(config, vocabulary) raised"),
         ("task.queries", "task.questions", "MyNet.make_batch raised AttributeError"),
-        ("return self.readout(states + read)", "return states", "shape (query, step, symbol)"),
-        ("(states + read)", "(states + read).detach()", "no gradient"),
-        ("(states + read)", "(states + read) * torch.inf", "not finite"),
-        ("(states + read)", "(states + read.mean(1, keepdim=True))", "later steps"),
-        (", key_padding_mask=padding", "", "batch size"),
+        ("self.readout(self.writer_states(states))", "states", "shape (query, step, symbol)"),
+        ("writer_states(states))", "writer_states(states)).detach()", "no gradient"),
+        ("writer_states(states))", "writer_states(states)) * torch.inf", "not finite"),
+        ("memory, no_later,", "memory,", "later steps"),
+        (", memory_key_padding_mask=padding", "", "batch size"),
+        ("tgt_key_padding_mask=padding,", "", "batch size"),
+        ("memory_key_padding_mask=supports[task_of_query] == self.source.pad,", "", "batch size"),
     ],
 )
 def test_a_broken_contract_names_its_part(example, train_arguments, refusal, right, wrong, message):
@@ -94,7 +96,7 @@ def test_the_manuals_network_with_its_own_losses_trains_and_is_inspected(
         ("rules.float())", 'rules.float(), reduction="none")', "tensors of one number"),
         ("return answers", "return answers[1:]", "for each of the 7 queries"),
         ("if has_ended else cap]", "if has_ended else None] + [0] * cap", "at most 6 tokens"),
-        ('"ok" if has_ended else "capped"', "str(len(batch))", "batch size"),
+        ('"ok" if has_ended else "capped"', "str(len(written))", "batch size"),
     ],
 )
 def test_broken_losses_or_decoding_are_named(

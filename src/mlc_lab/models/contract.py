@@ -36,8 +36,9 @@ def check_contract(network: Architecture, episodes: Sequence[Episode]) -> None:
     # Short and long side by side, so that there is padding to get wrong.
     first, second = episodes[0], episodes[-1]
     half = len(first.support) // 2
-    first = replace(first, support=first.support[:half], queries=first.queries[:3], tags=())
-    second = replace(second, queries=second.queries[:4], tags=())
+    short, long = (tuple(sorted(e.queries, key=lambda q: len(q.input))) for e in (first, second))
+    first = replace(first, support=first.support[:half], queries=short[:3], tags=())
+    second = replace(second, queries=long[-4:], tags=())
     network.eval()
     if network.defines("next_token_logits"):
         _check_logits(network, first, second)
