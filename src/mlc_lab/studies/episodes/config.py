@@ -15,6 +15,7 @@ from mlc_lab.models import registry
 from mlc_lab.models.architecture import ModelConfig
 from mlc_lab.studies.grid import Grid, combinations
 from mlc_lab.studies.sampled_tests import TestedOnEpisodes
+from mlc_lab.studies.tuning import check_seeds_apart
 from mlc_lab.tasks.family import Family
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.plan import Plan, by_config, make_plan
@@ -83,12 +84,8 @@ class EpisodesConfig(TestedOnEpisodes):
             raise UserError(f"{name!r} names a control. Give the arm another name.")
         if not self.choose:
             return self._with_an_arm_for_each_setting()
-        is_tuned = any(len(self.settings_of(arm)) > 1 for arm in self.arms)
-        if is_tuned and (shared := {*self.seeds} & {*self.tuning_seeds}):
-            raise UserError(
-                f"Seed {min(shared)} would both choose the settings and be reported, which "
-                "flatters the choice. Change the seeds or tuning_seeds."
-            )
+        if any(len(self.settings_of(arm)) > 1 for arm in self.arms):
+            check_seeds_apart(self.seeds, self.tuning_seeds)
         return self
 
     def _with_an_arm_for_each_setting(self) -> Self:

@@ -33,6 +33,7 @@ from mlc_lab.studies.folder import digest, finish_runs, is_finished
 from mlc_lab.studies.sampled_tests import sample_tests
 from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Request, Study
 from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, write_result
+from mlc_lab.studies.tuning import Tuning
 from mlc_lab.tasks.choosing import load_task
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.files.datasets import content_hash
@@ -69,18 +70,19 @@ class EpisodesStudy(Study):
         self._device = choose_device(request.device)
         self._family = load_task(request.task or config.task)
         self._candidates = {arm: self._candidates_of(arm) for arm in config.arms}
-        self._tuned = [arm for arm, own in self._candidates.items() if len(own) > 1]
+        tuned = [arm for arm, own in self._candidates.items() if len(own) > 1]
         sample = partial(sample_tests, vocabulary=DEFAULT_VOCABULARY, family=self._family)
         self._tests = sample(config, stream=_TESTS) if config.tests else {}
         dev = config.model_copy(update={"tests": config.dev, "episodes": config.dev_episodes})
-        self._dev = sample(dev, stream=_DEV) if self._tuned else {}
-        if self._tuned and self._is_judged and True not in self._verdicts(self._dev.values()):
+        self._dev = sample(dev, stream=_DEV) if tuned else {}
+        self._tunings = {arm: self._tuning(arm) for arm in tuned}
+        if tuned and self._is_judged and True not in self._verdicts(self._dev.values()):
             raise UserError("The dev set has no determined query. Raise dev_episodes.")
 
     def identity(self, job: Job) -> Mapping[str, Any]:
         config, own = self.config, self._candidates[job.arm]
         trained: dict[str, Any]
-        if job.arm in self._tuned:
+        if job.arm in self._tunings:
             trained = {"settings": {label: c.identity() for label, c in own.items()}}
             trained |= {"tuning_seeds": config.tuning_seeds, "dev": _hashes(self._dev)}
         else:
@@ -96,11 +98,10 @@ class EpisodesStudy(Study):
     def forecast(self, pending: Sequence[Job]) -> str:
         total, tuning = 0.0, 0
         for arm, runs in Counter(job.arm for job in pending).items():
-            candidates = self._candidates[arm].values()
-            seconds = list(map(self._seconds, candidates))
-            total += runs * fmean(seconds)
-            for candidate, each in zip(candidates, seconds, strict=True):
-                jobs = self._tuning_jobs(arm, candidate) if arm in self._tuned else []
+            seconds = {label: self._seconds(own) for label, own in self._candidates[arm].items()}
+            total += runs * fmean(seconds.values())
+            for label, each in seconds.items():
+                jobs = self._tunings[arm].jobs(label) if arm in self._tunings else []
                 left = sum(not is_finished(self.folder_of(job)) for job in jobs)
                 total, tuning = total + left * each, tuning + left
         more = f"Before them, {tuning} more choose the settings. " * bool(tuning)
@@ -111,8 +112,9 @@ class EpisodesStudy(Study):
         )
 
     def run(self, job: Job) -> Outcome:
-        own = self._candidates[job.arm]
-        plan, folder = self._plan(job, own[self._chosen(job.arm)]), self.folder_of(job)
+        own, tuning = self._candidates[job.arm], self._tunings.get(job.arm)
+        chosen = tuning.chosen if tuning else next(iter(own))
+        plan, folder = self._plan(job, own[chosen]), self.folder_of(job)
         outcome = self._train(job, plan)
         if outcome.measurements:
             return outcome
@@ -124,12 +126,7 @@ class EpisodesStudy(Study):
         return outcome._replace(measurements=found)
 
     def files(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Mapping[str, bytes]:
-        tuning = [
-            {"arm": arm, "settings": label, "dev_accuracy": round(score, 4)}
-            | {"chosen": int(label == self._chosen(arm))}
-            for arm in self._tuned
-            for label, score in self._dev_scores(arm).items()
-        ]
+        tuning = [row for own in self._tunings.values() for row in own.rows(_ACCURACY)]
         files = {"tuning.csv": as_csv(tuning)} if tuning else {}
         if not (scored := {j: o for j, o in outcomes.items() if _DIVERGED not in o.measurements}):
             return files
@@ -158,10 +155,10 @@ class EpisodesStudy(Study):
 
     def notes_on(self, outcomes: Mapping[Job, Outcome]) -> list[str]:
         notes = []
-        for arm in self._tuned:
-            scores = list(self._dev_scores(arm).values())
+        for arm, tuning in self._tunings.items():
+            scores = list(tuning.scores.values())
             tie = ", the first of several that tie" * (scores.count(max(scores)) > 1)
-            notes.append(f"The dev set chose {self._chosen(arm)} for {arm}{tie}.")
+            notes.append(f"The dev set chose {tuning.chosen} for {arm}{tie}.")
         return notes + _divergences(outcomes)
 
     def _candidates_of(self, name: str) -> dict[str, _Candidate]:
@@ -209,41 +206,19 @@ class EpisodesStudy(Study):
             return Outcome([_DIVERGED], error.step, 0.0, 0.0)
         return Outcome([], trained.steps, trained.seconds, trained.cpu_seconds)
 
-    def _chosen(self, arm: str) -> str:
-        if arm not in self._tuned:
-            return next(iter(self._candidates[arm]))
-        scores = self._dev_scores(arm)
-        return max(scores, key=scores.__getitem__)
+    def _tuning(self, arm: str) -> Tuning:
+        candidates, dev = self._candidates[arm], _hashes(self._dev)
 
-    def _tuning_jobs(self, arm: str, candidate: _Candidate) -> list[Job]:
-        # Named by what it depends on, so that a wider grid finds the runs of a narrower.
-        name = digest((candidate.identity(), self.config.match, _hashes(self._dev)))
-        return [Job("", f"{arm}/tuning_{name}", seed) for seed in self.config.tuning_seeds]
+        def attempt(job: Job, label: str) -> Outcome:
+            plan = self._plan(job, candidates[label])
+            outcome, score = self._train(job, plan), 0.0
+            if not outcome.measurements:
+                found = self._accuracies(self.folder_of(job), plan, "tuning", self._dev, {})
+                score = fmean(measurement.value for measurement in found)
+            return outcome._replace(measurements=[Measurement(_DEV, _ACCURACY, score)])
 
-    def _dev_scores(self, arm: str) -> dict[str, float]:
-        """Each setting's mean over the tuning seeds. These runs never see the tests."""
-        candidates = self._candidates[arm]
-        jobs = {label: self._tuning_jobs(arm, own) for label, own in candidates.items()}
-        outcomes = finish_runs(
-            {
-                self.folder_of(job): partial(self._try, job, candidates[label], label)
-                for label, own in jobs.items()
-                for job in own
-            }
-        )
-        return {
-            label: fmean(outcomes[self.folder_of(job)].measurements[0].value for job in own)
-            for label, own in jobs.items()
-        }
-
-    def _try(self, job: Job, candidate: _Candidate, label: str) -> Outcome:
-        _log.info("Tuning %s with %s, seed %d", job.arm.partition("/")[0], label, job.seed)
-        plan = self._plan(job, candidate)
-        outcome, score = self._train(job, plan), 0.0
-        if not outcome.measurements:
-            found = self._accuracies(self.folder_of(job), plan, "tuning", self._dev, {})
-            score = fmean(measurement.value for measurement in found)
-        return outcome._replace(measurements=[Measurement(_DEV, _ACCURACY, score)])
+        identities = {k: (own.identity(), self.config.match, dev) for k, own in candidates.items()}
+        return Tuning("", arm, identities, self.config.tuning_seeds, self.folder_of, attempt)
 
     def _accuracies(
         self,

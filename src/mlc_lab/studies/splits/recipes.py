@@ -12,6 +12,7 @@ from mlc_lab.models.architecture import ModelConfig
 from mlc_lab.studies.grid import Grid, points
 from mlc_lab.studies.splits.neighbours import MAMLConfig
 from mlc_lab.studies.study import StudyConfig
+from mlc_lab.studies.tuning import check_seeds_apart
 from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
 from mlc_lab.training.config import GRPOConfig, TrainConfig
 
@@ -79,11 +80,7 @@ def candidates_for(config: SplitsConfig, split: FixedSplit, arm: str) -> dict[st
                 f"The arm {arm!r} has a grid, and no dev set to choose on. Give the study a "
                 '"dev_share", such as 0.2.'
             )
-        if shared := {*config.seeds} & {*config.tuning_seeds}:
-            raise UserError(
-                f"Seed {min(shared)} would both choose the settings and be reported, which "
-                "flatters the choice. Change the seeds or tuning_seeds."
-            )
+        check_seeds_apart(config.seeds, config.tuning_seeds)
     return {
         label: recipe_for(config, split, arm, changes | {"grid": None})
         for label, changes in points(grid or {}).items()

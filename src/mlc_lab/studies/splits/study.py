@@ -1,11 +1,9 @@
 """Training methods on fixed splits. Every arm runs through the one training loop."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 from mlc_lab.base.errors import naming
 from mlc_lab.base.user_code import training_code
@@ -15,7 +13,6 @@ from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.models.architecture import Architecture
 from mlc_lab.models.devices import choose_device
 from mlc_lab.report.images import image_files
-from mlc_lab.studies.folder import digest, finish_runs
 from mlc_lab.studies.splits import measuring
 from mlc_lab.studies.splits.choosing import choose_splits
 from mlc_lab.studies.splits.figures import splits_figure
@@ -24,17 +21,11 @@ from mlc_lab.studies.splits.recipes import Recipe, SplitsConfig, candidates_for,
 from mlc_lab.studies.splits.sources import as_episodes
 from mlc_lab.studies.study import RUNS, Job, Mean, Outcome, Request, Study
 from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, trained_network, write_result
+from mlc_lab.studies.tuning import Tuning
 from mlc_lab.tasks.pairs.fixed_splits import FILES
 from mlc_lab.training.trainer import DivergedError
 
 _log = logging.getLogger(__name__)
-
-
-class DevScore(NamedTuple):
-    """Compared in this order, as many settings may tie at an accuracy of 0."""
-
-    accuracy: float
-    pass_at_1: float
 
 
 class SplitsStudy(Study):
@@ -60,7 +51,7 @@ class SplitsStudy(Study):
             for recipe in candidates.values():
                 with naming(f"The arm {arm!r}"):
                     self._planners[name].make_kernel(recipe)
-        self._dev_scores = cache(self._tune)
+        self._tunings = {key: self._tuning(*key) for key, own in self._recipes.items() if own.grid}
         for note in self._data_notes():
             _log.info(note)
 
@@ -84,16 +75,7 @@ class SplitsStudy(Study):
         return outcome._replace(measurements=[*found, *planner.what_was_made(recipe, job.seed)])
 
     def files(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Mapping[str, bytes]:
-        tuning = [
-            {
-                **{"split": name, "arm": arm, "settings": label},
-                **{"dev_accuracy": round(score[0], 4), "dev_pass@1": round(score[1], 4)},
-                "chosen": int(label == self._chosen(name, arm)),
-            }
-            for (name, arm), recipe in self._recipes.items()
-            if recipe.grid
-            for label, score in self._dev_scores(name, arm).items()
-        ]
+        tuning = [row for own in self._tunings.values() for row in own.rows("accuracy", "pass@1")]
         tables = {"tuning.csv": as_csv(tuning)} if tuning else {}
         return image_files(splits_figure(outcomes, means), "accuracy") | tables
 
@@ -141,39 +123,23 @@ class SplitsStudy(Study):
         write_result(self.folder_of(job), plan, label, tests, self._device, parent)
 
     def _chosen(self, split: str, arm: str) -> str:
-        if not self._recipes[split, arm].grid:
-            return next(iter(self._candidates[split, arm]))
-        scores = self._dev_scores(split, arm)
-        return max(scores, key=scores.__getitem__)
+        tuning = self._tunings.get((split, arm))
+        return tuning.chosen if tuning else next(iter(self._candidates[split, arm]))
 
-    def _tune(self, split: str, arm: str) -> dict[str, DevScore]:
-        """Each setting's mean over the tuning seeds. These runs never see the test items."""
-        folders: dict[str, list[Path]] = {}
-        runs: dict[Path, Callable[[], Outcome]] = {}
-        for label, recipe in self._candidates[split, arm].items():
-            # Named by what it depends on, so that a wider grid finds the runs of a narrower.
-            name = f"{arm}/tuning_{digest(self._identity(split, recipe))}"
-            jobs = [Job(split, name, seed) for seed in self.config.tuning_seeds]
-            folders[label] = list(map(self.folder_of, jobs))
-            runs |= {self.folder_of(job): partial(self._try, job, recipe, label) for job in jobs}
-        outcomes = finish_runs(runs)
-        return {
-            label: DevScore(
-                *(fmean(outcomes[f].measurements[i].value for f in own) for i in (0, 1))
-            )
-            for label, own in folders.items()
-        }
+    def _tuning(self, split: str, arm: str) -> Tuning:
+        planner, recipes = self._planners[split], self._candidates[split, arm]
 
-    def _try(self, job: Job, recipe: Recipe, label: str) -> Outcome:
-        _log.info("Tuning %s with %s, seed %d", job.series.rpartition("/")[0], label, job.seed)
-        planner = self._planners[job.task]
-        try:
-            network, outcome = self._train(job, recipe, self.folder_of(job))
-        except DivergedError:
-            _log.warning("Training diverged with %s, which so scores 0.", label)
-            return Outcome(measuring.scores(planner.split, "dev", [(False, 0.0)]), 0, 0.0, 0.0)
-        chances = measuring.chances(network, planner.split.dev, planner.support(recipe))
-        return outcome._replace(measurements=measuring.scores(planner.split, "dev", chances))
+        def attempt(job: Job, label: str) -> Outcome:
+            try:
+                network, outcome = self._train(job, recipes[label], self.folder_of(job))
+            except DivergedError:
+                _log.warning("Training diverged with %s, which so scores 0.", label)
+                return Outcome(measuring.scores(planner.split, "dev", [(False, 0.0)]), 0, 0.0, 0.0)
+            chances = measuring.chances(network, planner.split.dev, planner.support(recipes[label]))
+            return outcome._replace(measurements=measuring.scores(planner.split, "dev", chances))
+
+        identities = {label: self._identity(split, recipe) for label, recipe in recipes.items()}
+        return Tuning(split, arm, identities, self.config.tuning_seeds, self.folder_of, attempt)
 
     def _is_as_published(self) -> bool:
         """The notes of a config that quotes figures set its scale against theirs, on their data."""
