@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from conftest import TINY_MODELS
 from mlc_lab.scripts.eval.report import main as report
 from mlc_lab.scripts.study import main as study
@@ -17,7 +18,11 @@ from mlc_lab import experiments
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.studies.episodes import costs
 from mlc_lab.studies.kinds import read_study
+from mlc_lab.studies.study import Measurement, Outcome
+from mlc_lab.studies.tuning import Tuning
+from mlc_lab.training.corpus import load_corpus
 from mlc_lab.training.plan import make_plan
+from mlc_lab.training.trainer import DivergedError
 
 ARMS = {
     "plain": {"model_name": "mlc_transformer", "model": TINY_MODELS["mlc_transformer"]},
@@ -101,6 +106,38 @@ def test_without_choosing_each_setting_is_an_arm():
     }
 
 
+def test_without_choosing_an_arm_is_compared_with_the_baseline_at_its_own_setting():
+    def baselines(**changes):
+        found = read_study(written(choose=False, baseline="plain", **changes))[1].baselines
+        return {arm: other for arm, other in found.items() if arm != other}
+
+    grid = {"grid": {"width": [8, 16]}}
+    assert baselines(**grid) == {f"memory+width-{n}": f"plain+width-{n}" for n in (8, 16)}
+    arms = ARMS | {"memory": ARMS["memory"] | grid}
+    assert baselines(arms=arms) == {f"memory+width-{n}": "plain" for n in (8, 16)}
+
+
+def test_a_setting_that_diverged_loses_even_to_a_score_of_nothing():
+    def attempt(_, label):
+        if label == "wild":
+            raise DivergedError(2)
+        return Outcome([Measurement("dev", "accuracy", 0)], 1, 0, 0)
+
+    def tuning(*labels):
+        return Tuning("", "a", {k: k for k in labels}, [100], lambda job: Path(str(job)), attempt)
+
+    rows = tuning("wild", "calm").rows("accuracy")
+    assert [[*row.values()][1:] for row in rows] == [["wild", None, 0, 1], ["calm", 0, 1, 0]]
+    assert "Every setting of a diverged" in tuning("wild").note()
+
+
+def test_a_run_shorter_than_its_timing_is_timed(small_dataset):
+    changes = {**TINY_MODELS["mlc_transformer"], **SMALL["for_all"], "data_dir": str(small_dataset)}
+    plan = make_plan(changes=changes | {"batch_size": 1, "use_dropout": True})
+    corpus = load_corpus(plan.dataset, plan.train)
+    assert costs.episodes_within(1e-6, plan, corpus, torch.device("cpu")) == 1
+
+
 def test_a_shortened_recipe_keeps_its_shape():
     train = costs.of_length(make_plan(), 15_000).train
     assert train.total_steps * train.batch_size == pytest.approx(15_000, rel=0.01)
@@ -122,6 +159,7 @@ def test_arms_matched_in_time_are_timed_once(monkeypatch):
     study(["study.json", "--out-dir", "out", "--seeds", "0", "1"])
     assert len(timings) == 2  # The forecast's alone.
     runs = pd.read_csv("out/runs.csv")
+    assert "not well matched" in Path("out/study.json").read_text()
     assert runs.groupby("arm")["steps"].agg(list).to_dict() == {"memory": [6, 6], "plain": [3, 3]}
 
 
@@ -133,7 +171,8 @@ def test_a_run_that_diverges_is_reported_and_stops_no_other(capsys):
     study([written(arms=arms, match={"episodes": 400}), "--out-dir", "out"])
     runs = pd.read_csv("out/runs.csv")
     assert runs[["arm", "metric"]].values.tolist() == [["wild", "diverged"], ["tuned", "accuracy"]]
-    assert "wild diverged with seed 0" in Path("out/arms.tex").read_text()
+    for name in ("arms.tex", "report/index.html"):
+        assert "wild diverged with seed 0" in Path("out", name).read_text()
     printed = " ".join(capsys.readouterr().out.split())
     assert "wild diverged with seed 0" in printed
     assert "The dev set chose learning_rate=0.01 for tuned" in printed

@@ -7,19 +7,22 @@ import pytest
 import torch
 from mlc_lab.scripts.train import main as train
 
+from mlc_lab.base.errors import UserError
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
+from mlc_lab.tasks.colours.drills import drill
+from mlc_lab.tasks.colours.levels import ALL_LEVELS, LOOKUP_LEVELS, level_episode
 from mlc_lab.training import lookups
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import load_corpus
-from mlc_lab.training.lookups import LEVELS, Lookups, lookup_episode, starts_with_lookups
+from mlc_lab.training.lookups import Lookups, levels_of, starts_with_lookups
 from mlc_lab.training.plan import make_plan
 from mlc_lab.training.stream import EpisodeStream
 
 
-@pytest.mark.parametrize("level", range(LEVELS))
+@pytest.mark.parametrize("level", range(LOOKUP_LEVELS))
 def test_the_support_answers_every_query_word_by_word(level):
-    episodes = [lookup_episode(level, DEFAULT_VOCABULARY, Random(seed)) for seed in range(200)]
+    episodes = [level_episode(level, DEFAULT_VOCABULARY, Random(seed)) for seed in range(200)]
     for episode in episodes:
         shown = {both for pair in episode.support for both in zip(*pair, strict=True)}
         assert len(dict(shown)) == len(shown)
@@ -28,6 +31,59 @@ def test_the_support_answers_every_query_word_by_word(level):
         max(len(p.input) for e in episodes for p in getattr(e, s)) for s in ("support", "queries")
     )
     assert tuple(longest) == {3: (1, 3), 4: (3, 3)}.get(level, (1, 1))
+
+
+@pytest.mark.parametrize(
+    ("level", "operators", "right_sides"),
+    [(5, 1, 4), (6, 1, 2), (7, 2, 4), (8, 1, 2 + 6), (9, 1, 2 + 6 + 14), (10, 2, 4 + 2 + 6)],
+)
+def test_each_operator_is_asked_about_the_rule_that_its_one_use_shows(
+    level, operators, right_sides
+):
+    seen = set()
+    for seed in range(400):
+        episode = level_episode(level, DEFAULT_VOCABULARY, Random(seed))
+        colour = {p.input[0]: p.output[0] for p in episode.support if len(p.input) == 1}
+
+        def rule(pair, colour=colour):
+            arguments = [colour[word] for word in pair.input[::2]]
+            return pair.input[1], len(arguments), tuple(map(arguments.index, pair.output))
+
+        shown = [rule(pair) for pair in episode.support if len(pair.input) > 1]
+        assert len({word for word, *_ in shown} - {*colour}) == len(shown) == operators
+        assert {*map(rule, episode.queries)} == {*shown}
+        assert not {*episode.queries} & {*episode.support}
+        seen |= {own[1:] for own in shown}
+    assert len(seen) == right_sides
+
+
+def test_a_level_of_rules_is_given_up_in_time_and_a_look_up_never(caplog):
+    caplog.set_level("INFO")
+    rules, words = Lookups(10_000, LOOKUP_LEVELS, levels=ALL_LEVELS), Lookups.within(20_000)
+    for step in range(1, 2401):
+        rules.take(1.0, step)
+        words.take(1.0, step)
+    assert (rules.level, words.level) == (LOOKUP_LEVELS + 2, 0)
+    assert "Step 1200: look-up level 6 of 11 is given up" in caplog.text
+
+
+def test_rules_are_not_taught_where_the_data_may_hold_them_back(small_dataset):
+    def levels(**dataset):
+        plan = make_plan(changes={"rule_levels": True})
+        return levels_of(replace(plan, dataset=DatasetConfig(**dataset)))
+
+    assert levels() == levels(mixture=[{"weight": 1, "default": True}]) == ALL_LEVELS
+    for dataset in ({"data_dir": str(small_dataset)}, {"mixture": [{"weight": 1, "prior": {}}]}):
+        with pytest.raises(UserError, match="may hold back"):
+            levels(**dataset)
+
+
+def test_unary_rules_are_drilled_only_on_request(validation):
+    def lengths(**options):
+        drills = [drill(e, 8, Random(n), **options) for n, e in enumerate(validation)]
+        return {len(query.input) for own in drills if own for query in own.queries}
+
+    assert (lengths(), lengths(unary=True)) == ({3}, {2, 3})
 
 
 def test_it_climbs_only_on_a_low_mean_loss_and_ends_at_the_top(caplog):
@@ -45,6 +101,8 @@ def test_the_rate_is_lower_during_them_and_then_warms_up_again():
     train = TrainConfig(batch_size=10, warmup_episodes=100)
     rates = [Lookups(50).rate_factor(train, step) for step in (20, 49, 50, 60)]
     assert rates == pytest.approx([0.25, 0.25, 0.35, 1])
+    slow = train.model_copy(update={"muon_learning_rate": 0.0001})
+    assert Lookups(50).rate_factor(slow, 20) == 1
     assert Lookups().rate_factor(train, 3) == train.rate_factor(3)
 
 

@@ -488,6 +488,8 @@ def test_every_shipped_recipe_is_complete(root):
             "free_steps",
             "lookups",
             "small_support_share",
+            "rule_levels",
+            "drill_unary",
         }
         assert keys | optional == set(TrainConfig.model_fields)
 

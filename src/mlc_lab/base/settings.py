@@ -64,7 +64,7 @@ def read_config(path: Path, extending: Sequence[Path] = ()) -> dict[str, Any]:
         beside = path.parent / name
         base = beside if beside.is_file() else find_config(name)
         if base.resolve() in chain:
-            raise UserError(f"{name} leads back to this file. Rename the file, or drop the key.")
+            raise UserError(f"{name} leads back to this file. Extend another, or drop the key.")
     return merged(read_config(base, chain), values)
 
 

@@ -141,7 +141,10 @@ def _of_study(folder: Path, left_out: list[str]) -> list[Result]:
             "queries, or they were not kept. Read its summary.csv, or run it in a new --out-dir."
         )
     if lacking := runs.count([]):
-        left_out.append(f"{lacking} of the {len(runs)} runs in {name} hold no answers.")
+        left_out.append(
+            f"{lacking} of the {len(runs)} runs in {name} hold no answers. They may be unfinished, "
+            "or have diverged: see its runs.csv."
+        )
     return found
 
 

@@ -60,8 +60,9 @@ def write_report(
     failures: int = FAILURES,
     overwrite: bool = False,
     queries: str = DETERMINED,
+    warnings: Sequence[str] = (),
 ) -> Report:
-    """`mlc-report`. An earlier report in `out_dir` is replaced."""
+    """`mlc-report`. An earlier report in `out_dir` is replaced. `warnings` head the page."""
     folder = Path(out_dir).expanduser()
     check_request(folder, threshold, overwrite=overwrite)
     if queries not in (DETERMINED, ALL):
@@ -69,7 +70,7 @@ def write_report(
     opened, left_out = open_results(
         [results] if isinstance(results, Result | str | Path) else results
     )
-    contents = gather(opened, threshold, failures, left_out, queries)
+    contents = gather(opened, threshold, failures, [*warnings, *left_out], queries)
     files = paper_files(contents)
     files[_PAGE] = render_page(contents, files)
     with atomic.sole_writer(folder / _MANIFEST):

@@ -80,7 +80,7 @@ def _in_processes(order: Order, pending: Sequence[Job], count: int) -> None:
         for number, future in enumerate(as_completed(futures), start=1):
             for level, message in future.result()[1]:
                 if level >= logging.WARNING:
-                    _log.log(level, "%s", message)
+                    _log.log(level, "%s: %s", futures[future], message)
             _log.info("%d of %d done: %s", number, len(pending), futures[future])
 
 

@@ -80,6 +80,9 @@ class Measurement(NamedTuple):
     value: float
 
 
+DIVERGED = Measurement("training", "diverged", 1)
+
+
 class Outcome(NamedTuple):
     measurements: Sequence[Measurement]
     steps: int

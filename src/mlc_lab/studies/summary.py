@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 
 from scipy import optimize, stats
 
-from mlc_lab.studies.study import Job, Mean, Outcome, StudyConfig
+from mlc_lab.studies.study import DIVERGED, Job, Mean, Outcome, StudyConfig
 
 _DIGITS = 4
 _POWER = 0.8
@@ -37,7 +37,7 @@ def summarise(outcomes: Mapping[Job, Outcome], config: StudyConfig) -> list[Mean
             baseline = {job.seed: v for job, v in by_arm.get(other or "", {}).items()}
             own = list(by_job.values())
             leads = [v - baseline[job.seed] for job, v in by_job.items() if job.seed in baseline]
-            is_compared = bool(leads) and arm != other
+            is_compared = bool(leads) and arm != other and metric != DIVERGED.metric
             low, high = seed_interval(own)
             lead_low, lead_high = seed_interval(leads) if is_compared else (None, None)
             means.append(

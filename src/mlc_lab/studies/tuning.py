@@ -9,7 +9,8 @@ from statistics import fmean
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.studies.folder import digest, finish_runs
-from mlc_lab.studies.study import Job, Outcome
+from mlc_lab.studies.study import DIVERGED, Job, Outcome
+from mlc_lab.training.trainer import DivergedError
 
 _log = logging.getLogger(__name__)
 
@@ -40,12 +41,14 @@ class Tuning:
 
     @cached_property
     def scores(self) -> dict[str, tuple[float, ...]]:
-        """Each setting's means over the seeds."""
+        """Each setting's means over the seeds. One that diverged has none, and so ranks last."""
         labels = {job: label for label in self.identities for job in self.jobs(label)}
         done = finish_runs({self.folder_of(j): partial(self._try, j, labels[j]) for j in labels})
 
         def means(label: str) -> tuple[float, ...]:
-            runs = (done[self.folder_of(job)].measurements for job in self.jobs(label))
+            runs = [done[self.folder_of(job)].measurements for job in self.jobs(label)]
+            if any(DIVERGED in run for run in runs):
+                return ()
             return tuple(fmean(m.value for m in alike) for alike in zip(*runs, strict=True))
 
         return {label: means(label) for label in self.identities}
@@ -54,17 +57,28 @@ class Tuning:
     def chosen(self) -> str:
         return max(self.scores, key=self.scores.__getitem__)
 
+    def note(self) -> str:
+        name, best = Job(self.task, self.arm, 0).series, self.scores[self.chosen]
+        if not best:
+            return f"Every setting of {name} diverged, so it takes the first. Lower its rates."
+        tie = ", the first of several that tie" * ([*self.scores.values()].count(best) > 1)
+        return f"The dev set chose {self.chosen} for {name}{tie}."
+
     def rows(self, *metrics: str) -> list[dict[str, object]]:
         return [
             {
                 **({"split": self.task} if self.task else {}),
                 **{"arm": self.arm, "settings": label},
-                **{f"dev_{metric}": round(scores[i], 4) for i, metric in enumerate(metrics)},
-                "chosen": int(label == self.chosen),
+                **{f"dev_{m}": round(own[i], 4) if own else None for i, m in enumerate(metrics)},
+                **{"chosen": int(label == self.chosen), "diverged": int(not own)},
             }
-            for label, scores in self.scores.items()
+            for label, own in self.scores.items()
         ]
 
     def _try(self, job: Job, label: str) -> Outcome:
         _log.info("Tuning %s with %s, seed %d", job.series.rpartition("/")[0], label, job.seed)
-        return self.attempt(job, label)
+        try:
+            return self.attempt(job, label)
+        except DivergedError as error:
+            _log.warning("%s diverged with %s, at step %d.", self.arm, label, error.step)
+            return Outcome([DIVERGED], error.step, 0.0, 0.0)

@@ -82,6 +82,8 @@ class TrainConfig(Settings):
     objective_options: dict[str, JsonValue] = unrecorded_default({})
     free_steps: int = unrecorded_default(0, ge=0, le=1000)
     lookups: bool | None = unrecorded_default(None)
+    rule_levels: bool = unrecorded_default(False)
+    drill_unary: bool = unrecorded_default(False)
 
     @model_validator(mode="before")
     @classmethod
@@ -145,7 +147,7 @@ class TrainConfig(Settings):
         [0.5, 1.0, 1.0, 0.5]
         """
         warmth = min(1.0, (step + 1) * self.batch_size / max(1, self.warmup_episodes))
-        progress = step / self.total_steps
+        progress = min(step, self.total_steps - 1) / self.total_steps
         if progress < self.flat_fraction:
             return warmth
         fallen = (progress - self.flat_fraction) / (1 - self.flat_fraction)

@@ -1,32 +1,34 @@
-"""The first stage of training from random weights: looking words up, at five levels.
+"""The first stage of training from random weights: tiny episodes, climbed by mastery.
 
 On whole episodes a plain network stays near 8%, as nothing there pays until it can find a word's
 colour in the support. Tiny episodes teach that.
 """
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from random import Random
 from statistics import fmean
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.core.episodes import Episode
-from mlc_lab.core.examples import Example
 from mlc_lab.core.vocabulary import Vocabulary
+from mlc_lab.tasks.colours.family import COLOURS
+from mlc_lab.tasks.colours.levels import ALL_LEVELS, LOOKUP_LEVELS, level_episode
+from mlc_lab.tasks.files.datasets import is_benchmark
 from mlc_lab.training.config import SUPERVISED, TrainConfig
 from mlc_lab.training.corpus import Corpus
 from mlc_lab.training.plan import Plan
 
-LEVELS = 5
 _STEPS_PER_CHECK = 25
 _MASTERED_BELOW = 0.08
 _MOST_OF_A_RUN = 0.5
-# At its full rates the Transformer can stay for good on the second level.
-_SHARE_OF_THE_RATE = 0.25
-_MOST_PRIMITIVES = 4
-_CONCATENATED, _AMONG_LONGER = 3, 4
+# Whole episodes teach rules too, though slowly. They never teach the look-ups.
+_MOST_STEPS_ON_RULES = 1200
+_SHARE_OF_REVIEW = 1 / 6
+# At 0.002 the Transformer can stay for good on the second level.
+_HIGHEST_RATE = 0.0005
 
 _log = logging.getLogger(__name__)
 
@@ -51,25 +53,21 @@ def starts_with_lookups(plan: Plan, corpus: Corpus, is_planted: bool) -> bool:
     return is_from_nothing and has_usual_loss and is_of_grammars and train.curriculum_episodes > 0
 
 
-def lookup_episode(level: int, vocabulary: Vocabulary, rng: Random) -> Episode:
-    """Two, three and four lone primitives; then their concatenations; then among longer pairs."""
-    count = min(2 + level, _MOST_PRIMITIVES, len(vocabulary.words), len(vocabulary.colours))
-    words = rng.sample(vocabulary.words, count)
-    colour = dict(zip(words, rng.sample(vocabulary.colours, count), strict=True))
-
-    def pair(words: Sequence[str]) -> Example:
-        return Example(tuple(words), tuple(map(colour.__getitem__, words)))
-
-    support = queries = [pair([word]) for word in words]
-    if level == _AMONG_LONGER:
-        support = support[: rng.randint(2, _MOST_PRIMITIVES)]
-        support += [pair(rng.choices(words, k=rng.randint(2, 3))) for _ in range(3)]
-    if level >= _CONCATENATED:
-        shown = [word for word in words if any(word in example.input for example in support)]
-        queries = [pair(rng.choices(shown, k=rng.randint(1, 3))) for _ in range(4)]
-    return Episode(
-        tuple(rng.sample(support, len(support))), tuple(rng.sample(queries, len(queries)))
+def levels_of(plan: Plan) -> int:
+    if not plan.train.rule_levels:
+        return LOOKUP_LEVELS
+    mixture = plan.dataset.mixture
+    has_the_benchmarks_rules = (
+        is_benchmark(Path(plan.dataset.data_dir), "train")
+        if mixture is None
+        else any(isinstance(item, dict) and item.get("default") for item in mixture)
     )
+    if plan.corpus or plan.family is not COLOURS or not has_the_benchmarks_rules:
+        raise UserError(
+            "rule_levels teach the benchmark's shapes of rule, which these data may hold back. "
+            'Set "rule_levels": false in the training config.'
+        )
+    return ALL_LEVELS
 
 
 @dataclass
@@ -82,36 +80,47 @@ class Lookups:
     losses: list[float] = field(default_factory=list)
     """Since the last check."""
 
+    levels: int = LOOKUP_LEVELS
+    level_began: int = 0
+
     @staticmethod
-    def within(total_steps: int) -> "Lookups":
-        return Lookups(int(_MOST_OF_A_RUN * total_steps))
+    def within(total_steps: int, levels: int = LOOKUP_LEVELS) -> "Lookups":
+        return Lookups(int(_MOST_OF_A_RUN * total_steps), levels=levels)
 
     def batch(self, step: int, places: range, vocabulary: Vocabulary, seed: int) -> list[Episode]:
-        rngs = (stream(seed, "lookup", step, place) for place in places)
-        return [lookup_episode(self.level, vocabulary, rng) for rng in rngs]
+        def draw(rng: Random) -> Episode:
+            is_review = self.level >= LOOKUP_LEVELS and rng.random() < _SHARE_OF_REVIEW
+            level = rng.randrange(LOOKUP_LEVELS - 1, self.level) if is_review else self.level
+            return level_episode(level, vocabulary, rng)
+
+        return [draw(stream(seed, "lookup", step, place)) for place in places]
 
     def rate_factor(self, train: TrainConfig, step: int) -> float:
-        """The recipe's, but lower until they end. It then warms up again."""
+        """The recipe's, but capped until they end. It then warms up again."""
         if not self.last_step:
             return train.rate_factor(step)
+        rate = train.muon_learning_rate if train.optimizer == "muon" else train.learning_rate
         since = max(0, step + 1 - self.last_step) * train.batch_size / max(1, train.warmup_episodes)
-        return train.rate_factor(step) * min(1, _SHARE_OF_THE_RATE + since)
+        return train.rate_factor(step) * min(1, _HIGHEST_RATE / rate + since)
 
     def take(self, loss: float, steps_done: int) -> None:
         """It checks at fixed steps, so that a stop in between changes nothing."""
         self.losses.append(loss)
         if steps_done % _STEPS_PER_CHECK == 0:
-            if fmean(self.losses) < _MASTERED_BELOW:
-                self.level += 1
+            is_learnt = fmean(self.losses) < _MASTERED_BELOW
+            is_overdue = steps_done - self.level_began >= _MOST_STEPS_ON_RULES
+            if is_learnt or (is_overdue and self.level >= LOOKUP_LEVELS):
+                self.level, self.level_began = self.level + 1, steps_done
                 _log.info(
-                    "Step %d: look-up level %d of %d is learnt.", steps_done, self.level, LEVELS
+                    "Step %d: look-up level %d of %d is %s.",
+                    *(steps_done, self.level, self.levels, "learnt" if is_learnt else "given up"),
                 )
             self.losses = []
-        if self.level == LEVELS:
+        if self.level == self.levels:
             self.last_step = steps_done
         elif steps_done == self.last_step:
             _log.warning(
                 "After half of the run, the network has learnt %d of the %d levels of look-ups, "
                 "and goes on to whole episodes. If it learns little there, train it for longer.",
-                *(self.level, LEVELS),
+                *(self.level, self.levels),
             )

@@ -24,7 +24,7 @@ from mlc_lab.tasks.colours.tally import describe_tally
 from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.corpus import load_corpus
 from mlc_lab.training.hardware import Cluster
-from mlc_lab.training.lookups import Lookups, starts_with_lookups
+from mlc_lab.training.lookups import Lookups, levels_of, starts_with_lookups
 from mlc_lab.training.plan import Plan
 from mlc_lab.training.run_files import RunFiles
 from mlc_lab.training.stream import EpisodeStream
@@ -119,7 +119,7 @@ class Run:
         if state:
             self.trainer.load_state_dict(state["trainer"])
         elif starts_with_lookups(plan, self.corpus, self._is_planted):
-            self.lookups = Lookups.within(plan.train.total_steps)
+            self.lookups = Lookups.within(plan.train.total_steps, levels_of(plan))
         self.trainer.rate_factor = partial(self.lookups.rate_factor, plan.train)
         if cluster.mean(self.step) != [self.step]:
             raise UserError(

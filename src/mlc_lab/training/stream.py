@@ -96,7 +96,7 @@ class EpisodeStream:
             episode = self._spelt(source.anywhere(rng))
             if not self._is_plain_sample(episode):
                 continue
-            if found := drill(episode, source.longest.output, rng):
+            if found := drill(episode, source.longest.output, rng, unary=self._config.drill_unary):
                 return found
         return None
 

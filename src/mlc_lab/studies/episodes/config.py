@@ -48,7 +48,7 @@ class Match(Settings):
     @model_validator(mode="after")
     def _has_one_measure(self) -> Self:
         if (self.episodes is None) == (self.cpu_minutes is None):
-            raise ValueError("Give either episodes or cpu_minutes")
+            raise ValueError("Give either episodes or cpu_minutes, and leave the other out or null")
         return self
 
 
@@ -89,20 +89,26 @@ class EpisodesConfig(TestedOnEpisodes):
         return self
 
     def _with_an_arm_for_each_setting(self) -> Self:
+        """Each is compared with the baseline at the same setting, or at its only one."""
+        names = {arm: {k: _arm_name(arm, k) for k in self.settings_of(arm)} for arm in self.arms}
         arms: dict[str, Arm] = {}
+        baselines = {arm: other for arm, other in self.baselines.items() if arm not in names}
         for name, arm in self.arms.items():
+            other = self.baselines.get(name, self.baseline)
+            others = names.get(other or "", {"": other})
             for label, setting in self.settings_of(name).items():
-                parts = (name, *label.replace("=", "-").split())
-                own = "+".join(re.sub(r"[^\w.+-]", "", part) for part in parts) if label else name
-                if own in arms:
+                if (own := names[name][label]) in arms:
                     raise UserError(f"Two arms would have the name {own!r}. Rename one.")
                 arms[own] = arm.model_copy(update={"grid": {k: [v] for k, v in setting.items()}})
-        return self.model_copy(update={"arms": arms, "grid": {}})
+                if paired := others.get(label if len(others) > 1 else next(iter(others))):
+                    baselines.setdefault(own, paired)
+        changes = {"arms": arms, "grid": {}, "baseline": None, "baselines": baselines}
+        return self.model_copy(update=changes)
 
     def plan(self, arm: Arm, setting: Mapping[str, Any], family: Family) -> Plan:
         """At the recipe's own length."""
         entry = registry.look_up(arm.model_name)
-        with naming("grid"):
+        with naming("grid (a key of one architecture belongs in that arm's own grid)"):
             own = by_config(setting, entry.architecture.Config)
             if self.match and (lengths := sorted(_LENGTH_KEYS & own["train"].keys())):
                 raise UserError(f"match sets the length of a run. Drop it, or {lengths[0]}.")
@@ -111,7 +117,9 @@ class EpisodesConfig(TestedOnEpisodes):
         plan = make_plan(
             model_name=arm.model_name,
             model_config_file=arm.model_config_file,
-            train_config_file=validate(TrainConfig, values, "train"),
+            train_config_file=validate(
+                TrainConfig, values, "train or for_all" if self.for_all else "train"
+            ),
             task=family,
         )
         mixture = {"mixture": [*map(self._holding_out, arm.mixture)]}
@@ -126,6 +134,11 @@ class EpisodesConfig(TestedOnEpisodes):
             case {"prior": dict(prior)} if self.hold_out:
                 return {**item, "prior": {"hold_out": self.hold_out, **prior}}
         return item
+
+
+def _arm_name(arm: str, label: str) -> str:
+    parts = (arm, *label.replace("=", "-").split())
+    return "+".join(re.sub(r"[^\w.+-]", "", part) for part in parts) if label else arm
 
 
 def changed(config: ModelConfig, changes: Mapping[str, Any]) -> ModelConfig:

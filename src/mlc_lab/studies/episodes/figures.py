@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from math import ceil
 from statistics import fmean
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from mlc_lab.report.plots.palette import COLOURS, model_styles
@@ -12,6 +13,7 @@ from mlc_lab.report.tables import Table
 from mlc_lab.studies.study import Job, Mean, Outcome
 
 _MOST_COLUMNS = 4
+_NOTE_HEIGHT = 0.17
 
 
 def _by_test(outcomes: Mapping[Job, Outcome]) -> dict[str, dict[tuple[str, str], list[float]]]:
@@ -42,20 +44,24 @@ def arms_table(means: Sequence[Mean]) -> Table:
     return Table("arms", "", header, [line(*row) for row in rows.items()])
 
 
-def arms_figure(outcomes: Mapping[Job, Outcome], queries: str) -> Figure:
+def arms_figure(outcomes: Mapping[Job, Outcome], queries: str, notes: Sequence[str]) -> Figure:
     tests = _by_test(outcomes)
     rows = list(dict.fromkeys(row for arms in tests.values() for row in arms))
-    figure = Figure(figsize=(3 + 1.7 * len(tests), 1.4 + 0.3 * len(rows)), layout="constrained")
+    height = 1.4 + 0.3 * len(rows) + _NOTE_HEIGHT * len(notes)
+    figure = Figure(figsize=(3 + 1.7 * len(tests), height), layout="constrained")
     panels = figure.subplots(1, max(1, len(tests)), sharey=True, squeeze=False)[0]
     for axes, (test, arms) in zip(panels, tests.items(), strict=False):
         for row, seeds in arms.items():
             axes.barh(rows.index(row), fmean(seeds), color=COLOURS[5])
-            axes.plot(seeds, [rows.index(row)] * len(seeds), "k.", clip_on=False)
+            # Apart, or equal scores would show as one seed.
+            offsets = np.linspace(-0.5, 0.5, len(seeds) + 2)[1:-1]
+            axes.plot(seeds, rows.index(row) + offsets, "k.", clip_on=False)
         axes.set_title(test, fontsize=10, parse_math=False)
         axes.set(xlim=(0, 100), xticks=(0, 50, 100))
     panels[0].set_yticks(range(len(rows)), map("".join, rows), parse_math=False)
     panels[0].invert_yaxis()
-    figure.supxlabel(f"{queries} right, %. A bar is the mean, and a dot a seed.", size=10)
+    label = f"{queries} right, %. A bar is the mean, and a dot a seed."
+    figure.supxlabel("\n".join([label, *notes]), size=10, parse_math=False)
     return figure
 
 
@@ -64,11 +70,13 @@ def series_figure(
     points: Mapping[str, tuple[str, str]],
     x_label: str,
     queries: str,
+    notes: Sequence[str],
 ) -> Figure:
     tests, places = _by_test(outcomes), list(dict.fromkeys(place for _, place in points.values()))
     columns = max(1, min(len(tests), _MOST_COLUMNS))
     rows = max(1, ceil(len(tests) / columns))
-    figure = Figure(figsize=(1 + 2.6 * columns, 1.2 + 2.2 * rows), layout="constrained")
+    height = 1.2 + 2.2 * rows + _NOTE_HEIGHT * len(notes)
+    figure = Figure(figsize=(1 + 2.6 * columns, height), layout="constrained")
     for number, (test, arms) in enumerate(tests.items(), start=1):
         axes = figure.add_subplot(rows, columns, number)
         lines: dict[str, dict[int, list[float]]] = defaultdict(dict)
@@ -87,6 +95,6 @@ def series_figure(
         if number == 1 and lines:
             for text in figure.legend(loc="outside upper center", ncols=len(lines)).get_texts():
                 text.set_parse_math(False)
-    figure.supxlabel(x_label, size=10, parse_math=False)
+    figure.supxlabel("\n".join([x_label, *notes]), size=10, parse_math=False)
     figure.supylabel(f"{queries} right, %", size=10)
     return figure

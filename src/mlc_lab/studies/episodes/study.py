@@ -31,7 +31,7 @@ from mlc_lab.studies.episodes.costs import episodes_within, of_length, rough_cos
 from mlc_lab.studies.episodes.figures import arms_figure, arms_table, series_figure
 from mlc_lab.studies.folder import digest, finish_runs, is_finished
 from mlc_lab.studies.sampled_tests import sample_tests
-from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Request, Study
+from mlc_lab.studies.study import DIVERGED, Job, Mean, Measurement, Outcome, Request, Study
 from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, write_result
 from mlc_lab.studies.tuning import Tuning
 from mlc_lab.tasks.choosing import load_task
@@ -43,7 +43,7 @@ from mlc_lab.training.plan import Plan
 from mlc_lab.training.trainer import DivergedError
 
 _ACCURACY = "accuracy"
-_DIVERGED = Measurement("training", "diverged", 1)
+_MATCHED_WITHIN = 0.2
 # They name streams of episodes, so the shipped results depend on them.
 _TESTS, _DEV = "networks", "dev"
 _log = logging.getLogger(__name__)
@@ -115,9 +115,11 @@ class EpisodesStudy(Study):
         own, tuning = self._candidates[job.arm], self._tunings.get(job.arm)
         chosen = tuning.chosen if tuning else next(iter(own))
         plan, folder = self._plan(job, own[chosen]), self.folder_of(job)
-        outcome = self._train(job, plan)
-        if outcome.measurements:
-            return outcome
+        try:
+            outcome = self._train(job, plan)
+        except DivergedError as error:
+            _log.warning("%s diverged at step %d.", job, error.step)
+            return Outcome([DIVERGED], error.step, 0.0, 0.0)
         if not self._tests:
             return outcome._replace(measurements=self._profile(job))
         also = self.config.arms[job.arm].also_scored
@@ -128,17 +130,18 @@ class EpisodesStudy(Study):
     def files(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Mapping[str, bytes]:
         tuning = [row for own in self._tunings.values() for row in own.rows(_ACCURACY)]
         files = {"tuning.csv": as_csv(tuning)} if tuning else {}
-        if not (scored := {j: o for j, o in outcomes.items() if _DIVERGED not in o.measurements}):
+        if not (scored := _without_diverged(outcomes)):
             return files
         queries = "Determined queries" if self._is_judged else "Queries"
-        files |= image_files(arms_figure(scored, queries), "arms")
+        lost = _divergences(outcomes)
+        files |= image_files(arms_figure(scored, queries, lost), "arms")
         if points := {name: arm.point for name, arm in self.config.arms.items() if arm.point}:
-            series = series_figure(scored, points, self.config.x_label, queries)
+            series = series_figure(scored, points, self.config.x_label, queries, lost)
             files |= image_files(series, "series")
-        table = arms_table([mean for mean in means if mean.metric != _DIVERGED.metric])
+        table = arms_table([mean for mean in means if mean.metric != DIVERGED.metric])
         note = f"{queries} right, %: the mean and the standard deviation over the seeds."
-        files["arms.tex"] = latex_table(table, "\n".join([note, *_divergences(outcomes)])).encode()
-        return files | self._report(list(scored))
+        files["arms.tex"] = latex_table(table, "\n".join([note, *lost])).encode()
+        return files | self._report(list(scored), lost)
 
     def notes(self) -> list[str]:
         if not self._is_judged:
@@ -154,12 +157,22 @@ class EpisodesStudy(Study):
         ]
 
     def notes_on(self, outcomes: Mapping[Job, Outcome]) -> list[str]:
-        notes = []
-        for arm, tuning in self._tunings.items():
-            scores = list(tuning.scores.values())
-            tie = ", the first of several that tie" * (scores.count(max(scores)) > 1)
-            notes.append(f"The dev set chose {tuning.chosen} for {arm}{tie}.")
-        return notes + _divergences(outcomes)
+        chosen = [tuning.note() for tuning in self._tunings.values()]
+        return chosen + self._notes_on_matching(outcomes) + _divergences(outcomes)
+
+    def _notes_on_matching(self, outcomes: Mapping[Job, Outcome]) -> list[str]:
+        if not (match := self.config.match):
+            return []
+        notes = ["study.json has each recipe before matching, and a run's checkpoint what it ran."]
+        trained = _without_diverged(outcomes)
+        for arm in dict.fromkeys(job.arm for job in trained):
+            spent = fmean(own.cpu_seconds for job, own in trained.items() if job.arm == arm) / 60
+            if match.cpu_minutes and abs(spent / match.cpu_minutes - 1) > _MATCHED_WITHIN:
+                notes.append(
+                    f"{arm} spent {spent:.1f} CPU minutes a run, not {match.cpu_minutes:g}, so the "
+                    "arms are not well matched."
+                )
+        return notes
 
     def _candidates_of(self, name: str) -> dict[str, _Candidate]:
         arm, found = self.config.arms[name], {}
@@ -198,12 +211,7 @@ class EpisodesStudy(Study):
         return int(timed.measurements[0].value)
 
     def _train(self, job: Job, plan: Plan) -> Outcome:
-        """It has a measurement only if it diverged."""
-        try:
-            trained = train_to_the_end(plan, self.folder_of(job), self._device)
-        except DivergedError as error:
-            _log.warning("%s diverged at step %d.", job, error.step)
-            return Outcome([_DIVERGED], error.step, 0.0, 0.0)
+        trained = train_to_the_end(plan, self.folder_of(job), self._device)
         return Outcome([], trained.steps, trained.seconds, trained.cpu_seconds)
 
     def _tuning(self, arm: str) -> Tuning:
@@ -211,10 +219,9 @@ class EpisodesStudy(Study):
 
         def attempt(job: Job, label: str) -> Outcome:
             plan = self._plan(job, candidates[label])
-            outcome, score = self._train(job, plan), 0.0
-            if not outcome.measurements:
-                found = self._accuracies(self.folder_of(job), plan, "tuning", self._dev, {})
-                score = fmean(measurement.value for measurement in found)
+            outcome = self._train(job, plan)
+            found = self._accuracies(self.folder_of(job), plan, "tuning", self._dev, {})
+            score = fmean(measurement.value for measurement in found)
             return outcome._replace(measurements=[Measurement(_DEV, _ACCURACY, score)])
 
         identities = {k: (own.identity(), self.config.match, dev) for k, own in candidates.items()}
@@ -253,12 +260,12 @@ class EpisodesStudy(Study):
         standings = profile.standings[learner]
         return [Measurement(s.ability, _ACCURACY, s.score.value) for s in standings if s.score]
 
-    def _report(self, jobs: Sequence[Job]) -> dict[str, bytes]:
+    def _report(self, jobs: Sequence[Job], warnings: Sequence[str]) -> dict[str, bytes]:
         """Among the study's own files, so that it goes when one of its runs does."""
         if not (results := [r for job in jobs for r in results_of_run(self.folder_of(job))]):
             return {}
         with TemporaryDirectory() as name:
-            write_report(results, name)
+            write_report(results, name, warnings=warnings)
             files = (path for path in Path(name).rglob("[!.]*") if path.is_file())
             return {f"report/{f.relative_to(name).as_posix()}": f.read_bytes() for f in files}
 
@@ -275,13 +282,17 @@ def _hashes(tests: Mapping[Condition, Sequence[Episode]]) -> dict[str, str]:
     return {test.label: content_hash(group) for test, group in tests.items()}
 
 
+def _without_diverged(outcomes: Mapping[Job, Outcome]) -> dict[Job, Outcome]:
+    return {job: own for job, own in outcomes.items() if DIVERGED not in own.measurements}
+
+
 def _divergences(outcomes: Mapping[Job, Outcome]) -> list[str]:
-    return [
-        f"{job.arm} diverged with seed {job.seed}, at step {outcome.steps}. Its means leave that "
-        "seed out, which flatters them."
+    lost = [
+        f"{job.arm} diverged with seed {job.seed}, at step {outcome.steps}."
         for job, outcome in outcomes.items()
-        if _DIVERGED in outcome.measurements
+        if DIVERGED in outcome.measurements
     ]
+    return [*lost, "Leaving out the runs that diverged flatters their arms."] if lost else []
 
 
 def _try_out(plan: Plan, scored: Sequence[ModelConfig]) -> Corpus:

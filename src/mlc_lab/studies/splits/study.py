@@ -23,7 +23,6 @@ from mlc_lab.studies.study import RUNS, Job, Mean, Outcome, Request, Study
 from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, trained_network, write_result
 from mlc_lab.studies.tuning import Tuning
 from mlc_lab.tasks.pairs.fixed_splits import FILES
-from mlc_lab.training.trainer import DivergedError
 
 _log = logging.getLogger(__name__)
 
@@ -97,6 +96,9 @@ class SplitsStudy(Study):
         own = super().notes() if self._is_as_published() else []
         return [*self._data_notes(), *privileged, *own]
 
+    def notes_on(self, outcomes: Mapping[Job, Outcome]) -> list[str]:
+        return [tuning.note() for tuning in self._tunings.values()]
+
     def _identity(self, split: str, recipe: Recipe) -> dict[str, Any]:
         objectives = (train.objective_name for train in (recipe.train, recipe.parent) if train)
         code = training_code(recipe.model_name, *objectives)
@@ -130,11 +132,7 @@ class SplitsStudy(Study):
         planner, recipes = self._planners[split], self._candidates[split, arm]
 
         def attempt(job: Job, label: str) -> Outcome:
-            try:
-                network, outcome = self._train(job, recipes[label], self.folder_of(job))
-            except DivergedError:
-                _log.warning("Training diverged with %s, which so scores 0.", label)
-                return Outcome(measuring.scores(planner.split, "dev", [(False, 0.0)]), 0, 0.0, 0.0)
+            network, outcome = self._train(job, recipes[label], self.folder_of(job))
             chances = measuring.chances(network, planner.split.dev, planner.support(recipes[label]))
             return outcome._replace(measurements=measuring.scores(planner.split, "dev", chances))
 

@@ -20,20 +20,23 @@ _MOST_BYSTANDERS = 3
 _CHANCE_BY_SLOTS = {2: 0.15, 3: 0.6}
 
 
-def drill(episode: Episode, longest_output: int, rng: Random) -> Episode | None:
-    """The lone primitives, and a binary operator applied to pairs of them; None if none suits."""
+def drill(
+    episode: Episode, longest_output: int, rng: Random, *, unary: bool = False
+) -> Episode | None:
+    """The lone primitives, and an operator applied to them; None if none suits."""
     grammar = episode.grammar
     assert grammar is not None
     rules = [
         rule
         for rule in grammar.operators
-        if len(rule.variables) == 2 and rng.random() < _CHANCE_BY_SLOTS.get(len(rule.slots), 1)
+        if len(rule.variables) in ((1, 2) if unary else (2,))
+        and rng.random() < _CHANCE_BY_SLOTS.get(len(rule.slots), 1)
     ]
     if not rules:
         return None
     rule = rng.choice(rules)
     lone = [Example(rule.pattern, rule.template) for rule in grammar.primitives]
-    inputs = [_filled(rule, a, b) for a, b in permutations(lone, 2)]
+    inputs = [_filled(rule, *own) for own in permutations(lone, len(rule.variables))]
     try:
         uses = [Example(w, grammar.interpret(w)) for w in rng.sample(inputs, len(inputs))]
     except (NoParseError, TooLongError):
