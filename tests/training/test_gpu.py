@@ -23,7 +23,7 @@ import torch
 from conftest import ROOT, TINY_MODELS
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.settings import find_config, read_object
+from mlc_lab.base.settings import find_config, read_config
 from mlc_lab.models import devices, lstm, transformer
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.models.registry import BUILT_IN
@@ -86,9 +86,12 @@ def training(small_dataset):
     """The line for two steps of a shipped recipe, with the shipped sizes of the network."""
 
     def line(model, recipe, out="net.pt", **changes):
-        values = read_object(find_config(recipe)) | FEW_EPISODES | changes
+        values = read_config(find_config(recipe)) | FEW_EPISODES | changes
         Path("recipe.json").write_text(json.dumps(values))
-        Path("data.json").write_text(json.dumps({"data_dir": str(small_dataset)}))
+        data = {"data_dir": str(small_dataset)}
+        if values.get("rule_levels"):  # They are refused on a dataset of one's own.
+            data = {"mixture": [{"weight": 1, "default": True}]}
+        Path("data.json").write_text(json.dumps(data))
         return [
             *("mlc-train", "--model_name", model, "--dir_model=.", "--fn_out_model", out),
             *("--train_config_file=recipe.json", "--dataset_config_file=data.json"),
@@ -127,7 +130,7 @@ def architecture_for(recipe):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_trains_on_the_pretend_gpu(gpu, training, recipe):
-    is_tuning = TrainConfig(**read_object(find_config(recipe))).grpo
+    is_tuning = TrainConfig(**read_config(find_config(recipe))).grpo
     parent = ["--init-from=transformer"] if is_tuning else []
     assert_trained_on_the_gpu(gpu(call, *training(architecture_for(recipe), recipe), *parent))
 
@@ -203,7 +206,7 @@ def test_the_readmes_commands_run_to_a_score(run, small_dataset):
 @pytest.mark.slow
 @pytest.mark.parametrize("is_edits", [False, True])
 def test_the_pretend_gpu_gives_the_answers_of_the_cpu(gpu, is_edits):
-    names = read_object(find_config("models.json"))
+    names = read_config(find_config("models.json"))
     given = [name for name in names if name.endswith("_edits") == is_edits]
     given += ["--task=edits"] * is_edits
     call(*SCORE, *given, "--device=cpu", "--out-dir=cpu")
