@@ -245,7 +245,7 @@ def test_the_manual_s_study_gives_one_report_with_the_seeds_pooled(root, capsys,
     means = pd.read_csv("out/summary.csv")
     assert {*means["arm"]} == {"standard", "mine"}
     assert {"Benchmark", "Length", "Consistency"} <= {*means["split"]}
-    assert means["mean"].any()
+    assert means["mean"].nunique() > 2
     for row in means.itertuples():
         assert row.seeds == 2
         assert row.mean == pytest.approx(profile.loc[(row.arm, row.split), "accuracy"], abs=1e-4)
