@@ -62,6 +62,13 @@ def training(run):
         ({"grid": {"width": [8, 16]}, "seeds": [100]}, "flatters"),
         ({"match": {"episodes": 8, "cpu_minutes": 1}}, "either episodes or cpu_minutes"),
         ({"arms": {"nearest": ARMS["plain"]}}, "names a control"),
+        (
+            {
+                "arms": {"wide": ARMS["plain"] | {"mixture": [{"weight": 1, "prior": {}}]}},
+                "for_all": SMALL["for_all"] | {"lookups": True, "rule_levels": True},
+            },
+            "may hold back",
+        ),
         ({"suite": "quick"}, "Drop either tests or suite"),
         ({"arms": {"a": ARMS["plain"], "A": ARMS["plain"]}}, "its own name"),
         (

@@ -67,6 +67,12 @@ def test_a_level_of_rules_is_given_up_in_time_and_a_look_up_never(caplog):
     assert "Step 1200: look-up level 6 of 11 is given up" in caplog.text
 
 
+def test_only_a_run_that_reached_the_rules_says_so():
+    assert Lookups(9, LOOKUP_LEVELS, levels=ALL_LEVELS).has_reached_rules
+    assert not Lookups(9, LOOKUP_LEVELS - 1, levels=ALL_LEVELS).has_reached_rules
+    assert not Lookups(9, LOOKUP_LEVELS).has_reached_rules
+
+
 def test_rules_are_not_taught_where_the_data_may_hold_them_back(small_dataset):
     def levels(**dataset):
         plan = make_plan(changes={"rule_levels": True})
@@ -161,4 +167,4 @@ def test_a_run_stopped_within_or_after_them_resumes_exactly(train_arguments, mon
 def test_a_network_that_masters_nothing_goes_on_after_half_of_its_run(train_arguments, capsys):
     train(train_arguments(lookups=None, epochs=1, episodes_per_epoch=16))
     assert read_checkpoint(Path("runs/net.pt")).training["lookup_episodes"] == 8
-    assert "has learnt 0 of the 5 levels" in capsys.readouterr().err
+    assert "still on level 1 of the 5" in capsys.readouterr().err

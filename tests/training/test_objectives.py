@@ -1,15 +1,19 @@
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from mlc_lab.scripts.train import main as train
 
 from mlc_lab.models.checkpoints import read_checkpoint
+from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.maml import MetaLossOnEpisodes, MetaOptions
 from mlc_lab.training.objectives import Objective, Turn
+from mlc_lab.training.plan import make_plan
 
 SHORT = {"model": "mlc_relational", "epochs": 1, "episodes_per_epoch": 8, "sort_by_length": False}
 
@@ -90,3 +94,26 @@ def test_grpo_by_name_is_the_same_recipe_as_by_its_block():
 def test_a_wrong_objective_is_refused(example, train_arguments, refusal, recipe, flag, message):
     Path("mine.py").write_text(example)
     assert message in refusal(train, *train_arguments(**SHORT | recipe), "--objective", flag)
+
+
+@pytest.mark.parametrize("objective", ["supervised", "maml"])
+@pytest.mark.parametrize("model", ["mlc_lstm", "mlc_transformer"])
+def test_length_groups_change_neither_the_loss_nor_its_gradient(validation, model, objective):
+    episodes = [replace(e, queries=e.queries[:1]) for e in validation[:12]]
+    corpus = SimpleNamespace(primitives=None)
+    found = []
+    for groups in (1, 3):
+        changes = {"length_groups": groups, "plant_heads": False, "use_dropout": False}
+        plan = make_plan(model_name=model, changes=changes | {"width": 16}, objective=objective)
+        network = plan.initial_network(DEFAULT_VOCABULARY)[0].double()
+        own = plan.objective(network, corpus)
+        prepared = own.prepare(episodes, Turn())
+        loss = own.loss(network, prepared)
+        found.append((loss, torch.autograd.grad(loss, network.readout.weight)))
+    assert len(getattr(prepared, "members", prepared)) == 3
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("flags", [["--objective=grpo"], ["--model_name=mlc_recursive"]])
+def test_length_groups_are_refused_where_they_would_have_no_effect(refusal, flags):
+    assert "length_groups" in refusal(train, *flags, "--set", "length_groups=2", "--max-steps=1")

@@ -490,6 +490,7 @@ def test_every_shipped_recipe_is_complete(root):
             "small_support_share",
             "rule_levels",
             "drill_unary",
+            "length_groups",
         }
         assert keys | optional == set(TrainConfig.model_fields)
 

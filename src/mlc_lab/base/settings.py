@@ -120,6 +120,14 @@ def differences(was: Mapping[str, Any], now: Mapping[str, Any], prefix: str = ""
     return found
 
 
+def nested(path: Sequence[str], value: Any) -> Any:
+    """
+    >>> nested(["train", "epochs"], 2)
+    {'train': {'epochs': 2}}
+    """
+    return {path[0]: nested(path[1:], value)} if path else value
+
+
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Nested records as one, in which the later win.
 

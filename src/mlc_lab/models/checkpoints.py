@@ -46,8 +46,7 @@ class Checkpoint:
                 run.get("lookup_episodes") for run in runs
             ),
             "went on to tiny episodes of the benchmark's simplest rules": any(
-                run.get("lookup_episodes") and run["train_config"].get("rule_levels")
-                for run in runs
+                run.get("reached_rule_levels") for run in runs
             ),
             "trained on renamed episodes": any(recipe.get("rename") for recipe in of_colours),
             "also trained on drills or extra queries from the training grammars": any(

@@ -1,6 +1,7 @@
 """A study's training run, by the one loop."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,15 @@ from mlc_lab.loading.model_items import load_network
 from mlc_lab.models.architecture import Architecture
 from mlc_lab.models.checkpoints import load_weights, read_checkpoint
 from mlc_lab.models.sizes import build_within_limits
+from mlc_lab.studies.study import DIVERGED, Outcome
 from mlc_lab.training import loop
 from mlc_lab.training.plan import Plan
 from mlc_lab.training.run_files import RunFiles
+from mlc_lab.training.trainer import DivergedError
 
 CHECKPOINT = "net.pt"
+
+_log = logging.getLogger(__name__)
 
 
 def train_to_the_end(plan: Plan, folder: Path, device: torch.device) -> loop.Outcome:
@@ -30,6 +35,14 @@ def train_to_the_end(plan: Plan, folder: Path, device: torch.device) -> loop.Out
     if outcome.signal_number:
         raise KeyboardInterrupt
     return outcome
+
+
+def unless_diverged(name: str, run: Callable[[], Outcome]) -> Outcome:
+    try:
+        return run()
+    except DivergedError as error:
+        _log.warning("%s diverged at step %d.", name, error.step)
+        return Outcome([DIVERGED], error.step, 0.0, 0.0)
 
 
 def trained_network(plan: Plan, path: Path, device: torch.device) -> Architecture:

@@ -10,7 +10,7 @@ from statistics import fmean
 from mlc_lab.base.errors import UserError
 from mlc_lab.studies.folder import digest, finish_runs
 from mlc_lab.studies.study import DIVERGED, Job, Outcome
-from mlc_lab.training.trainer import DivergedError
+from mlc_lab.studies.training import unless_diverged
 
 _log = logging.getLogger(__name__)
 
@@ -77,8 +77,4 @@ class Tuning:
 
     def _try(self, job: Job, label: str) -> Outcome:
         _log.info("Tuning %s with %s, seed %d", job.series.rpartition("/")[0], label, job.seed)
-        try:
-            return self.attempt(job, label)
-        except DivergedError as error:
-            _log.warning("%s diverged with %s, at step %d.", self.arm, label, error.step)
-            return Outcome([DIVERGED], error.step, 0.0, 0.0)
+        return unless_diverged(f"{self.arm} with {label}", partial(self.attempt, job, label))

@@ -84,6 +84,7 @@ class TrainConfig(Settings):
     lookups: bool | None = unrecorded_default(None)
     rule_levels: bool = unrecorded_default(False)
     drill_unary: bool = unrecorded_default(False)
+    length_groups: int = unrecorded_default(1, ge=1, le=3)
 
     @model_validator(mode="before")
     @classmethod
@@ -113,6 +114,12 @@ class TrainConfig(Settings):
     def _samples_without_dropout(self) -> Self:
         if self.grpo and self.use_dropout:
             raise ValueError("GRPO samples with dropout off. Set use_dropout to false")
+        return self
+
+    @model_validator(mode="after")
+    def _has_groups_only_for_the_next_token(self) -> Self:
+        if self.length_groups > 1 and self.objective_name not in (SUPERVISED, "maml"):
+            raise ValueError(f"The objective {self.objective_name} needs length_groups of 1")
         return self
 
     @property

@@ -87,9 +87,13 @@ class Lookups:
     def within(total_steps: int, levels: int = LOOKUP_LEVELS) -> "Lookups":
         return Lookups(int(_MOST_OF_A_RUN * total_steps), levels=levels)
 
+    @property
+    def has_reached_rules(self) -> bool:
+        return self.level >= LOOKUP_LEVELS and self.levels > LOOKUP_LEVELS
+
     def batch(self, step: int, places: range, vocabulary: Vocabulary, seed: int) -> list[Episode]:
         def draw(rng: Random) -> Episode:
-            is_review = self.level >= LOOKUP_LEVELS and rng.random() < _SHARE_OF_REVIEW
+            is_review = self.has_reached_rules and rng.random() < _SHARE_OF_REVIEW
             level = rng.randrange(LOOKUP_LEVELS - 1, self.level) if is_review else self.level
             return level_episode(level, vocabulary, rng)
 
@@ -109,7 +113,7 @@ class Lookups:
         if steps_done % _STEPS_PER_CHECK == 0:
             is_learnt = fmean(self.losses) < _MASTERED_BELOW
             is_overdue = steps_done - self.level_began >= _MOST_STEPS_ON_RULES
-            if is_learnt or (is_overdue and self.level >= LOOKUP_LEVELS):
+            if is_learnt or (is_overdue and self.has_reached_rules):
                 self.level, self.level_began = self.level + 1, steps_done
                 _log.info(
                     "Step %d: look-up level %d of %d is %s.",
@@ -120,7 +124,7 @@ class Lookups:
             self.last_step = steps_done
         elif steps_done == self.last_step:
             _log.warning(
-                "After half of the run, the network has learnt %d of the %d levels of look-ups, "
+                "After half of the run, the network is still on level %d of the %d of look-ups, "
                 "and goes on to whole episodes. If it learns little there, train it for longer.",
-                *(self.level, self.levels),
+                *(self.level + 1, self.levels),
             )

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.provenance import file_hash
 from mlc_lab.base.randomness import stream
-from mlc_lab.base.settings import Settings, merged, read_settings, validate
+from mlc_lab.base.settings import Settings, merged, nested, read_settings, validate
 from mlc_lab.base.user_code import training_code
 from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.loading.registered import locate_checkpoint
@@ -29,6 +28,7 @@ from mlc_lab.tasks.mixtures.items import ORDINARY
 from mlc_lab.training import objective_names
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus
+from mlc_lab.training.length_groups import InLengthGroups
 from mlc_lab.training.objectives import NextTokenLoss, Objective, Setup
 from mlc_lab.training.own_losses import OwnLosses
 
@@ -94,6 +94,8 @@ class Plan:
             supervised = OwnLosses(encoder, train.free_steps, self.seed)
         else:
             supervised = NextTokenLoss(encoder, share_support=train.share_support)
+            if train.length_groups > 1:
+                supervised = InLengthGroups(supervised, train.length_groups)
         if self.wrap_loss and not train.grpo:
             return self.wrap_loss(supervised)
         make = objective_names.look_up(train.objective_name)
@@ -162,8 +164,7 @@ def by_config(changes: Mapping[str, Any], model: type[ModelConfig]) -> dict[str,
         if owners[1:]:
             choices = " or ".join(f"{name}.{key}" for name in owners)
             raise UserError(f"Two configs have the key {key!r}. Write {choices}.")
-        nested = reduce(lambda inner, part: {part: inner}, reversed(parts), value)
-        found[owners[0]] = merged(found[owners[0]], nested)
+        found[owners[0]] = merged(found[owners[0]], nested(parts, value))
     return found
 
 
@@ -190,6 +191,8 @@ def _check_recipe_fits(train: TrainConfig, kind: type[Architecture], parent: Par
         raise UserError(
             "GRPO tunes a network that already gives some right answers. Name one with --init-from."
         )
+    if train.length_groups > 1 and kind.defines("losses"):
+        raise UserError(f"{kind.__name__} makes its own training batches. Drop length_groups.")
     if train.free_steps and not kind.learns_from_parse:
         raise UserError(
             f"free_steps adds parses, and {kind.__name__} does not learn from the parse. "

@@ -79,6 +79,8 @@ def _check_can_be_shared(train: TrainConfig, processes: int) -> None:
         )
     if train.grpo and processes > 1:
         raise UserError("GRPO runs in one process. Start it without torchrun.")
+    if train.length_groups > 1 and processes > 1:
+        raise UserError("length_groups is for one process. Drop it, or start without torchrun.")
 
 
 class Run:
@@ -232,6 +234,7 @@ class Run:
             "data_sha256": self.corpus.sha256,
             "planted_heads": self._is_planted,
             **({"lookup_episodes": looked_up} if looked_up else {}),
+            **({"reached_rule_levels": True} if self.lookups.has_reached_rules else {}),
             "learned_from_parse": plan.architecture.learns_from_parse,
             "code_was_edited": self._was_edited,
             "hardware": {**self.cluster.describe(), "precision": str(self.trainer.dtype)},

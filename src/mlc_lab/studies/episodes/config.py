@@ -89,21 +89,28 @@ class EpisodesConfig(TestedOnEpisodes):
         return self
 
     def _with_an_arm_for_each_setting(self) -> Self:
-        """Each is compared with the baseline at the same setting, or at its only one."""
-        names = {arm: {k: _arm_name(arm, k) for k in self.settings_of(arm)} for arm in self.arms}
         arms: dict[str, Arm] = {}
-        baselines = {arm: other for arm, other in self.baselines.items() if arm not in names}
+        # Names that are no arms stay, to be refused with a suggestion.
+        baselines = {arm: other for arm, other in self.baselines.items() if arm not in self.arms}
         for name, arm in self.arms.items():
-            other = self.baselines.get(name, self.baseline)
-            others = names.get(other or "", {"": other})
             for label, setting in self.settings_of(name).items():
-                if (own := names[name][label]) in arms:
+                if (own := _arm_name(name, label)) in arms:
                     raise UserError(f"Two arms would have the name {own!r}. Rename one.")
                 arms[own] = arm.model_copy(update={"grid": {k: [v] for k, v in setting.items()}})
-                if paired := others.get(label if len(others) > 1 else next(iter(others))):
+                if paired := self._baseline_at(name, label):
                     baselines.setdefault(own, paired)
         changes = {"arms": arms, "grid": {}, "baseline": None, "baselines": baselines}
         return self.model_copy(update=changes)
+
+    def _baseline_at(self, arm: str, label: str) -> str | None:
+        """The arm's baseline at the same setting, or at its only one."""
+        other = self.baselines.get(arm, self.baseline)
+        if other is None or other not in self.arms:
+            return other
+        labels = [*self.settings_of(other)]
+        if len(labels) == 1:
+            return _arm_name(other, labels[0])
+        return _arm_name(other, label) if label in labels else None
 
     def plan(self, arm: Arm, setting: Mapping[str, Any], family: Family) -> Plan:
         """At the recipe's own length."""

@@ -1,6 +1,5 @@
 """Each arm is a network. All are trained from random weights and tested on the same episodes."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -32,21 +31,20 @@ from mlc_lab.studies.episodes.figures import arms_figure, arms_table, series_fig
 from mlc_lab.studies.folder import digest, finish_runs, is_finished
 from mlc_lab.studies.sampled_tests import sample_tests
 from mlc_lab.studies.study import DIVERGED, Job, Mean, Measurement, Outcome, Request, Study
-from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, write_result
+from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, unless_diverged, write_result
 from mlc_lab.studies.tuning import Tuning
 from mlc_lab.tasks.choosing import load_task
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.files.datasets import content_hash
 from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.corpus import Corpus, load_corpus
+from mlc_lab.training.lookups import levels_of, starts_with_lookups
 from mlc_lab.training.plan import Plan
-from mlc_lab.training.trainer import DivergedError
 
 _ACCURACY = "accuracy"
 _MATCHED_WITHIN = 0.2
 # They name streams of episodes, so the shipped results depend on them.
 _TESTS, _DEV = "networks", "dev"
-_log = logging.getLogger(__name__)
 
 
 class _Candidate(NamedTuple):
@@ -115,11 +113,9 @@ class EpisodesStudy(Study):
         own, tuning = self._candidates[job.arm], self._tunings.get(job.arm)
         chosen = tuning.chosen if tuning else next(iter(own))
         plan, folder = self._plan(job, own[chosen]), self.folder_of(job)
-        try:
-            outcome = self._train(job, plan)
-        except DivergedError as error:
-            _log.warning("%s diverged at step %d.", job, error.step)
-            return Outcome([DIVERGED], error.step, 0.0, 0.0)
+        outcome = unless_diverged(str(job), partial(self._train, job, plan))
+        if DIVERGED in outcome.measurements:
+            return outcome
         if not self._tests:
             return outcome._replace(measurements=self._profile(job))
         also = self.config.arms[job.arm].also_scored
@@ -296,12 +292,15 @@ def _divergences(outcomes: Mapping[Job, Outcome]) -> list[str]:
 
 
 def _try_out(plan: Plan, scored: Sequence[ModelConfig]) -> Corpus:
-    """Its data, if these can be drawn and its weights fit each model config."""
+    """Its data, if these can be drawn and suit the recipe, and its weights fit each config."""
     one_step = TrainConfig(epochs=1, episodes_per_epoch=1, batch_size=1, held_out_episodes=1)
     corpus = load_corpus(plan.dataset, one_step, family=plan.family)
-    networks = (
-        replace(plan, model=model).initial_network(corpus.vocabulary)[0] for model in scored
+    networks, planted = zip(
+        *(replace(plan, model=model).initial_network(corpus.vocabulary) for model in scored),
+        strict=True,
     )
+    if starts_with_lookups(plan, corpus, planted[0]):
+        levels_of(plan)
     shapes = [{key: value.shape for key, value in n.state_dict().items()} for n in networks]
     if any(own != shapes[0] for own in shapes):
         raise UserError("also_scored may change how a network answers, but not its size.")
