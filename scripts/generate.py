@@ -45,7 +45,7 @@ def build_parser() -> Parser:
     add(
         "--mixture",
         metavar="FILE",
-        help="draw both splits from the weighted items in this file, as docs/mixtures.md describes",
+        help="draw both splits from the weighted items in this file (docs/reference/mixtures.md)",
     )
     add_task(parser)
     add_seed(parser)

@@ -1,4 +1,4 @@
-"""Work of a given size for each row of docs/limits.md. test_limits.py runs it as a program.
+"""Work of a given size for each row of docs/reference/limits.md. test_limits.py runs it.
 
 Each function returns if the product took the work on, and raises a `UserError` if it refused.
 """

@@ -1,7 +1,7 @@
 """A pretend GPU: tensors that report `cuda:0`, and keep their numbers on the CPU.
 
 Torch picks its autocast rules by the reported device, so those are the real ones. What only a
-driver or cuDNN would do is written out here. docs/training.md says what is left out.
+driver or cuDNN would do is written out here. docs/reference/training.md says what is left out.
 
 It alters torch for good, so it lives in a process of its own. By hand:
 

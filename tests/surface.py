@@ -1,4 +1,4 @@
-"""The commands' flags and the public Python names. Run it to rewrite them in docs/reference.md."""
+"""The commands' flags and the public Python names. Run it to rewrite them in docs/reference/."""
 
 import argparse
 import inspect
@@ -11,9 +11,8 @@ from unittest.mock import patch
 
 from mlc_lab.scripts.command_line import Parser
 
-PAGE = Path(__file__).parents[1] / "docs/reference.md"
+REFERENCE = Path(__file__).parents[1] / "docs/reference"
 MARK = "<!-- `uv run python tests/surface.py` writes the rest of this page. -->"
-SHARED = "Each command's own flags come first, and then those that several share."
 SCRIPTS = (
     "eval.score eval.battery eval.sweep eval.report eval.inspect eval.benchmark_analysis "
     "eval.battery_accuracy generate train study ask audit export"
@@ -82,34 +81,29 @@ def names():
 
 
 def flag_tables():
-    """A flag that means the same in several commands stands once, under all of them."""
-    takers = defaultdict(dict)
     for command, helps in flags().items():
+        rows = {}
         for flag, text in helps.items():
             either_split = re.sub("_grammar_(train|val)", "_grammar_{train,val}", flag)
-            takers[either_split, text][f"`{command.rpartition('.')[2]}`"] = None
-    tables = defaultdict(list)
-    for (flag, text), commands in takers.items():
-        escaped = re.sub(r"[|*<]", r"\\\g<0>", text)
-        tables[tuple(commands)].append(f"| `{flag}` | {escaped} |")
-    for commands in sorted(tables, key=len):
-        title = re.sub(
-            "`mlc-score validation`.*`mlc-score human`", "`mlc-score`", ", ".join(commands)
-        )
-        yield "\n".join([f"### {title}", "", "| Flag | |", "|---|---|", *tables[commands]])
+            rows[either_split] = re.sub(r"[|*<]", r"\\\g<0>", text)
+        lines = (f"| `{flag}` | {text} |" for flag, text in rows.items())
+        yield "\n".join([f"## `{command}`", "", "| Flag | |", "|---|---|", *lines])
 
 
 def name_lists():
     for module, own in names().items():
         lines = [name if args is None else f"{name}({args})" for name, args in own.items()]
-        yield "\n".join([f"### `{module}`", "", "```text", *lines, "```"])
+        yield "\n".join([f"## `{module}`", "", "```text", *lines, "```"])
 
 
-def page():
-    written = PAGE.read_text().partition(MARK)[0] + MARK
-    parts = [written, "## Python names", *name_lists(), "## Flags", SHARED, *flag_tables()]
-    return "\n\n".join(parts) + "\n"
+def pages():
+    generated = {REFERENCE / "commands.md": flag_tables(), REFERENCE / "python.md": name_lists()}
+    return {
+        path: "\n\n".join([path.read_text().partition(MARK)[0] + MARK, *parts]) + "\n"
+        for path, parts in generated.items()
+    }
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    for path, text in pages().items():
+        path.write_text(text)

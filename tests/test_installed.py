@@ -67,7 +67,9 @@ def test_the_readme_and_the_tutorial_work_as_typed(root, source, python):
     if not shutil.which("uv") or not (root / ".git").exists():
         pytest.skip("This needs uv and a git checkout.")
     install(source, python, root)
-    readme, tutorial = ((root / name).read_text() for name in ("README.md", "docs/tutorial.md"))
+    readme, tutorial = (
+        (root / name).read_text() for name in ("README.md", "docs/guides/write-a-probe.md")
+    )
     for name, content in re.findall(r"`(\w+\.json)`:\n\n```json\n(.*?)```", tutorial, re.DOTALL):
         Path("work", name).write_text(content)
     lines = commands(readme) + commands(tutorial)

@@ -248,7 +248,9 @@ def test_checkpoints_that_differ_in_a_setting_left_at_its_default_are_not_seeds(
 
 @pytest.mark.slow
 def test_the_python_page_runs_as_written(root, capsys):
-    blocks = re.findall(r"```python\n(.*?)```", (root / "docs/python.md").read_text(), re.DOTALL)
+    blocks = re.findall(
+        r"```python\n(.*?)```", (root / "docs/guides/python.md").read_text(), re.DOTALL
+    )
     names = {}
     exec("\n".join(blocks), names)
     assert capsys.readouterr().out.startswith("BLUE BLUE BLUE\n")

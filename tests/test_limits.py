@@ -36,7 +36,7 @@ def test_work_at_a_limit_is_taken_on_and_more_is_refused_within_capped_memory_an
 
 
 def test_the_manual_states_the_limits_that_the_code_has(root):
-    page = (root / "docs/limits.md").read_text().partition("## Time and memory")[0]
+    page = (root / "docs/reference/limits.md").read_text().partition("## Time and memory")[0]
     rows = re.findall(r"^\| ([^|]+) \| ([\d,]+)( MiB)? \|", page, re.MULTILINE)
     stated = {row: int(n.replace(",", "")) * (MIB if unit else 1) for row, n, unit in rows}
     # The tests of the support conditions pass these two.

@@ -1,7 +1,6 @@
 import json
 import re
 import tomllib
-from pathlib import Path
 
 import pytest
 import surface
@@ -13,7 +12,8 @@ def released(root):
 
 
 def test_the_reference_lists_todays_names_and_flags():
-    assert surface.PAGE.read_text() == surface.page(), "Run tests/surface.py."
+    for path, text in surface.pages().items():
+        assert path.read_text() == text, "Run tests/surface.py."
 
 
 def test_every_released_name_still_takes_its_arguments(released):
@@ -43,11 +43,11 @@ def anchors(page):
 
 def test_every_link_leads_somewhere_and_every_page_is_in_the_readme(root):
     broken = []
-    for page in (*root.glob("*.md"), *root.glob("[a-z]*/*.md")):
+    for page in (*root.glob("*.md"), *root.glob("[a-z]*/*.md"), *root.glob("docs/*/*.md")):
         for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / link if link else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append((page.name, link, anchor))
     assert broken == []
-    listed = re.findall(r"\(docs/([\w-]+\.md)\)", (root / "README.md").read_text())
-    assert set(listed) == {path.name for path in Path(root, "docs").glob("*.md")}
+    listed = re.findall(r"\((docs/[\w/-]+\.md)\)", (root / "README.md").read_text())
+    assert set(listed) == {path.relative_to(root).as_posix() for path in root.glob("docs/**/*.md")}

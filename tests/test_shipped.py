@@ -101,7 +101,10 @@ def test_the_human_results_and_card_are_of_the_shipped_checkpoint(root):
     assert [run["identity"]["sha256"] for run in runs] == [digest] * 2
     assert digest in (root / "out_models/README.md").read_text()
     likelihood = table(results / "human/people.csv")[-1]["log_likelihood"]
-    assert likelihood.replace("-", "\N{MINUS SIGN}") in (root / "docs/findings.md").read_text()
+    assert (
+        likelihood.replace("-", "\N{MINUS SIGN}")
+        in (root / "docs/findings/behaviour.md").read_text()
+    )
 
 
 @pytest.mark.slow

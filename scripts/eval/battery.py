@@ -9,7 +9,7 @@ from .design_commands import run_battery
 
 _FEW_QUERIES = {"query": {"min_nquery": 1}}
 
-# Add your own here. docs/probes.md describes entries and options.
+# Add your own here. docs/reference/probes.md describes entries and options.
 PROBES: list[dict[str, Any]] = [
     {"name": "swap_span", "entries": [["x1 f1 x2", "[x2] [x1]"]]},
     {"name": "swap_token", "entries": [["u1 f1 u2", "[u2] [u1]"]], "options": _FEW_QUERIES},

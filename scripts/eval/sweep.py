@@ -129,7 +129,7 @@ SWEEPS: dict[str, dict[str, Any]] = {
     },
 }
 
-# Add your own here, as SWEEPS["name"] = {...}. docs/probes.md describes the keys.
+# Add your own here, as SWEEPS["name"] = {...}. docs/reference/probes.md describes the keys.
 
 
 def build_parser() -> Parser:

@@ -1,6 +1,6 @@
 """Is this learner really compositional, or does it only score well?
 
-The public names are those in docs/reference.md. Everything else may change.
+The public names are those in docs/reference/python.md. Everything else may change.
 """
 
 from importlib import import_module

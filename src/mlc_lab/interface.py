@@ -1,4 +1,4 @@
-"""What `import mlc_lab` offers a notebook or a script. docs/python.md shows each in use."""
+"""What `import mlc_lab` offers a notebook or a script. docs/guides/python.md shows each in use."""
 
 import weakref
 from collections.abc import Mapping, Sequence

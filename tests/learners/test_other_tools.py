@@ -79,7 +79,9 @@ def folder(tmp_path_factory, root):
     export.main([*PROBE, "--out", str(folder / "all.jsonl")])
     lines = (folder / "all.jsonl").read_text().splitlines(keepends=True)
     (folder / "half.jsonl").write_text("".join(lines[::2]))
-    (script,) = re.findall(r"```python\n(.*?)```", (root / "docs/other-tools.md").read_text(), re.S)
+    (script,) = re.findall(
+        r"```python\n(.*?)```", (root / "docs/reference/other-tools.md").read_text(), re.S
+    )
     (folder / "tune.py").write_text(script)
     run(folder, "python", "tune.py", "tiny", "half.jsonl", "tuned", "150", "6")
     return folder

@@ -130,7 +130,7 @@ def test_further_conditions_have_the_episodes_of_their_own_commands(drawing):
 
 
 def test_the_manuals_architecture_is_inspected(root, train_arguments, validation, capsys):
-    manual = (root / "docs/own-architecture.md").read_text()
+    manual = (root / "docs/guides/compare-architectures.md").read_text()
     Path("my_net.py").write_text(re.search("```python\n(.*?)```", manual, re.S)[1])
     train(train_arguments(model="my_net.py:MyNet", epochs=1))
     flags = [
@@ -148,7 +148,7 @@ def test_the_manuals_architecture_is_inspected(root, train_arguments, validation
 
 
 def test_the_manuals_python_runs(root, capsys):
-    manual = (root / "docs/mechanism.md").read_text()
+    manual = (root / "docs/guides/look-inside.md").read_text()
     code, printed = re.search(r"```python\n(.*?)```\s*```text\n(.*?)```", manual, re.S).groups()
     exec(code, {})
     assert capsys.readouterr().out == printed

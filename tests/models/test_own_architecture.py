@@ -12,9 +12,9 @@ from mlc_lab.experiments import inspect
 
 @pytest.fixture
 def example(root):
-    return re.search("```python\n(.*?)```", (root / "docs/own-architecture.md").read_text(), re.S)[
-        1
-    ]
+    return re.search(
+        "```python\n(.*?)```", (root / "docs/guides/compare-architectures.md").read_text(), re.S
+    )[1]
 
 
 @pytest.mark.slow
@@ -69,8 +69,9 @@ def test_a_broken_contract_names_its_part(example, train_arguments, refusal, rig
 
 @pytest.fixture
 def with_own_losses(root):
-    page = (root / "docs/own-architecture.md").read_text()
-    return "\n\n".join(re.findall("```python\n(.*?)```", page, re.S))
+    pages = ("guides/compare-architectures.md", "reference/own-architecture.md")
+    text = "".join((root / "docs" / page).read_text() for page in pages)
+    return "\n\n".join(re.findall("```python\n(.*?)```", text, re.S))
 
 
 @pytest.mark.slow

@@ -233,11 +233,12 @@ def test_the_manual_s_study_gives_one_report_with_the_seeds_pooled(root, capsys,
     Path("lookup.py").write_text(LOOKUP)
     monkeypatch.setattr(experiments, "suite", with_a_stand_in)
 
-    def block(page, language):
-        return re.search(rf"```{language}\n(.*?)```", (root / "docs" / page).read_text(), re.S)[1]
+    def block(language):
+        page = (root / "docs/guides/compare-architectures.md").read_text()
+        return re.search(rf"```{language}\n(.*?)```", page, re.S)[1]
 
-    Path("my_net.py").write_text(block("own-architecture.md", "python"))
-    text = block("comparing.md", "json")
+    Path("my_net.py").write_text(block("python"))
+    text = block("json")
     assert len(text.splitlines()) < 25
     Path("mine.json").write_text(text)
     smaller = {"match": {"episodes": 4, "cpu_minutes": None}, "suite": "quick", "episodes": 1}

@@ -208,7 +208,7 @@ def test_sets_with_different_slots_are_refused():
 
 
 def test_the_manual_s_example_prints_what_the_manual_says(root, capsys):
-    page = (root / "docs/support.md").read_text()
+    page = (root / "docs/reference/support-conditions.md").read_text()
     code, printed = re.search("```python\n(.*?)```.*?```text\n(.*?)```", page, re.S).groups()
     exec(code, {})
     assert capsys.readouterr().out == printed

@@ -204,7 +204,7 @@ def test_the_shipped_results_are_of_the_shipped_config_and_are_those_of_the_manu
     assert conditions_failed(shipped) == BROKEN
     scores = cube_scores(shipped)
     assert scores["compositional_orthogonal"] >= max(0.9, scores["monolithic_orthogonal"] + 0.3)
-    lines = (root / "docs/support.md").read_text().splitlines()
+    lines = (root / "docs/findings/support-conditions.md").read_text().splitlines()
     for row in read_csv(shipped / "summary.csv"):
         (line,) = (line for line in lines if line.startswith(f"| `{row['arm']}` |"))
         assert f"{float(row['mean']):.3f} ± {float(row['sd']):.3f}" in line

@@ -33,7 +33,7 @@ CIPHER = "cipher.py:Cipher"
 
 @pytest.fixture
 def page(root):
-    text = (root / "docs/tasks.md").read_text()
+    text = (root / "docs/guides/bring-a-task.md").read_text()
     Path("cipher.py").write_text(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1])
     return text
 

@@ -276,7 +276,7 @@ def test_a_study_on_a_gpu_has_workers(gpu):
 
 @pytest.mark.slow
 def test_the_manuals_own_architecture_trains_on_the_pretend_gpu(gpu, training):
-    page = (ROOT / "docs/own-architecture.md").read_text()
+    page = (ROOT / "docs/guides/compare-architectures.md").read_text()
     Path("my_net.py").write_text(re.search("```python\n(.*?)```", page, re.DOTALL)[1])
     assert_trained_on_the_gpu(gpu(call, *training("my_net.py:MyNet", "train_config.json")))
 
@@ -410,7 +410,9 @@ exit $STATUS
     [("time limit", 0, "saved\nrequeue 7\n"), ("finished", 0, ""), ("refused", 2, "")],
 )
 def test_the_slurm_script_requeues_itself_only_at_the_time_limit(ending, status, events):
-    script = re.search(r"#!/bin/bash\n#SBATCH[^`]*", (ROOT / "docs/training.md").read_text())[0]
+    script = re.search(
+        r"#!/bin/bash\n#SBATCH[^`]*", (ROOT / "docs/reference/training.md").read_text()
+    )[0]
     options = " ".join(re.findall(r"#SBATCH (.*)", script)).split()
     assert {"--nodes=1", "--requeue"} <= set(options)
     programs = Path(".venv/bin").resolve()

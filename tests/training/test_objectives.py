@@ -20,7 +20,9 @@ SHORT = {"model": "mlc_relational", "epochs": 1, "episodes_per_epoch": 8, "sort_
 
 @pytest.fixture
 def example(root):
-    return re.search("```python\n(.*?)```", (root / "docs/training.md").read_text(), re.S)[1]
+    return re.search(
+        "```python\n(.*?)```", (root / "docs/reference/training.md").read_text(), re.S
+    )[1]
 
 
 def trained(train_arguments, name, *flags, **recipe):

@@ -61,7 +61,7 @@ def _without_title(text: str, path: Path) -> str:
         return text
     start, end = match.span("title")
     number = text.count("\n", 0, start) + 1
-    _log.warning("%s, line %d is taken as a title, and passed over.", path, number)
+    _log.warning("%s, line %d is taken as a title, and ignored.", path, number)
     return text[:start] + text[end:]
 
 

@@ -21,7 +21,7 @@ VALIDATION, BATTERY, CONSISTENCY, HUMAN = _NOT_SWEEPS = (
 MECHANISM = "mechanism"
 """The names of experiments. A sweep's is its own."""
 YES, IN_RANGE, PARTLY, NO, UNKNOWN = "yes", "in_range", "partly", "no", "unknown"
-"""Whether training held a condition. docs/mixtures.md defines them."""
+"""Whether training held a condition. docs/reference/mixtures.md defines them."""
 
 
 class Design(Protocol):

@@ -1,4 +1,4 @@
-"""The contract that a task meets, to be trained on and tested. docs/tasks.md describes it."""
+"""What a task needs, to be trained on and tested. docs/reference/tasks.md describes it."""
 
 from random import Random
 from typing import Any, Protocol

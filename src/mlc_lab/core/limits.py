@@ -1,4 +1,4 @@
-"""How large an episode and an experiment may be. docs/limits.md has every limit."""
+"""How large an episode and an experiment may be. docs/reference/limits.md has every limit."""
 
 from collections.abc import Sequence
 

@@ -72,7 +72,7 @@ class GivenAnswers:
                 numbers = " and ".join(str(number) for number, _ in rows[:2])
                 raise UserError(f"{self._path}, rows {numbers} both answer {key}. Keep one.")
         if extra:
-            _log.warning("%s, which is not asked. %d such are passed over.", unasked, len(extra))
+            _log.warning("%s, which is not asked. %d such are ignored.", unasked, len(extra))
 
     def answer_episode(self, episode: Episode, cap: int) -> list[Answer]:
         answers, used = [], Counter[_Key]()

@@ -18,7 +18,7 @@ from mlc_lab.tasks.colours.errors import ERROR_TYPES
 
 
 class Summary(NamedTuple):
-    """One model in one condition. results/README.md describes the fields; None is not known."""
+    """One model in one condition. See docs/reference/formats.md; None is not known."""
 
     experiment: str
     model: str

@@ -72,7 +72,7 @@ def obstacle(analysis: str, spec: ModelSpec, episodes: Sequence[Episode]) -> str
     if not sites_of(network := spec.learner.network, kind):
         return (
             f"{type(network).__name__}.sites names no activation of the kind {kind!r} "
-            "(see docs/own-architecture.md)"
+            "(see docs/reference/own-architecture.md)"
         )
     for episode in episodes:
         if episode.grammar is None:
@@ -151,6 +151,6 @@ def _caveats(spec: ModelSpec) -> Iterator[str]:
         yield "its initial weights are not on record, so the untrained network has fresh ones"
     if run.get("planted_heads"):
         yield (
-            "its heads started from a planted pattern, which the untrained network has too; "
+            "it started from hand-initialised heads, which the untrained network has too; "
             "what is found in it says nothing certain of the published model"
         )

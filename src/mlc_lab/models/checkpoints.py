@@ -41,7 +41,7 @@ class Checkpoint:
         readings = self.model_config.get("readings", 1) if is_recursive else 1
         objectives = [recipe.get("objective") for recipe in recipes]
         facts = {
-            "started from planted heads": any(run.get("planted_heads") for run in runs),
+            "started from hand-initialised heads": any(run.get("planted_heads") for run in runs),
             "began with look-ups of primitives and their concatenations": any(
                 run.get("lookup_episodes") for run in runs
             ),
@@ -49,7 +49,7 @@ class Checkpoint:
                 run.get("reached_rule_levels") for run in runs
             ),
             "trained on renamed episodes": any(recipe.get("rename") for recipe in of_colours),
-            "also trained on drills or extra queries from the training grammars": any(
+            "also trained on practice episodes or extra queries from the training grammars": any(
                 recipe.get("drill_share") or recipe.get("extra_queries") for recipe in of_colours
             ),
             "it learned from the parse of its training inputs, and not from answers alone": any(

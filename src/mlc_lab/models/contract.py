@@ -24,8 +24,9 @@ def blaming(part: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise UserError(
-            f"{part} raised {type(error).__name__}: {error}. See docs/own-architecture.md for "
-            "what it is given; MLC_LAB_TRACEBACK=1 shows where this happened."
+            f"{part} raised {type(error).__name__}: {error}. See "
+            "docs/reference/own-architecture.md for what it is given; "
+            "MLC_LAB_TRACEBACK=1 shows where this happened."
         ) from error
 
 

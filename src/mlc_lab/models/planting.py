@@ -41,7 +41,7 @@ def plant(
 ) -> None:
     if (encoder[0].query.in_features, encoder[0].head_count) != (_WIDTH, _HEADS):
         raise UserError(
-            f"Planted heads are laid out for width {_WIDTH} and {_HEADS} heads. For another size, "
+            f"Hand-initialised heads need width {_WIDTH} and {_HEADS} heads. For another size, "
             'set "plant_heads": false in the training config, or use train_config_plain.json.'
         )
     attentions = [*encoder, *decoder, *cross]

@@ -245,7 +245,7 @@ class Transformer(Architecture):
         config = self.config
         if config.norm_first or config.small_embeddings or not config.decoder_positions:
             raise UserError(
-                "Planted heads are laid out for the published norms, embeddings and positions. "
+                "Hand-initialised heads need the published norms, embeddings and positions. "
                 'Set "plant_heads": false in the training config, or use train_config_plain.json.'
             )
         encoder = self._encoder_layers

@@ -325,11 +325,12 @@ def _listed(names: Sequence[str]) -> str:
 def _help_given(model: str, models: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """In a word or two each. Its caveats say more."""
     short = {
-        "planted heads": "hand-initialised heads",
+        "hand-initialised heads": "hand-initialised heads",
+        "planted heads": "hand-initialised heads",  # As older result folders have it.
         "learned from the parse": "taught the parse",
         "free steps": "free steps",
         "readings": "search at test time",
     }
     own = (record for label, record in models.items() if model in (label, model_of(label)))
     caveats = " ".join(caveat for record in own for caveat in record.get("caveats", ()))
-    return [name for phrase, name in short.items() if phrase in caveats]
+    return [*dict.fromkeys(name for phrase, name in short.items() if phrase in caveats)]

@@ -1,4 +1,4 @@
-"""The training config and the dataset config. docs/training.md explains each key."""
+"""The training config and the dataset config. docs/reference/training.md explains each key."""
 
 import math
 from collections.abc import Mapping

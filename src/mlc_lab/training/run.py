@@ -145,7 +145,7 @@ class Run:
     def _describe_corpus(self) -> None:
         if came_out := self.corpus.came_out:
             which = "The first" if self.plan.dataset.mixture else "The dataset's"
-            heading = f"{which} {came_out['episodes']} episodes, before any curriculum or drills:"
+            heading = f"{which} {came_out['episodes']} episodes, before any curriculum:"
             _log.info("\n".join([heading, *describe_tally(came_out)]))
 
     def _now(self) -> dict[str, float]:
@@ -180,7 +180,7 @@ class Run:
         accuracy = _accuracy(self.trainer.averaged, episodes)
         self.history.records.append({**self._now(), "held_out_accuracy": accuracy})
         _log.info(
-            "Step %d of %d, %.1f minutes: %.1f%% right on %d episodes set aside.",
+            "Step %d of %d, %.1f minutes: %.1f%% right on %d dev episodes.",
             *(self.step, self.plan.train.total_steps, self.history.seconds / 60),
             *(100 * accuracy, len(episodes)),
         )

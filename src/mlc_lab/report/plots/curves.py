@@ -23,7 +23,7 @@ def draw_loss(axes: Axes, records: Sequence[Mapping[str, float]]) -> None:
 
 def draw_held_out_accuracy(axes: Axes, records: Sequence[Mapping[str, float]]) -> None:
     _draw(axes, records, "held_out_accuracy", marker="o")
-    axes.set(ylabel="Accuracy on episodes set aside", ylim=(0, 1))
+    axes.set(ylabel="Accuracy on the dev set", ylim=(0, 1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
@@ -34,7 +34,7 @@ def draw_accuracy_against_time(
         minutes = [point["seconds"] / 60 for point in points]
         accuracies = [point["held_out_accuracy"] for point in points]
         axes.plot(minutes, accuracies, color=colour, marker=marker, label=name, clip_on=False)
-    axes.set(xlabel="Minutes of training", ylabel="Accuracy on episodes set aside", ylim=(0, 1))
+    axes.set(xlabel="Minutes of training", ylabel="Accuracy on the dev set", ylim=(0, 1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(frameon=False, loc="upper left")
     _tidy(axes)

@@ -1,4 +1,4 @@
-"""The config of the support study. docs/support.md explains each key."""
+"""The config of the support study. docs/reference/support-conditions.md explains each key."""
 
 from typing import Literal, Self
 

@@ -67,7 +67,7 @@ def _holds_one_side(text: str, path: Path) -> bool:
 def _from_lines(lines: _Lines, path: Path) -> dict[int, Item]:
     first = next((index for index, (_, line) in enumerate(lines) if _MARKER.search(line)), 0)
     for number, _ in lines[:first]:
-        _log.warning("%s, line %d is taken as a title, and passed over.", path, number)
+        _log.warning("%s, line %d is taken as a title, and ignored.", path, number)
     lines = lines[first:]
     if lines[1:] and all(_MARKER.split(line)[-1].strip().count("\t") == 1 for _, line in lines):
         raise UserError(

@@ -182,6 +182,6 @@ def _by_column(
 def _warn_of(passed_over: Sequence[_Row], reason: str, path: Path) -> None:
     if numbers := [row.number for row in passed_over if row.cells[1:]]:
         _log.warning(
-            "%s: %d row(s) of several cells are %s and passed over, first line %d.",
+            "%s: %d row(s) of several cells are %s and ignored, first line %d.",
             *(path, len(numbers), reason, numbers[0]),
         )

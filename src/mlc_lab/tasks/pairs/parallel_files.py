@@ -55,7 +55,7 @@ def parallel_rows(
             )
     if comments:
         _log.warning(
-            "%s: %d line(s) are taken as comments and passed over, first line %d.",
+            "%s: %d line(s) are taken as comments and ignored, first line %d.",
             *(both, len(comments), comments[0]),
         )
     if rows and places_of(rows[0][1]):

@@ -57,7 +57,7 @@ class PlantedEpisode:
         try:
             return Episode(tuple(support), enough_queries(queries, query), self._planted.grammar)
         except ShortfallError as shortfall:
-            note = "A query must also fit a template at its depth, and be telling"
+            note = "A query must also fit a template at its depth, and be diagnostic"
             raise ShortfallError(f"{shortfall}. {note}") from None
 
     def queries(self, misreadings: Misreadings) -> Wanted:
@@ -111,7 +111,7 @@ class PlantedEpisode:
                 break
         if not frames:
             raise ShortfallError(
-                f"had no telling pair at depth {self._planting.depth} with "
+                f"had no diagnostic pair at depth {self._planting.depth} with "
                 f"{self._design.support.describe_pairs()}, which the support needs to show the "
                 "rules' order. Lower depth, or widen the support's limits"
             )
@@ -130,7 +130,7 @@ class PlantedEpisode:
             have += self._drawer.take(wanted, max(0, count - len(have)), needed + ordinary)
             if len(have) < count:
                 raise ShortfallError(
-                    f"had no {count} telling support pairs for '{entry}' with "
+                    f"had no {count} diagnostic support pairs for '{entry}' with "
                     f"{self._design.support.describe_pairs()}. Widen these limits, or "
                     "move the entry up if an earlier one matches all that it does"
                 )
