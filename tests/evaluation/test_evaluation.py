@@ -1,5 +1,7 @@
 """Learners with one known flaw are each caught by the test and the error type meant for it."""
 
+import gzip
+import lzma
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -338,6 +340,21 @@ def test_mistakes_in_calls_are_named():
     ):
         with pytest.raises(UserError, match=message):
             experiments.validation(models, "out", **options)
+
+
+@pytest.mark.parametrize(("suffix", "packer"), [(".gz", gzip), (".xz", lzma)])
+def test_a_compressed_result_opens_and_leaves_no_outdated_copy(suffix, packer):
+    flags = ["validation", "--episodes", "2", "--out-dir", "out", "--models", "nearest"]
+    score(flags)
+    before = experiments.Result(Path("out"))
+    rows, episodes = list(before.table()), before.episodes()
+    for file in (Path("out/predictions.csv"), Path("out/episodes.jsonl")):
+        Path(f"{file}{suffix}").write_bytes(packer.compress(file.read_bytes()))
+        file.unlink()
+    after = experiments.Result(Path("out"))
+    assert (list(after.table()), after.episodes()) == (rows, episodes)
+    score([*flags, "oracle"])
+    assert not list(Path("out").glob(f"*{suffix}"))
 
 
 def test_an_object_is_asked_anew_each_time():

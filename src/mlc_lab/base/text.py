@@ -48,7 +48,11 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
     return [(number, line) for number, line in lines if line and line[0] != "#"]
 
 
+def compressed_names(name: str) -> list[str]:
+    return [name + suffix for suffix in _OPENERS]
+
+
 def stored(path: Path) -> Path:
-    """The file itself, or else its gzipped copy if there is one."""
-    zipped = path.with_name(f"{path.name}.gz")
-    return zipped if not path.exists() and zipped.exists() else path
+    """The file itself, or else its compressed copy if there is one."""
+    copies = map(path.with_name, compressed_names(path.name))
+    return next((file for file in (path, *copies) if file.exists()), path)

@@ -21,7 +21,7 @@ from typing import Any
 from mlc_lab.base import atomic, store
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import differences
-from mlc_lab.base.text import stored
+from mlc_lab.base.text import compressed_names, stored
 from mlc_lab.core.episodes import Episode
 from mlc_lab.evaluation.identity import COMPUTED_BY, can_change_unseen, code_of, describe_code
 from mlc_lab.evaluation.kinds import task_of
@@ -208,7 +208,7 @@ class ResultFolder:
         if not ready.exists():
             return
         if (ready / RUN).exists():
-            outdated = {f"{name}.gz" for name in FILES}
+            outdated = {copy for name in FILES for copy in compressed_names(name)}
             with suppress(UserError):
                 outdated |= set(read_run(self._path).get("more_files", ()))
             store.remove(self._path, outdated.difference(read_run(ready)["more_files"]))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlc_lab.base import atomic
-from mlc_lab.base.text import read_text
+from mlc_lab.base.text import compressed_names, read_text
 from mlc_lab.evaluation.identity import code_of
 from mlc_lab.evaluation.inspection_files import (
     ANSWERS,
@@ -129,10 +129,11 @@ class Store:
 
 
 def tidy(result: Result) -> None:
-    """Once the folder is complete: the waiting pieces, and zipped copies that are now outdated."""
+    """Once the folder is complete: the waiting pieces, and outdated compressed copies."""
     shutil.rmtree(result.path / _WAITING, ignore_errors=True)
     for name in result.run["more_files"]:
-        (result.path / f"{name}.gz").unlink(missing_ok=True)
+        for copy in compressed_names(name):
+            (result.path / copy).unlink(missing_ok=True)
 
 
 def _file_names(address: Address) -> tuple[str, str, str]:
