@@ -1,4 +1,4 @@
-"""The README and the tutorial, line by line, as a newcomer runs them. They install the last commit.
+"""The README and three guides, line by line, as a newcomer runs them. They install the last commit.
 
 Flags are added that make the long commands small. MLC_LAB_FULL_SIZE=1 leaves those out.
 """
@@ -17,6 +17,7 @@ SMALLER = {
     "mlc-report --models": "--episodes 1",
     "mlc-battery": "--episodes 2",
     "mlc-train": "--max-steps 2",
+    "mlc-inspect": "--episodes 4",
 }
 PINNED = "--exclude-newer=2026-12-01T00:00:00Z"
 
@@ -43,7 +44,7 @@ def install(source, python, root):
         Path("clone/out_models/mine.pt").write_text("a user's own run")
         shell("uv build -q --wheel --out-dir dist clone")
         (wheel,) = Path("dist").resolve().glob("*.whl")
-        assert wheel.stat().st_size < 50e6
+        assert wheel.stat().st_size < 30e6
         assert b"mine.pt" not in wheel.read_bytes()
         requirement = wheel.as_uri()
     shell(f"uv venv -q --python {python} work/.venv")
@@ -60,35 +61,73 @@ def smaller(line):
     return line if os.environ.get("MLC_LAB_FULL_SIZE") else " ".join([line, *added])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("python", ["3.11", "3.12"])
-@pytest.mark.parametrize("source", ["clone", "wheel", "git"])
-def test_the_readme_and_the_tutorial_work_as_typed(root, source, python):
-    if not shutil.which("uv") or not (root / ".git").exists():
-        pytest.skip("This needs uv and a git checkout.")
-    install(source, python, root)
-    readme, tutorial = (
-        (root / name).read_text() for name in ("README.md", "docs/guides/write-a-probe.md")
-    )
-    for name, content in re.findall(r"`(\w+\.json)`:\n\n```json\n(.*?)```", tutorial, re.DOTALL):
+def follow(page):
+    """Saves the files that the page gives, and runs its commands in the folder `work`."""
+    for name, content in re.findall(r"`(\w+\.\w+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL):
         Path("work", name).write_text(content)
-    lines = commands(readme) + commands(tutorial)
-    # Only a clone has the tests, and on this Python they are being run already.
-    if source != "clone" or sys.version.startswith(f"{python}."):
-        lines.remove("uv run pytest")
-
-    torch_builds = set()
-    for line in lines:
+    builds = set()
+    for line in commands(page):
         shell(smaller(line), "work")
-        (record,) = Path("work/.venv").glob(f"lib/python{python}/*/torch-*.dist-info/RECORD")
-        torch_builds.add((record, record.stat().st_mtime_ns))
+        (record,) = Path("work/.venv").glob("lib/python*/*/torch-*.dist-info/RECORD")
+        builds.add((record, record.stat().st_mtime_ns))
+    return builds
 
-    assert len(torch_builds) == 1
-    assert "swap_span" in Path("work/results_new/report/index.html").read_text()
+
+def check_the_tutorial():
     page = Path("work/results_new/tutorial/report/index.html").read_text()
     # Below the profile, and once for each choice of queries.
     tests = page.partition('id="verdicts"')[2]
     assert (tests.count("<small>trained on<"), tests.count("<small>not trained on<")) == (2, 6)
+
+
+def check_the_learner():
+    assert "Lookup" in Path("work/results_new/lookup_report/index.html").read_text()
+
+
+def check_the_inspection():
+    findings = Path("work/results_new/inside_report/tables/mechanism.findings.csv").read_text()
+    assert all(name in findings for name in ("decode", "attention", "ablate", "patch", "attribute"))
+
+
+GUIDES = {
+    "write-a-probe": check_the_tutorial,
+    "test-a-learner": check_the_learner,
+    "look-inside": check_the_inspection,
+}
+
+
+# Each way to install and each Python, though not each pair of them, which takes twice as long.
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "is_this_python", "guides"),
+    [
+        ("clone", False, ["write-a-probe"]),
+        ("wheel", True, ["write-a-probe", "test-a-learner"]),
+        ("git", False, ["look-inside"]),
+    ],
+)
+def test_the_readme_and_the_guides_work_as_typed(root, source, is_this_python, guides):
+    if not shutil.which("uv") or not (root / ".git").exists():
+        pytest.skip("This needs uv and a git checkout.")
+    this, other = ("3.11", "3.12") if sys.version_info[:2] == (3, 11) else ("3.12", "3.11")
+    python = this if is_this_python else other
+    install(source, python, root)
+    readme = (root / "README.md").read_text()
+    # Only a clone has the tests.
+    torch_builds = follow(readme if source == "clone" else readme.replace("uv run pytest\n", ""))
+    assert "swap_span" in Path("work/results_new/report/index.html").read_text()
+    (snippet,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    if source == "wheel":
+        Path("work/snippet.py").write_text(snippet)
+        assert shell("uv run python snippet.py", "work").startswith("BLUE BLUE BLUE\n")
+        assert Path("work/length.png").exists()
+
+    for guide in guides:
+        torch_builds |= follow((root / f"docs/guides/{guide}.md").read_text())
+        GUIDES[guide]()
+
+    ((record, _),) = torch_builds
+    assert f"python{python}" in record.parts
     if source == "clone":
         changed = shell("git status --porcelain", "work").split()[1::2]
         assert changed == [".python-version", "my_mixture.json", "my_probes.json"]

@@ -152,7 +152,8 @@ class MemoryLSTM(Architecture):
         mask = additive_mask(encoded.present[:, None, None])
         if self.config.input_feeding:
             state = state or ([(start, start)] * self._decoder_layers, torch.zeros_like(start))
-            states, state = self._feed(encoded, mask, embedded, *state)
+            lengths = (on_cpu(tokens) != self.target.pad).sum(1).clamp(min=1)
+            states, state = self._feed(encoded, mask, embedded, lengths, *state)
         else:
             state = state or (start.expand(self._decoder_layers, -1, -1).contiguous(),) * 2
             states, state = self.decoder(embedded, state)
@@ -168,23 +169,45 @@ class MemoryLSTM(Architecture):
         return emitted
 
     def _feed(
-        self, encoded: Contexts, mask: Tensor, embedded: Tensor, layers: Any, fed: Tensor
+        self,
+        encoded: Contexts,
+        mask: Tensor,
+        embedded: Tensor,
+        lengths: Int[Tensor, " query"],
+        layers: Any,
+        fed: Tensor,
     ) -> tuple[Tensor, Any]:
-        """Step by step, since each step reads what the one before attended to (Luong et al.)."""
-        layers, emitted = list(layers), []
+        """Step by step, since each step reads what the one before attended to (Luong et al.).
+
+        The longest answers come first, and one that has ended drops out. So the state is fit to go
+        on from only after a single step, which keeps every row in its place.
+        """
+        lengths, order = lengths.sort(descending=True, stable=True)
+        order, back = (send(rows, fed.device) for rows in (order, order.argsort()))
+        going = (lengths[:, None] > torch.arange(int(lengths[0]))).sum(0).tolist()
         kept = [self.dropout(torch.ones_like(embedded)).unbind(1) for _ in layers]
         recurrent = [torch.ones_like(fed) for _ in layers]
         if self.config.variational_dropout:
             recurrent = [self.dropout(ones[:, None])[:, 0] for ones in recurrent]
-        for step, token in enumerate(embedded.unbind(1)):
+        encoded, mask = Contexts(*(part[order] for part in encoded)), mask[order]
+        layers, fed = [(state[order], memory[order]) for state, memory in layers], fed[order]
+        emitted = []
+        for step, (token, rows) in enumerate(zip(embedded[order].unbind(1), going, strict=False)):
+            if rows < len(fed):
+                encoded, mask = Contexts(*(part[:rows] for part in encoded)), mask[:rows]
+                layers, fed = (
+                    [(state[:rows], memory[:rows]) for state, memory in layers],
+                    fed[:rows],
+                )
             for index, cell in enumerate(self.cells):
-                below = (layers[index - 1][0] if index else fed) * kept[index][step]
-                x = below if index else torch.cat([token, below], dim=-1)
+                below = (layers[index - 1][0] if index else fed) * kept[index][step][:rows]
+                x = below if index else torch.cat([token[:rows], below], dim=-1)
                 state, memory = layers[index]
-                layers[index] = cell(x, (state * recurrent[index], memory))
+                layers[index] = cell(x, (state * recurrent[index][:rows], memory))
             fed = self._attend(encoded, mask, layers[-1][0][:, None])[:, 0]
             emitted.append(fed)
-        return torch.stack(emitted, dim=1), (layers, fed)
+        states = nn.utils.rnn.pad_sequence(emitted)[back]
+        return functional.pad(states, (0, 0, 0, embedded.shape[1] - len(going))), (layers, fed)
 
     def sites(self) -> dict[str, Site]:
         source: Layout = ("mark",) * self.config.start_mark + ("query", "mark")
