@@ -12,7 +12,7 @@ from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.studies import folder, training, transfer
 from mlc_lab.studies.kinds import built_in, read_study
 from mlc_lab.studies.splits import kernels, measuring
-from mlc_lab.studies.splits.figures import splits_figure
+from mlc_lab.studies.splits.figures import cases_figure, splits_figure
 from mlc_lab.studies.study import Job, Measurement, Outcome, Request, StudyConfig
 from mlc_lab.studies.summary import detectable_lead, summarise
 from mlc_lab.training.trainer import Trainer
@@ -159,6 +159,18 @@ def test_every_arm_stands_in_the_legend():
     means = summarise(outcomes, StudyConfig(kind="any", arms={"plain": {}}))
     (legend,) = splits_figure(outcomes, means).subfigs[0].subfigs[1].legends
     assert [text.get_text() for text in legend.get_texts()] == ["plain", "_mine"]
+
+
+def test_cases_are_drawn_at_their_scores_with_the_structural_ones_last():
+    scores = {"cp_recursion": 0.25, "passive_to_active": 0.75}
+    found = [Measurement(f"cogs/test/case={case}", "accuracy", v) for case, v in scores.items()]
+    outcomes = {Job("cogs", "plain", 0): Outcome(found, 1, 1, 1)}
+    means = summarise(outcomes, StudyConfig(kind="any", arms={"plain": {}}))
+    (axes,) = cases_figure(means, "cogs").axes
+    labels = [label.get_text() for label in axes.get_yticklabels()]
+    assert labels == ["passive_to_active", "cp_recursion (structural)"]
+    assert axes.get_lines()[0].get_xydata().tolist() == [[0.25, 1], [0.75, 0]]
+    assert cases_figure(means, "mcd1") is None
 
 
 @pytest.mark.slow

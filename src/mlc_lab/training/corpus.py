@@ -51,6 +51,7 @@ class Corpus:
     came_out: Mapping[str, Any] = field(default_factory=dict)
     primitives: frozenset[str] | None = None
     """The output tokens that a composite reward counts as primitives. None is all."""
+    held_out_name: str = "dev episodes"
 
     @cached_property
     def has_fixed_names(self) -> bool:

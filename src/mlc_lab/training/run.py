@@ -180,9 +180,9 @@ class Run:
         accuracy = _accuracy(self.trainer.averaged, episodes)
         self.history.records.append({**self._now(), "held_out_accuracy": accuracy})
         _log.info(
-            "Step %d of %d, %.1f minutes: %.1f%% right on %d dev episodes.",
+            "Step %d of %d, %.1f minutes: %.1f%% right on %d %s.",
             *(self.step, self.plan.train.total_steps, self.history.seconds / 60),
-            *(100 * accuracy, len(episodes)),
+            *(100 * accuracy, len(episodes), self.corpus.held_out_name),
         )
         best = self.history.best
         if may_be_best and (best is None or accuracy >= best["held_out_accuracy"]):

@@ -9,7 +9,9 @@ from matplotlib.ticker import PercentFormatter
 from mlc_lab.report.plots.palette import COLOURS, model_styles
 from mlc_lab.studies.splits.measuring import FREQUENCIES
 from mlc_lab.studies.study import Job, Mean, Outcome
+from mlc_lab.tasks.pairs.cogs import STRUCTURAL_CASES
 
+_MOST_CASES = 60
 _BREAKDOWNS = {
     "depth": "Depth of the test item",
     "frequency": "Frequency of its phrases in training",
@@ -38,6 +40,35 @@ def splits_figure(outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Fig
         # Named outright, or an arm whose name starts with _ would be left out.
         arms = list(groups[keys[0]])
         lower.legend(panels[0].get_lines(), arms, loc="outside right center", frameon=False)
+    return figure
+
+
+def cases_figure(means: Sequence[Mean], split: str) -> Figure | None:
+    """For a test set that names the case of each item, as COGS does."""
+    prefix = f"{split}/test/case="
+    own = [m for m in means if m.split.startswith(prefix) and m.metric == "accuracy"]
+    cases = sorted(
+        {mean.split.removeprefix(prefix) for mean in own},
+        key=lambda case: (case in STRUCTURAL_CASES, case),
+    )
+    if not 2 <= len(cases) <= _MOST_CASES:
+        return None
+    figure = Figure(figsize=(8, 1.2 + 0.28 * len(cases)), layout="constrained")
+    axes, styles = figure.subplots(), model_styles(dict.fromkeys(mean.arm for mean in own))
+    for index, (arm, style) in enumerate(styles.items()):
+        shift = 0.5 * ((index + 0.5) / len(styles) - 0.5)
+        points = [
+            (m.mean, cases.index(m.split.removeprefix(prefix)) + shift) for m in own if m.arm == arm
+        ]
+        x, y = zip(*points, strict=True)
+        axes.plot(x, y, color=style.colour, marker=style.marker, linestyle="", clip_on=False)
+    labels = [case + " (structural)" * (case in STRUCTURAL_CASES) for case in cases]
+    axes.set_yticks(range(len(cases)), labels, parse_math=False)
+    axes.set(xlabel="Test accuracy, mean of seeds", xlim=(0, 1), ylim=(len(cases) - 0.5, -0.5))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(axes.get_lines(), list(styles), loc="outside upper right", ncols=3, frameon=False)
     return figure
 
 

@@ -154,6 +154,8 @@ class Planner:
             *(Mixture.of(source), watched, split.vocabulary, split.sha256),
             components={"": [{"name": split.name, "share": 1.0}]},
             primitives=split.primitives,
+            # A split's dev set is something else, and far harder.
+            held_out_name="held-out training pairs",
         )
         kind, dataset = registry.look_up(name).architecture, DatasetConfig(data_dir=split.name)
         return Plan(name, kind, recipe.model(train), train, dataset, seed, corpus=corpus)

@@ -15,7 +15,7 @@ from mlc_lab.models.devices import choose_device
 from mlc_lab.report.images import image_files
 from mlc_lab.studies.splits import measuring
 from mlc_lab.studies.splits.choosing import choose_splits
-from mlc_lab.studies.splits.figures import splits_figure
+from mlc_lab.studies.splits.figures import cases_figure, splits_figure
 from mlc_lab.studies.splits.plans import Planner
 from mlc_lab.studies.splits.recipes import Recipe, SplitsConfig, candidates_for, recipe_for
 from mlc_lab.studies.splits.sources import as_episodes
@@ -75,8 +75,11 @@ class SplitsStudy(Study):
 
     def files(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Mapping[str, bytes]:
         tuning = [row for own in self._tunings.values() for row in own.rows("accuracy", "pass@1")]
-        tables = {"tuning.csv": as_csv(tuning)} if tuning else {}
-        return image_files(splits_figure(outcomes, means), "accuracy") | tables
+        files = image_files(splits_figure(outcomes, means), "accuracy")
+        for name in self._splits:
+            if by_case := cases_figure(means, name):
+                files |= image_files(by_case, f"{name}_by_case")
+        return files | ({"tuning.csv": as_csv(tuning)} if tuning else {})
 
     def is_headline(self, mean: Mean) -> bool:
         is_sampled = any(recipe.parent for recipe in self._recipes.values())
