@@ -205,8 +205,9 @@ class MemoryLSTM(Architecture):
                 state, memory = layers[index]
                 layers[index] = cell(x, (state * recurrent[index][:rows], memory))
             fed = self._attend(encoded, mask, layers[-1][0][:, None])[:, 0]
-            emitted.append(fed)
-        states = nn.utils.rnn.pad_sequence(emitted)[back]
+            # The gradient of `pad_sequence` would copy the whole batch once for each step.
+            emitted.append(functional.pad(fed, (0, 0, 0, len(order) - rows)))
+        states = torch.stack(emitted, dim=1)[back]
         return functional.pad(states, (0, 0, 0, embedded.shape[1] - len(going))), (layers, fed)
 
     def sites(self) -> dict[str, Site]:
