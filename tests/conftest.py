@@ -1,9 +1,14 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 from jaxtyping import install_import_hook
+
+# Before anything imports torch. Each core has a process, and a thread that waits should not spin.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
 
 # Before anything imports the networks: from here on, their shape annotations are checked.
 install_import_hook(

@@ -23,8 +23,9 @@ PINNED = "--exclude-newer=2026-12-01T00:00:00Z"
 
 
 def shell(line, folder="."):
-    # Or uv would find the environment that runs this test.
-    environment = {key: value for key, value in os.environ.items() if key != "VIRTUAL_ENV"}
+    # Or uv would find the environment that runs this test, and a command would use one core.
+    ours = ("VIRTUAL_ENV", "OMP_NUM_THREADS", "PYTEST_XDIST_WORKER")
+    environment = {key: value for key, value in os.environ.items() if key not in ours}
     done = subprocess.run(
         line, shell=True, cwd=folder, env=environment, text=True, capture_output=True, check=False
     )

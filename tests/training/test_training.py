@@ -71,8 +71,18 @@ def after_step(monkeypatch, number, action):
     monkeypatch.setattr(Trainer, "step", wrapped)
 
 
+@pytest.fixture
+def two_threads():
+    """On one thread every sum has a fixed order, which would hide those that do not."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize("model", BUILT_IN)
 @pytest.mark.slow
+@pytest.mark.usefixtures("two_threads")
 def test_resumed_run_equals_uninterrupted_run(train_arguments, model):
     needs_parse = BUILT_IN[model].architecture.learns_from_parse
     data = {"condition": "algebraic" if needs_parse else "algebraic+biases"}
