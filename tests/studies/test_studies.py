@@ -288,15 +288,29 @@ def test_a_quick_run_measures_every_arm(name, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("name", "split"), [("augmentation_mcd", "mcd2"), ("cogs", "cogs")])
+def test_a_quick_run_on_published_files_measures_every_arm(shared, name, split):
+    study([name, "--quick", "--data", str(shared), "--splits", split, "--out-dir", "out"])
+    scored = {row["arm"] for row in values("out") if row["split"] == f"{split}/test"}
+    assert scored == read_study(name)[1].arms.keys()
+
+
+@pytest.mark.slow
 def test_a_transformer_takes_a_meta_step_on_cogs(shared):
     flags = ["--data", str(shared), "--splits", "cogs", "--arms", "tree", "--out-dir", "out"]
     study(["maml", "--quick", *flags])
     assert {"cogs/test/kind=lexical", "cogs/held_out"} < {row["split"] for row in values("out")}
 
 
-@pytest.mark.parametrize("name", ["maml", "grpo", "augmentation", "transfer"])
-def test_shipped_studies_ran_their_present_configs(root, name):
-    shipped, (_, config) = root / "results/studies" / name, read_study(name)
+@pytest.mark.parametrize(
+    ("name", "seeds"),
+    [
+        *((name, 3) for name in ("maml", "grpo", "augmentation", "augmentation_mcd", "transfer")),
+    ],
+)
+def test_shipped_studies_ran_their_present_configs(root, name, seeds):
+    shipped = root / "results/studies" / name
+    _, config = read_study(name, changes={"seeds": [*range(seeds)]})
     recorded = json.loads((shipped / "study.json").read_text())["config"]
     assert recorded == config.model_dump(mode="json", exclude={"quick"})
-    assert {row["seeds"] for row in values(shipped, "summary.csv")} == {"3"}
+    assert {row["seeds"] for row in values(shipped, "summary.csv")} == {str(seeds)}
