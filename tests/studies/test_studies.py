@@ -1,5 +1,6 @@
 import csv
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -161,6 +162,20 @@ def test_every_arm_stands_in_the_legend():
     assert [text.get_text() for text in legend.get_texts()] == ["plain", "_mine"]
 
 
+def test_the_labels_of_many_depths_do_not_overlap():
+    groups = [*(f"depth={depth}" for depth in range(1, 16)), "frequency=low", "frequency=high"]
+    found = [Measurement(f"own/{part}", "accuracy", 1) for part in ("held_out", "test")]
+    for group in groups:
+        found += [Measurement(f"own/test/{group}", *m) for m in (("accuracy", 1), ("items", 9999))]
+    outcomes = {Job("own", "plain", 0): Outcome(found, 1, 1, 1)}
+    figure = splits_figure(outcomes, summarise(outcomes, StudyConfig(kind="", arms={"plain": {}})))
+    figure.draw_without_rendering()
+    panels = figure.subfigs[0].subfigs[1].axes
+    boxes = [label.get_window_extent() for axes in panels for label in axes.get_xticklabels()]
+    assert len(boxes) == len(groups)
+    assert all(left.x1 < right.x0 for left, right in pairwise(boxes))
+
+
 def test_cases_are_drawn_at_their_scores_with_the_structural_ones_last():
     scores = {"cp_recursion": 0.25, "passive_to_active": 0.75}
     found = [Measurement(f"cogs/test/case={case}", "accuracy", v) for case, v in scores.items()]
@@ -306,6 +321,7 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
     ("name", "seeds"),
     [
         *((name, 3) for name in ("maml", "grpo", "augmentation", "augmentation_mcd", "transfer")),
+        ("cogs", 1),
     ],
 )
 def test_shipped_studies_ran_their_present_configs(root, name, seeds):

@@ -12,10 +12,12 @@ from mlc_lab.studies.study import Job, Mean, Outcome
 from mlc_lab.tasks.pairs.cogs import STRUCTURAL_CASES
 
 _MOST_CASES = 60
+# A panel is as wide as its groups and this margin. Past the limit, level labels would overlap.
+_MARGIN, _MOST_WIDTH_FOR_LEVEL_LABELS = 3, 14
 _BREAKDOWNS = {
     "depth": "Depth of the test item",
-    "frequency": "Frequency of its phrases in training",
-    "kind": "Kind of generalisation",
+    "frequency": "Frequency of its phrases\nin training",
+    "kind": "Kind of\ngeneralisation",
 }
 
 
@@ -33,9 +35,13 @@ def splits_figure(outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Fig
         groups = {key: _of_breakdown(means, f"{name}/test/{key}=") for key in _BREAKDOWNS}
         varied = [key for key, group in groups.items() if any(len(v) > 1 for v in group.values())]
         keys = varied or ["frequency"]
-        panels = lower.subplots(1, len(keys), sharey=True, squeeze=False)[0]
+        widths = [max(map(len, groups[key].values())) + _MARGIN for key in keys]
+        panels = lower.subplots(1, len(keys), sharey=True, squeeze=False, width_ratios=widths)[0]
         for axes, key in zip(panels, keys, strict=True):
             _draw_breakdown(axes, groups[key], _BREAKDOWNS[key])
+            if sum(widths) > _MOST_WIDTH_FOR_LEVEL_LABELS:
+                labels = [label.get_text().replace("\n", ", ") for label in axes.get_xticklabels()]
+                axes.set_xticks(axes.get_xticks(), labels, rotation=90, fontsize="small")
         panels[0].set_ylabel("Test accuracy, mean of seeds")
         # Named outright, or an arm whose name starts with _ would be left out.
         arms = list(groups[keys[0]])
