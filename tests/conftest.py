@@ -116,6 +116,17 @@ def train_arguments(small_dataset):
 
 
 @pytest.fixture
+def two_threads():
+    """On one thread every sum has a fixed order, which would hide those that do not."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
 def refusal(capsys):
     """Run a command that must refuse, and give its one message."""
 

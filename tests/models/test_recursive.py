@@ -217,6 +217,7 @@ def test_replacing_the_first_steps_states_changes_the_answer(shipped):
     assert inspector.answer(episode, replace=reverse) != target
 
 
+@pytest.mark.usefixtures("two_threads")
 def test_a_resumed_run_equals_an_unbroken_one_and_says_what_it_learned_from(train_arguments):
     recipe = {"model": "mlc_recursive", "free_steps": 2, "epochs": 1, "sort_by_length": False}
     train(train_arguments("whole", **recipe))

@@ -306,6 +306,7 @@ def test_the_composite_reward():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("two_threads")
 def test_grpo_tunes_an_episode_learner_and_resumes_exactly(train_arguments, refusal):
     short = {"epochs": 1, "batch_size": 2, "episodes_per_epoch": 8, "sort_by_length": False}
     short |= {"precision": "float32", "held_out_episodes": 1}

@@ -318,15 +318,14 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
 
 
 @pytest.mark.parametrize(
-    ("name", "seeds"),
+    ("name", "changes", "seeds"),
     [
-        *((name, 3) for name in ("maml", "grpo", "augmentation", "augmentation_mcd", "transfer")),
-        ("cogs", 1),
+        *((n, {}, "3") for n in ("maml", "grpo", "augmentation", "augmentation_mcd", "transfer")),
+        ("cogs", {"seeds": [0]}, "1"),
     ],
 )
-def test_shipped_studies_ran_their_present_configs(root, name, seeds):
-    shipped = root / "results/studies" / name
-    _, config = read_study(name, changes={"seeds": [*range(seeds)]})
+def test_shipped_studies_ran_their_present_configs(root, name, changes, seeds):
+    shipped, (_, config) = root / "results/studies" / name, read_study(name, changes=changes)
     recorded = json.loads((shipped / "study.json").read_text())["config"]
     assert recorded == config.model_dump(mode="json", exclude={"quick"})
-    assert {row["seeds"] for row in values(shipped, "summary.csv")} == {str(seeds)}
+    assert {row["seeds"] for row in values(shipped, "summary.csv")} == {seeds}

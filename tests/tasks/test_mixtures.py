@@ -95,6 +95,7 @@ def test_a_mixture_never_streams_the_episodes_of_a_probe_or_those_set_aside():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("two_threads")
 def test_a_resumed_run_on_a_mixture_equals_an_unbroken_one(
     train_arguments, small_dataset, capsys, refusal
 ):

@@ -71,15 +71,6 @@ def after_step(monkeypatch, number, action):
     monkeypatch.setattr(Trainer, "step", wrapped)
 
 
-@pytest.fixture
-def two_threads():
-    """On one thread every sum has a fixed order, which would hide those that do not."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("model", BUILT_IN)
 @pytest.mark.slow
 @pytest.mark.usefixtures("two_threads")
@@ -169,6 +160,7 @@ def test_the_checkpoint_records_additional_context(train_arguments, model, conte
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.slow
+@pytest.mark.usefixtures("two_threads")
 def test_workers_do_not_change_the_weights(train_arguments, precision):
     train(train_arguments("alone", precision=precision))
     train([*train_arguments("helped", precision=precision), "--workers", "2"])
