@@ -84,12 +84,13 @@ def test_a_killed_study_goes_on_and_ends_as_an_unbroken_one(monkeypatch, capsys,
     assert values("out") == values("whole")
 
 
-def test_a_grid_is_chosen_on_the_dev_set_by_other_seeds_and_only_once(monkeypatch):
+def test_a_grid_is_chosen_on_the_dev_set_by_other_seeds_and_only_once(monkeypatch, capsys):
     scored, chances = [], measuring.chances
     monkeypatch.setattr(measuring, "chances", lambda *x: scored.append({*x[1]}) or chances(*x))
     longer = {"train": {"optimizer": "adam", "warmup_episodes": 0, "episodes_per_epoch": 10}}
     flags = [*arguments(arms={"plain": TUNED | longer}, **DEV), *OWN]
     study(flags)
+    assert "Before them, 3 more choose the settings." in capsys.readouterr().err
     tuning = values("out", "tuning.csv")
     assert [row["chosen"] for row in tuning] == ["0", "1", "0"]
     assert float(tuning[1]["dev_pass@1"]) > float(tuning[0]["dev_pass@1"])
@@ -320,7 +321,8 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
 @pytest.mark.parametrize(
     ("name", "changes", "seeds"),
     [
-        *((n, {}, "3") for n in ("maml", "grpo", "augmentation", "augmentation_mcd", "transfer")),
+        *((n, {}, "3") for n in ("maml_small", "grpo", "transfer")),
+        *((n, {}, "3") for n in ("augmentation", "augmentation_mcd")),
         ("cogs", {"seeds": [0]}, "1"),
     ],
 )

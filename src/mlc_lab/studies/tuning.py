@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.studies.folder import digest, finish_runs
+from mlc_lab.studies.folder import digest, finish_runs, is_finished
 from mlc_lab.studies.study import DIVERGED, Job, Outcome
 from mlc_lab.studies.training import unless_diverged
 
@@ -38,6 +38,9 @@ class Tuning:
         # Named by what they depend on, so that a wider grid finds the runs of a narrower.
         name = f"{self.arm}/tuning_{digest(self.identities[label])}"
         return [Job(self.task, name, seed) for seed in self.seeds]
+
+    def runs_left(self, label: str) -> int:
+        return sum(not is_finished(self.folder_of(job)) for job in self.jobs(label))
 
     @cached_property
     def scores(self) -> dict[str, tuple[float, ...]]:

@@ -28,7 +28,7 @@ from mlc_lab.report.writing import write_report
 from mlc_lab.studies.episodes.config import EpisodesConfig, changed
 from mlc_lab.studies.episodes.costs import episodes_within, of_length, rough_cost
 from mlc_lab.studies.episodes.figures import arms_figure, arms_table, series_figure
-from mlc_lab.studies.folder import digest, finish_runs, is_finished
+from mlc_lab.studies.folder import digest, finish_runs
 from mlc_lab.studies.sampled_tests import sample_tests
 from mlc_lab.studies.study import DIVERGED, Job, Mean, Measurement, Outcome, Request, Study
 from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, unless_diverged, write_result
@@ -99,8 +99,7 @@ class EpisodesStudy(Study):
             seconds = {label: self._seconds(own) for label, own in self._candidates[arm].items()}
             total += runs * fmean(seconds.values())
             for label, each in seconds.items():
-                jobs = self._tunings[arm].jobs(label) if arm in self._tunings else []
-                left = sum(not is_finished(self.folder_of(job)) for job in jobs)
+                left = self._tunings[arm].runs_left(label) if arm in self._tunings else 0
                 total, tuning = total + left * each, tuning + left
         more = f"Before them, {tuning} more choose the settings. " * bool(tuning)
         scoring = "its tests" if self._tests else f"the {self.config.suite} suite"

@@ -62,6 +62,11 @@ class SplitsStudy(Study):
         tuning = {"tuning_seeds": self.config.tuning_seeds} if recipe.grid else {}
         return self._identity(job.task, recipe) | tuning
 
+    def forecast(self, pending: Sequence[Job]) -> str:
+        tunings = self._tunings.values()
+        left = sum(own.runs_left(label) for own in tunings for label in own.identities)
+        return f"Before them, {left} more choose the settings." * bool(left)
+
     def run(self, job: Job) -> Outcome:
         planner = self._planners[job.task]
         recipe = self._candidates[job.task, job.arm][self._chosen(job.task, job.arm)]
