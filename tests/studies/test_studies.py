@@ -319,15 +319,18 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
 
 
 @pytest.mark.parametrize(
-    ("name", "changes", "seeds"),
+    ("name", "changes", "arms", "seeds"),
     [
-        *((n, {}, "3") for n in ("maml_small", "grpo", "transfer")),
-        *((n, {}, "3") for n in ("augmentation", "augmentation_mcd")),
-        ("cogs", {"seeds": [0]}, "1"),
+        *((n, {}, None, "3") for n in ("maml_small", "grpo", "transfer")),
+        *((n, {}, None, "3") for n in ("augmentation", "augmentation_mcd")),
+        ("maml", {}, ["supervised", "levenshtein"], "5"),
+        ("cogs", {"seeds": [0]}, None, "1"),
     ],
 )
-def test_shipped_studies_ran_their_present_configs(root, name, changes, seeds):
+def test_shipped_studies_ran_their_present_configs(root, name, changes, arms, seeds):
     shipped, (_, config) = root / "results/studies" / name, read_study(name, changes=changes)
+    if arms:
+        config = config.model_copy(update={"arms": {arm: config.arms[arm] for arm in arms}})
     recorded = json.loads((shipped / "study.json").read_text())["config"]
     assert recorded == config.model_dump(mode="json", exclude={"quick"})
     assert {row["seeds"] for row in values(shipped, "summary.csv")} == {seeds}
