@@ -324,6 +324,7 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
         *((n, {}, None, "3") for n in ("maml_small", "grpo", "transfer")),
         *((n, {}, None, "3") for n in ("augmentation", "augmentation_mcd")),
         ("maml", {}, ["supervised", "levenshtein"], "5"),
+        ("lstm_settings", {}, ["conklin", "standard", "lake"], "3"),
         ("cogs", {"seeds": [0]}, None, "1"),
     ],
 )

@@ -1,7 +1,7 @@
 """Running a batch in groups of similar length: the same loss, with less padding.
 
-Sorting whole batches by length saves as much, but each step then sees one length alone. On SCAN's
-MCD1 split, that cost the LSTM most of its generalisation.
+Sorting whole batches by length saves as much, but each step then sees one length alone, which
+changes what the network learns.
 """
 
 from collections.abc import Sequence
