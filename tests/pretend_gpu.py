@@ -245,6 +245,11 @@ def recurrence(function, args, kwargs):
     return results
 
 
+def cell(function, args, kwargs):
+    """On CUDA this is a fused kernel, which the CPU lacks. It is not cuDNN's."""
+    return by_cpu_kernel(function, args, kwargs, autocast_dtype())
+
+
 def from_python_values(function, args, kwargs):
     return function(*args, **kwargs | {"device": CPU}).to(CUDA)
 
@@ -272,6 +277,7 @@ class Functions(TorchFunctionMode):
 
 STAND_INS = {
     torch.nn.functional.scaled_dot_product_attention: attention,
+    torch.lstm_cell: cell,
     **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], recurrence),
     **dict.fromkeys([torch.Tensor.__getitem__, torch.Tensor.__setitem__], subscript),
 }
