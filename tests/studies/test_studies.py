@@ -295,11 +295,12 @@ def test_the_built_in_studies_are_listed_and_valid(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["maml", "grpo", "augmentation", "transfer"])
+@pytest.mark.parametrize("name", ["maml", "maml_small", "grpo", "augmentation", "transfer"])
 def test_a_quick_run_measures_every_arm(name, capsys):
     study([name, "--quick", "--out-dir", "out"])
     assert {row["arm"] for row in values("out")} == read_study(name)[1].arms.keys()
-    assert ("mcd1 is left out" in capsys.readouterr().out) == (name in ("maml", "grpo"))
+    has_mcd1 = name in ("maml", "maml_small", "grpo")
+    assert ("mcd1 is left out" in capsys.readouterr().out) == has_mcd1
     assert len([*Path("out").glob("*.png")]) == 1
 
 
