@@ -106,6 +106,20 @@ def test_a_finished_study_is_summarised_without_training(monkeypatch):
     assert Path("study/runs.csv").read_text() == before
 
 
+@pytest.mark.parametrize("name", ["maml", "maml_published", "grpo", "augmentation"])
+def test_a_built_in_study_keeps_the_settings_that_began_its_folder(root, monkeypatch, caplog, name):
+    monkeypatch.setattr(training.loop, "train", None)
+    shutil.copytree(root / "tests/formats/1.0.0_built_in_studies" / name, name)
+    command = json.loads(Path(name, "study.json").read_text())["command"][1:]
+    before = Path(name, "runs.csv").read_text()
+    # The second time, the folder's record is this release's.
+    for _ in range(2):
+        Path(name, "runs.csv").unlink()
+        study(command)
+        assert Path(name, "runs.csv").read_text() == before
+    assert f"release 1.0's settings of {name}" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("name", "command", "arguments"),
     [

@@ -11,7 +11,7 @@ from scipy import stats
 from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.studies import folder, training, transfer
-from mlc_lab.studies.kinds import built_in, read_study
+from mlc_lab.studies.kinds import as_begun, built_in, read_study
 from mlc_lab.studies.splits import kernels, measuring
 from mlc_lab.studies.splits.figures import cases_figure, splits_figure
 from mlc_lab.studies.study import Job, Measurement, Outcome, Request, StudyConfig
@@ -286,6 +286,11 @@ def test_bad_input_is_refused_before_anything_is_written(refusal, changes, flags
     assert not Path("out").exists()
 
 
+def test_no_present_study_is_mistaken_for_that_of_release_1_0():
+    for name in built_in():
+        assert as_begun(name, read_study(name)[1].model_dump(mode="json")) is None
+
+
 def test_the_built_in_studies_are_listed_and_valid(capsys):
     study(["--list"])
     listed = capsys.readouterr().out
@@ -322,7 +327,7 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
 @pytest.mark.parametrize(
     ("name", "changes", "arms", "seeds"),
     [
-        *((n, {}, None, "3") for n in ("maml_small", "grpo", "transfer")),
+        *((n, {}, None, "3") for n in ("maml_small", "1.0/grpo", "transfer")),
         *((n, {}, None, "3") for n in ("augmentation", "augmentation_mcd")),
         ("maml", {}, ["supervised", "levenshtein"], "5"),
         ("lstm_settings", {}, ["conklin", "standard", "lake"], "3"),
@@ -330,7 +335,8 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
     ],
 )
 def test_shipped_studies_ran_their_present_configs(root, name, changes, arms, seeds):
-    shipped, (_, config) = root / "results/studies" / name, read_study(name, changes=changes)
+    shipped = root / "results/studies" / Path(name).name
+    _, config = read_study(name, changes=changes)
     if arms:
         config = config.model_copy(update={"arms": {arm: config.arms[arm] for arm in arms}})
     recorded = json.loads((shipped / "study.json").read_text())["config"]

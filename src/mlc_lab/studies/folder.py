@@ -41,6 +41,14 @@ def claim(folder: Path, record: Mapping[str, Any], *, overwrite: bool) -> None:
         atomic.write_text(folder / _RECORD, store.manifest_text(manifest))
 
 
+def recorded_config(folder: Path) -> Mapping[str, Any]:
+    """Empty, unless the folder holds a study."""
+    if not (folder / _RECORD).is_file():
+        return {}
+    config = store.read_manifest(folder / _RECORD, FORMAT_VERSION, (), _REMEDY).get("config")
+    return config if isinstance(config, dict) else {}
+
+
 def publish(folder: Path, record: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
     with _guard(folder):
         store.publish(folder / _RECORD, {"format_version": FORMAT_VERSION, **record}, files)

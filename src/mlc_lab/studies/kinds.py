@@ -56,6 +56,15 @@ def read_study(
     return study, config
 
 
+def as_begun(name: str | Path, recorded: Mapping[str, Any]) -> Path | None:
+    """Release 1.0's config of a built-in study, if a folder recorded that and not today's."""
+    path, folder = _find(name), paths.shipped_root() / _FOLDER
+    earlier = folder / "1.0" / path.name
+    if path.resolve().parent != folder.resolve() or not earlier.is_file():
+        return None
+    return earlier if recorded.get("recipe") == read_config(earlier)["recipe"] else None
+
+
 def _find(name: str | Path) -> Path:
     # Files only: a folder of results may well have its study's name.
     for candidate in (name, f"{name}.json"):

@@ -14,7 +14,7 @@ from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.provenance import package_versions
 from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.studies import folder, launching
-from mlc_lab.studies.kinds import read_study
+from mlc_lab.studies.kinds import as_begun, read_study
 from mlc_lab.studies.study import Job, Mean, Outcome, Request, Study
 from mlc_lab.studies.summary import run_rows, summarise
 
@@ -38,7 +38,14 @@ def run_study(
     launch: launching.Launch | None = None,
 ) -> Findings:
     """Several processes may be given the same study and folder, and then share its jobs."""
-    kind, config = read_study(name, quick=quick, changes={"seeds": [*seeds]} if seeds else None)
+    if earlier := as_begun(name, folder.recorded_config(request.out_dir)):
+        _log.warning(
+            "%s was begun with release 1.0's settings of %s, and keeps them. For today's, choose "
+            "another --out-dir.",
+            *(request.out_dir, earlier.stem),
+        )
+    changes = {"seeds": [*seeds]} if seeds else None
+    kind, config = read_study(earlier or name, quick=quick, changes=changes)
     _check_flags(kind, request)
     config = config.model_copy(update={"arms": _chosen_arms(config.arms, arms)})
     launch = launch or launching.Launch()
