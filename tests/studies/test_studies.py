@@ -330,7 +330,12 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
         *((n, {}, None, "3") for n in ("maml_small", "1.0/grpo", "transfer")),
         *((n, {}, None, "3") for n in ("augmentation", "augmentation_mcd")),
         ("maml", {}, ["supervised", "levenshtein"], "5"),
-        ("lstm_settings", {}, ["conklin", "standard", "lake"], "3"),
+        (
+            "lstm_settings",
+            {},
+            ["conklin", "no_input_feeding", "plain_dropout", "default_weights", "standard", "lake"],
+            "3",
+        ),
         ("cogs", {"seeds": [0]}, None, "1"),
     ],
 )
