@@ -1,5 +1,6 @@
 import csv
 import json
+import lzma
 import re
 import subprocess
 import sys
@@ -36,7 +37,7 @@ def test_shipped_results_name_the_shipped_checkpoints_and_no_others(root, hashes
     transfer = (root / "results/studies/transfer/study.json").read_text()
     assert set(re.findall(r'"parent_sha256": "(\w+)"', transfer)) == {hashes["transformer"]}
     for page, names in (("report", MODELS), ("studies/grpo_episodes", ["lstm"])):
-        text = (root / "results" / page / "index.html").read_text()
+        text = lzma.decompress((root / "results" / page / "index.html.xz").read_bytes()).decode()
         assert all(hashes[name][:12] in text for name in names)
 
 
