@@ -95,6 +95,21 @@ def test_the_results_on_edits_are_what_the_shipped_checkpoint_answers(root):
     assert (now == shipped.predictions["prediction"][:50]).sum() >= 49
 
 
+def test_the_plain_transformer_is_one_run_from_random_weights(root):
+    name, results = "transformer_plain", root / "results/transformer_plain"
+    path = root / "out_models" / f"{name}.pt"
+    (stage,) = lineage(read_checkpoint(path).training)
+    runs = [json.loads(run.read_text())["models"][name] for run in results.glob("*/run.json")]
+    assert {run["identity"]["sha256"] for run in runs} == {file_hash(path)}
+    assert "hand-initialised" not in " ".join(runs[0]["caveats"])
+    shipped = mlc_lab.Result(results / "validation")
+    card = (root / "out_models/README.md").read_text()
+    assert f"{shipped.summaries[0].accuracy:.2%}.**\nSHA-256: `{file_hash(path)}`" in card
+    assert f"{stage['episodes']:,} episodes" in card
+    now = mlc_lab.evaluate([name], limit=5).predictions["prediction"]
+    assert (now == shipped.predictions["prediction"][:50]).sum() >= 49
+
+
 def test_the_human_results_and_card_are_of_the_shipped_checkpoint(root):
     name, results = "transformer_human", root / "results/transformer_human"
     digest = file_hash(root / "out_models" / f"{name}.pt")
