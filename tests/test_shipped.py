@@ -84,14 +84,20 @@ def test_the_recursive_results_and_card_are_of_the_shipped_checkpoint(root, name
     assert f"| `{name}` | {accuracy} |" in (root / "README.md").read_text()
 
 
-def test_the_results_on_edits_are_what_the_shipped_checkpoint_answers(root):
-    name = "relational_edits"
-    shipped = mlc_lab.Result(root / "results/edits/validation")
+@pytest.mark.parametrize(
+    ("name", "folder", "options"),
+    [
+        ("relational_edits", "edits", {"task": "edits"}),
+        ("transformer_plain", "transformer_plain", {}),
+    ],
+)
+def test_the_validation_results_are_what_the_checkpoint_answers(root, name, folder, options):
+    shipped = mlc_lab.Result(root / "results" / folder / "validation")
     digest = file_hash(root / "out_models" / f"{name}.pt")
     assert shipped.run["models"][name]["identity"]["sha256"] == digest
     card = f"{shipped.summaries[0].accuracy:.2%}.**\nSHA-256: `{digest}`"
     assert card in (root / "out_models/README.md").read_text()
-    now = mlc_lab.evaluate([name], task="edits", limit=5).predictions["prediction"]
+    now = mlc_lab.evaluate([name], limit=5, **options).predictions["prediction"]
     assert (now == shipped.predictions["prediction"][:50]).sum() >= 49
 
 
@@ -102,12 +108,7 @@ def test_the_plain_transformer_is_one_run_from_random_weights(root):
     runs = [json.loads(run.read_text())["models"][name] for run in results.glob("*/run.json")]
     assert {run["identity"]["sha256"] for run in runs} == {file_hash(path)}
     assert "hand-initialised" not in " ".join(runs[0]["caveats"])
-    shipped = mlc_lab.Result(results / "validation")
-    card = (root / "out_models/README.md").read_text()
-    assert f"{shipped.summaries[0].accuracy:.2%}.**\nSHA-256: `{file_hash(path)}`" in card
-    assert f"{stage['episodes']:,} episodes" in card
-    now = mlc_lab.evaluate([name], limit=5).predictions["prediction"]
-    assert (now == shipped.predictions["prediction"][:50]).sum() >= 49
+    assert f"{stage['episodes']:,} episodes" in (root / "out_models/README.md").read_text()
 
 
 def test_the_human_results_and_card_are_of_the_shipped_checkpoint(root):
