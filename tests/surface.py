@@ -1,8 +1,13 @@
-"""The commands' flags and the public Python names. Run it to rewrite them in docs/reference/."""
+"""The commands' flags and the public Python names.
+
+Run it to rewrite them in docs/reference/, or with a file's name to record them for a release.
+"""
 
 import argparse
 import inspect
+import json
 import re
+import sys
 from collections import defaultdict
 from contextlib import suppress
 from importlib import import_module
@@ -104,6 +109,11 @@ def pages():
     }
 
 
+def record():
+    taken = {command: " ".join(own).replace(",", "") for command, own in flags().items()}
+    return json.dumps({"names": names(), "flags": taken}, indent=1) + "\n"
+
+
 if __name__ == "__main__":
-    for path, text in pages().items():
+    for path, text in ({Path(sys.argv[1]): record()} if sys.argv[1:] else pages()).items():
         path.write_text(text)

@@ -12,6 +12,7 @@ from mlc_lab.scripts.eval.score import main as score
 from mlc_lab.scripts.study import main as study
 from mlc_lab.scripts.train import main as train
 
+import mlc_lab
 from mlc_lab.evaluation.inspection_files import FINDINGS, table_of
 from mlc_lab.experiments import Result
 from mlc_lab.models.checkpoints import build_network, read_checkpoint
@@ -28,10 +29,13 @@ RESUME = (
 STUDY = "tiny_study.json --train pairs.csv --test pairs.csv --out-dir study --device cpu"
 SCORE = "validation --validation dataset --models"
 
+first_release = pytest.mark.parametrize("release", ["1.0.0"], indirect=True)
+since_1_1 = pytest.mark.parametrize("release", ["1.1.0"], indirect=True)
 
-@pytest.fixture(autouse=True)
-def release_1_0(root, empty_working_directory):
-    shutil.copytree(root / "tests/formats/1.0.0", ".", dirs_exist_ok=True)
+
+@pytest.fixture(autouse=True, params=["1.0.0", "1.1.0"])
+def release(request, root, empty_working_directory):
+    shutil.copytree(root / "tests/formats" / request.param, ".", dirs_exist_ok=True)
 
 
 def files():
@@ -61,6 +65,25 @@ def test_a_checkpoint_computes_what_it_did(name, expected):
     targets = [query.output for query in episode.queries]
     total = sum(map(sum, symbol_log_likelihoods(network, [episode.task], targets)))
     assert total == pytest.approx(expected, abs=1e-3)
+
+
+@since_1_1
+def test_a_recursive_checkpoint_answers_what_it_did():
+    episode = open_split(Path("dataset"), "val")[0]
+    answers = mlc_lab.evaluate(["recursive.pt"], [episode]).predictions["prediction"]
+    assert list(answers[:3]) == ["YELLOW YELLOW", "RED", "GREEN GREEN GREEN"]
+
+
+@since_1_1
+def test_another_tasks_checkpoint_and_results_open_whole():
+    then = Result("edits_result")
+    assert [(s.model, s.queries, s.accuracy) for s in then.summaries] == [
+        ("edits", 20, 0),
+        ("ideal", 20, 1),
+    ]
+    now = mlc_lab.evaluate(["edits.pt", "ideal"], task="edits", limit=2)
+    columns = ["input", "target", "prediction", "status"]
+    assert now.predictions[columns].equals(then.predictions[columns])
 
 
 @pytest.mark.slow
@@ -106,6 +129,19 @@ def test_a_finished_study_is_summarised_without_training(monkeypatch):
     assert Path("study/runs.csv").read_text() == before
 
 
+@pytest.mark.slow
+@since_1_1
+def test_a_study_of_episodes_keeps_its_runs_and_its_choice(monkeypatch):
+    monkeypatch.setattr(training.loop, "train", None)
+    tables = [Path("episodes_study", name) for name in ("runs.csv", "tuning.csv")]
+    before = [table.read_text() for table in tables]
+    for table in tables:
+        table.unlink()
+    study(["tiny_episodes.json", "--out-dir", "episodes_study", "--device", "cpu"])
+    assert [table.read_text() for table in tables] == before
+
+
+@first_release
 @pytest.mark.parametrize("name", ["maml", "maml_published", "grpo", "augmentation"])
 def test_a_built_in_study_keeps_the_settings_that_began_its_folder(root, monkeypatch, caplog, name):
     monkeypatch.setattr(training.loop, "train", None)
@@ -120,6 +156,7 @@ def test_a_built_in_study_keeps_the_settings_that_began_its_folder(root, monkeyp
     assert f"release 1.0's settings of {name}" in caplog.text
 
 
+@first_release
 @pytest.mark.parametrize(
     ("name", "command", "arguments"),
     [

@@ -6,9 +6,9 @@ import pytest
 import surface
 
 
-@pytest.fixture(scope="module")
-def released(root):
-    return json.loads((root / "tests/formats/1.0.0/surface.json").read_text())
+@pytest.fixture(scope="module", params=["1.0.0", "1.1.0"])
+def released(request, root):
+    return json.loads((root / "tests/formats" / request.param / "surface.json").read_text())
 
 
 def test_the_reference_lists_todays_names_and_flags():
