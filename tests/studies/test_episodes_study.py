@@ -17,8 +17,10 @@ from mlc_lab.scripts.study import main as study
 from mlc_lab import experiments
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.studies.episodes import costs
+from mlc_lab.studies.episodes.figures import arms_table
 from mlc_lab.studies.kinds import read_study
-from mlc_lab.studies.study import Measurement, Outcome
+from mlc_lab.studies.study import Job, Measurement, Outcome
+from mlc_lab.studies.summary import summarise
 from mlc_lab.studies.tuning import Tuning
 from mlc_lab.training.corpus import load_corpus
 from mlc_lab.training.plan import make_plan
@@ -223,6 +225,22 @@ def test_jobs_a_launcher_and_a_kill_end_with_the_same_files():
     assert {"arms.png", "arms.tex", "report/index.html"} <= {*names}
 
 
+def test_the_table_rounds_once():
+    outcomes = {
+        Job("", "plain", seed): Outcome([Measurement("test", "accuracy", score)], 1, 0, 0)
+        for seed, score in enumerate((0.2, 0, 0))
+    }
+    means = summarise(outcomes, read_study(written())[1])
+    assert arms_table(means).rows[0][1] == "6.7 (11.5)"
+
+
+@pytest.mark.slow
+def test_any_config_has_a_quick_run():
+    study([written(match={"cpu_minutes": 600}, seeds=[0, 1]), "--quick", "--out-dir", "out"])
+    runs = pd.read_csv("out/runs.csv")
+    assert runs[["arm", "seed", "steps"]].values.tolist() == [["plain", 0, 1], ["memory", 0, 1]]
+
+
 @pytest.mark.slow
 def test_the_manual_s_study_gives_one_report_with_the_seeds_pooled(root, capsys, monkeypatch):
     def with_a_stand_in(models, *arguments, suite=experiments.suite, **options):
@@ -257,6 +275,11 @@ def test_the_manual_s_study_gives_one_report_with_the_seeds_pooled(root, capsys,
     for row in means.itertuples():
         assert row.seeds == 2
         assert row.mean == pytest.approx(profile.loc[(row.arm, row.split), "accuracy"], abs=1e-4)
+    caveats = Path("out/arms.tex").read_text()
+    assert "These are scores on the quick suite." in caveats
+    gaps = profile.loc["mine"].query("conditions < of_conditions")
+    assert len(gaps) > 0
+    assert [ability for ability in gaps.index if f"{ability}: " not in caveats] == []
     report(["out", "--out-dir", "again"])
     table = "tables/profile.csv"
     assert Path("again", table).read_text() == Path("out/report", table).read_text()

@@ -30,6 +30,13 @@ def flags(shared, small_dataset, root):
 
 
 @pytest.mark.slow
+def test_a_quick_run_builds_no_dataset(shared):
+    study(["open_ended", "--quick", "--data", str(shared / "human"), "--out-dir", "out"])
+    assert Path("out/people.png").exists()
+    assert not Path("datasets").exists()
+
+
+@pytest.mark.slow
 def test_each_person_is_scored_once_by_a_network_that_never_saw_them(flags, monkeypatch, shared):
     seen, scored, kind = [], [], open_ended.OpenEndedStudy
     mixed, chances = kind._mixed, kind._open_ended_chances

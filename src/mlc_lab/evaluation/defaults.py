@@ -14,3 +14,5 @@ FAILURES = 3
 QUICK_EPISODES = 20
 DETERMINED, ALL = "determined", "all"
 """The queries that a report's numbers can be on. The first is the default."""
+STORED_DIGITS = 6
+"""Of a share that is later printed as 12.3%. From four, one in twenty would round the wrong way."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from mlc_lab.core.conditions import BATTERY
 from mlc_lab.core.learner import OK
+from mlc_lab.evaluation.defaults import STORED_DIGITS
 from mlc_lab.evaluation.episode_scores import (
     Marks,
     Score,
@@ -84,7 +85,7 @@ def summary(model: str, rows: Frame) -> Summary:
         constituent_score=_mean(rows["constituent_score"].dropna()),
         unanswered=_mean(rows["status"] != OK),
         seeds=len(marks.seeds) or 1,
-        seed_sd=round(stdev(marks.seeds), 4) if marks.seeds else None,
+        seed_sd=round(stdev(marks.seeds), STORED_DIGITS) if marks.seeds else None,
     )
 
 

@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from mlc_lab.evaluation.defaults import STORED_DIGITS
 from mlc_lab.evaluation.episode_scores import Marks
 from mlc_lab.evaluation.intervals import difference_interval
 
 CHOOSING, REPORTING, ALL = "choosing", "reporting", "all"
 TRAINED, UNTRAINED = "trained", "untrained"
-_DIGITS = 4
 
 
 def half_of(episode_index: int) -> str:
@@ -105,7 +105,7 @@ def _sizes(tally: Tally) -> dict[str, object]:
 def _share(tally: Tally) -> dict[str, object]:
     right = {str(index): total for index, total in tally.sums.items()}
     score = Marks(right, {str(index): count for index, count in tally.counts.items()}).score()
-    numbers = [round(number, _DIGITS) for number in score[2:]] if score else [None] * 3
+    numbers = [round(number, STORED_DIGITS) for number in score[2:]] if score else [None] * 3
     return dict(zip(("value", "ci_low", "ci_high"), numbers, strict=True))
 
 
@@ -115,6 +115,6 @@ def _beside(tally: Tally, other: Tally, prefix: str) -> dict[str, object]:
     if other.counts == tally.counts:
         leads = [tally.sums[index] - other.sums[index] for index in tally.counts]
         ends = difference_interval(leads, list(tally.counts.values()))
-        lead = [round(number, _DIGITS) for number in (tally.mean - other.mean, *ends)]
+        lead = [round(number, STORED_DIGITS) for number in (tally.mean - other.mean, *ends)]
     cells = _share(other) | dict(zip(("lead", "lead_low", "lead_high"), lead, strict=True))
     return {prefix + name: cell for name, cell in cells.items()}

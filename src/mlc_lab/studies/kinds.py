@@ -38,10 +38,10 @@ def read_study(
         raise UserError(f"{source}: 'kind' is {values.get('kind')!r}. {suggest(kind, _KINDS)}")
     study: type[Study] = resolve_name(_KINDS[kind])
     config = validate(study.Config, values, source)
-    if quick and not config.quick:
+    if quick and not config.when_quick():
         raise UserError(f"{source} has no 'quick' settings. Add them, or drop --quick.")
     # Beside a smoke run's numbers, published ones and notes on scale would only mislead.
-    smaller = {"published": [], "notes": [], **config.quick} if quick else {}
+    smaller = {"published": [], "notes": [], **config.when_quick()} if quick else {}
     values = merged(values, smaller, changes or {})
     config = validate(study.Config, values, source)
     with naming(source):

@@ -207,6 +207,8 @@ def _figure(outcomes: Mapping[Job, Outcome], people: Mapping[str, float]) -> Fig
         values = [outcome.measurements[index].value for outcome in outcomes.values()]
         axes.plot(values, rows, "o", color=COLOURS[0], alpha=0.7, clip_on=False)
         axes.set_title(f"{task}\n{metric}".replace("_", " "), fontsize=10)
+        axes.ticklabel_format(axis="x", useOffset=False)
+        axes.locator_params(axis="x", nbins=3)
         if metric in people:
             axes.axvline(people[metric], color=COLOURS[1])
             axes.set_xlim(0, 1)

@@ -40,6 +40,9 @@ class StudyConfig(Settings):
     quick: dict[str, Any] = Field(default={})
     """What `--quick` changes."""
 
+    def when_quick(self) -> dict[str, Any]:
+        return self.quick
+
     def resolved(self) -> Self:
         """With its arms as they are run, if its keys fit together."""
         return self

@@ -6,9 +6,9 @@ from statistics import fmean, stdev
 
 from scipy import optimize, stats
 
+from mlc_lab.evaluation.defaults import STORED_DIGITS
 from mlc_lab.studies.study import DIVERGED, Job, Mean, Outcome, StudyConfig
 
-_DIGITS = 4
 _POWER = 0.8
 
 
@@ -16,7 +16,7 @@ def run_rows(outcomes: Mapping[Job, Outcome]) -> list[dict[str, object]]:
     return [
         {
             **{"arm": job.arm, "seed": job.seed, "split": split, "metric": metric},
-            **{"value": round(value, 6), "steps": outcome.steps},
+            **{"value": round(value, STORED_DIGITS), "steps": outcome.steps},
             **{"seconds": round(outcome.seconds, 1), "cpu_seconds": round(outcome.cpu_seconds, 1)},
         }
         for job, outcome in outcomes.items()
@@ -44,11 +44,11 @@ def summarise(outcomes: Mapping[Job, Outcome], config: StudyConfig) -> list[Mean
                 Mean(
                     *(arm, split, metric),
                     seeds=len(own),
-                    mean=round(fmean(own), _DIGITS),
-                    sd=round(stdev(own), _DIGITS) if own[1:] else None,
+                    mean=round(fmean(own), STORED_DIGITS),
+                    sd=round(stdev(own), STORED_DIGITS) if own[1:] else None,
                     ci_low=low,
                     ci_high=high,
-                    lead=round(fmean(leads), _DIGITS) if is_compared else None,
+                    lead=round(fmean(leads), STORED_DIGITS) if is_compared else None,
                     lead_ci_low=lead_low,
                     lead_ci_high=lead_high,
                     published=published.get((arm, split, metric)),
@@ -65,23 +65,25 @@ def seed_interval(values: Sequence[float]) -> tuple[float, float] | tuple[None, 
     """Student's 95% interval for the mean. It knows no bounds, so it may pass 0 or 1.
 
     >>> seed_interval([0.1, 0.2, 0.3]), seed_interval([0.5])
-    ((-0.0484, 0.4484), (None, None))
+    ((-0.048414, 0.448414), (None, None))
     """
     if len(values) < 2:
         return None, None
     reach = float(stats.t.ppf(0.975, len(values) - 1)) * stdev(values) / len(values) ** 0.5
-    return round(fmean(values) - reach, _DIGITS), round(fmean(values) + reach, _DIGITS)
+    return round(fmean(values) - reach, STORED_DIGITS), round(fmean(values) + reach, STORED_DIGITS)
 
 
 def detectable_lead(leads: Sequence[float]) -> float | None:
     """The true lead whose interval would lie above 0 in 80% of studies of this size and spread.
 
-    >>> detectable_lead([-0.1, -0.1, 0, 0.1, 0.1]), detectable_lead([0.5])
-    (0.1682, None)
+    Leads that all agree, as when every run scores 0, tell nothing of the spread.
+
+    >>> detectable_lead([-0.1, -0.1, 0, 0.1, 0.1]), detectable_lead([0.5]), detectable_lead([0, 0])
+    (0.1682, None, None)
     """
-    if len(leads) < 2:
+    if len(set(leads)) < 2:
         return None
     freedom = len(leads) - 1
     critical = stats.t.ppf(0.975, freedom)
     shift = optimize.brentq(lambda s: stats.nct.sf(critical, freedom, s) - _POWER, 0, 20)
-    return round(float(shift * stdev(leads) / len(leads) ** 0.5), _DIGITS)
+    return round(float(shift * stdev(leads) / len(leads) ** 0.5), STORED_DIGITS)

@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
+from mlc_lab.evaluation.defaults import STORED_DIGITS
 from mlc_lab.evaluation.episode_scores import Marks
 from mlc_lab.evaluation.intervals import difference_interval
-
-_DIGITS = 4
 
 
 class Cell(NamedTuple):
@@ -29,4 +28,6 @@ class Cell(NamedTuple):
             leads = [own.right[episode] - baseline.right[episode] for episode in own.asked]
             ends = difference_interval(leads, [*own.asked.values()], [own.seeds, baseline.seeds])
             numbers += [sum(leads) / score.queries, *ends]
-        return Cell(arm, test, trained_on, score.episodes, *(round(n, _DIGITS) for n in numbers))
+        return Cell(
+            arm, test, trained_on, score.episodes, *(round(n, STORED_DIGITS) for n in numbers)
+        )

@@ -21,6 +21,14 @@ from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.plan import Plan, by_config, make_plan
 
 _LENGTH_KEYS = {"epochs", "episodes_per_epoch"}
+_SMOKE_RUN = {
+    "seeds": [0],
+    "match": {"episodes": 1, "cpu_minutes": None},
+    "for_all": {"batch_size": 2, "held_out_episodes": 1},
+    "episodes": 1,
+    "dev_episodes": 2,
+    "training_data": [],
+}
 
 
 class Arm(Settings):
@@ -74,6 +82,9 @@ class EpisodesConfig(TestedOnEpisodes):
     def settings_of(self, arm: str) -> dict[str, dict[str, Any]]:
         """Every combination of the values in its grid, by a label. No grid is one setting."""
         return combinations(self.grid | self.arms[arm].grid)
+
+    def when_quick(self) -> dict[str, Any]:
+        return self.quick or _SMOKE_RUN | ({} if self.tests else {"suite": "quick"})
 
     def resolved(self) -> Self:
         if self.tests and "suite" in self.model_fields_set:

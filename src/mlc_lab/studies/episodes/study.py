@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from datetime import timedelta
 from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
@@ -16,7 +15,7 @@ from mlc_lab.core.conditions import Condition
 from mlc_lab.core.episodes import Episode
 from mlc_lab.evaluation.defaults import THRESHOLD
 from mlc_lab.evaluation.episode_scores import model_of
-from mlc_lab.evaluation.results import STUDY_RESULT
+from mlc_lab.evaluation.results import STUDY_RESULT, Result
 from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.models.architecture import ModelConfig
 from mlc_lab.models.devices import choose_device
@@ -103,9 +102,9 @@ class EpisodesStudy(Study):
                 total, tuning = total + left * each, tuning + left
         more = f"Before them, {tuning} more choose the settings. " * bool(tuning)
         scoring = "its tests" if self._tests else f"the {self.config.suite} suite"
+        rough = f"{total / 3600:.1f} hours" if total > 5400 else f"{total / 60:.1f} minutes"
         return (
-            f"{more}One at a time, their training takes roughly {timedelta(seconds=round(total))} "
-            f"(hours:minutes:seconds). Each then takes {scoring}."
+            f"{more}One at a time, their training takes roughly {rough}. Each then takes {scoring}."
         )
 
     def run(self, job: Job) -> Outcome:
@@ -129,14 +128,16 @@ class EpisodesStudy(Study):
             return files
         queries = "Determined queries" if self._is_judged else "Queries"
         lost = _divergences(outcomes)
-        files |= image_files(arms_figure(scored, queries, lost), "arms")
+        results = [result for job in scored for result in results_of_run(self.folder_of(job))]
+        caveats = lost + ([] if self._tests else _gaps_in_the_profile(results))
+        files |= image_files(arms_figure(scored, queries, caveats), "arms")
         if points := {name: arm.point for name, arm in self.config.arms.items() if arm.point}:
-            series = series_figure(scored, points, self.config.x_label, queries, lost)
+            series = series_figure(scored, points, self.config.x_label, queries, caveats)
             files |= image_files(series, "series")
         table = arms_table([mean for mean in means if mean.metric != DIVERGED.metric])
         note = f"{queries} right, %: the mean and the standard deviation over the seeds."
-        files["arms.tex"] = latex_table(table, "\n".join([note, *lost])).encode()
-        return files | self._report(list(scored), lost)
+        files["arms.tex"] = latex_table(table, "\n".join([note, *caveats])).encode()
+        return files | _report(results, lost)
 
     def notes(self) -> list[str]:
         if not self._is_judged:
@@ -255,15 +256,6 @@ class EpisodesStudy(Study):
         standings = profile.standings[learner]
         return [Measurement(s.ability, _ACCURACY, s.score.value) for s in standings if s.score]
 
-    def _report(self, jobs: Sequence[Job], warnings: Sequence[str]) -> dict[str, bytes]:
-        """Among the study's own files, so that it goes when one of its runs does."""
-        if not (results := [r for job in jobs for r in results_of_run(self.folder_of(job))]):
-            return {}
-        with TemporaryDirectory() as name:
-            write_report(results, name, warnings=warnings)
-            files = (path for path in Path(name).rglob("[!.]*") if path.is_file())
-            return {f"report/{f.relative_to(name).as_posix()}": f.read_bytes() for f in files}
-
     def _verdicts(self, groups: Iterable[Sequence[Episode]]) -> set[bool | None]:
         return {v for group in groups for e in group for v in self._family.determined(e)}
 
@@ -271,6 +263,30 @@ class EpisodesStudy(Study):
     def _is_judged(self) -> bool:
         aside = (c.corpus.held_out for own in self._candidates.values() for c in own.values())
         return self._verdicts(self._tests.values() or aside) != {None}
+
+
+def _report(results: Sequence[Result], warnings: Sequence[str]) -> dict[str, bytes]:
+    """Among the study's own files, so that it goes when one of its runs does."""
+    if not results:
+        return {}
+    with TemporaryDirectory() as name:
+        write_report(results, name, warnings=warnings)
+        files = (path for path in Path(name).rglob("[!.]*") if path.is_file())
+        return {f"report/{f.relative_to(name).as_posix()}": f.read_bytes() for f in files}
+
+
+def _gaps_in_the_profile(results: Sequence[Result]) -> list[str]:
+    """The table and the figure go into papers without the report that would say this."""
+    notes = []
+    for profile in gather(results, THRESHOLD, failures=0).profiles if results else ():
+        notes += ["These are scores on the quick suite."] * profile.is_quick
+        notes += [
+            f"{own.ability}: {own.note if own.score else own.verdict}."
+            for model in profile.learners
+            for own in profile.standings[model]
+            if own.note or not own.score
+        ]
+    return list(dict.fromkeys(notes))
 
 
 def _hashes(tests: Mapping[Condition, Sequence[Episode]]) -> dict[str, str]:
