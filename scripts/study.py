@@ -172,8 +172,14 @@ def _run(args: argparse.Namespace, command: Sequence[str]) -> None:
         command=command,
         launch=Launch(args.jobs, args.launcher, dict(args.launcher_set)),
     )
-    header = ("split", "metric", "arm", "mean", "sd", "lead (95%)", "detectable", "published")
-    print_table((*header, "steps", "CPU s"), list(map(_cells, headlines)), text_columns=3)
+    header = ["split", "metric", "arm", "mean", "sd", "lead (95%)", "detectable", "published"]
+    header += ["steps", "CPU s"]
+    rows = list(map(_cells, headlines))
+    baselines = {mean.baseline for mean in headlines if mean.baseline}
+    if len(baselines) > 1:
+        header.append("baseline")
+        rows = [[*row, mean.baseline or ""] for row, mean in zip(rows, headlines, strict=True)]
+    print_table(header, rows, text_columns=3)
     seeds = max(mean.seeds for mean in headlines)
     print(f"\nOver {seeds} seed(s). A lead is over the baseline arm, seed by seed.")
     print("A true lead of the detectable size would show in four of five such studies.")

@@ -221,7 +221,7 @@ def test_the_summary_pairs_arms_by_seed():
         for seed, value in enumerate(own)
     }
     base, new = summarise(outcomes, StudyConfig(kind="any", arms=scores, baseline="base"))
-    assert (base.mean, base.sd, base.ci_high, base.lead) == (0.5, 0.4, 1.4937, None)
+    assert (base.mean, base.sd, base.ci_high, base.lead) == (0.5, 0.4, 1.493655, None)
     assert (new.lead, new.lead_ci_low, new.lead_ci_high) == (0.1, 0.1, 0.1)
     config = StudyConfig(kind="any", arms=scores, baseline="base", baselines={"base": "new"})
     assert [(m.baseline, m.lead) for m in summarise(outcomes, config)] == [
@@ -327,7 +327,7 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
 @pytest.mark.parametrize(
     ("name", "changes", "arms", "seeds"),
     [
-        *((n, {}, None, "3") for n in ("maml_small", "1.0/grpo", "transfer")),
+        *((n, {}, None, "3") for n in ("maml_small", "grpo", "transfer")),
         *((n, {}, None, "3") for n in ("augmentation", "augmentation_mcd")),
         ("maml", {}, ["supervised", "levenshtein"], "5"),
         (
@@ -340,7 +340,7 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
     ],
 )
 def test_shipped_studies_ran_their_present_configs(root, name, changes, arms, seeds):
-    shipped = root / "results/studies" / Path(name).name
+    shipped = root / "results/studies" / name
     _, config = read_study(name, changes=changes)
     if arms:
         config = config.model_copy(update={"arms": {arm: config.arms[arm] for arm in arms}})
