@@ -84,6 +84,15 @@ def test_a_killed_study_goes_on_and_ends_as_an_unbroken_one(monkeypatch, capsys,
     assert values("out") == values("whole")
 
 
+def test_the_table_names_the_baselines_only_where_they_differ(capsys):
+    def last_column(**changes):
+        study([*arguments(arms={"plain": {}, "twin": {}}, **changes), *OWN])
+        return [line.split()[-1] for line in capsys.readouterr().out.splitlines()[:3]]
+
+    assert last_column()[0] == "s"
+    assert last_column(baselines={"plain": "twin"}) == ["baseline", "twin", "plain"]
+
+
 def test_a_grid_is_chosen_on_the_dev_set_by_other_seeds_and_only_once(monkeypatch, capsys):
     scored, chances = [], measuring.chances
     monkeypatch.setattr(measuring, "chances", lambda *x: scored.append({*x[1]}) or chances(*x))
