@@ -31,13 +31,10 @@ def _figures(results: Path) -> Iterator[tuple[str, Figure]]:
     }
     for name, result in suite.items():
         yield name, experiment_figure(result.run, result.summaries)
-    recursive = {
-        path.parent.name: Result(path.parent) for path in results.glob("recursive/*/run.json")
-    }
     for name in ("battery", "long_queries"):
-        yield f"recursive_{name}", experiment_figure(recursive[name].run, recursive[name].summaries)
-    opening = suite["validation"], suite["length_x"], suite["battery"]
-    yield "overview", overview_figure(*opening, more=list(recursive.values()))
+        result = Result(results / "recursive" / name)
+        yield f"recursive_{name}", experiment_figure(result.run, result.summaries)
+    yield "overview", overview_figure(suite["validation"], suite["length_x"], suite["battery"])
     analysis = Result(results / "benchmark_analysis")
     tables = (
         analysis.table(f"{name}.csv") for name in ("overlap", "distributions", "accuracy_by_group")

@@ -13,10 +13,13 @@ from mlc_lab.scripts.eval.score import main as score
 
 import mlc_lab.experiments
 from mlc_lab.base.provenance import file_hash, lineage
+from mlc_lab.evaluation.defaults import THRESHOLD
 from mlc_lab.models.checkpoints import build_network, read_checkpoint
 from mlc_lab.models.learner import NetworkLearner
+from mlc_lab.report.contents import gather
 
 MODELS = ("transformer", "lstm", "relational")
+IN_THE_SUITE = (*MODELS, "transformer_plain", "recursive", "recursive_wide")
 
 
 def table(path):
@@ -39,6 +42,28 @@ def test_shipped_results_name_the_shipped_checkpoints_and_no_others(root, hashes
     for page, names in (("report", MODELS), ("studies/grpo_episodes", ["lstm"])):
         text = lzma.decompress((root / "results" / page / "index.html.xz").read_bytes()).decode()
         assert all(hashes[name][:12] in text for name in names)
+
+
+def test_the_report_has_every_network_from_one_version_of_the_code(root):
+    runs = [json.loads(path.read_text()) for path in root.glob("results/suite/*/run.json")]
+    assert len({run["code_sha256"] for run in runs}) == 1
+    for name in IN_THE_SUITE:
+        records = [run["models"][name] for run in runs]
+        digest = file_hash(root / "out_models" / f"{name}.pt")
+        assert {record["identity"]["sha256"] for record in records} == {digest}
+        assert not any("computed_by" in record for record in records)
+
+
+@pytest.mark.slow
+def test_the_profiles_in_the_manual_are_those_of_the_suite(root):
+    results = [mlc_lab.Result(folder) for folder in sorted(root.glob("results/suite/*/"))]
+    (profile,) = gather(results, THRESHOLD, failures=0).profiles
+    readme, findings = ((root / p).read_text() for p in ("README.md", "docs/findings/behaviour.md"))
+    for name in IN_THE_SUITE:
+        scores = [100 * standing.score.value for standing in profile.standings[name]]
+        assert " | ".join([f"`{name}`", *(f"{score:.1f}" for score in scores)]) in findings
+        row = readme.split(f"\n| `{name}` | ")[1].split(" | ")
+        assert row[1:7] == [f"{score:.0f}" for score in scores[1:]]
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -88,24 +113,27 @@ def test_the_recursive_results_and_card_are_of_the_shipped_checkpoint(root, name
     ("name", "folder", "options"),
     [
         ("relational_edits", "edits", {"task": "edits"}),
-        ("transformer_plain", "transformer_plain", {}),
+        ("transformer_plain", "suite", {}),
     ],
 )
 def test_the_validation_results_are_what_the_checkpoint_answers(root, name, folder, options):
     shipped = mlc_lab.Result(root / "results" / folder / "validation")
     digest = file_hash(root / "out_models" / f"{name}.pt")
     assert shipped.run["models"][name]["identity"]["sha256"] == digest
-    card = f"{shipped.summaries[0].accuracy:.2%}.**\nSHA-256: `{digest}`"
+    (accuracy,) = (summary.accuracy for summary in shipped.summaries if summary.model == name)
+    card = f"{accuracy:.2%}.**\nSHA-256: `{digest}`"
     assert card in (root / "out_models/README.md").read_text()
     now = mlc_lab.evaluate([name], limit=5, **options).predictions["prediction"]
-    assert (now == shipped.predictions["prediction"][:50]).sum() >= 49
+    then = shipped.predictions.query("model == @name")["prediction"][:50]
+    assert (now.to_numpy() == then.to_numpy()).sum() >= 49
 
 
 def test_the_plain_transformer_is_one_run_from_random_weights(root):
-    name, results = "transformer_plain", root / "results/transformer_plain"
+    name, results = "transformer_plain", root / "results"
     path = root / "out_models" / f"{name}.pt"
     (stage,) = lineage(read_checkpoint(path).training)
-    runs = [json.loads(run.read_text())["models"][name] for run in results.glob("*/run.json")]
+    files = (results / folder / "run.json" for folder in ("suite/validation", "mechanism"))
+    runs = [json.loads(file.read_text())["models"][name] for file in files]
     assert {run["identity"]["sha256"] for run in runs} == {file_hash(path)}
     assert "hand-initialised" not in " ".join(runs[0]["caveats"])
     assert f"{stage['episodes']:,} episodes" in (root / "out_models/README.md").read_text()

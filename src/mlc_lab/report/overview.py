@@ -18,16 +18,9 @@ _LEFT_OUT = ("oracle", "ideal", "nearest", "word_by_word")
 _WIDTH, _PLOTS_HEIGHT = 10.5, 3.3
 
 
-def overview_figure(
-    validation: Result, length: Result, battery: Result, more: Sequence[Result] = ()
-) -> Figure:
-    """`more` hold further models' results in the same experiments."""
-
+def overview_figure(validation: Result, length: Result, battery: Result) -> Figure:
     def marks(result: Result) -> list[Point]:
-        same = (own for own in (result, *more) if own.run["experiment"] == result.run["experiment"])
-        every = (point for own in same for point in points(own.summaries))
-        shown = (p for p in every if p.model not in _LEFT_OUT and "one_reading" not in p.model)
-        return sorted(shown, key=lambda point: point.model == "ideal_open")
+        return [point for point in points(result.summaries) if point.model not in _LEFT_OUT]
 
     episode = _small_example(validation.episodes()["validation"])
     lines = len(episode.support) + 2
@@ -56,7 +49,7 @@ def overview_figure(
     )
     draw_by_condition(odd, chosen, styles, within_training(battery.summaries))
     odd.set(title="or on rules of another shape", xlabel="Exact answers")
-    add_legend_below(figure, longer, columns=7)
+    add_legend_below(figure, longer, columns=4)
     return figure
 
 
