@@ -73,7 +73,7 @@ def test_attention_finds_the_heads_that_look_and_uniform_attention_does_not(subj
     for row, uniform in zip(found.values(), (1 / 3, 1 / 6, 14 / 54), strict=True):
         assert row["control_value"] == pytest.approx(uniform, abs=1e-4)
         assert row["untrained_value"] == pytest.approx(uniform, abs=0.01)
-    assert shares(tables, "next colour to its word", "trained")["copy.pattern 1"] == 0.3333
+    assert shares(tables, "next colour to its word", "trained")["copy.pattern 1"] == 0.333333
 
 
 def test_ablation_finds_the_heads_that_are_used_and_not_the_one_that_only_looks(subject):
