@@ -85,7 +85,7 @@ def test_a_card_and_the_readme_tell_the_truth_about_a_checkpoint(root, hashes, n
 @pytest.mark.slow
 def test_the_shipped_checkpoints_give_the_shipped_scores(root):
     controls = ["ideal_open", "word_by_word", "nearest"]
-    score(["validation", "--models", *MODELS, *controls, "--out-dir", "out"])
+    score(["validation", "--models", *IN_THE_SUITE, *controls, "--out-dir", "out"])
     now, then = (
         {row["model"]: float(row["accuracy"]) for row in table(folder / "summary.csv")}
         for folder in (Path("out"), root / "results/suite/validation")
@@ -95,6 +95,7 @@ def test_the_shipped_checkpoints_give_the_shipped_scores(root):
     assert now["transformer"] >= 0.925
     assert now["relational"] >= 0.945
     assert now["lstm"] >= 0.70
+    assert now["transformer_plain"] >= 0.85
 
 
 @pytest.mark.parametrize("name", ["recursive", "recursive_wide"])
