@@ -8,6 +8,7 @@ from mlc_lab.scripts.study import main as study
 from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.experiments import human
 from mlc_lab.studies import open_ended
+from mlc_lab.studies.kinds import read_study
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.colours.people import People
 from mlc_lab.training.config import DatasetConfig, TrainConfig
@@ -34,6 +35,13 @@ def test_a_quick_run_builds_no_dataset(shared):
     study(["open_ended", "--quick", "--data", str(shared / "human"), "--out-dir", "out"])
     assert Path("out/people.png").exists()
     assert not Path("datasets").exists()
+
+
+def test_a_quick_run_keeps_the_dataset_that_a_config_names(root):
+    own = {"extends": str(root / "configs/studies/open_ended.json"), "dataset": {"data_dir": "own"}}
+    Path("study.json").write_text(json.dumps(own))
+    _, config = read_study("study.json", quick=True)
+    assert (config.dataset.data_dir, config.dataset.mixture, config.folds) == ("own", None, 2)
 
 
 @pytest.mark.slow
