@@ -3,6 +3,7 @@
 from itertools import combinations
 from typing import NamedTuple
 
+from mlc_lab.evaluation.defaults import STORED_DIGITS
 from mlc_lab.evaluation.episode_scores import Marks, by_model_and_condition
 from mlc_lab.evaluation.intervals import difference_test, holm
 from mlc_lab.evaluation.tables import Frame
@@ -49,7 +50,7 @@ def difference(a: Marks, b: Marks) -> tuple[int, float, float, float, float]:
         max(round(low, 3), 0.001) if low > 0 else round(low, 3) + 0.0,
         min(round(high, 3), -0.001) if high < 0 else round(high, 3),
     )
-    lead = round(sum(leads) / sum(asked), 6)
+    lead = round(sum(leads) / sum(asked), STORED_DIGITS)
     return len(asked), lead, *ends, _rounded(p_value, low > 0 or high < 0)
 
 

@@ -22,6 +22,7 @@ from mlc_lab.models.devices import choose_device
 from mlc_lab.report.contents import gather
 from mlc_lab.report.images import image_files
 from mlc_lab.report.latex import latex_table
+from mlc_lab.report.profile import Profile
 from mlc_lab.report.sections import results_of_run
 from mlc_lab.report.writing import write_report
 from mlc_lab.studies.episodes.config import EpisodesConfig, changed
@@ -129,7 +130,8 @@ class EpisodesStudy(Study):
         queries = "Determined queries" if self._is_judged else "Queries"
         lost = _divergences(outcomes)
         results = [result for job in scored for result in results_of_run(self.folder_of(job))]
-        caveats = lost + ([] if self._tests else _gaps_in_the_profile(results))
+        report, profiles = _report(results, lost)
+        caveats = lost + ([] if self._tests else _gaps_in(profiles))
         files |= image_files(arms_figure(scored, queries, caveats), "arms")
         if points := {name: arm.point for name, arm in self.config.arms.items() if arm.point}:
             series = series_figure(scored, points, self.config.x_label, queries, caveats)
@@ -137,7 +139,7 @@ class EpisodesStudy(Study):
         table = arms_table([mean for mean in means if mean.metric != DIVERGED.metric])
         note = f"{queries} right, %: the mean and the standard deviation over the seeds."
         files["arms.tex"] = latex_table(table, "\n".join([note, *caveats])).encode()
-        return files | _report(results, lost)
+        return files | report
 
     def notes(self) -> list[str]:
         if not self._is_judged:
@@ -265,20 +267,23 @@ class EpisodesStudy(Study):
         return self._verdicts(self._tests.values() or aside) != {None}
 
 
-def _report(results: Sequence[Result], warnings: Sequence[str]) -> dict[str, bytes]:
+def _report(
+    results: Sequence[Result], warnings: Sequence[str]
+) -> tuple[dict[str, bytes], Sequence[Profile]]:
     """Among the study's own files, so that it goes when one of its runs does."""
     if not results:
-        return {}
+        return {}, ()
     with TemporaryDirectory() as name:
-        write_report(results, name, warnings=warnings)
-        files = (path for path in Path(name).rglob("[!.]*") if path.is_file())
-        return {f"report/{f.relative_to(name).as_posix()}": f.read_bytes() for f in files}
+        report = write_report(results, name, warnings=warnings)
+        paths = (path for path in Path(name).rglob("[!.]*") if path.is_file())
+        files = {f"report/{path.relative_to(name).as_posix()}": path.read_bytes() for path in paths}
+    return files, report.profiles
 
 
-def _gaps_in_the_profile(results: Sequence[Result]) -> list[str]:
+def _gaps_in(profiles: Sequence[Profile]) -> list[str]:
     """The table and the figure go into papers without the report that would say this."""
     notes = []
-    for profile in gather(results, THRESHOLD, failures=0).profiles if results else ():
+    for profile in profiles:
         notes += ["These are scores on the quick suite."] * profile.is_quick
         notes += [
             f"{own.ability}: {own.note if own.score else own.verdict}."
