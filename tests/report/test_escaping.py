@@ -2,6 +2,7 @@
 
 import csv
 import json
+import lzma
 import re
 import shutil
 from html.parser import HTMLParser
@@ -174,6 +175,11 @@ def test_the_figures_of_an_inspection_hold_labels_as_typed(root, analysis):
 
 
 def resave(path, change):
+    # As a user must, before a spreadsheet can open the table.
+    packed = Path(f"{path}.xz")
+    if packed.exists():
+        Path(path).write_bytes(lzma.decompress(packed.read_bytes()))
+        packed.unlink()
     with Path(path).open(newline="") as file:
         rows = list(csv.reader(file))
     with Path(path).open("w", newline="", encoding="utf-8-sig") as file:
