@@ -1,8 +1,8 @@
 """Names, tokens and replies stay text wherever they are written, and tables stay what they were."""
 
 import csv
+import io
 import json
-import lzma
 import re
 import shutil
 from html.parser import HTMLParser
@@ -14,6 +14,7 @@ from mlc_lab.scripts.eval.battery_accuracy import main as battery_accuracy
 from mlc_lab.scripts.eval.report import main as report
 
 from mlc_lab import UserError, experiments
+from mlc_lab.base.text import read_text, stored
 from mlc_lab.core.learner import Answer
 from mlc_lab.evaluation.inspection_files import FINDINGS, table_of
 from mlc_lab.evaluation.summaries import Summary, accuracy_table
@@ -175,13 +176,7 @@ def test_the_figures_of_an_inspection_hold_labels_as_typed(root, analysis):
 
 
 def resave(path, change):
-    # As a user must, before a spreadsheet can open the table.
-    packed = Path(f"{path}.xz")
-    if packed.exists():
-        Path(path).write_bytes(lzma.decompress(packed.read_bytes()))
-        packed.unlink()
-    with Path(path).open(newline="") as file:
-        rows = list(csv.reader(file))
+    rows = list(csv.reader(io.StringIO(read_text(stored(Path(path))))))
     with Path(path).open("w", newline="", encoding="utf-8-sig") as file:
         change(file, rows)
 
