@@ -49,5 +49,7 @@ class StockTransformer(Architecture):
         return logits
 
     def _placed(self, embedded: Tensor) -> Tensor:
-        placed = embedded + sinusoids(*embedded.shape[1:]).to(embedded)
+        placed = embedded + sinusoids(torch.arange(embedded.shape[1]), embedded.shape[2]).to(
+            embedded
+        )
         return torch.as_tensor(self.dropout(placed))

@@ -25,8 +25,8 @@ def build_parser() -> Parser:
     add(
         "--model_name",
         metavar="NAME",
-        help="mlc_transformer, mlc_lstm, mlc_relational, mlc_recursive, or your own as "
-        "file.py:Class (default: that of --init-from, else mlc_transformer)",
+        help="mlc_transformer, mlc_lstm, mlc_relational, mlc_recursive, mlc_decoder, or your own "
+        "as file.py:Class (default: that of --init-from, else mlc_transformer)",
     )
     add(
         "--additional-context",

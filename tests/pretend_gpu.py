@@ -46,7 +46,10 @@ differentiating = False
 
 def wait():
     stack = (frame.f_code for frame, _ in traceback.walk_stack(None))
-    callers = (c for c in stack if c.co_filename != __file__ and "/torch/" not in c.co_filename)
+    passed_over = (__file__, warnings.__file__)
+    callers = (
+        c for c in stack if c.co_filename not in passed_over and "/torch/" not in c.co_filename
+    )
     usage.waits.append(next(f"{Path(code.co_filename).name}:{code.co_name}" for code in callers))
 
 
@@ -322,6 +325,34 @@ def running():
     usage = Usage()
     with Functions(), Operators():
         yield usage
+
+
+class RealOperators(TorchDispatchMode):
+    """Records what a real GPU is asked for, and changes nothing."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if dtypes := {tensor.dtype for tensor in tensors_in(result) if tensor.is_cuda}:
+            usage.kernels += 1
+            usage.dtypes |= dtypes
+            usage.cudnn_attention += operator is aten._scaled_dot_product_cudnn_attention.default
+        return result
+
+
+@contextmanager
+def watching_a_real_gpu():
+    """Gives the block's usage of a real GPU. Torch itself reports each wait, as a warning."""
+    global usage
+    usage = Usage()
+    with warnings.catch_warnings(), RealOperators():
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", ".*called a synchronizing CUDA operation")
+        warnings.showwarning = lambda *_: wait()
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield usage
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The code for GPUs, run on the pretend one of pretend_gpu.py, which needs a process of its own."""
+"""The code for GPUs, run on a real one if there is one, and else on that of pretend_gpu.py."""
 
 import copy
 import csv
@@ -41,6 +41,7 @@ MODULES = {
     "mlc-inspect": "eval.inspect",
 }
 RECIPES = sorted(path.name for path in (ROOT / "configs").glob("train_config*.json"))
+IS_REAL = torch.cuda.is_available()
 FEW_EPISODES = {"batch_size": 2, "held_out_episodes": 1}
 
 
@@ -51,16 +52,17 @@ def call(*line):
 
 
 def start_pretending():
-    pretend_gpu.install()
+    if not IS_REAL:
+        pretend_gpu.install()
     # As in a process that a shell started.
     multiprocessing.set_start_method(None, force=True)
 
 
 def pretend(folder, work, *arguments):
     os.chdir(folder)
-    with pretend_gpu.running() as usage:
+    with pretend_gpu.watching_a_real_gpu() if IS_REAL else pretend_gpu.running() as usage:
         work(*arguments)
-    assert usage.kernels, "Nothing ran on the pretend GPU."
+    assert usage.kernels, "Nothing ran on the GPU."
     return usage
 
 

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from mlc_lab.base.errors import UserError
@@ -51,6 +51,11 @@ class Example(NamedTuple):
 
     def __str__(self) -> str:
         return f"IN: {' '.join(self.input)} OUT: {' '.join(self.output)}"
+
+
+def shortest_first(pairs: Sequence[Example]) -> list[int]:
+    """The pairs' indices, by the length of their input. Ties keep their order."""
+    return sorted(range(len(pairs)), key=lambda index: len(pairs[index].input))
 
 
 def make_example(input_text: str, output_text: str) -> Example:

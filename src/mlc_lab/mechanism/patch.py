@@ -25,14 +25,15 @@ from mlc_lab.models.architecture import Architecture
 from mlc_lab.tasks.colours.counterfactuals import CHANGES, Twin, twin_of
 
 WORD, CHANGED, STEPS = "word in query", "changed outputs", "answer"
+_MARKED = {"support", "sorted_support"}
 # The groups of tokens, and the segments of a layout in which each can occur.
 _SEGMENTS_OF = {
     WORD: {"query"},
     "rest of query": {"query"},
-    "word in support": {"support", "unmarked_support"},
-    CHANGED: {"support", "unmarked_support", "pairs"},
-    "rest of support": {"support", "unmarked_support", "pairs"},
-    "marks": {"mark", "support"},
+    "word in support": {*_MARKED, "unmarked_support"},
+    CHANGED: {*_MARKED, "unmarked_support", "pairs"},
+    "rest of support": {*_MARKED, "unmarked_support", "pairs"},
+    "marks": {"mark", *_MARKED},
     STEPS: {"answer"},
 }
 GROUPS = tuple(_SEGMENTS_OF)

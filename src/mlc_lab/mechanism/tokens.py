@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeAlias
 
 from mlc_lab.core.episodes import Episode
-from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.examples import Example, Words, shortest_first
 from mlc_lab.core.trees import Node
 from mlc_lab.models.sites import Layout
 
@@ -112,8 +112,10 @@ class Alignment:
             case "unmarked_support":
                 for words, colours in self._support:
                     yield from (*words, *colours)
-            case "support":
-                for index, (words, colours) in enumerate(self._support):
+            case "support" | "sorted_support":
+                pairs, parsed = self._case.episode.support, self._support
+                for index in range(len(pairs)) if name == "support" else shortest_first(pairs):
+                    words, colours = parsed[index]
                     yield from (*words, Token(MARK, "IO", 0, index))
                     yield from (*colours, Token(MARK, "SOS", 1, index))
                 yield Token(MARK, "EOS")

@@ -30,8 +30,10 @@ def additive_mask(allowed: Bool[Tensor, "*axes"]) -> Float[Tensor, "*axes"]:
 class Attend(nn.Module):
     """Scaled dot-product attention, by the fused kernel unless its pattern is hooked."""
 
-    def __init__(self, dropout: float = 0.0) -> None:
+    def __init__(self, dropout: float = 0.0, *, is_unfused_in_bfloat16: bool = False) -> None:
+        """On a CPU, plain products in bfloat16 are quicker where each token sees a hundred."""
         super().__init__()
+        self._is_unfused_in_bfloat16 = is_unfused_in_bfloat16
         self.dropout = nn.Dropout(dropout)
         self.pattern = HookPoint()
         self.heads = HookPoint()
@@ -44,10 +46,11 @@ class Attend(nn.Module):
         mask: Float[Tensor, " row #head #token #seen"],
     ) -> Float[Tensor, "row head token dim"]:
         dropout = self.dropout.p if self.training else 0.0
-        if self.pattern.is_hooked:
+        is_cpu_bfloat16 = queries.is_cpu and queries.dtype == torch.bfloat16
+        if self.pattern.is_hooked or (is_cpu_bfloat16 and self._is_unfused_in_bfloat16):
             scores = (queries * queries.shape[-1] ** -0.5) @ keys.mT + mask
             read = self.dropout(self.pattern(scores.softmax(-1))) @ values
-        elif queries.is_cpu and queries.dtype == torch.bfloat16:
+        elif is_cpu_bfloat16:
             # The CPU kernel's backward pass is several times slower in bfloat16 than in float32.
             with torch.autocast("cpu", enabled=False):
                 read = functional.scaled_dot_product_attention(

@@ -66,6 +66,9 @@ class Checkpoint:
             "its support never sees the query, unlike the published model's": (
                 self.model_config.get("support_sees_query") is False
             ),
+            "it sorts its support, so part of its indifference to order is built in": bool(
+                self.model_config.get("sort_support")
+            ),
             "its code was edited while it trained": any(r.get("code_was_edited") for r in runs),
             "its training was stopped early": self.training.get("finished") is False,
         }

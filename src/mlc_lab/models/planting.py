@@ -76,7 +76,7 @@ def _channels(head: int) -> slice:
 
 def _separate_tokens_from_positions(embedding: nn.Embedding) -> None:
     # The slow frequencies hardly change along a sequence, so their mean is most of them.
-    embedding.weight -= sinusoids(100, _WIDTH).mean(0)
+    embedding.weight -= sinusoids(torch.arange(100), _WIDTH).mean(0)
     embedding.weight[:, :_FIRST_TOKEN_CHANNEL] = 0
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.user_code import import_class
 from mlc_lab.models.architecture import Architecture, ModelConfig
+from mlc_lab.models.decoder import Decoder
 from mlc_lab.models.lstm import MemoryLSTM
 from mlc_lab.models.recursive import Recursive
 from mlc_lab.models.relational import Relational
@@ -24,6 +25,7 @@ BUILT_IN = {
         Relational, "MLC_RELATIONAL_config.json", "train_config_relational.json"
     ),
     "mlc_recursive": Entry(Recursive, "MLC_RECURSIVE_config.json", "train_config_recursive.json"),
+    "mlc_decoder": Entry(Decoder, "MLC_DECODER_config.json", "train_config_decoder.json"),
 }
 
 

@@ -11,6 +11,7 @@ SEGMENTS = {
     "query": "the query's words",
     "mark": "one token that is no word or colour",
     "support": "`input IO output SOS` for each pair, then `EOS`",
+    "sorted_support": "the same, with the pairs in order of their input's length",
     "unmarked_support": "each pair's input and then its output",
     "pairs": "one vector for each pair",
     "answer": "the prefix: `SOS`, then the colours so far",

@@ -287,7 +287,10 @@ class Transformer(Architecture):
     def _embed(
         self, embedding: nn.Embedding, tokens: Tensor, positions: Tensor, length: int
     ) -> Tensor:
-        table = send(sinusoids(length, self.config.width).to(embedding.weight.dtype), tokens.device)
+        table = send(
+            sinusoids(torch.arange(length), self.config.width).to(embedding.weight.dtype),
+            tokens.device,
+        )
         embedded: Tensor = self.dropout(embedding(tokens) + (self._scale * table)[positions])
         return embedded
 

@@ -85,6 +85,7 @@ class TrainConfig(Settings):
     rule_levels: bool = unrecorded_default(False)
     drill_unary: bool = unrecorded_default(False)
     length_groups: int = unrecorded_default(1, ge=1, le=3)
+    compile: bool = unrecorded_default(False)
 
     @model_validator(mode="before")
     @classmethod

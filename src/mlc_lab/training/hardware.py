@@ -1,18 +1,22 @@
 """Fitting a run to its machine, and to the other processes that `torchrun` started."""
 
 import ctypes
+import logging
 import os
 import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import distributed
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _WORKERS_FOR_A_GPU = 4
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,18 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     else:
         is_half = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return torch.bfloat16 if is_half else torch.float32
+
+
+@cache
+def can_compile() -> bool:
+    """Whether `torch.compile` works on this CPU, for which it needs a C++ compiler."""
+    try:
+        torch.compile(torch.sin)(torch.ones(1))
+    except Exception as error:  # Each kind of missing tool has an error of its own.
+        cause = str(error).strip().splitlines()[0]
+        _log.warning("torch.compile does not work here, so training will be slower: %s", cause)
+        return False
+    return True
 
 
 def usual_workers(device: torch.device) -> int:

@@ -14,12 +14,13 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.training.config import TrainConfig
-from mlc_lab.training.hardware import Cluster, compute_dtype
+from mlc_lab.training.hardware import Cluster, can_compile, compute_dtype
 from mlc_lab.training.objectives import Objective
 from mlc_lab.training.optimisers import build_optimisers, fits
 
 # Early on the average covers only the last tenth of the steps, or it would lag far behind.
 _EARLY_SHARE = 0.1
+_FEWEST_STEPS_TO_COMPILE = 500
 # Not cuDNN's, which torch prefers on an H100: it plans anew for each shape, and batches have many.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -51,6 +52,13 @@ def _check_can_train(network: Architecture, objective: Objective, cluster: Clust
         )
 
 
+def _gains_from_compiling(config: TrainConfig, objective: Objective, cluster: Cluster) -> bool:
+    """Compiled code has no second derivative, and GRPO spends its time in sampling."""
+    is_long = config.total_steps >= _FEWEST_STEPS_TO_COMPILE
+    is_plain = not (objective.is_second_order or config.grpo)
+    return config.compile and is_long and is_plain and cluster.device.type == "cpu"
+
+
 class Trainer:
     def __init__(
         self,
@@ -70,6 +78,9 @@ class Trainer:
         self._network = network.to(cluster.device).train()
         self._objective, self._config, self._cluster, self._seed = objective, config, cluster, seed
         self._optimisers = build_optimisers(network, config, self.dtype)
+        if _gains_from_compiling(config, objective, cluster) and can_compile():
+            # Dynamic from the start, so that a resumed run has the kernels of an unbroken one.
+            network.compile(dynamic=True)
         self._replica: nn.Module = network
         if cluster.processes > 1:
             self._replica = DistributedDataParallel(network, find_unused_parameters=True)
