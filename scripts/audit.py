@@ -20,6 +20,11 @@ def build_parser() -> Parser:
         metavar="DIR",
         help="the folder for audit.csv, audit_items.csv and a figure (default: only print)",
     )
+    add(
+        "--split-brackets",
+        action="store_true",
+        help="split outputs such as owner(mill,inn) at their brackets and commas",
+    )
     return parser
 
 
@@ -28,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with reporting("mlc-audit"):
         from mlc_lab.experiments.audit import audit_files
 
-        found = audit_files(args.train, args.test, args.out_dir)
+        found = audit_files(args.train, args.test, args.out_dir, args.split_brackets)
         rows = [
             (name, "unknown" if math.isnan(value) else f"{round(value, 4):.10g}")
             for name, value in found.measures.itertuples(index=False)

@@ -36,9 +36,6 @@ class Parser(argparse.ArgumentParser):
         def respell(match: re.Match[str]) -> str:
             return flags.get(match[0].replace("_", "-"), match[0])
 
-        if args is None and sys.getfilesystemencoding() == "ascii":
-            # Python cannot open a path or read an argument with an accent in such a locale.
-            os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
         given = sys.argv[1:] if args is None else args
         return super().parse_known_args(
             [re.sub(r"^--[\w-]+", respell, a) for a in given], namespace

@@ -1,10 +1,12 @@
-"""Write the index of training grammars that ships with datasets/data_algebraic."""
+"""Write the indices of training grammars and episodes that ship with datasets/data_algebraic."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from mlc_lab.tasks.colours.grammar_index import INDEX_FILE, write_index
-from mlc_lab.tasks.files.datasets import BENCHMARK, load_split
+from mlc_lab.tasks.files.datasets import BENCHMARK, KEYS_FILE, load_split
 
 from .command_line import Parser, reporting
 
@@ -15,7 +17,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with reporting("index_grammars"):
         episodes = load_split(BENCHMARK, "train")
         write_index(path, (episode.grammar for episode in episodes if episode.grammar))
-    print(f"Wrote {path}")
+        np.save(path.with_name(KEYS_FILE), sorted(episode.content_key() for episode in episodes))
+    print(f"Wrote {path} and {KEYS_FILE}")
 
 
 if __name__ == "__main__":

@@ -64,6 +64,12 @@ def build_parser() -> Parser:
         help="replace the folder's runs that differ from this study's, and remove those that it "
         "lacks (default: refuse)",
     )
+    add(
+        "--resume",
+        action="store_true",
+        help="your word that your own architecture, objective or task has not changed, so that the "
+        "folder's runs of it are kept (default: refuse)",
+    )
     add_device(parser)
     add_task(parser)
     add(
@@ -169,6 +175,7 @@ def _run(args: argparse.Namespace, command: Sequence[str]) -> None:
         seeds=args.seeds,
         quick=args.quick,
         overwrite=args.overwrite,
+        resume=args.resume,
         command=command,
         launch=Launch(args.jobs, args.launcher, dict(args.launcher_set)),
     )

@@ -80,6 +80,7 @@ TINY_MODELS = {
     "mlc_lstm": {"width": 16, "layers": 2, "dropout": 0.1},
     "mlc_relational": {"width": 16, "layers": 2, "head_width": 8, "dropout": 0.1},
     "mlc_recursive": {"width": 16, "layers": 2, "head_width": 8, "step_width": 16, "dropout": 0.1},
+    "mlc_decoder": {"width": 16, "layers": 2, "head_width": 8, "dropout": 0.1},
 }
 TINY_RECIPE = {
     "epochs": 4,

@@ -313,6 +313,7 @@ def install():
     torch.cuda.is_current_stream_capturing = answering(False)
     torch.cuda.device_count, torch.cuda.current_device = answering(1), answering(0)
     torch.cuda.get_device_name = answering("Pretend GPU")
+    torch.cuda.set_device = answering(None)
     torch.cuda._lazy_init = torch.nn.RNNBase.flatten_parameters = answering(None)
     # A weight cannot change its class in place.
     torch.__future__.set_overwrite_module_params_on_conversion(True)

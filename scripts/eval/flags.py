@@ -85,6 +85,16 @@ def add_out_dir(parser: Parser, *, optional: str = "") -> None:
         action="store_true",
         help="replace the result that --out-dir holds, and reuse none of its answers",
     )
+    add_resume(parser)
+
+
+def add_resume(parser: Parser) -> None:
+    parser.add_argument(
+        "--resume",
+        action="store_true",
+        help="your word that your own learner, architecture or task has not changed, so that its "
+        "stored answers are reused (default: it answers again)",
+    )
 
 
 def add_shuffle_support(parser: Parser) -> None:
@@ -231,6 +241,7 @@ def options(args: argparse.Namespace) -> "Options":
         "language": language_options(args),
         "shuffle_support": args.shuffle_support,
         "overwrite": args.overwrite,
+        "resume": args.resume,
         "command": args.command,
         "task": getattr(args, "task", None),
     }

@@ -46,6 +46,7 @@ def print_summaries(result: "Result") -> None:
         "trained on": [(s.trained_on or "").replace("_", " ") for s in summaries],
         "accuracy": [percent(s.accuracy, 2) for s in summaries],
         "95% interval": [interval(s.ci_low, s.ci_high) for s in summaries],
+        "unread": [percent(s.unread) for s in summaries],
         "strict": [percent(s.strict_accuracy, 2) for s in summaries],
         "determined": [percent(_share_determined(s)) for s in summaries],
         "right of those": [percent(s.determined_accuracy) for s in summaries],

@@ -46,6 +46,7 @@ def build_parser() -> Parser:
         help="replace files of those names that no report wrote; with --models, also replace "
         "the suite's earlier results",
     )
+    flags.add_resume(parser)
     add(
         "--threshold",
         type=float,

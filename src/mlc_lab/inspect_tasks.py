@@ -1,6 +1,6 @@
 """Tasks for Inspect, such as `inspect eval mlc_lab/battery`. Their arguments are our flags."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from inspect_ai import Task, task
@@ -10,9 +10,10 @@ from inspect_ai.scorer import Score, Scorer, Target, accuracy, scorer, stderr
 from inspect_ai.solver import TaskState, generate
 
 from mlc_lab import experiments
+from mlc_lab.base.errors import UserError
 from mlc_lab.evaluation.defaults import EPISODES
-from mlc_lab.evaluation.harness_logs import OUT_OF_TOKENS
-from mlc_lab.experiments.export import asked_by, query_rows
+from mlc_lab.evaluation.harness_logs import failure_of, is_cut_off
+from mlc_lab.experiments.export import asked_by, output_tokens_of, query_rows
 from mlc_lab.language import read_reply
 from mlc_lab.tasks.choosing import load_task
 from mlc_lab.tasks.files.datasets import BENCHMARK
@@ -58,8 +59,8 @@ def sweep(
 
 
 @scorer(metrics=_METRICS)
-def lenient() -> Scorer:
-    return _reading(is_strict=False)
+def lenient(output_tokens: Sequence[str] = ()) -> Scorer:
+    return _reading(is_strict=False, output_tokens=output_tokens)
 
 
 @scorer(metrics=_METRICS)
@@ -76,26 +77,31 @@ def _task(
 ) -> Task:
     family = load_task(task)
     episodes = asked_by(experiment, seed=seed, vocabulary=vocabulary, task=family, **design)
+    rows = list(query_rows(episodes, family))
+    scorers = [lenient(output_tokens_of(rows)), strict()]
     samples = [
         Sample(
             row.pop("prompt"),
             target=row["target"],
             metadata=row | {"cluster": f"{row['condition']}/{row['episode']}"},
         )
-        for row in query_rows(episodes, family)
+        for row in rows
     ]
     greedy = GenerateConfig(temperature=0)
-    return Task(samples, solver=generate(), scorer=[lenient(), strict()], config=greedy)
+    return Task(samples, solver=generate(), scorer=scorers, config=greedy)
 
 
-def _reading(*, is_strict: bool) -> Scorer:
+def _reading(*, is_strict: bool, output_tokens: Sequence[str] = ()) -> Scorer:
     async def score(state: TaskState, target: Target) -> Score:
+        if cause := failure_of(state.output):
+            raise UserError(f"Sample {state.sample_id} {cause}. Such a request is no wrong answer.")
         answer = read_reply(
             state.output.completion,
             state.metadata["support"],
             state.metadata["input"],
             strict=is_strict,
-            is_cut_off=any(choice.stop_reason in OUT_OF_TOKENS for choice in state.output.choices),
+            is_cut_off=is_cut_off(state.output),
+            output_tokens=output_tokens,
         )
         return Score(value=float(answer == target.text), answer=str(answer))
 

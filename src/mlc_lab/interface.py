@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError, suggest
-from mlc_lab.base.settings import merged
+from mlc_lab.base.settings import merged, with_plain_arguments
 from mlc_lab.core.conditions import VALIDATION, Condition
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.learner import DEFAULT_BATCH_SIZE, Learner
@@ -23,7 +23,7 @@ from mlc_lab.experiments.running import Episodes, Options
 from mlc_lab.learners.language.settings import LanguageOptions
 from mlc_lab.loading.model import Model
 from mlc_lab.loading.model_items import Models, load_specs
-from mlc_lab.tasks.choosing import TaskChoice, load_task, task_behind
+from mlc_lab.tasks.choosing import TaskChoice, load_task
 from mlc_lab.tasks.colours.datasets_grammar import Parameters
 from mlc_lab.tasks.colours.designs.drawing import Drawing
 from mlc_lab.tasks.colours.family import COLOURS
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 __all__ = ["Result", "audit", "evaluate", "load", "sample", "train"]
 
 
+@with_plain_arguments
 def load(
     model: str | Path | Learner,
     *,
@@ -57,6 +58,7 @@ def load(
     return Model(spec)
 
 
+@with_plain_arguments
 def sample(
     episodes: int = 1,
     *,
@@ -133,6 +135,7 @@ def evaluate(
     return result
 
 
+@with_plain_arguments
 def train(
     model_name: str | None = None,
     *,
@@ -156,7 +159,6 @@ def train(
     from mlc_lab.tasks.files.episode_lines import format_line
     from mlc_lab.tasks.files.splits import checked_list
     from mlc_lab.training import loop
-    from mlc_lab.training.config import DatasetConfig
     from mlc_lab.training.plan import make_plan
     from mlc_lab.training.run_files import RunFiles
 
@@ -166,6 +168,13 @@ def train(
     if data is not None and task is not None:
         raise UserError("Both task and data would give the episodes. Drop one.")
     files, chosen = RunFiles(Path(out_dir).expanduser() / "net.pt"), choose_device(device)
+    if not isinstance(seed, int) or seed < 0:
+        raise UserError(f"seed is {seed!r}. Give a whole number of 0 or more.")
+    lines = None
+    if data is not None and not isinstance(data, str | Path):
+        lines = "".join(format_line(e.condition, e) for e in checked_list(data))
+        # Named by its content, so that a refused run leaves an earlier run's episodes as they are.
+        data = files.checkpoint.with_name(f"episodes_{text_hash(lines)[:12]}.jsonl")
     plan = make_plan(
         model_name=model_name,
         model_config_file=model_config_file,
@@ -175,17 +184,10 @@ def train(
         init_from=None if init_from is None else str(init_from),
         task=task,
         changes=settings,
+        data_dir=None if data is None else str(data),
     )
-    if task_behind(data):
-        plan = replace(plan, train=plan.train.model_copy(update={"rename": False}))
-    if data is not None and not isinstance(data, str | Path):
-        text = "".join(format_line(e.condition, e) for e in checked_list(data))
-        # Named by its content, so that a refused run leaves an earlier run's episodes as they are.
-        data = files.checkpoint.with_name(f"episodes_{text_hash(text)[:12]}.jsonl")
-        atomic.write_text(data, text)
-    if data is not None:
-        dataset = DatasetConfig(data_dir=str(data), condition=plan.dataset.condition)
-        plan = replace(plan, dataset=dataset)
+    if lines:
+        atomic.write_text(Path(plan.dataset.data_dir), lines)
     outcome = loop.train(
         plan, files, chosen, resume=resume, max_steps=max_steps, max_minutes=max_minutes
     )
@@ -196,8 +198,14 @@ def train(
     return files.checkpoint
 
 
-def audit(train: str | Path, test: str | Path, *, out_dir: str | Path | None = None) -> "DataFrame":
+def audit(
+    train: str | Path,
+    test: str | Path,
+    *,
+    out_dir: str | Path | None = None,
+    split_brackets: bool = False,
+) -> "DataFrame":
     """`mlc-audit`: what is new in a test set, as the rows of `audit.csv`."""
     from mlc_lab.experiments.audit import audit_files
 
-    return audit_files(train, test, out_dir).measures
+    return audit_files(train, test, out_dir, split_brackets).measures

@@ -1,6 +1,6 @@
 """The prompt, the reading of a reply and the rewards, for use in other tools."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -8,7 +8,7 @@ from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.core.episodes import Pairs, examples_of
 from mlc_lab.core.examples import MAX_OUTPUT_TOKENS, Example, split_tokens
 from mlc_lab.core.learner import OK, Answer, NoAnswer
-from mlc_lab.learners.language import learner, prompts, replies
+from mlc_lab.learners.language import prompts, replies
 from mlc_lab.learners.language.prompts import SupportOrder
 from mlc_lab.training.rewards import Reward
 
@@ -34,20 +34,29 @@ def prompt(
 
 
 def read_reply(
-    reply: str, support: Pairs, query: str, *, strict: bool = False, is_cut_off: bool = False
+    reply: str,
+    support: Pairs,
+    query: str,
+    *,
+    strict: bool = False,
+    is_cut_off: bool = False,
+    output_tokens: Iterable[str] = (),
 ) -> str | NoAnswer:
-    """The answer in a reply. `strict` looks only between <answer> and </answer>.
+    """Give the answer in a reply. `strict` looks only between <answer> and </answer>.
 
-    >>> read_reply("It must be red, red.", {"dax": "RED"}, "dax dax")
+    Without such a mark, an answer is told by the support's tokens and these `output_tokens`.
+
+    >>> read_reply("Output: red, red.", {"dax": "RED"}, "dax dax")
     'RED RED'
-    >>> read_reply("It must be red, red.", {"dax": "RED"}, "dax dax", strict=True)
+    >>> read_reply("Output: red, red.", {"dax": "RED"}, "dax dax", strict=True)
     NoAnswer(reason='no_answer_found')
     """
     if strict:
         answer = replies.read_mark(reply)
     else:
         given, shown = replies.Reply(reply, is_cut_off), examples_of(support)
-        answer = learner.read_reply(given, shown, split_tokens(query), MAX_OUTPUT_TOKENS)
+        tokens = replies.OutputTokens([*output_tokens, *prompts.shown_colours(shown)])
+        answer = replies.read_answer(given, shown, split_tokens(query), tokens, MAX_OUTPUT_TOKENS)
     return " ".join(answer.words) if answer.status == OK else NoAnswer(answer.status)
 
 
@@ -79,15 +88,5 @@ def composite_reward(
 def _with_targets(
     completions: Sequence[_Completion], targets: Sequence[str]
 ) -> Iterator[tuple[Answer, Example]]:
-    # Training would learn to exploit the guesses of the lenient reading.
     for completion, target in zip(completions, targets, strict=True):
-        yield replies.read_mark(_last_said(completion)), Example((), split_tokens(target))
-
-
-def _last_said(completion: _Completion) -> str:
-    """By the model, and not by a tool that it called."""
-    if isinstance(completion, str):
-        return completion
-    own = [message for message in completion if message.get("role", "assistant") == "assistant"]
-    content = (own and own[-1].get("content")) or ""
-    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+        yield replies.read_mark(replies.text_of(completion)), Example((), split_tokens(target))

@@ -12,7 +12,7 @@ from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 
-from mlc_lab.base.code_hashes import is_installed
+from mlc_lab.base.errors import UserError
 
 
 @dataclass(eq=False)
@@ -22,6 +22,9 @@ class Scope:
     first: list[str] = field(default_factory=list)
     last: list[str] = field(default_factory=list)
     modules: dict[str, ModuleType] = field(default_factory=dict)
+    neighbours: list[Path] = field(default_factory=list)
+    """The modules beside the user's file, if that lies outside `started_in`."""
+    started_in: Path = field(default_factory=Path.cwd)
 
     @property
     def folders(self) -> list[str]:
@@ -43,11 +46,13 @@ _scopes: list[Scope] = []
 _sorted_out: set[str] = set()
 
 
-def new_scope(folder: Path) -> Scope:
+def new_scope(folder: Path, file: Path | None = None) -> Scope:
     # What Python could import anyway, such as this package, is left as it is.
     is_importable = str(folder) in {*sys.path} - {f for scope in _scopes for f in scope.folders}
     # Last, or a neighbour could hide an installed module.
-    return Scope(last=[] if is_importable else [str(folder)])
+    is_elsewhere = file and folder != Path.cwd()
+    neighbours = [path for path in folder.glob("*.py") if path != file] if is_elsewhere else []
+    return Scope(last=[] if is_importable else [str(folder)], neighbours=neighbours)
 
 
 @contextmanager
@@ -65,8 +70,9 @@ def alone(scope: Scope) -> Iterator[None]:
     sys.modules.update(scope.modules)
     try:
         yield
+        _check_neighbours_are_not_hidden(scope)
     finally:
-        new = [f for f in sys.path if f not in path and not is_installed(Path(f))]
+        new = [f for f in sys.path if f not in path and not _is_installed(Path(f))]
         in_front = [*takewhile(lambda folder: folder not in path, sys.path)]
         scope.first[:0] = (folder for folder in new if folder in in_front)
         scope.last += (folder for folder in new if folder not in in_front)
@@ -78,15 +84,19 @@ def alone(scope: Scope) -> Iterator[None]:
                 _sorted_out.add(name)
 
 
-def forget(files: set[Path]) -> None:
-    """So that their modules are imported afresh."""
-    names = {file.name for file in files}
-    for modules in (sys.modules, *(scope.modules for scope in _scopes)):
-        for name, module in list(modules.items()):
-            file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-            if file.name in names and file.resolve() in files:
-                del modules[name]
-                _sorted_out.discard(name)
+def _is_installed(path: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
+def _check_neighbours_are_not_hidden(scope: Scope) -> None:
+    """Under `python -m` or in a notebook, the working directory is searched first."""
+    for beside in scope.neighbours:
+        used = getattr(sys.modules.get(beside.stem), "__file__", None)
+        if used and Path(used).parent == scope.started_in:
+            raise UserError(
+                f"Python would import {used}, and not {beside}. Rename one of the two, or work "
+                "in another directory."
+            )
 
 
 def _give_new_modules_to_their_scopes() -> None:

@@ -1,9 +1,11 @@
 """Config files: JSON with comments, checked against a type."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, ParamSpec, TypeVar, get_args
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mlc_lab.base import paths
@@ -19,6 +21,8 @@ class Settings(BaseModel):
 
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 def unrecorded_default(default: Any, **limits: Any) -> Any:
@@ -61,8 +65,10 @@ def read_config(path: Path, extending: Sequence[Path] = ()) -> dict[str, Any]:
     with naming(f"extends in {paths.portable(path)}"):
         if not isinstance(name, str):
             raise UserError(f"It is {name!r}. Give the name of one config file.")
-        beside = path.parent / name
-        base = beside if beside.is_file() else find_config(name)
+        beside = (path.parent / name, path.parent / f"{name}.json")
+        # A file that is named like a shipped one may extend that one.
+        own = (file for file in map(paths.as_saved, beside) if file.is_file() and file != path)
+        base = next(own, None) or find_config(name)
         if base.resolve() in chain:
             raise UserError(f"{name} leads back to this file. Extend another, or drop the key.")
     return merged(read_config(base, chain), values)
@@ -102,6 +108,29 @@ def _keys_at(kind: type[Settings], place: Sequence[str | int]) -> list[str]:
             within = (field.annotation, *get_args(field.annotation))
             kind = next((k for k in within if k and hasattr(k, "model_fields")), kind)
     return list(kind.model_fields)
+
+
+def plain(value: Any) -> Any:
+    """Turn numpy's values, tuples and ranges into those that JSON has.
+
+    >>> plain({"seeds": (np.int64(1), range(2))})
+    {'seeds': [1, [0, 1]]}
+    """
+    if isinstance(value, Mapping):
+        return {plain(key): plain(own) for key, own in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
+    return [*map(plain, value)] if type(value) in (list, tuple, range) else value
+
+
+def with_plain_arguments(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Make a public function take numpy's numbers, which no record or checkpoint could hold."""
+
+    @wraps(function)
+    def taking_any(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return function(*plain(args), **plain(kwargs))
+
+    return taking_any
 
 
 def differences(was: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> list[str]:

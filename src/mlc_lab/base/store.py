@@ -17,11 +17,11 @@ class DamagedError(UserError):
 
 
 def read_manifest(
-    path: Path, newest: int | None, keys: Collection[str], remedy: str
+    path: Path, newest: int | None, keys: Collection[str], remedy: str, text: str | None = None
 ) -> dict[str, Any]:
     """It must have the keys, and unless `newest` is None a format version up to that."""
     try:
-        manifest = dict(json.loads(read_text(path)))
+        manifest = dict(json.loads(read_text(path) if text is None else text))
         if newest is not None:
             check_format_version(manifest["format_version"], newest, path)
         if manifest.keys() >= {*keys}:

@@ -1,6 +1,7 @@
 """Reading the text files that users write."""
 
 import gzip
+import io
 import lzma
 import zlib
 from collections.abc import Callable, Mapping
@@ -16,12 +17,16 @@ MAX_FILE_BYTES = 1024 * MIB
 _OPENERS: Mapping[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open}
 
 
-def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
-    """With `\\n` for every kind of line end. The limit is a whole number of MiB."""
-    opener = _OPENERS.get(path.suffix.lower(), open)
+def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES, held: bytes | None = None) -> str:
+    """Read with `\\n` for every kind of line end. The limit is a whole number of MiB.
+
+    `held` is the file's content, if that was read earlier.
+    """
+    unpack = _OPENERS.get(path.suffix.lower(), lambda file: file)
     try:
-        if path.stat().st_size <= most_bytes:
-            with opener(path, "rt", encoding="utf-8-sig") as file:
+        if held is not None or path.stat().st_size <= most_bytes:
+            raw = path.open("rb") if held is None else io.BytesIO(held)
+            with raw, io.TextIOWrapper(unpack(raw), encoding="utf-8-sig") as file:
                 # In pieces, since neither a packed file nor a pipe tells its size beforehand.
                 pieces = list(islice(iter(lambda: file.read(MIB), ""), most_bytes // MIB))
                 if not file.read(1):
@@ -46,6 +51,15 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
     """
     lines = enumerate(map(str.strip, text.split("\n")), start=1)
     return [(number, line) for number, line in lines if line and line[0] != "#"]
+
+
+def suffix_of(path: Path) -> str:
+    """Give the extension in lower case, before that of any compression.
+
+    >>> suffix_of(Path("train.JSONL.xz"))
+    '.jsonl'
+    """
+    return (Path(path.stem) if path.suffix.lower() in _OPENERS else path).suffix.lower()
 
 
 def compressed_names(name: str) -> list[str]:

@@ -1,19 +1,20 @@
 """Importing and running a class that a user names as `file.py:Class` or `module:Class`."""
 
+import glob
 import hashlib
 import importlib
-import importlib.util
+import os
+import pickle
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlc_lab.base import import_scopes
-from mlc_lab.base.code_hashes import Sources, named_files_hash, sources_of
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.provenance import file_hash
 
@@ -24,22 +25,20 @@ class _Home(NamedTuple):
     module: ModuleType
     """The one that a class was named in, which may have made it from another's code."""
     scope: import_scopes.Scope
-    file: Path | None
 
 
 _working_directories: dict[object, Path] = {}
 """Where a user's code went, by its class or by what it was imported as."""
 _homes: dict[type, _Home] = {}
 _scopes_of_modules: dict[tuple[Path, str], import_scopes.Scope] = {}
+_files_by_module: dict[str, Path] = {}
 _numbers = count()
-_hashed: list[Sources] = []
 
 
 def import_class(reference: str) -> type:
     location, _, name = reference.rpartition(":")
     if not location:
         raise UserError(f"{reference!r} names no class. Write it as file.py:Class.")
-    _forget_edited_modules()
     try:
         home = _import(location)
     except UserError:
@@ -67,14 +66,42 @@ def names_a_class(text: str) -> bool:
     return re.fullmatch(r"(.+\.py|[\w.]+):\w+", text, re.IGNORECASE) is not None
 
 
-def fingerprint(kind: type, owner: object) -> tuple[Sources, dict[str, str]]:
-    """The code behind an imported class, and what its instance's files add to an identity."""
+def fingerprint(kind: type, owner: object) -> tuple[str, dict[str, str]]:
+    """Hash the file that names a class, and the files in its instance's `depends_on`.
+
+    This is for the record. It cannot show that nothing changed, as the file may import anything.
+    """
+    file = _homes[kind].module.__file__
+    # The hash of a hash, as stored results have it.
+    code = hashlib.sha256((file_hash(Path(file)) if file else "").encode()).hexdigest()
     with running(kind):
-        sources, files = sources_of(_homes[kind].module), named_files_hash(owner)
-        _check_neighbours_are_its_own(_homes[kind], sources)
-    if sources not in _hashed:
-        _hashed.append(sources)
-    return sources, {"files_sha256": files} if files else {}
+        files = _named_files(owner)
+    return code, {"files_sha256": hashlib.sha256(repr(files).encode()).hexdigest()} if files else {}
+
+
+def _named_files(owner: object) -> list[tuple[str, str]]:
+    who, named = (
+        f"{getattr(owner, '__name__', type(owner).__name__)}.depends_on",
+        getattr(owner, "depends_on", ()),
+    )
+    named = [named] if isinstance(named, str | os.PathLike) else named
+    try:
+        paths = [Path(name).expanduser() for name in named]
+    except TypeError:
+        raise UserError(f"{who} is {named!r}. Give a list of files and folders.") from None
+    hashes = []
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"{who} names {path}, and there is no {path.absolute()}. Mend it.")
+        # Unlike `Path.rglob`, this follows links to folders.
+        inside = glob.glob("**", root_dir=path, recursive=True, include_hidden=True)  # noqa: PTH207
+        files = sorted(path / name for name in inside) if path.is_dir() else [path]
+        hashes += [
+            (file.relative_to(path).as_posix(), file_hash(file))
+            for file in files
+            if file.is_file() and "__pycache__" not in file.parts
+        ]
+    return hashes
 
 
 @contextmanager
@@ -92,9 +119,26 @@ def training_code(*references: str) -> dict[str, str]:
     for kind in map(import_class, own):
         # No instance exists yet, so only the files that the class itself names can count.
         is_listed = not hasattr(getattr(kind, "depends_on", ()), "__get__")
-        sources, files = fingerprint(kind, kind if is_listed else None)
-        parts.append((sources.sha256, files))
+        parts.append(fingerprint(kind, kind if is_listed else None))
     return {USER_CODE: hashlib.sha256(repr(parts).encode()).hexdigest()[:12]} if own else {}
+
+
+class WithUserModules:
+    """Pickles a value so that a spawned process first imports the users' files that it may need."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (_files_by_module, sys.path, pickle.dumps(self._value))
+
+
+def _unpickle(files: Mapping[str, Path], search_path: list[str], pickled: bytes) -> Any:
+    sys.path += [folder for folder in search_path if folder not in sys.path]
+    for name, path in files.items():
+        if name.encode() in pickled and name not in sys.modules:
+            _import_file(path, name)
+    return pickle.loads(pickled)
 
 
 def _import(location: str) -> _Home:
@@ -103,20 +147,21 @@ def _import(location: str) -> _Home:
         new = import_scopes.new_scope(Path.cwd())
         scope = _scopes_of_modules.setdefault((Path.cwd(), location), new)
         with import_scopes.alone(scope), _in_its_directory(location):
-            return _Home(importlib.import_module(location), scope, None)
+            return _Home(importlib.import_module(location), scope)
     path = Path(location).expanduser().absolute()
     if not path.is_file():
         raise UserError(f"There is no file {path}. Check the path.")
     _working_directories.pop(location, None)
     # As under `python file.py`, the file may import its neighbours.
-    scope = import_scopes.new_scope(path.resolve().parent)
+    scope = import_scopes.new_scope(path.resolve().parent, path.resolve())
     with import_scopes.alone(scope), _in_its_directory(location):
-        return _Home(_import_file(path), scope, path.resolve())
+        # The file's own name could hide an installed module.
+        return _Home(_import_file(path, f"_mlc_user_{next(_numbers)}_"), scope)
 
 
 @contextmanager
 def _in_its_directory(key: object) -> Iterator[None]:
-    """It finds the working directory as it left it, and so do we."""
+    """Run the user's code in the directory that it last changed to, then restore ours."""
     ours = Path.cwd()
     with chdir(_working_directories.get(key, ours)):
         start = Path.cwd()
@@ -127,35 +172,9 @@ def _in_its_directory(key: object) -> Iterator[None]:
                 _working_directories[key] = Path.cwd()
 
 
-def _forget_edited_modules() -> None:
-    """Or a notebook would run the modules that it has loaded, under the hash of the new files."""
-    for sources in _hashed.copy():
-        if any(not path.exists() or file_hash(path) != was for path, was in sources.files.items()):
-            _hashed.remove(sources)
-            import_scopes.forget(set(sources.files))
-
-
-def _import_file(path: Path) -> ModuleType:
-    # The file's own name could hide an installed module. An earlier import of it keeps its name,
-    # by which its classes are sent between processes.
-    name = f"_mlc_user_{next(_numbers)}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+def _import_file(path: Path, name: str) -> ModuleType:
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__, _files_by_module[name] = str(path), path
+    # Not through Python's cache, which misses an edit of the same size within a second.
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
-
-
-def _check_neighbours_are_its_own(home: _Home, sources: Sources) -> None:
-    """Under `python -m` or in a notebook, the working directory is searched first."""
-    if home.file is None:
-        return
-    for root in (Path(f).resolve() for f in sys.path if f not in home.scope.folders):
-        for used in (path for path in sources.files if path.is_relative_to(root)):
-            beside = home.file.parent / used.relative_to(root)
-            if beside.is_file() and beside.resolve() not in sources.files:
-                raise UserError(
-                    f"{home.file} would import {used}, and not {beside}. Rename one of the two, "
-                    "or work in another directory."
-                )

@@ -1,5 +1,6 @@
 """An episode: a few-shot task, with the grammar behind it if that is known."""
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -63,6 +64,8 @@ class Episode:
     """Its cut into support and queries is part of an experiment, and training must keep it."""
     source: str = field(default="", compare=False)
     """The file that it came from, for messages."""
+    line: int = field(default=0, compare=False)
+    """Where it stood in that file, if the file holds several."""
     condition: str = field(default="", compare=False)
     """The row of a summary that it counts in. Empty is the experiment's usual one."""
     drawn_by: Any = field(default=None, compare=False, repr=False)
@@ -102,6 +105,11 @@ class Episode:
     @property
     def where(self) -> str:
         return self.source or f"episode {self.id}"
+
+    def content_key(self) -> int:
+        """Give 63 bits that depend on its pairs alone, and not on their order."""
+        text = repr([sorted(map(tuple, pairs)) for pairs in (self.support, self.queries)])
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
 
     def words(self) -> set[str]:
         return {word for pair in self.support + self.queries for word in pair.input}
@@ -143,3 +151,8 @@ class Episode:
             queries=tuple(pair.rename(words, colours) for pair in self.queries),
             grammar=self.grammar.rename(words, colours) if self.grammar else None,
         )
+
+
+def in_file_order(episodes: Iterable[Episode]) -> list[Episode]:
+    """Undo the grouping by condition of episodes that came from one file."""
+    return sorted(episodes, key=lambda episode: episode.line)

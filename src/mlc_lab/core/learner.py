@@ -13,6 +13,13 @@ UNFINISHED = ""
 CAPPED = "capped"
 UNASKED = "unasked"
 """A request failed or was not made. This is never stored, and never counts as an answer."""
+CUT_OFF, EMPTY, UNREADABLE, AMBIGUOUS = UNREAD = (
+    "cut_off",
+    "empty_reply",
+    "no_answer_found",
+    "ambiguous",
+)
+"""Why no answer was read from a language model's reply, which may yet have been right."""
 DEFAULT_BATCH_SIZE = 64
 SHORTCUT_PREFIX = "shortcut-"
 """Starts the name of a shortcut that a task brings."""

@@ -36,7 +36,8 @@ class Vocabulary:
             return {}
         rules = episode.grammar.rules if episode.grammar else ()
         in_rules = {t for rule in rules for t in (rule.words if kind == "word" else rule.colours)}
-        spellings = case_matches(used | in_rules, known)
+        # Without a support a token's meaning is fixed, and `US` need not be `us`.
+        spellings = case_matches(used | in_rules, known) if episode.support else {}
         if unknown := sorted(used.difference(known, spellings)):
             raise UserError(
                 f"{episode.where}: {owner} does not know the {kind} {unknown[0]!r}. "

@@ -68,5 +68,6 @@ def score_in_turn(
             place = batch[0].where + (" or one of the next" if batch[1:] else "")
             raise UserError(
                 f"The model {spec.label!r} failed on {place}: {error} Finished work is kept: "
-                "mend this, and run the same command again."
+                "mend this, and run the same command again, with --resume if no earlier answer "
+                "would change."
             ) from error.__cause__

@@ -1,156 +1,274 @@
 """Answers that were made elsewhere, and are read from a file."""
 
 import logging
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlc_lab.base.errors import UserError, naming
-from mlc_lab.base.json_text import parse_json_lines
+from mlc_lab.base.table_files import Record, read_table, tokens_text
 from mlc_lab.base.text import read_text
-from mlc_lab.core.episodes import Episode
-from mlc_lab.core.examples import Words, split_tokens
-from mlc_lab.core.learner import CAPPED, OK, UNASKED, Answer
+from mlc_lab.core.episodes import Episode, examples_of, in_file_order
+from mlc_lab.core.examples import Example, Words, split_tokens
+from mlc_lab.core.learner import CAPPED, OK, UNASKED, UNREAD, Answer
 from mlc_lab.evaluation.harness_logs import from_inspect, from_lm_eval, is_inspect_log
-from mlc_lab.evaluation.tables import SURPLUS, parse_csv
-from mlc_lab.learners.language.clauses import MARK
-from mlc_lab.learners.language.learner import read_reply
-from mlc_lab.learners.language.replies import Reply
+from mlc_lab.evaluation.tables import unescaped
+from mlc_lab.learners.language.replies import MARK, OutputTokens, Reply, read_answer, text_of
+from mlc_lab.tasks.pairs.pair_files import candidate_columns
 
 PREFIX = "answers:"
-_NEEDED = "episode, input, and prediction or reply"
+
+_SUCCEEDED = ("", OK, "success", "completed", "200")
+_WRONG_ANSWERS = (CAPPED, "no_answer", *UNREAD)
+_MISSING_VALUES = ("nan", "null", "none", "<na>", "na")
+_MESSAGE_AS_TEXT = re.compile(r"""\[?\{\s*["'](role|content)["']\s*:""")
+# What a decoder, a tokenizer or a saved list adds to the same tokens.
+_PACKAGING = re.compile(r"""</?[a-z_|]+>|\[(?:PAD|CLS|SEP)\]|^[\[(](?=['"])|(?<=['"]),?[\])]$""")
 _log = logging.getLogger(__name__)
 
 
-class _Key(NamedTuple):
+class _Row(NamedTuple):
+    number: int
     condition: str
-    """Empty if the file has no such column."""
-    episode: str
-    input: Words
+    episode: str | None
+    input: Words | None
+    given: Answer | Reply
+    cells: dict[str, Any]
+
+
+class _Query(NamedTuple):
+    episode: Episode
+    place: int
+
+    @property
+    def pair(self) -> Example:
+        return self.episode.queries[self.place]
 
     def __str__(self) -> str:
-        where = f" of {self.condition!r}" * bool(self.condition)
-        return f"'{' '.join(self.input)}' in the episode {self.episode}{where}"
+        where = f" of {self.episode.condition!r}" if self.episode.condition else ""
+        return f"'{' '.join(self.pair.input)}' in the episode {self.episode.id}{where}"
 
 
 class GivenAnswers:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._rows: dict[_Key, list[tuple[int, Mapping[str, str]]]] = defaultdict(list)
-        for number, row in _rows(path):
-            with naming(f"{path}, row {number}"):
-                if not _has_columns(row):
-                    raise UserError(f"It needs {_NEEDED}, but has {', '.join(row)}.")
-                if SURPLUS in row:
-                    raise UserError("It has more cells than the header. Quote a cell with commas.")
-                condition, words = row.get("condition", "").strip(), split_tokens(row["input"])
-                self._rows[_Key(condition, _id(row["episode"]), words)].append((number, row))
-        self._has_conditions = any(key.condition for key in self._rows)
+    """Rows are matched to queries by what they have of condition, episode and input, or by order."""
 
-    def check_covers(self, episodes: Sequence[Episode]) -> None:
-        """Each query needs a row of its own. An episode may ask one input several times."""
-        owners = Counter(self._key(episode, ()) for episode in episodes)
-        for key, count in owners.most_common(1):
-            if count > 1:
+    def __init__(self, path: Path) -> None:
+        self._path, self._rows = path, list[_Row]()
+        for number, cells in _records(path):
+            with naming(f"{path}, row {number}"):
+                self._rows.append(_row(number, from_lm_eval(cells)))
+        if not self._rows:
+            raise UserError(f"{path} holds no answers. Add them.")
+        self._matched: dict[tuple[str, str, int], _Row] = {}
+        self._tokens = OutputTokens(())
+
+    def expect(self, episodes: Sequence[Episode]) -> None:
+        """Find each query's row, and refuse a file that is for other queries or is misread."""
+        queries = [_Query(e, i) for e in in_file_order(episodes) for i in range(len(e.queries))]
+        pairs = [pair for episode in episodes for pair in episode.support + episode.queries]
+        self._tokens = OutputTokens.of(pairs)
+        matched = list(zip(queries, self._rows_for(queries), strict=True))
+        for query, row in matched:
+            with naming(f"{self._path}, row {row.number}"):
+                _check_is_about(row, query)
+        self._check_predictions(matched, {token for pair in pairs for token in pair.output})
+        self._matched = {(q.episode.condition, q.episode.id, q.place): row for q, row in matched}
+
+    def answer_episode(self, episode: Episode, cap: int) -> list[Answer]:
+        answers = []
+        for place, query in enumerate(episode.queries):
+            if not (row := self._matched.get((episode.condition, episode.id, place))):
+                raise UserError(f"{self._path} has no answer to {_Query(episode, place)}.")
+            if isinstance(given := row.given, Reply):
+                given = read_answer(given, episode.support, query.input, self._tokens, cap)
+            is_long = len(given.words) > cap
+            answers.append(Answer(given.words[:cap], CAPPED, given.reply) if is_long else given)
+        return answers
+
+    def _rows_for(self, queries: Sequence[_Query]) -> list[_Row]:
+        rows = self._rows
+        has_ids = all(row.episode is not None for row in rows)
+        if not has_ids and [row.input for row in rows] == [q.pair.input for q in queries]:
+            return rows
+        if any(row.input is None for row in rows):
+            if has_ids or len(rows) != len(queries):
                 raise UserError(
-                    f"{count} episodes are called {key.episode}, and {self._path} does not tell "
-                    "them apart. Add a column condition, or give them other ids."
+                    f"{self._path} has {len(rows)} answers for {len(queries)} queries, and does not "
+                    "name their inputs. Give one a line in the order of the test file, or add a "
+                    "column input."
                 )
-        asked = Counter(self._key(e, query.input) for e in episodes for query in e.queries)
-        extra = [key for key in self._rows if key not in asked]
-        unasked = f"{self._path}, row {self._rows[extra[0]][0][0]} has {extra[0]}" if extra else ""
-        if missing := [key for key in asked if key not in self._rows]:
+            return rows
+        has_conditions = any(row.condition for row in rows)
+        by_key, asked = defaultdict(list), defaultdict(list)
+        for row in rows:
+            by_key[row.condition, row.episode if has_ids else None, row.input].append(row)
+        for query in queries:
+            condition = query.episode.condition if has_conditions else ""
+            name = _plain_id(query.episode.id) if has_ids else None
+            asked[condition, name, query.pair.input].append(query)
+        self._check_covers(asked, by_key)
+        found = {}
+        for key, same in asked.items():
+            own = self._one_each(by_key[key], same)
+            found |= {id(query): row for query, row in zip(same, own, strict=True)}
+        return [found[id(query)] for query in queries]
+
+    def _check_covers(self, asked: dict[Any, list[_Query]], by_key: dict[Any, list[_Row]]) -> None:
+        extra = [rows[0] for key, rows in by_key.items() if key not in asked]
+        unasked = f"{self._path}, row {extra[0].number} is not asked." if extra else ""
+        if missing := [queries[0] for key, queries in asked.items() if key not in by_key]:
             raise UserError(
                 f"{self._path} lacks answers to {len(missing)} of the {len(asked)} queries, such "
                 f"as {missing[0]}. Give the flags that the queries were made with, such as "
-                "--episodes and --seed, or add a row for each; an empty prediction counts as wrong."
-                + (f" {unasked}, which is not asked." if extra else "")
+                "--episodes and --seed, or add a row for each; an empty prediction counts as "
+                f"wrong. {unasked}".strip()
             )
-        for key, count in asked.items():
-            if len(rows := self._rows[key]) not in (1, count):
-                numbers = " and ".join(str(number) for number, _ in rows[:2])
-                raise UserError(f"{self._path}, rows {numbers} both answer {key}. Keep one.")
         if extra:
-            _log.warning("%s, which is not asked. %d such are ignored.", unasked, len(extra))
+            _log.warning("%s %d such are ignored.", unasked, len(extra))
 
-    def answer_episode(self, episode: Episode, cap: int) -> list[Answer]:
-        answers, used = [], Counter[_Key]()
-        for query in episode.queries:
-            key = self._key(episode, query.input)
-            if not (rows := self._rows.get(key)):
-                raise UserError(f"{self._path} has no answer to {key}.")
-            number, row = rows[used[key] % len(rows)]
-            used[key] += 1
-            with naming(f"{self._path}, row {number}"):
-                answers.append(_answer(row, episode, query.input, cap))
-        return answers
+    def _one_each(self, rows: list[_Row], same: list[_Query]) -> list[_Row]:
+        """Give rows for queries that share a key. Equal rows, as of several filters, are one."""
+        if len({query.episode.support for query in same}) > 1:
+            raise UserError(
+                f"{self._path} does not tell {same[0]} from {same[-1]}. Add the columns episode "
+                "and condition, or give the episodes other ids."
+            )
+        if len(rows) == len(same):
+            return rows
+        if len({row.given for row in rows}) > 1:
+            numbers = " and ".join(str(row.number) for row in rows[:2])
+            raise UserError(f"{self._path}, rows {numbers} both answer {same[0]}. Keep one.")
+        return rows[:1] * len(same)
 
-    def _key(self, episode: Episode, words: Words) -> _Key:
-        return _Key(episode.condition * self._has_conditions, _id(episode.id), words)
+    def _check_predictions(self, matched: Sequence[tuple[_Query, _Row]], known: set[str]) -> None:
+        """Refuse predictions whose form, more often than not, is all that makes them wrong."""
+        counts, example = Counter[str](), ""
+        for query, row in matched:
+            if isinstance(row.given, Reply):
+                continue
+            words, target = row.given.words, query.pair.output
+            given, where = " ".join(words), f"{self._path}, row {row.number}"
+            is_foreign = not known.issuperset(words)
+            if is_foreign and given.casefold() in _MISSING_VALUES:
+                raise UserError(f"{where}: {_no_answer(given)}")
+            counts.update(right=words == target, foreign=is_foreign)
+            if is_foreign and _letters(given) == _letters(" ".join(target)):
+                counts["nearly"] += 1
+                example = example or f"{where} has {given!r:.80} for {' '.join(target)!r:.80}"
+        is_mostly_foreign = 2 * counts["foreign"] > len(matched)
+        if counts["nearly"]:
+            said = (
+                f"{example}, and {counts['nearly']} in all differ from their target only in letter "
+                "case, spaces, a decoder's marks or the signs of a list."
+            )
+            if counts["nearly"] > counts["right"] and is_mostly_foreign:
+                raise UserError(f"{said} Write them as the targets are written.")
+            _log.warning("%s They count as wrong.", said)
+        elif is_mostly_foreign and not counts["right"]:
+            given_tokens = (t for _, row in matched for t in getattr(row.given, "words", ()))
+            commonest = Counter(t for t in given_tokens if t not in known).most_common(3)
+            _log.warning(
+                "Most predictions in %s hold tokens that no output has, such as %s. Check that "
+                "they are written as the targets are.",
+                *(self._path, " ".join(token for token, _ in commonest)),
+            )
 
 
-def _answer(row: Mapping[str, str], episode: Episode, query: Words, cap: int) -> Answer:
-    reply = row.get("reply", "")
-    if "prediction" not in row:
-        return read_reply(Reply(reply, _is_cut_off(row)), episode.support, query, cap)
-    # Our own predictions.csv has a status, and a capped answer is wrong whatever its tokens.
-    words, status = split_tokens(row["prediction"]), row.get("status", "").strip() or OK
-    if MARK in row["prediction"]:
+def _records(path: Path) -> list[Record]:
+    if is_inspect_log(path):
+        return from_inspect(path)
+    records = read_table(path, lambda names: {*map(_column, names)} & {"prediction", "reply"})
+    if records is not None:
+        return records
+    text = read_text(path)
+    if "\t" in text or path.suffix.lower() in (".csv", ".tsv"):
+        raise UserError(
+            f"{path} holds no answers under a header with prediction or reply. Name the columns, "
+            "as in episode, input and prediction."
+        )
+    # A blank line is an empty prediction, and dropping it would shift all later ones.
+    lines = text.removesuffix("\n").split("\n") if text else []
+    return [Record(number, {"prediction": line}) for number, line in enumerate(lines, start=1)]
+
+
+def _column(name: str) -> str:
+    return name.strip(" #").casefold().replace("predictions", "prediction")
+
+
+def _row(number: int, cells: dict[str, Any]) -> _Row:
+    cells = {_column(k): unescaped(v) if isinstance(v, str) else v for k, v in cells.items()}
+    # A prompt holds the input among much else.
+    names = candidate_columns([name for name in cells if name != "prompt"])["input"]
+    return _Row(
+        number,
+        str(cells.get("condition") or "").strip(),
+        _plain_id(str(cells["episode"])) if "episode" in cells else None,
+        split_tokens(tokens_text(cells[names[0]])) if names else None,
+        _given(cells),
+        cells,
+    )
+
+
+def _given(cells: dict[str, Any]) -> Answer | Reply:
+    status = str(cells.get("status") or "").strip()
+    prediction, reply = cells.get("prediction"), cells.get("reply")
+    is_cut_off = str(cells.get("cut_off")).strip().casefold() in ("1", "1.0", "true")
+    # In our own predictions.csv, a status is whatever reason a learner gave for not answering.
+    is_ours = cells.keys() >= {"experiment", "model", "correct"} and status != UNASKED
+    if status.casefold() in _SUCCEEDED:
+        status = OK
+    if cells.get("error") or not (status in (OK, *_WRONG_ANSWERS) or is_ours):
+        raise UserError(
+            f"It has the error or status {cells.get('error') or status!r:.80}, and a failed "
+            "request is no wrong answer. Ask it again. For a learner that gave no answer, write "
+            "the status no_answer."
+        )
+    if cells.keys().isdisjoint(("prediction", "reply")):
+        raise UserError(f"It needs a prediction or a reply, but has {', '.join(cells)}.")
+    if isinstance(reply, str) and _MESSAGE_AS_TEXT.match(reply):
+        raise UserError("Its reply is a chat message, saved as text. Give its content alone.")
+    text = "" if reply is None else text_of(reply)
+    if prediction is None or (prediction == "" and text and status == OK):
+        if reply is None and not is_cut_off:
+            raise UserError(_no_answer("null"))
+        return Reply(text, is_cut_off)
+    if MARK in (written := tokens_text(prediction)):
         raise UserError(f"Its prediction holds {MARK}. For a model's text, name the column reply.")
-    if status == UNASKED:
-        raise UserError(f"Its status is {UNASKED}, so it is no answer. Ask it, and mend the row.")
-    return Answer(words[:cap], CAPPED if len(words) > cap else status, reply)
+    return Answer(split_tokens(written), status, text)
 
 
-def _id(text: str) -> str:
+def _no_answer(value: str) -> str:
+    return f'Its answer is {value}, as after a failed request. Ask it again, or write "" for none.'
+
+
+def _check_is_about(row: _Row, query: _Query) -> None:
+    """An exported row holds its own target and support, and another seed gives other ones."""
+    target, support = row.cells.get("target"), row.cells.get("support")
+    # People may give one input several outputs.
+    targets = (pair.output for pair in query.episode.queries if pair.input == query.pair.input)
+    said = _letters(tokens_text(target)) if target else None
+    is_other = said is not None and all(said != _letters(" ".join(own)) for own in targets)
+    if isinstance(support, list) and all(isinstance(pair, list) for pair in support):
+        is_other |= {*examples_of(support)} != {*query.episode.support}
+    if is_other:
+        raise UserError(
+            f"Its target or support is not that of {query}. Give the flags that the queries were "
+            "made with, such as --seed, --task and --vocabulary."
+        )
+
+
+def _letters(text: str) -> str:
+    """Reduce tokens to what no way of writing them down changes.
+
+    >>> _letters("<pad> Pour POUR</s>") == _letters("['pour', 'pour']") == "pourpour"
+    True
+    """
+    return re.sub(r"""\s|['"],?|▁""", "", _PACKAGING.sub("", text.strip())).casefold()
+
+
+def _plain_id(text: str) -> str:
     """A spreadsheet turns 000012 into 12."""
     text = text.strip()
     return (text.lstrip("0") or "0") if text.isdecimal() else text
-
-
-def _has_columns(row: Mapping[str, str]) -> bool:
-    return row.keys() >= {"episode", "input"} and not row.keys().isdisjoint(("prediction", "reply"))
-
-
-def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    text = "" if is_inspect_log(path) else read_text(path)
-    if is_inspect_log(path, text):
-        yield from enumerate(map(_as_row, from_inspect(path)), start=1)
-        return
-    if text.lstrip().startswith("{"):
-        for number, record in parse_json_lines(text, path):
-            if not isinstance(record, dict):
-                raise UserError(f"{path}, line {number} is no object with {_NEEDED}. Mend it.")
-            with naming(f"{path}, line {number}"):
-                row = _as_row(from_lm_eval(record))
-            yield number, row
-        return
-    for delimiter in ",\t;":
-        rows = list(map(_plain, parse_csv(text.lstrip("\n"), delimiter)))
-        if rows and _has_columns(rows[0]):
-            yield from ((n, row) for n, row in enumerate(rows, start=2) if any(row.values()))
-            return
-    raise UserError(f"{path} holds no answers under a header with {_NEEDED}. Add them.")
-
-
-def _as_row(record: Mapping[str, object]) -> dict[str, str]:
-    row = _plain({key: _as_text(value) for key, value in record.items()})
-    if record.get("reply", "") is None and "prediction" not in row and not _is_cut_off(row):
-        raise UserError(
-            'Its reply is null, as after a failed request. Ask it again, or write "" for no answer.'
-        )
-    return row
-
-
-def _is_cut_off(row: Mapping[str, str]) -> bool:
-    return row.get("cut_off", "").strip().casefold() in ("1", "1.0", "true")
-
-
-def _plain(row: Mapping[str, str]) -> dict[str, str]:
-    return {column.strip().casefold(): cell for column, cell in row.items()}
-
-
-def _as_text(value: object) -> str:
-    tokens = value if isinstance(value, list) else [] if value is None else [value]
-    return " ".join(map(str, tokens))

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import lineage
 from mlc_lab.evaluation.episode_scores import model_of, seed_groups
+from mlc_lab.evaluation.kinds import task_of
 
 Record: TypeAlias = Mapping[str, Any]
 
@@ -21,20 +22,17 @@ _VARY_BETWEEN_SEEDS = ("class", "object", "files_sha256", "seed")
 
 
 def code_of(run: Record, label: str) -> dict[str, str]:
-    """What ran a model: mlc-lab, and the libraries of a user's class. 1.0.0 kept no hash."""
+    """Give the version and the hash of the mlc-lab that ran a model. 1.0.0 kept no hash."""
     model, code = run["models"].get(label, {}), {"mlc-lab": run["versions"]["mlc-lab"]}
     code |= {"code_sha256": run["code_sha256"]} if "code_sha256" in run else {}
-    return dict(model.get(COMPUTED_BY) or code | model.get("libraries", {}))
-
-
-def own_code_of(run: Record, label: str) -> dict[str, str]:
-    return {k: v for k, v in code_of(run, label).items() if k in ("mlc-lab", "code_sha256")}
+    kept = model.get(COMPUTED_BY) or code
+    return {key: kept[key] for key in ("mlc-lab", "code_sha256") if key in kept}
 
 
 def describe_code(code: Mapping[str, str]) -> str:
     """
-    >>> describe_code({"mlc-lab": "1.1.0", "code_sha256": "0123456789", "numpy": "2.0"})
-    'mlc-lab 1.1.0, code 01234567, numpy 2.0'
+    >>> describe_code({"mlc-lab": "1.1.0", "code_sha256": "0123456789"})
+    'mlc-lab 1.1.0, code 01234567'
     """
     parts = (
         f"code {v[:8]}" if name == "code_sha256" else f"{name} {v}" for name, v in code.items()
@@ -42,9 +40,18 @@ def describe_code(code: Mapping[str, str]) -> str:
     return ", ".join(parts)
 
 
-def can_change_unseen(model: Record) -> bool:
-    """A user's code may read files that it does not name."""
+def is_users_code(model: Record) -> bool:
+    """Tell whether a user's class gave its answers. No hash can show that this is unchanged."""
     return not model["identity"].keys().isdisjoint(("class", "object", "architecture_sha256"))
+
+
+def is_users_task(run: Record) -> bool:
+    return not (task_of(run) or {}).keys().isdisjoint(("sha256", "object"))
+
+
+def may_have_changed(run: Record, label: str) -> bool:
+    """Tell whether a model's stored rows depend on a user's code: its own, or the task's."""
+    return is_users_task(run) or is_users_code(run["models"][label])
 
 
 def why_not_seeds(one: Record, other: Record) -> str | None:
@@ -79,7 +86,7 @@ def check_seeds(run: Record, named: Record) -> None:
                 f"{a!r} and {b!r} {reason}, so they are not two seeds of one model. "
                 "Give each a name of its own, without @."
             )
-        if (a in named) != (b in named) and own_code_of(run, a) != own_code_of(run, b):
+        if (a in named) != (b in named) and code_of(run, a) != code_of(run, b):
             earlier = b if a in named else a
             raise UserError(
                 f"The folder's seed {earlier!r} was answered by other code "

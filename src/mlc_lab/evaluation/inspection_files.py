@@ -6,7 +6,6 @@ from typing import Any
 from mlc_lab.base.store import DamagedError, read_manifest
 from mlc_lab.evaluation.kinds import Kind
 from mlc_lab.evaluation.results import Result
-from mlc_lab.evaluation.saved_tables import read_unedited
 from mlc_lab.evaluation.tables import Row, parse_csv
 
 FORMAT_VERSION = 1
@@ -19,10 +18,10 @@ def is_inspection(result: Result) -> bool:
     return Kind.of(result.run) is Kind.INSPECTION
 
 
-def read_index(folder: Path) -> dict[str, Any]:
+def read_index(folder: Path, text: str | None = None) -> dict[str, Any]:
     path, remedy = folder / INDEX, "Run its command again with --overwrite."
     keys = {"model", "condition", "analysis", "key", "notes"}
-    match index := read_manifest(path, FORMAT_VERSION, (), remedy):
+    match index := read_manifest(path, FORMAT_VERSION, (), remedy, text):
         case {"sha256": {}, "pieces": [*pieces]}:
             if all(isinstance(piece, dict) and keys <= piece.keys() for piece in pieces):
                 return index
@@ -33,10 +32,8 @@ def table_of(result: Result, name: str) -> list[Row]:
     """Empty if no learner had anything to put in it."""
     if INDEX not in result.run.get("more_files", ()):
         return []
-    hashes = read_index(result.path)["sha256"]
-    return (
-        list(parse_csv(read_unedited(result.path / name, hashes[name]))) if name in hashes else []
-    )
+    hashes = read_index(result.path, result.text(INDEX))["sha256"]
+    return list(parse_csv(result.text(name, hashes[name]))) if name in hashes else []
 
 
 def with_signed_leads(row: Row) -> dict[str, object]:
@@ -48,7 +45,7 @@ def notes_of(result: Result) -> list[tuple[str, str]]:
     """Each model's notes, once. One that holds for only some conditions names them."""
     conditions: dict[tuple[str, str], dict[str, None]] = {}
     is_analysed = INDEX in result.run.get("more_files", ())
-    for piece in read_index(result.path)["pieces"] if is_analysed else ():
+    for piece in read_index(result.path, result.text(INDEX))["pieces"] if is_analysed else ():
         for note in piece["notes"]:
             conditions.setdefault((piece["model"], note), {})[piece["condition"]] = None
     return [

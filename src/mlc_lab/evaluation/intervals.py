@@ -23,9 +23,9 @@ def accuracy_interval(
 ) -> tuple[float, float]:
     """The 95% interval, from the number of right answers and of queries in each episode.
 
-    Each episode gets an exponential weight, and so does an imaginary one of average size. That
-    one is all wrong for the lower end, and all right for the upper. Where `right` is a mean over
-    seeds, `seeds` holds their accuracies.
+    Each episode gets an exponential weight, and so does an imaginary one, which is all wrong for
+    the lower end and all right for the upper. Its size is the average, or the largest less the
+    average if that is more. Where `right` is a mean over seeds, `seeds` holds their accuracies.
 
     >>> [round(end, 2) for end in accuracy_interval([10] * 10 + [0] * 10, [10] * 20)]
     [0.27, 0.73]
@@ -92,7 +92,8 @@ def _ends(
 ) -> tuple[Array, Array]:
     """Draws of the weighted mean, with the imaginary episode at its worst and at its best."""
     counts = np.array([sums, asked], dtype=np.float64).T / np.mean(asked)
-    imaginary = _imaginary_weights(draws)
+    # An accuracy is a ratio, and an episode that the sample missed may be as large as its largest.
+    imaginary = _imaginary_weights(draws) * max(1, counts[:, 1].max() - 1)
     hits, total = np.concatenate([block @ counts for block in _weights(len(asked), draws)]).T
     noise = _seed_noise(seeds, draws)
     total += imaginary

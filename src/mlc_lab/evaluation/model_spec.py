@@ -1,7 +1,7 @@
 """A learner as a result knows it, and the controls that need no loading."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,8 +30,7 @@ class ModelSpec:
     """What its answers depend on. Stored answers are reused only while this stays the same."""
     details: Mapping[str, Any] = field(default_factory=dict)
     vocabulary: Vocabulary | None = None
-    can_change_unseen: bool = False
-    """An object in memory has no hash, so its stored answers are never reused."""
+    trained_episodes: Collection[int] = ()
 
     def with_shuffled_support(self) -> "ModelSpec":
         caveats = [*self.details.get("caveats", ()), "it was given another episode's support"]
@@ -43,8 +42,7 @@ def control(name: str, label: str | None = None, family: Family = COLOURS) -> Mo
     known = {**{own: CONTROLS[own] for own in SHORTCUTS}, **family.controls}
     if name not in known:
         raise UserError(f"The task {family.name} has no control {name!r}. {suggest(name, known)}")
-    is_unhashed = name in family.controls and "object" in family.record.get("task", ())
-    return ModelSpec(label or name, known[name](), {"control": name}, can_change_unseen=is_unhashed)
+    return ModelSpec(label or name, known[name](), {"control": name})
 
 
 def is_shortcut(name: str) -> bool:

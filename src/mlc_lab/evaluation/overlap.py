@@ -1,61 +1,96 @@
-"""Episodes from files that count for less than they seem: copies, and a model's training data."""
+"""What the content of episodes tells: copies, a model's training data, and the benchmark's own."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import lineage
 from mlc_lab.core.episodes import Episode
-from mlc_lab.tasks.files.datasets import content_hash, is_unbuilt
-from mlc_lab.tasks.files.episode_text import read_episode
-from mlc_lab.tasks.files.splits import locate_split
+from mlc_lab.core.examples import Example
+from mlc_lab.tasks.files.datasets import BENCHMARK, KEYS_FILE, is_benchmark, load_split
+from mlc_lab.tasks.files.splits import open_split
 
 
 def overlap_warnings(
-    scored: Sequence[Episode], split: Sequence[Episode], trainings: Sequence[Mapping[str, Any]]
-) -> Iterator[list[str]]:
-    """For each record of a training run, which may be empty. `scored` are the first of `split`."""
-    different, whole = len(set(map(_content, scored))), cache(lambda: content_hash(split))
-    for training in trainings:
-        warnings = []
-        if different < len(scored):
-            warnings.append(
-                f"only {different} of the {len(scored)} episodes differ, but each copy counts as "
-                "an episode, so its interval is too narrow"
-            )
-        if seen := max(_seen(run, scored, len(split), whole) for run in lineage(training)):
-            warnings.append(f"{seen} of the {len(scored)} episodes are from its training split")
-        yield warnings
+    episodes: Sequence[Episode], training: Mapping[str, Any], stored: Collection[int]
+) -> Iterator[str]:
+    """Say why a score on these counts for less than it seems. `stored` is `stored_episodes`."""
+    keys = [episode.content_key() for episode in episodes]
+    if (different := len({*keys})) < len(keys):
+        yield (
+            f"only {different} of the {len(keys)} episodes differ, but each copy counts as an "
+            "episode, so its interval is too narrow"
+        )
+    is_seen = np.array([key in stored for key in keys])
+    if any(is_benchmark(Path(name), "train") for name in _datasets_of(training)):
+        is_seen |= np.isin(keys, np.load(_benchmark_folder() / KEYS_FILE))
+    if seen := is_seen.sum():
+        yield f"{seen} of the {len(keys)} episodes are from its training split"
 
 
-def _content(episode: Episode) -> object:
-    return frozenset(episode.support), frozenset(episode.queries)
+def stored_episodes(training: Mapping[str, Any], recorded: Any) -> set[int]:
+    """Give the keys of a network's own training episodes, which the benchmark's are not among.
+
+    Checkpoints before release 1.2 lack them. Their datasets are read, if they are still there.
+    """
+    if recorded is not None:
+        return set(recorded.tolist())
+    keys = set[int]()
+    for name in _datasets_of(training):
+        if not is_benchmark(Path(name), "train"):
+            with suppress(UserError):
+                keys.update(episode.content_key() for episode in load_split(name, "train"))
+    return keys
 
 
-def _seen(
-    run: Mapping[str, Any], scored: Sequence[Episode], size: int, whole: Callable[[], str]
-) -> int:
-    """By file names if the run's datasets are where they were, or else by the split's hash."""
-    # A part of a mixture that is read from files goes by its dataset's name.
-    names = {part["name"].partition(": ")[0] for part in run.get("distribution", ())}
-    names |= {name} if (name := run.get("dataset_config", {}).get("data_dir")) else set()
-    folders = [locate_split(found, "train") for name in names if (found := _find(name))]
-    if seen := sum(any(_holds(folder, episode) for folder in folders) for episode in scored):
-        return seen
-    # The size first, which spares reading a large split.
-    may_be_it = run.get("came_out", {}).get("episodes", size) == size and "data_sha256" in run
-    return len(scored) if may_be_it and whole() == run["data_sha256"] else 0
+def are_the_benchmarks(episodes: Sequence[Episode]) -> bool:
+    """Tell whether they are its first so many test episodes, under any names and in any order.
+
+    Each has all its queries, or one as in the quick suite. Any other choice could favour a learner.
+    """
+    first = dict(_benchmark()[: len(episodes)])
+    is_quick = all(len(episode.queries) == 1 for episode in episodes)
+    for support, queries in map(_without_names, episodes):
+        own = first.pop(support, None)
+        if own is None or not (is_quick or len(queries) == len(own)) or not queries <= own:
+            return False
+    return True
 
 
-def _find(dataset: str) -> Path | None:
-    return None if is_unbuilt(dataset, "train") else paths.find(dataset, "datasets")
+@cache
+def _benchmark() -> list[tuple[object, set[object]]]:
+    return [*map(_without_names, open_split(_benchmark_folder(), "val"))]
 
 
-def _holds(folder: Path, episode: Episode) -> bool:
-    with suppress(UserError):
-        return _content(read_episode(folder / f"{episode.id}.txt")) == _content(episode)
-    return False
+def _benchmark_folder() -> Path:
+    return paths.shipped_root() / "datasets" / BENCHMARK
+
+
+def _without_names(episode: Episode) -> tuple[object, set[object]]:
+    """Number the tokens as the support first shows them. All that it lacks get one number."""
+    numbers = [
+        {token: n for n, token in enumerate(dict.fromkeys(t for tokens in side for t in tokens))}
+        for side in zip(*episode.support, strict=True)
+    ]
+
+    def numbered(pair: Example) -> object:
+        return tuple(tuple(map(own.get, side)) for own, side in zip(numbers, pair, strict=False))
+
+    return tuple(map(numbered, episode.support)), {*map(numbered, episode.queries)}
+
+
+def _datasets_of(training: Mapping[str, Any]) -> set[str]:
+    names = set[str]()
+    for run in lineage(training):
+        if (name := run.get("dataset_config", {}).get("data_dir", "mixture")) != "mixture":
+            names.add(name)
+        else:
+            # A part of a mixture that is read from files goes by its dataset's name.
+            names.update(part["name"].partition(": ")[0] for part in run.get("distribution", ()))
+    return names

@@ -65,7 +65,7 @@ def prediction_rows(
             _decimal(Levenshtein.normalized_similarity(answer.as_compared, target)),
             _decimal(own.pop("constituent_score", None)),
             tag.get(ORIGINAL, ""),
-            answer.reply.replace("\r\n", "\n").replace("\r", "\n").replace("\0", ""),
+            answer.reply,
         )
         row = dict(zip(COLUMNS, map(str, values), strict=True)) | _as_columns(tag)
         yield row | {name: str(value) for name, value in own.items()}

@@ -6,12 +6,9 @@ one is. Pieces there outlive a kill, and the next run picks up those that still 
 
 import json
 import logging
-import os
 import shutil
-import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from datetime import datetime
 from functools import cached_property
 from itertools import chain, groupby
 from operator import itemgetter
@@ -23,7 +20,13 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import differences
 from mlc_lab.base.text import compressed_names, stored
 from mlc_lab.core.episodes import Episode
-from mlc_lab.evaluation.identity import COMPUTED_BY, can_change_unseen, code_of, describe_code
+from mlc_lab.evaluation.identity import (
+    COMPUTED_BY,
+    code_of,
+    describe_code,
+    is_users_task,
+    may_have_changed,
+)
 from mlc_lab.evaluation.kinds import task_of
 from mlc_lab.evaluation.predictions import columns_for
 from mlc_lab.evaluation.results import (
@@ -34,12 +37,12 @@ from mlc_lab.evaluation.results import (
     PROGRESS,
     RUN,
     SUMMARY,
-    read_predictions,
+    Result,
     read_run,
 )
 from mlc_lab.evaluation.saved_tables import text_hash
 from mlc_lab.evaluation.summaries import Summary
-from mlc_lab.evaluation.tables import Row, format_csv, parse_csv, read_csv
+from mlc_lab.evaluation.tables import Row, format_csv, read_csv
 from mlc_lab.tasks.files.episode_lines import format_line, read_lines
 
 _READY = "ready"
@@ -84,26 +87,17 @@ def _changes(was: Mapping[str, Any], part: Mapping[str, Any]) -> list[str]:
     return differences({key: was.get(key) for key in part}, part)
 
 
-def _is_users_class(model: Mapping[str, Any]) -> bool:
-    return can_change_unseen(model) and "object" not in model["identity"]
-
-
-def _stamp(folder: Path, label: str) -> Path:
-    """An empty file, dated when that learner first answered. So reruns give the same bytes."""
-    return folder / f".answered-{text_hash(label)[:12]}"
-
-
-def _time(seconds: float) -> str:
-    return f"{datetime.fromtimestamp(seconds).astimezone():%Y-%m-%d %H:%M:%S %Z}"
-
-
 def _other_model(label: str) -> str:
     return f"of other weights, code or settings under the name {label!r}"
 
 
 class ResultFolder:
     def __init__(
-        self, path: Path, run: Mapping[str, Any], episodes: Mapping[str, Sequence[Episode]]
+        self,
+        path: Path,
+        run: Mapping[str, Any],
+        episodes: Mapping[str, Sequence[Episode]],
+        resume: bool,
     ) -> None:
         self._path, self._progress = path, path / PROGRESS
         self.run: dict[str, Any] = {"format_version": FORMAT_VERSION, **run}
@@ -114,7 +108,9 @@ class ResultFolder:
         self._named = list(run["models"])
         self.is_replacing = False
         self._resumed: list[Row] = []
-        self._answered: dict[str, float] = {}
+        self._resume, self._unused = resume, set[str]()
+        self.afresh = {m for m in self._named if not resume and may_have_changed(run, m)}
+        """The models whose stored answers are never used, since a user's code is behind them."""
         self._outdated_code: dict[str, str] = {}
         self._outdated: set[tuple[str, str, str]] = set()
 
@@ -127,9 +123,10 @@ class ResultFolder:
         episodes: Mapping[str, Sequence[Episode]],
         *,
         overwrite: bool,
+        resume: bool = False,
     ) -> Iterator["ResultFolder"]:
         """`episodes` are by the label of their condition. Nothing is dropped before `start`."""
-        folder = cls(path, run, episodes)
+        folder = cls(path, run, episodes, resume)
         with atomic.sole_writer(path / RUN):
             folder._publish()
             folder.is_replacing = overwrite or folder._goes_on_replacing()
@@ -146,7 +143,6 @@ class ResultFolder:
         with atomic.new_folder(self._progress) as draft:
             atomic.write_text(draft / EPISODES, self._episode_lines())
             atomic.write_text(draft / RUN, store.manifest_text(self.run))
-            self._write_stamps(draft)
             if self.is_replacing:
                 (draft / _REPLACING).touch()
             if self._resumed:
@@ -164,9 +160,6 @@ class ResultFolder:
         """How many episodes the model has not answered."""
         groups = self._episodes.items()
         return sum(not self.has(model, label, e) for label, group in groups for e in group)
-
-    def forget(self, models: Collection[str]) -> None:
-        self._rows = {key: rows for key, rows in self._rows.items() if key[0] not in models}
 
     def add(self, rows: Sequence[Row]) -> None:
         """All the rows of some episodes."""
@@ -199,7 +192,6 @@ class ResultFolder:
         with atomic.new_folder(self._progress / _READY) as draft:
             for name, content in files.items():
                 atomic.write_bytes(draft / name, content)
-            self._write_stamps(draft)
         self._publish()
 
     def _publish(self) -> None:
@@ -228,11 +220,16 @@ class ResultFolder:
         for reason in [*self._conflicts(earlier, self._path), *sorted(changed)]:
             raise UserError(f"{self._path} holds a result {reason}. {_REMEDY}")
         self.run["models"] = earlier["models"] | named
-        for label in earlier["models"].keys() - named.keys():
+        for label in sorted(earlier["models"].keys() - named.keys()):
+            if is_users_task(earlier) and not self._resume:
+                raise UserError(
+                    f"{self._path} also holds the model {label!r}, which your task's code judged. "
+                    "Add it to --models, or give --resume if the task has not changed."
+                )
             # A model that is not named keeps its answers, and with them the code that gave them.
             if (code := code_of(earlier, label)) != code_of(self.run, label):
                 self.run["models"][label] = earlier["models"][label] | {COMPUTED_BY: code}
-        self._remember(self._reusable(earlier, self._path, parse_csv(read_predictions(self._path))))
+        self._remember(self._reusable(earlier, self._path, Result(self._path).table()))
         for model in earlier["models"].keys() - named.keys():
             if self.lacking(model) > earlier.get("incomplete", {}).get(model, 0):
                 raise UserError(
@@ -279,18 +276,11 @@ class ResultFolder:
         for row in rows:
             if row["model"] in outdated:
                 self._outdated.add(_KEY(row))
+            elif row["model"] in self.afresh:
+                self._unused.add(row["model"])
             elif row["model"] in same and same_caps:
                 kept.append(row)
-        for label in {row["model"] for row in kept}:
-            if _is_users_class(self.run["models"][label]):
-                dated = stamp if (stamp := _stamp(folder, label)).exists() else folder / RUN
-                self._answered.setdefault(label, dated.stat().st_mtime)
         return kept
-
-    def _write_stamps(self, folder: Path) -> None:
-        for label, seconds in self._answered.items():
-            _stamp(folder, label).touch()
-            os.utime(_stamp(folder, label), (seconds, seconds))
 
     def _announce(self, label: str) -> None:
         if outdated := sum(key[0] == label for key in self._outdated - self._rows.keys()):
@@ -299,14 +289,12 @@ class ResultFolder:
                 "again. To keep a finished score, stop and leave the model out of --models.",
                 *(label, outdated, self._outdated_code[label]),
             )
-        if label in self._answered:
-            _log.warning(
-                "%s: reusing its answers to %d episodes, from %s. If it reads a file that has "
-                "changed since, give --overwrite, and list the file in its depends_on.",
-                *(label, sum(key[0] == label for key in self._rows), _time(self._answered[label])),
+        if label in self._unused:
+            _log.info(
+                "%s: answering again, since your code may have changed. If it has not, --resume "
+                "uses the stored answers.",
+                label,
             )
-        elif _is_users_class(self.run["models"][label]):
-            self._answered[label] = time.time()
 
     def _conflicts(self, earlier: Mapping[str, Any], folder: Path) -> Iterator[str]:
         """How this run is not the earlier one, perhaps with more conditions or episodes."""

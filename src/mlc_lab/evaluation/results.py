@@ -6,7 +6,7 @@ from typing import Any
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.store import read_manifest
-from mlc_lab.base.text import stored
+from mlc_lab.base.text import read_text, stored
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.learner import OK
 from mlc_lab.evaluation.episode_scores import without_models
@@ -17,7 +17,7 @@ from mlc_lab.evaluation.identity import (
     seed_warnings,
 )
 from mlc_lab.evaluation.predictions import parse_predictions
-from mlc_lab.evaluation.saved_tables import read_plausible, read_unedited
+from mlc_lab.evaluation.saved_tables import plausible_rows, unedited
 from mlc_lab.evaluation.summaries import Summary
 from mlc_lab.evaluation.tables import Frame, Row, parse_csv
 from mlc_lab.tasks.files.episode_lines import read_lines
@@ -30,16 +30,23 @@ EPISODES, PREDICTIONS, SUMMARY, RUN = FILES = (
     "run.json",
 )
 PROGRESS = ".progress"
+_PICTURES = (".png", ".pdf", ".svg")
 STUDY_RECORD, STUDY_RUNS, STUDY_RESULT = "study.json", "runs", "result"
 """A study's folder has a result folder in that of each run."""
 
 
 class Result:
-    """A result folder. `pandas.DataFrame` takes its `summaries` and any `table` as they are."""
+    """A result folder. `pandas.DataFrame` takes its `summaries` and any `table` as they are.
+
+    It holds the folder's tables from the start, so a later run into that folder cannot change it.
+    """
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.run = read_run(self.path)
+        names = (*FILES, *self.run.get("more_files", ()))
+        files = {n: stored(self.path / n) for n in names if not n.endswith(_PICTURES)}
+        self._held = {name: (f, f.read_bytes()) for name, f in files.items() if f.is_file()}
 
     def __repr__(self) -> str:
         return f"Result({str(self.path)!r})"
@@ -54,22 +61,29 @@ class Result:
     def table(self, name: str = PREDICTIONS) -> list[Row]:
         """The rows of one of its CSV files, with every cell as text."""
         if name == PREDICTIONS:
-            return list(parse_csv(read_predictions(self.path)))
-        return list(read_plausible(self.path / name))
+            return list(parse_csv(self.text(name, self.run.get("predictions_sha256", ""))))
+        return list(plausible_rows(self.path / name, self.text(name)))
 
-    def finished_rows(self) -> list[Row]:
-        """The predictions of the models that answered everything."""
-        return [row for row in self.table() if row["model"] not in self.run.get("incomplete", ())]
+    def text(self, name: str, sha256: str | None = None) -> str:
+        """Give one of its files as it was when this was opened, and check any hash on record."""
+        path, content = self._held.get(name, (self.path / name, None))
+        text = read_text(path, held=content)
+        return text if sha256 is None else unedited(path, text, sha256)
 
     def _typed(self) -> Frame:
-        return parse_predictions(read_predictions(self.path), self.run)
+        text = self.text(PREDICTIONS, self.run.get("predictions_sha256", ""))
+        return parse_predictions(text, self.run)
 
     def episodes(self) -> dict[str, list[Episode]]:
         """By condition."""
         episodes: dict[str, list[Episode]] = {}
-        for condition, episode in read_lines(stored(self.path / EPISODES)):
+        for condition, episode in self._episodes:
             episodes.setdefault(condition, []).append(episode)
         return episodes
+
+    @cached_property
+    def _episodes(self) -> list[tuple[str, Episode]]:
+        return read_lines(stored(self.path / EPISODES), self.text(EPISODES))
 
     def caveats(self) -> dict[str, list[str]]:
         """For each model, what its accuracy alone does not say."""
@@ -93,11 +107,6 @@ class Result:
 def finished_predictions(result: Result) -> Frame:
     """Of the models that answered everything."""
     return without_models(result._typed(), result.run.get("incomplete", ()))
-
-
-def read_predictions(folder: Path) -> str:
-    # From the folder and not from a `Result`, which a later run may have outdated.
-    return read_unedited(folder / PREDICTIONS, read_run(folder).get("predictions_sha256"))
 
 
 def read_run(folder: Path) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """An evaluation: learners meet episodes, and a result folder fills piece by piece."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from mlc_lab.base.code_hashes import own_code_hash
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.provenance import package_versions
+from mlc_lab.base.provenance import own_code_hash, package_versions
 from mlc_lab.core.conditions import Condition
 from mlc_lab.core.episodes import Episode
 from mlc_lab.evaluation.answering import answer_rows, as_shown_to
@@ -44,6 +43,8 @@ class Findings(NamedTuple):
     files: Mapping[str, bytes]
     is_replacing: bool = False
     """Nothing that the folder held before may be used."""
+    afresh: Collection[str] = ()
+    """Nothing that it held of these models may be used."""
 
     def with_files(self, files: Mapping[str, bytes]) -> "Findings":
         return self._replace(files={**self.files, **files})
@@ -69,6 +70,7 @@ def evaluate(
     *,
     command: Sequence[str] = (),
     overwrite: bool = False,
+    resume: bool = False,
 ) -> Result:
     """Score what `out_dir` still lacks, and summarise all that it then holds."""
     episodes = {
@@ -76,17 +78,16 @@ def evaluate(
         for condition, group in experiment.episodes.items()
     }
     for spec in specs:
-        if isinstance(spec.learner, GivenAnswers):
-            spec.learner.check_covers([e for group in episodes.values() for e in group])
+        if isinstance(spec.learner, GivenAnswers | LanguageLearner):
+            spec.learner.expect([e for group in episodes.values() for e in group])
     caps = {condition: condition.cap_for(group) for condition, group in episodes.items()}
     # Every unknown token is found before the first answer is computed.
     shown = [{c: as_shown_to(spec, group) for c, group in episodes.items()} for spec in specs]
     run = _describe(specs, experiment, caps, command)
     by_label = {condition.label: group for condition, group in episodes.items()}
     check_seeds(run, run["models"])
-    with ResultFolder.open(out_dir, run, by_label, overwrite=overwrite) as folder:
+    with ResultFolder.open(out_dir, run, by_label, overwrite=overwrite, resume=resume) as folder:
         check_seeds(folder.run, run["models"])
-        folder.forget([spec.label for spec in specs if spec.can_change_unseen])
         for spec, groups in zip(specs, shown, strict=True):
             _check_nothing_is_asked_twice(folder, spec, groups)
         folder.start()
@@ -206,7 +207,9 @@ def _finish(
     if lacking := {model: count for model in models if (count := folder.lacking(model))}:
         folder.run["incomplete"] = lacking
     rows = without_models(parse_predictions(folder.predictions, folder.run), lacking)
-    findings = _findings(folder.run, rows)._replace(is_replacing=folder.is_replacing)
+    findings = _findings(folder.run, rows)._replace(
+        is_replacing=folder.is_replacing, afresh=folder.afresh
+    )
     marks = trained_on(models, folder.run["settings"], episodes)
     findings = findings._replace(summaries=with_training(findings.summaries, marks))
     findings = experiment.analyse(findings) if len(rows) else findings

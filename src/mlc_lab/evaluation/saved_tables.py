@@ -9,8 +9,8 @@ from math import inf
 from pathlib import Path
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.text import read_text, stored
-from mlc_lab.evaluation.tables import Row, read_csv
+from mlc_lab.base.text import stored
+from mlc_lab.evaluation.tables import Row, parse_csv
 
 _SHARE, _COUNT = (0.0, 1.0), (0.0, inf)
 _SCORE = dict.fromkeys(("accuracy", "ci_low", "ci_high"), _SHARE)
@@ -35,9 +35,8 @@ def text_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def read_unedited(path: Path, sha256: str | None) -> str:
-    """The text of a table that must have this hash. Other line ends are no edit."""
-    text = read_text(stored(path))
+def unedited(path: Path, text: str, sha256: str | None) -> str:
+    """Give back the text of a table that must have this hash. Other line ends are no edit."""
     if text_hash(text) != sha256:
         raise UserError(
             f"{stored(path)} has been edited, or saved again by a spreadsheet. {_REMEDY}"
@@ -45,9 +44,9 @@ def read_unedited(path: Path, sha256: str | None) -> str:
     return text
 
 
-def read_plausible(path: Path) -> Iterator[Row]:
-    """The rows of a table whose numbers must lie where those of its kind can."""
-    for number, row in enumerate(read_csv(path), start=2):
+def plausible_rows(path: Path, text: str) -> Iterator[Row]:
+    """Give the rows of a table whose numbers must lie where those of its kind can."""
+    for number, row in enumerate(parse_csv(text), start=2):
         for column, (low, high) in _RANGES.get(path.name, {}).items():
             if not _is_empty_or_within(row.get(column), low, high):
                 fault = f"{column} is {row[column]!r}" if column in row else f"{column} is missing"

@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from mlc_lab.core.conditions import BATTERY
-from mlc_lab.core.learner import OK
+from mlc_lab.core.learner import OK, UNREAD
 from mlc_lab.evaluation.defaults import STORED_DIGITS
 from mlc_lab.evaluation.episode_scores import (
     Marks,
@@ -50,6 +50,7 @@ class Summary(NamedTuple):
     strict_accuracy: float | None = None
     strict_ci_low: float | None = None
     strict_ci_high: float | None = None
+    unread: float | None = None
 
     @staticmethod
     def from_row(row: Row) -> "Summary":
@@ -84,9 +85,14 @@ def summary(model: str, rows: Frame) -> Summary:
         edit_similarity=_mean(rows["edit_similarity"].dropna()),
         constituent_score=_mean(rows["constituent_score"].dropna()),
         unanswered=_mean(rows["status"] != OK),
+        unread=_mean(rows["status"].isin(UNREAD)) if has_replies(rows) else None,
         seeds=len(marks.seeds) or 1,
         seed_sd=round(stdev(marks.seeds), STORED_DIGITS) if marks.seeds else None,
     )
+
+
+def has_replies(rows: Frame) -> bool:
+    return bool(((rows["reply"] != "") | rows["status"].isin(UNREAD)).any())
 
 
 def _on_a_part(score: Score | None) -> tuple[int, float | None, float | None, float | None]:

@@ -17,8 +17,6 @@ Row: TypeAlias = dict[str, str]
 """A line of a file, as it is written."""
 Frame: TypeAlias = "DataFrame"
 
-SURPLUS = "(surplus cells)"
-
 # What a spreadsheet would run as a formula, and what would read back as an escaped one.
 _FORMULA = re.compile(r"'*[=+\-@\t]")
 
@@ -41,16 +39,13 @@ def read_csv(path: Path) -> Iterator[Row]:
     return parse_csv(read_text(stored(path)))
 
 
-def parse_csv(text: str, delimiter: str = ",") -> Iterator[Row]:
-    """Cells beyond the header's come under the name `SURPLUS`."""
+def parse_csv(text: str) -> Iterator[Row]:
     csv.field_size_limit(MAX_FILE_BYTES)  # A reply that reasons first passes the default.
-    reader = csv.DictReader(io.StringIO(text), restval="", delimiter=delimiter)
-    reader.fieldnames = list(map(_unescaped, reader.fieldnames or ()))
-    for row in reader:
-        if surplus := "".join(row.pop(None, ())):
-            row[SURPLUS] = surplus
+    lines = csv.reader(io.StringIO(text))
+    columns = list(map(unescaped, next(lines, ())))
+    for cells in filter(None, lines):
         # Most cells repeat, and a large result would otherwise hold each many times.
-        yield {column: sys.intern(_unescaped(cell)) for column, cell in row.items()}
+        yield dict(zip(columns, (sys.intern(unescaped(cell)) for cell in cells), strict=False))
 
 
 def parse_frame(text: str, types: Mapping[str, str], columns: Sequence[str] = ()) -> Frame:
@@ -58,10 +53,10 @@ def parse_frame(text: str, types: Mapping[str, str], columns: Sequence[str] = ()
     import pandas  # Here, since a refusal or a preview should not wait for it.
 
     table = pandas.read_csv(io.BytesIO(text.encode()), dtype=str, na_filter=False)
-    table = table.rename(columns=_unescaped)
+    table = table.rename(columns=unescaped)
     for name in table.columns:
         if "'" in text and any(cell[:1] == "'" for cell in table[name].unique()):
-            table[name] = table[name].map(_unescaped)
+            table[name] = table[name].map(unescaped)
     table = table.assign(**{name: "" for name in columns if name not in table})
     for name in types.keys() & {*table.columns}:
         table[name] = table[name].mask(table[name] == "").astype(float)
@@ -69,8 +64,13 @@ def parse_frame(text: str, types: Mapping[str, str], columns: Sequence[str] = ()
 
 
 def _escaped(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+    if not isinstance(cell, str):
+        return cell
+    if not cell.isprintable():
+        # Reading the file back turns every line end into `\n`, and pandas ends a cell at a NUL.
+        cell = cell.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "")
+    return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
-def _unescaped(cell: str) -> str:
+def unescaped(cell: str) -> str:
     return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell

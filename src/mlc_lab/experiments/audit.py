@@ -1,5 +1,7 @@
 """What is new in a test set, without training anything."""
 
+import logging
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -22,6 +24,8 @@ from mlc_lab.tasks.pairs.item_trees import Tree
 _ATOM_ALPHA, _COMPOUND_ALPHA = 0.5, 0.1
 _COUNTS = ("leaked_items", "unseen_tokens")
 _DIVERGENCES = ("atom_divergence", "compound_divergence")
+_WHOLE_FORM = re.compile(r"\w[(\[{][^)\]}]*\w[(\[{]")
+_log = logging.getLogger(__name__)
 
 
 class Audit(NamedTuple):
@@ -33,9 +37,18 @@ class Audit(NamedTuple):
     """The number of test items with each."""
 
 
-def audit_files(train: str | Path, test: str | Path, out_dir: str | Path | None = None) -> Audit:
+def audit_files(
+    train: str | Path,
+    test: str | Path,
+    out_dir: str | Path | None = None,
+    split_brackets: bool = False,
+) -> Audit:
     given = [Path(path).expanduser() for path in (train, test)]
-    found = audit_split(read_fixed_split(OWN, *given))
+    split = read_fixed_split(OWN, *given)
+    if split_brackets:
+        tested = [item._replace(pair=_split_at_brackets(item.pair)) for item in split.test]
+        split = FixedSplit(OWN, [*map(_split_at_brackets, split.train)], tested)
+    found = audit_split(split)
     if out_dir is not None:
         folder = Path(out_dir).expanduser()
         if folder.is_file():
@@ -59,12 +72,12 @@ def audit_split(split: FixedSplit) -> Audit:
     inputs = {pair.input for pair in train}
     longest_input, longest_output = (max(len(pair[side]) for pair in train) for side in (0, 1))
     deepest = max(split.depth(pair) or 0 for pair in train)
-    new = {pair: sorted({*compounds[pair]} - parts[0].keys()) for pair in test}
+    new = {pair: sorted({c for c in compounds[pair] if c not in parts[0]}) for pair in test}
     items = DataFrame(
         {
             **{"input": " ".join(pair.input), "output": " ".join(pair.output), "case": case},
             "leaked": pair.input in inputs,
-            "unseen_tokens": " ".join(sorted({t for _, t in {*_atoms(pair)} - atoms[0].keys()})),
+            "unseen_tokens": " ".join(sorted({a[1] for a in _atoms(pair) if a not in atoms[0]})),
             "longer_input": len(pair.input) > longest_input,
             "longer_output": len(pair.output) > longest_output,
             "deeper": None if (depth := split.depth(pair)) is None else depth > deepest,
@@ -82,12 +95,26 @@ def audit_split(split: FixedSplit) -> Audit:
         "atom_divergence": divergence(atoms[0], atoms[1], _ATOM_ALPHA),
         "compound_divergence": divergence(parts[0], parts[1], _COMPOUND_ALPHA),
     }
+    if form := next(filter(_WHOLE_FORM.search, split.vocabulary.colours), None):
+        _log.warning(
+            "The output %.60s is one token of nested brackets, so the outputs' tokens and lengths "
+            "are unknown. Give --split-brackets to split them at brackets and commas.",
+            form,
+        )
+        values |= dict.fromkeys(("unseen_tokens", "longer_outputs", "atom_divergence"))
+        items = items.assign(unseen_tokens=None, longer_output=None)
     measures = DataFrame({"measure": [*values], "value": [*values.values()]})
     return Audit(
         measures.astype({"value": float}).round(6),
         items,
         "subtrees of two levels" if split.language else "runs of two and three input tokens",
         Counter(compound for pair in test.elements() for compound in new[pair]),
+    )
+
+
+def _split_at_brackets(pair: Example) -> Example:
+    return pair._replace(
+        output=tuple(re.findall(r"[][(){},]|[^][(){},\s]+", " ".join(pair.output)))
     )
 
 
@@ -150,7 +177,11 @@ def _figure(found: Audit) -> Figure:
     items, values = found.items, found.measures.set_index("measure")["value"].dropna()
     shares = {
         "leaked input": items["leaked"].mean(),
-        "unseen token": (items["unseen_tokens"] != "").mean(),
+        **(
+            {"unseen token": (items["unseen_tokens"] != "").mean()}
+            if "unseen_tokens" in values
+            else {}
+        ),
         **{
             str(name).replace("_", " "): v
             for name, v in values.drop([*_COUNTS, *_DIVERGENCES], errors="ignore").items()

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
+from mlc_lab.base.settings import with_plain_arguments
 from mlc_lab.core.conditions import VALIDATION, Condition
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.limits import in_memory
@@ -30,6 +31,7 @@ _log = logging.getLogger(__name__)
 _GROUP_COLUMNS = ("model", "by", "group", "episodes", "queries", "accuracy", "ci_low", "ci_high")
 
 
+@with_plain_arguments
 def validation(
     models: Models,
     out_dir: str | Path,
@@ -47,10 +49,10 @@ def validation(
         drawn = [Condition(VALIDATION, VALIDATION, family.ordinary(), decoder_cap)]
         count = VALIDATION_EPISODES if limit is None else limit
         return evaluate_drawn(Run(models, out_dir, **options), drawn, count, Drawing(), {})
-    episodes, split = first_episodes(data, limit, by_condition=True)
+    episodes = first_episodes(data, limit, by_condition=True)
     run = Run(models, out_dir, **options)
     _check_is_their_task(run, {drawer.name} if drawer else _tasks_of_dataset(data))
-    run.warn_of_overlap(episodes, split)
+    run.warn_of_overlap(episodes)
     groups: dict[Condition, list[Episode]] = {}
     for episode in run.names.given_to(episodes):
         condition = Condition(VALIDATION, episode.condition or VALIDATION, decoder_cap=decoder_cap)
@@ -84,6 +86,7 @@ def _check_is_their_task(run: Run, drawers: set[str]) -> None:
     _log.warning("%s. Without --task, nothing tells which queries are determined.", said)
 
 
+@with_plain_arguments
 def structure(
     models: Models,
     out_dir: str | Path,
@@ -101,7 +104,7 @@ def structure(
     names = [paths.portable(name) for name in (dataset, against) if name is not None]
     splits = [_both_splits(name) for name in (dataset, against) if name is not None]
     episodes = in_memory(splits[0]["val"])
-    run.warn_of_overlap(episodes, episodes)
+    run.warn_of_overlap(episodes)
     censuses = list(map(_censuses, splits))
     training, tables = censuses[0]["train"], _dataset_tables(names, censuses)
 

@@ -9,6 +9,7 @@ from typing import Unpack
 from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.settings import with_plain_arguments
 from mlc_lab.core.conditions import Condition
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.limits import check_count, check_experiment
@@ -31,6 +32,7 @@ from mlc_lab.tasks.files.datasets import BENCHMARK
 _log = logging.getLogger(__name__)
 
 
+@with_plain_arguments
 def consistency(
     models: Models,
     out_dir: str | Path,
@@ -47,14 +49,14 @@ def consistency(
     changes = [changes] if isinstance(changes, str) else changes
     for change in set(changes) - CHANGES.keys():
         raise UserError(f"There is no change {change!r}. {suggest(change, CHANGES)}")
-    read, split = first_episodes(data, limit)
+    read = first_episodes(data, limit)
     episodes = [replace(episode, tags=()) for episode in read]
     copies = 1 + len(set(changes)) * variants
     pairs = sum(len(episode.support) + len(episode.queries) for episode in episodes)
     check_experiment(copies * len(episodes), copies * pairs)
     run = Run(models, out_dir, **options)
     run.check_is_of_colours("consistency")
-    run.warn_of_overlap(read, split)
+    run.warn_of_overlap(read)
     episodes, vocabulary = _with_vocabulary(run.names.given_to(episodes), run.names.vocabulary)
     groups: dict[str, list[Episode]] = {UNCHANGED: episodes} | {
         c: [] for c in CHANGES if c in changes
@@ -63,7 +65,10 @@ def consistency(
         for change in list(groups)[1:]:
             groups[change] += variants_of(episode, change, variants, vocabulary, run.seed)
     if idle := [change for change, group in groups.items() if not group]:
-        reason = "all but rename and reorder need a grammar that gives the episode's pairs"
+        reason = (
+            "each needs a support, and all but rename and reorder a grammar that gives the "
+            "episode's pairs"
+        )
         if len(idle) == len(groups) - 1:
             raise UserError(f"No change applies to these episodes: {reason}.")
         _log.warning("%s applied to no episode: %s.", ", ".join(idle), reason)

@@ -8,11 +8,12 @@ from typing import Unpack
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
-from mlc_lab.core.conditions import Condition, Sample
+from mlc_lab.base.settings import with_plain_arguments
+from mlc_lab.core.conditions import VALIDATION, Condition, Sample
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.limits import check_count
 from mlc_lab.evaluation.defaults import EPISODES
-from mlc_lab.evaluation.kinds import QUICK
+from mlc_lab.evaluation.kinds import QUICK, STANDARD_TESTS
 from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.experiments.result import Result
@@ -31,6 +32,7 @@ from mlc_lab.tasks.family import Definition, Family
 from mlc_lab.tasks.files.datasets import check_exists
 
 
+@with_plain_arguments
 def battery(
     models: Models,
     out_dir: str | Path,
@@ -53,6 +55,7 @@ def battery(
     return evaluate_drawn(run, conditions, episodes, drawing, {})
 
 
+@with_plain_arguments
 def sweep(
     models: Models,
     out_dir: str | Path,
@@ -71,6 +74,7 @@ def sweep(
     return evaluate_drawn(run, conditions, episodes, drawing, {"sweep": axis})
 
 
+@with_plain_arguments
 def sample_probe(
     probe: str | Definition,
     episodes: int = 1,
@@ -87,6 +91,7 @@ def sample_probe(
     return sampled
 
 
+@with_plain_arguments
 def sample_sweep(
     name: str,
     episodes: int = 1,
@@ -130,10 +135,24 @@ def evaluate_drawn(
     samples = _thinned(samples, run.seed) if QUICK in design else samples
     for condition, sample in samples.items():
         # A task with few episodes may well draw one twice.
-        run.warn_of_overlap(sample.episodes, sample.episodes, condition.label)
+        run.warn_of_overlap(sample.episodes, condition.label)
     groups = {condition: sample.episodes for condition, sample in samples.items()}
     records = {condition: sample.record for condition, sample in samples.items()}
+    design = {**design, STANDARD_TESTS: _standard_tests(run.family)}
     return run.evaluate(Experiment(groups, design=design, records=records))
+
+
+def _standard_tests(family: Family) -> dict[str, dict[str, object]]:
+    """Give the parameters of each condition that the task declares, for a report to compare with."""
+    conditions = [Condition(VALIDATION, VALIDATION, family.ordinary())]
+    conditions += family.probe_conditions(family.probe_names)
+    conditions += [c for name in family.sweep_names for c in family.sweep_cells(name).conditions]
+    tests: dict[str, dict[str, object]] = {}
+    for condition in conditions:
+        assert condition.design
+        own = tests.setdefault(condition.experiment, {})
+        own[condition.label] = condition.design.record()["parameters"]
+    return tests
 
 
 def with_one_query(episodes: Sequence[Episode], seed: int) -> list[Episode]:
@@ -160,6 +179,7 @@ def _evaluate_colours(
     samples = drawing.sample(conditions, episodes, run.seed, names.for_sampling)
     samples = _thinned(samples, run.seed) if QUICK in design else samples
     for condition, sample in samples.items():
+        run.warn_of_overlap(sample.episodes, condition.label)
         if drawing.training_data and (planting := design_of(condition).planting):
             sample.record["rules_like_it_in_training"] = training.count_like(planting.entries)
 

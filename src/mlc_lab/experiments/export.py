@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.core.episodes import Episode
+from mlc_lab.core.episodes import Episode, in_file_order
 from mlc_lab.core.learner import Answer
 from mlc_lab.experiments.costs import DryRun
 from mlc_lab.experiments.running import check_can_be_renamed
@@ -39,22 +40,30 @@ metric_list:
 metadata: {{version: 1}}
 """
 _LM_EVAL_CODE = """\
+import json
 from pathlib import Path
 
 from datasets import Dataset
 
 from mlc_lab.language import read_reply
 
+OUTPUT_TOKENS = {tokens!r}
+
 
 def load(**_):
-    return {"test": Dataset.from_json(str(Path(__file__).with_name("queries.jsonl")))}
+    # Not `from_json`, which takes a text such as 2020-01-01 for a date.
+    with Path(__file__).with_name("queries.jsonl").open(encoding="utf-8") as lines:
+        return {{"test": Dataset.from_list([json.loads(line) for line in lines])}}
 
 
 def score(row, replies):
-    def is_right(strict):
-        return read_reply(replies[0], row["support"], row["input"], strict=strict) == row["target"]
+    def is_right(**how):
+        return float(read_reply(replies[0], row["support"], row["input"], **how) == row["target"])
 
-    return {"accuracy": float(is_right(False)), "strict_accuracy": float(is_right(True))}
+    return {{
+        "accuracy": is_right(output_tokens=OUTPUT_TOKENS),
+        "strict_accuracy": is_right(strict=True),
+    }}
 """
 
 
@@ -91,38 +100,45 @@ def query_rows(
     support_order: SupportOrder = "given",
 ) -> Iterator[Record]:
     text = read_template(template)
-    for condition, group in episodes.items():
-        for episode in group:
-            found = family.analyse(episode, [Answer(query.output) for query in episode.queries])
-            support = [[" ".join(side) for side in pair] for pair in episode.support]
-            for (words, target), own, is_determined in zip(
-                episode.queries, found, family.determined(episode), strict=True
-            ):
-                row: Record = {
-                    "episode": episode.id,
-                    "condition": condition,
-                    "input": " ".join(words),
-                    "target": " ".join(target),
-                    "prompt": make_prompt(text, episode.support, words, support_order),
-                    "completion": in_mark(target, text),
-                    "support": support,
-                    "input_length": len(words),
-                    "output_length": len(target),
-                    "determined": is_determined,
-                }
-                own = {k: v for k, v in own.items() if k not in ("error_type", "constituent_score")}
-                for name in own.keys() & row.keys():
-                    raise UserError(f"The task's measure {name!r} names a column. Rename it.")
-                yield row | own
+    named = (replace(e, condition=label) for label, group in episodes.items() for e in group)
+    for episode in in_file_order(named):
+        found = family.analyse(episode, [Answer(query.output) for query in episode.queries])
+        support = [[" ".join(side) for side in pair] for pair in episode.support]
+        for (words, target), own, is_determined in zip(
+            episode.queries, found, family.determined(episode), strict=True
+        ):
+            row: Record = {
+                "episode": episode.id,
+                "condition": episode.condition,
+                "input": " ".join(words),
+                "target": " ".join(target),
+                "prompt": make_prompt(text, episode.support, words, support_order),
+                "completion": in_mark(target, text),
+                "support": support,
+                "input_length": len(words),
+                "output_length": len(target),
+                "determined": is_determined,
+            }
+            own = {k: v for k, v in own.items() if k not in ("error_type", "constituent_score")}
+            for name in own.keys() & row.keys():
+                raise UserError(f"The task's measure {name!r} names a column. Rename it.")
+            yield row | own
+
+
+def output_tokens_of(rows: Sequence[Record]) -> list[str]:
+    outputs = (out for row in rows for _, out in (*row["support"], ("", row["target"])))
+    return sorted({token for output in outputs for token in output.split()})
 
 
 def as_lines(rows: Iterable[Record]) -> bytes:
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
 
 
-def lm_eval_task(rows: Iterable[Record], folder: Path, name: str) -> dict[Path, bytes]:
+def lm_eval_task(rows: Sequence[Record], folder: Path, name: str) -> dict[Path, bytes]:
+    # A sub-word model spends a few tokens on each of ours.
+    room = max(LOCAL_TOKENS, *(len(row["completion"]) // 2 for row in rows))
     return {
         folder / "queries.jsonl": as_lines(rows),
-        folder / "utils.py": _LM_EVAL_CODE.encode(),
-        folder / "task.yaml": _LM_EVAL_TASK.format(name=name, tokens=LOCAL_TOKENS).encode(),
+        folder / "utils.py": _LM_EVAL_CODE.format(tokens=output_tokens_of(rows)).encode(),
+        folder / "task.yaml": _LM_EVAL_TASK.format(name=name, tokens=room).encode(),
     }

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.settings import with_plain_arguments
 from mlc_lab.core.conditions import MECHANISM, VALIDATION, Condition
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.limits import check_count, check_experiment
@@ -23,6 +24,7 @@ from mlc_lab.tasks.family import Definition
 from mlc_lab.tasks.files.datasets import BENCHMARK
 
 
+@with_plain_arguments
 def inspect(
     models: Models,
     out_dir: str | Path,
@@ -53,20 +55,20 @@ def inspect(
     chosen = [name for name in ANALYSES if name in (named or ANALYSES)]
     drawing = drawing or Drawing()
     designed = _designed(probes, cells, sweeps or {}, drawing)
-    read, split = first_episodes(data, episodes)
+    read = first_episodes(data, episodes)
     check_experiment(episodes * len(designed), pairs=0)
     run = Run(models, out_dir, **options)
     run.check_is_of_colours("inspect")
     if not options.get("overwrite") and (run.out_dir / INDEX).exists():
         # Before any answer is computed, so that a folder which cannot be extended is left alone.
         read_index(run.out_dir)
-    run.warn_of_overlap(read, split)
+    run.warn_of_overlap(read)
     groups, records = _groups(run, read, designed, drawing, episodes, queries)
     check_request(run.specs, list(groups.values()), named)
 
     def analyse(findings: Findings) -> Findings:
         store = Store(run.out_dir, findings.run, overwrite=findings.is_replacing)
-        store.forget([e.label for e in run.specs if e.can_change_unseen])
+        store.forget(findings.afresh)
         answered = [e for e in run.specs if e.label not in findings.run.get("incomplete", ())]
         materials = {c.label: Material(g, c.cap_for(g)) for c, g in groups.items()}
         run_analyses(answered, materials, chosen, store, run.seed)
@@ -108,7 +110,7 @@ def steps_behind_answers(
 
     designed = _designed(probes, cells, sweeps, drawing)
     check_experiment(episodes * len(designed), pairs=0)
-    read, _ = first_episodes(data, episodes)
+    read = first_episodes(data, episodes)
     options["overwrite"] = True  # Nothing is written, so no folder has to take the answers.
     run, inspectors = Run(models, Path(), **options), {}
     for spec in run.specs:

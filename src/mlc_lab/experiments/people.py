@@ -11,6 +11,7 @@ from typing import Unpack
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import IncompleteError, UserError
+from mlc_lab.base.settings import with_plain_arguments
 from mlc_lab.core.conditions import HUMAN, Condition
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.examples import Example, Words
@@ -43,6 +44,7 @@ _CAP = 10
 Table = list[dict[str, object]]
 
 
+@with_plain_arguments
 def human(
     models: Models,
     out_dir: str | Path,

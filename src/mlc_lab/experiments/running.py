@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, Unpack
 
 from mlc_lab.base import paths
-from mlc_lab.base.code_hashes import own_code_hash
 from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.provenance import own_code_hash
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
 from mlc_lab.core.limits import check_count, in_memory
@@ -54,6 +54,7 @@ class Options(TypedDict, total=False):
     language: LanguageOptions
     shuffle_support: bool
     overwrite: bool
+    resume: bool
     command: Sequence[str]
     task: TaskChoice
 
@@ -133,14 +134,12 @@ class Run:
         if not (self._options.get("overwrite") or self._language.dry_run):
             check_can_join(self.out_dir, planned)
 
-    def warn_of_overlap(
-        self, scored: Sequence[Episode], split: Sequence[Episode], condition: str = ""
-    ) -> None:
-        """Of episodes before they are renamed. `scored` are the first of `split`."""
-        trainings = [spec.details.get("training", {}) for spec in self.specs]
-        for place, found in enumerate(overlap_warnings(scored, split, trainings)):
-            if found:
-                spec, where = self.specs[place], f"in the condition {condition}, " * bool(condition)
+    def warn_of_overlap(self, episodes: Sequence[Episode], condition: str = "") -> None:
+        """Record copies and training episodes beside each score. Give them before renaming."""
+        where = f"in the condition {condition}, " if condition else ""
+        for place, spec in enumerate(self.specs):
+            training = spec.details.get("training", {})
+            if found := [*overlap_warnings(episodes, training, spec.trained_episodes)]:
                 said = [*spec.details.get(EPISODE_WARNINGS, ()), *(where + one for one in found)]
                 self.specs[place] = replace(spec, details={**spec.details, EPISODE_WARNINGS: said})
 
@@ -169,6 +168,7 @@ class Run:
             self.out_dir,
             command=self._options.get("command", ()),
             overwrite=self._options.get("overwrite", False),
+            resume=self._options.get("resume", False),
         )
         return Result(self.out_dir)
 
@@ -182,11 +182,8 @@ def check_can_be_renamed(family: Family, vocabulary: str | Path | None) -> None:
 
 def first_episodes(
     data: Episodes, limit: int | None, *, by_condition: bool = False
-) -> tuple[list[Episode], Sequence[Episode]]:
-    """With the whole split, which is read only if it is used.
-
-    With `by_condition` the limit is on each condition, and conditions may share ids.
-    """
+) -> list[Episode]:
+    """Read them. With `by_condition` the limit is on each condition, and these may share ids."""
     if limit is not None:
         check_count("limit", limit)
     if isinstance(data, str | Path):
@@ -198,9 +195,9 @@ def first_episodes(
         first = in_memory(split[:limit])
         if len({episode.condition for episode in first}) > 1:
             _log.warning("This experiment pools the conditions of its episodes.")
-        return first, split
+        return first
     places = defaultdict[str, Iterator[int]](count)
-    return in_memory([e for e in split if next(places[e.condition]) < (limit or inf)]), split
+    return in_memory([e for e in split if next(places[e.condition]) < (limit or inf)])
 
 
 def _in_order(vocabulary: Vocabulary | None) -> Vocabulary:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeAlias, Unpack
 
 from mlc_lab.base.errors import UserError
+from mlc_lab.base.settings import with_plain_arguments
 from mlc_lab.core.conditions import BATTERY, CONSISTENCY, HUMAN, VALIDATION, Condition
 from mlc_lab.core.limits import check_count
 from mlc_lab.evaluation.abilities import VARIANTS, conditions_in
@@ -35,6 +36,7 @@ _log = logging.getLogger(__name__)
 _Steps: TypeAlias = dict[str, Callable[..., Result]]
 
 
+@with_plain_arguments
 def suite(
     models: Models,
     out_dir: str | Path,
@@ -136,7 +138,7 @@ def _quick_steps(family: Family, episodes: int, drawing: Drawing, seed: int) -> 
 
     steps: _Steps = {}
     if family is COLOURS:
-        held_out = with_one_query(first_episodes(BENCHMARK, 5 * episodes)[0], seed)
+        held_out = with_one_query(first_episodes(BENCHMARK, 5 * episodes), seed)
         steps[VALIDATION] = partial(validation, data=held_out)
     else:
         ordinary = Condition(VALIDATION, VALIDATION, family.ordinary())

@@ -88,6 +88,8 @@ def load_language_model(
 
         backend = local = LocalModel(settings, choose_device(device), batch_size, seed)
         asking["revision"] = local.revision
+        if local.date:
+            asking["date"] = local.date
         if settings.template_arguments:
             asking["template_arguments"] = settings.template_arguments
     elif settings.template_arguments:

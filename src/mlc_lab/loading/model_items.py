@@ -15,6 +15,7 @@ from mlc_lab.base.user_code import fingerprint, import_class, names_a_class, run
 from mlc_lab.core.learner import Learner
 from mlc_lab.evaluation import given_answers
 from mlc_lab.evaluation.model_spec import CONTROLS, ModelSpec, control, is_shortcut
+from mlc_lab.evaluation.overlap import stored_episodes
 from mlc_lab.learners.language.settings import LOCAL, SERVED, LanguageOptions
 from mlc_lab.loading.language_models import language_settings, load_language_model, template_of
 from mlc_lab.loading.model import Model
@@ -82,8 +83,7 @@ def find_models(
             found[label] = Pending.of(replace(target.spec, label=label))
         elif not isinstance(target, str):
             identity = {"object": type(target).__name__}
-            spec = ModelSpec(label, _checked(target), identity, can_change_unseen=True)
-            found[label] = Pending.of(spec)
+            found[label] = Pending.of(ModelSpec(label, _checked(target), identity))
         elif target in CONTROLS or (is_shortcut(target) and not Path(target).exists()):
             found[label] = Pending.of(control(target, label, family))
         elif target.startswith(given_answers.PREFIX):
@@ -194,10 +194,9 @@ def _load_class(label: str, reference: str) -> ModelSpec:
             f"{kind.__name__}() failed with {type(error).__name__}: {error}. "
             "A learner's class must work without arguments."
         ) from error
-    sources, files = fingerprint(kind, learner)
-    identity = {"class": reference.rpartition(":")[2], "sha256": sources.sha256, **files}
-    details = {"source": paths.portable(reference), "libraries": sources.libraries}
-    return ModelSpec(label, learner, identity, details)
+    code, files = fingerprint(kind, learner)
+    identity = {"class": reference.rpartition(":")[2], "sha256": code, **files}
+    return ModelSpec(label, learner, identity, {"source": paths.portable(reference)})
 
 
 def _checked(learner: Any) -> Any:
@@ -241,8 +240,8 @@ def load_network(
         "device": chosen_device.type,
     }
     if checkpoint.architecture not in BUILT_IN:
-        sources, files = fingerprint(type(network), network)
-        identity |= {"architecture_sha256": sources.sha256, **files}
-        details["libraries"] = sources.libraries
+        code, files = fingerprint(type(network), network)
+        identity |= {"architecture_sha256": code, **files}
     learner = NetworkLearner(network.to(chosen_device), batch_size)
-    return ModelSpec(label, learner, identity, details, checkpoint.vocabulary)
+    seen = stored_episodes(checkpoint.training, checkpoint.trained_episodes)
+    return ModelSpec(label, learner, identity, details, checkpoint.vocabulary, seen)

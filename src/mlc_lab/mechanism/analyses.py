@@ -77,6 +77,8 @@ def obstacle(analysis: str, spec: ModelSpec, episodes: Sequence[Episode]) -> str
     for episode in episodes:
         if episode.grammar is None:
             return f"{episode.where} has no grammar, so the true parse of its queries is unknown"
+        if network.takes_any_outputs and not episode.colours() <= {*network.vocabulary.colours}:
+            return f"{episode.where} has output tokens that are none of the network's own"
         for pair in (*episode.support, *episode.queries):
             if not episode.grammar.gives([pair]):
                 return f"the grammar of {episode.where} does not give its pair '{pair}'"
@@ -108,7 +110,10 @@ def check_request(
         ):
             # A wrong Site should fail now, and not after the other learners' work.
             cases = cases_of(as_seen_by(learner, episodes[:2], spec.label))
-            Batch(learner.network, [cases[0], cases[-1]]).read(sites_of(learner.network))
+            if all(
+                case.episode.colours() <= {*learner.network.vocabulary.colours} for case in cases
+            ):
+                Batch(learner.network, [cases[0], cases[-1]]).read(sites_of(learner.network))
 
 
 def run_analyses(
@@ -123,7 +128,7 @@ def run_analyses(
     for spec, condition, name in (bar := tqdm(jobs, leave=False, disable=None)):
         address = Address(spec.label, condition, name)
         bar.set_description(" ".join(address))
-        if spec.can_change_unseen or not store.has(address):
+        if not store.has(address):
             store.add(address, _piece(name, spec, materials[condition], seed))
 
 

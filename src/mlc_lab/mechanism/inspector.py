@@ -108,7 +108,8 @@ class Inspector:
     def _case(self, episode: Episode, query: int) -> Case:
         if query not in range(len(episode.queries)):
             raise UserError(f"query is {query!r}. Give an index below {len(episode.queries)}.")
-        return Case(NetworkLearner(self.network).respell(episode, "this network"), query)
+        spelt = NetworkLearner(self.network).respell(episode, "this network")
+        return Case(self.network.vocabulary.respell(spelt, "this network", any_words=True), query)
 
 
 def _aligned(batch: Batch, name: str, rows: Tensor) -> Activation:

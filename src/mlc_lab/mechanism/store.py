@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlc_lab.base import atomic
-from mlc_lab.base.text import compressed_names, read_text
+from mlc_lab.base.text import compressed_names, read_text, stored
 from mlc_lab.evaluation.identity import code_of
 from mlc_lab.evaluation.inspection_files import (
     ANSWERS,
@@ -23,7 +23,7 @@ from mlc_lab.evaluation.inspection_files import (
     with_signed_leads,
 )
 from mlc_lab.evaluation.results import Result
-from mlc_lab.evaluation.saved_tables import read_unedited
+from mlc_lab.evaluation.saved_tables import unedited
 from mlc_lab.evaluation.tables import as_csv, parse_csv
 
 _WAITING = ".analyses"
@@ -103,7 +103,8 @@ class Store:
     def _take_over(self) -> None:
         index, by_address = read_index(self._folder), dict[tuple[str, Address], list[Any]]()
         for name, digest in index["sha256"].items():
-            for row in parse_csv(read_unedited(self._folder / Path(name).name, digest)):
+            path = stored(self._folder / Path(name).name)
+            for row in parse_csv(unedited(path, read_text(path), digest)):
                 address = Address(*(row.pop(field) for field in Address._fields))
                 by_address.setdefault((name, address), []).append(with_signed_leads(row))
         for entry in index["pieces"]:

@@ -47,6 +47,8 @@ class Architecture(nn.Module, ABC):
 
     Config: ClassVar[type[ModelConfig]] = ModelConfig
     takes_any_words: ClassVar[bool] = False
+    takes_any_outputs: ClassVar[bool] = False
+    """Whether its output tokens mean nothing by themselves, so that they can stand for others."""
     learns_from_parse: ClassVar[bool] = False
     has_lookup_built_in: ClassVar[bool] = False
 
@@ -111,6 +113,9 @@ class Architecture(nn.Module, ABC):
     def plant_heads(self, *, carry_tokens: bool) -> bool:
         """Start attention heads where training would take them. True if there were any."""
         return False
+
+    def keep_to_trained_positions(self, initial: Mapping[str, Tensor]) -> None:
+        """Stop reading the position embeddings that still have these initial weights."""
 
     def sites(self) -> dict[str, Site]:
         """The activations that `mlc-inspect` may read and replace, by name, earliest first."""

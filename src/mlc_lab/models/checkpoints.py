@@ -1,18 +1,21 @@
 """A checkpoint: weights, with all that is needed to use them and to say where they came from."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import check_format_version, lineage
+from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import validate
 from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.models import published, registry, torch_files
-from mlc_lab.models.architecture import Architecture
+from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.sizes import build_within_limits
 
 FORMAT_VERSION = 1
@@ -26,6 +29,8 @@ class Checkpoint:
     vocabulary: Vocabulary
     weights: Mapping[str, Tensor]
     training: Mapping[str, Any]
+    trained_episodes: Tensor | None = None
+    """The `content_key` of each stored episode that it trained on, but for the benchmark's."""
 
     def caveats(self) -> list[str]:
         """What a reader of its scores should know about how it was trained."""
@@ -84,6 +89,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "vocabulary": {"words": list(vocabulary.words), "colours": list(vocabulary.colours)},
         "weights": {name: weight.detach().cpu() for name, weight in checkpoint.weights.items()},
         "training": dict(checkpoint.training),
+        "trained_episodes": checkpoint.trained_episodes,
     }
     torch_files.write(path, content)
 
@@ -102,6 +108,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             vocabulary=Vocabulary(tuple(vocabulary["words"]), tuple(vocabulary["colours"])),
             weights=content["weights"],
             training=content["training"],
+            trained_episodes=content.get("trained_episodes"),
         )
     except (KeyError, AttributeError, TypeError, IndexError) as error:
         raise UserError(
@@ -126,9 +133,24 @@ def build_network(checkpoint: Checkpoint, path: Path, architecture: str | None) 
         )
     kind = registry.look_up(architecture).architecture
     config = validate(kind.Config, checkpoint.model_config, path)
-    network = build_within_limits(kind, config, checkpoint.vocabulary)
+    return with_weights(kind, config, checkpoint, path)
+
+
+def with_weights(
+    kind: type[Architecture], config: ModelConfig, checkpoint: Checkpoint, path: Path
+) -> Architecture:
+    """Build the network as its training began, which shows what that left unchanged, and load it."""
+    with torch.random.fork_rng(devices=[]):
+        seed_initial_weights(lineage(checkpoint.training)[-1].get("seed", 0))
+        network = build_within_limits(kind, config, checkpoint.vocabulary)
+    initial = copy.deepcopy(network.state_dict())
     load_weights(network, checkpoint.weights, path)
+    network.keep_to_trained_positions(initial)
     return network
+
+
+def seed_initial_weights(seed: int) -> None:
+    torch.default_generator.manual_seed(stream(seed, "weights").getrandbits(63))
 
 
 def load_weights(network: Architecture, weights: Mapping[str, Tensor], path: Path) -> None:

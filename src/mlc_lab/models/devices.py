@@ -10,9 +10,10 @@ from mlc_lab.base.errors import UserError
 
 
 def choose_device(name: str) -> torch.device:
-    kind, colon, index = name.partition(":")
+    """Check the name, and make a GPU the one that this process uses, in true float32."""
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, colon, index = name.partition(":")
     if name not in ("cpu", "cuda", "mps") and not (kind == "cuda" and index.isdecimal()):
         raise UserError(f"There is no device {name!r}. Use auto, cpu, cuda, cuda:N or mps.")
     if kind == "cuda" and not torch.cuda.is_available():
@@ -22,6 +23,12 @@ def choose_device(name: str) -> torch.device:
         raise UserError(f"There is no GPU {name}. Use cuda:0 to cuda:{last}.")
     if kind == "mps" and not torch.backends.mps.is_available():
         raise UserError("--device mps needs an Apple GPU, and there is none. Use --device cpu.")
+    if kind == "cuda":
+        # cuDNN's recurrent layers would round float32 to TF32.
+        torch.backends.cudnn.allow_tf32 = False
+    if colon:
+        # Pinned memory and new streams would otherwise open GPU 0 too.
+        torch.cuda.set_device(int(index))
     return torch.device(name)
 
 

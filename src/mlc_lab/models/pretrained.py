@@ -4,6 +4,7 @@ import copy
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from functools import cached_property
 from os.path import commonprefix
 from pathlib import Path
@@ -18,9 +19,8 @@ from transformers.utils.hub import cached_file
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import file_hash
 from mlc_lab.core.examples import Words
-from mlc_lab.learners.language.clauses import open_reasoning
 from mlc_lab.learners.language.learner import Request
-from mlc_lab.learners.language.replies import Reply
+from mlc_lab.learners.language.replies import Reply, open_reasoning
 from mlc_lab.learners.language.settings import LanguageSettings
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
@@ -32,6 +32,8 @@ _IGNORE_PADDING = {
 }
 # For episodes of one query, as in the quick suite. Each prompt then has a whole cache of its own.
 _MOST_SUPPORTS_IN_A_BATCH = 10
+# Some chat templates write today's date, and a stored reply would then be to another prompt.
+_FIXED_DATE = datetime(2025, 1, 1)
 
 
 class LocalModel:
@@ -62,6 +64,12 @@ class LocalModel:
             return Path(str(cached_file(self._name, "config.json"))).parent.name
         files = sorted(path for path in Path(self._name).iterdir() if path.suffix in _MODEL_FILES)
         return hashlib.sha256("".join(map(file_hash, files)).encode()).hexdigest()
+
+    @property
+    def date(self) -> str | None:
+        """The day that its chat template writes into each prompt, if it writes one."""
+        writes_one = "strftime_now" in str(self.tokenizer.chat_template)
+        return _FIXED_DATE.date().isoformat() if writes_one else None
 
     @cached_property
     def network(self) -> Any:
@@ -133,7 +141,8 @@ class LocalModel:
             return prompt
         text: str = self.tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt}],
-            **self._settings.template_arguments
+            **{"strftime_now": _FIXED_DATE.strftime}
+            | self._settings.template_arguments
             | {"add_generation_prompt": True, "tokenize": False},
         )
         return text

@@ -92,7 +92,7 @@ class TrainingBatch(NamedTuple):
 class Recursive(Architecture):
     Config = RecursiveConfig
     config: RecursiveConfig
-    takes_any_words = True
+    takes_any_words = takes_any_outputs = True
     learns_from_parse = True
 
     def __init__(self, config: RecursiveConfig, vocabulary: Vocabulary) -> None:

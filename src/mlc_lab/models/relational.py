@@ -3,7 +3,7 @@
 Up to rounding, it is indifferent to the words' names and to the support's order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ from mlc_lab.models.symbols import TargetSymbols, padded
 
 SUPPORT_INPUT, SUPPORT_OUTPUT, _QUERY_INPUT, _ANSWER = _SIDES = range(4)
 _PADDING = -1
+_UNMOVED_LIKENESS = 1 - 1e-5
 
 
 class RelationalConfig(ModelConfig):
@@ -36,7 +37,7 @@ class RelationalConfig(ModelConfig):
     head_width: int = Field(default=24, ge=1)
     feedforward_width: int = Field(default=192, ge=1)
     positions: int = Field(default=64, ge=2)
-    """Later positions in an example share the last embedding."""
+    """Later positions in an example share the last embedding, or the last that was trained."""
     shared_symbols: bool = unrecorded_default(False)
     """A word that is also an output token is that token, so that it can be copied."""
 
@@ -161,6 +162,17 @@ class Relational(Architecture):
         for block, support in zip(self.blocks, encoded.per_layer, strict=True):
             x, _ = block(x, *masks, KeysValues(*map(packing.remaining, support)))
         return packing, self.final_norm(x)
+
+    def keep_to_trained_positions(self, initial: Mapping[str, Tensor]) -> None:
+        """An untrained embedding is noise. Later positions take the last trained one instead."""
+        symbols, sides, *_ = self._sizes
+        trained = []
+        for name in ("embeddings.2.weight", "embeddings.3.weight"):
+            # By direction, since weight decay shrinks the untrained rows too.
+            likeness = torch.cosine_similarity(self.get_parameter(name), initial[name])
+            moved = (likeness < _UNMOVED_LIKENESS).nonzero()
+            trained.append(int(moved.max()) + 1 if len(moved) else self.config.positions)
+        self._sizes = (symbols, sides, trained[0], trained[1])
 
     def sites(self) -> dict[str, Site]:
         """The same blocks read the support and then the query, so each point has two names."""

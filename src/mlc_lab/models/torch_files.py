@@ -24,6 +24,13 @@ _STAND_INS: list[Any] = [
 def write(path: Path, content: dict[str, Any]) -> None:
     buffer = io.BytesIO()
     torch.save(content, buffer)
+    if unreadable := torch.serialization.get_unsafe_globals_in_checkpoint(
+        io.BytesIO(buffer.getvalue())
+    ):
+        raise UserError(
+            f"{path} could not be read again, as it would hold {', '.join(unreadable)}. Keep only "
+            "tensors and plain values in configs and in a state_dict."
+        )
     atomic.write_bytes(path, buffer.getvalue())
 
 

@@ -1,14 +1,16 @@
 """A section's answers, and those of them that count under the report's choice of queries."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import pandas
 
 from mlc_lab.core.episodes import Episode
+from mlc_lab.core.learner import UNREAD
 from mlc_lab.evaluation import consistency
 from mlc_lab.evaluation.defaults import ALL, DETERMINED
+from mlc_lab.evaluation.episode_scores import model_of
 from mlc_lab.evaluation.kinds import Kind
 from mlc_lab.evaluation.summaries import Summary, summarise
 from mlc_lab.evaluation.tables import Frame
@@ -56,6 +58,19 @@ class Answers:
         before = self.rows[self.rows["condition"] == consistency.UNCHANGED]
         parts = [before, once.rename(columns={"always_right": "correct"})]
         return pandas.concat(parts, join="inner", ignore_index=True)
+
+    @cached_property
+    def at_best(self) -> "Answers | None":
+        """The same with every unread reply taken for right. None if all were read."""
+        is_unread = self.rows["status"].isin(UNREAD)
+        rows = self.rows.assign(correct=self.rows["correct"] | is_unread)
+        return replace(self, rows=rows) if is_unread.any() else None
+
+    def rows_of(self, model: str, condition: str) -> Frame:
+        """Give a model's scored rows, with those of its seeds."""
+        own = self.scored[self.scored["condition"] == condition]
+        labels = [label for label in own["model"].unique() if model in (label, model_of(label))]
+        return own[own["model"].isin(labels)]
 
     def judged_on(self, queries: str) -> str:
         """A key of `QUERIES`."""

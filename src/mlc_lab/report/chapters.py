@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from mlc_lab.evaluation.episode_scores import model_of
 from mlc_lab.evaluation.identity import EPISODE_WARNINGS, seed_warnings
 from mlc_lab.evaluation.summaries import Summary
-from mlc_lab.evaluation.tables import Frame, Row
+from mlc_lab.evaluation.tables import Row
 from mlc_lab.report import structure_figure
 from mlc_lab.report.answers import Answers
 from mlc_lab.report.hierarchy import Test, judge_section
@@ -33,13 +33,6 @@ class Chapter:
     matches: Mapping[tuple[str, str], Match]
     """By learner and probe."""
     answers: Answers = field(repr=False)
-
-    def rows_of(self, model: str, condition: str) -> Frame:
-        """With those of its seeds."""
-        rows = self.answers.scored
-        own = rows[rows["condition"] == condition]
-        labels = [label for label in own["model"].unique() if model in (label, model_of(label))]
-        return own[own["model"].isin(labels)]
 
 
 def chapter_of(

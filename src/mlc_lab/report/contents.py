@@ -8,6 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError
+from mlc_lab.core.conditions import VALIDATION
 from mlc_lab.evaluation.defaults import ALL, DETERMINED
 from mlc_lab.evaluation.episode_scores import seed_groups
 from mlc_lab.evaluation.identity import seed_warnings
@@ -55,10 +56,11 @@ class Contents:
     """The same on the other choice of queries, unless nothing tells them apart."""
 
     def baselines(self, chapter: Chapter) -> dict[str, Outcome]:
-        """Each model's outcome in the first validation of that chapter's task that has it."""
+        """Each model's outcome in the largest validation of that chapter's task that has it."""
         own = [c for c in self.chapters if c.section.task == chapter.section.task]
         validations = [c for c in own if c.section.kind is Kind.BENCHMARK]
-        return {m: own for c in validations[::-1] for m, own in c.tests[0].outcomes.items()}
+        validations.sort(key=lambda c: c.section.run["settings"][VALIDATION]["episodes"])
+        return {m: own for c in validations for m, own in c.tests[0].outcomes.items()}
 
 
 def gather(

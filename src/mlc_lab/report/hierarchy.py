@@ -72,8 +72,12 @@ def judge_section(
         assert overall is not None
         judged_on = queries if seeds["determined"].notna().any() else ALL
         judged = on_all if judged_on == ALL else determined
-        verdict = judge(judged.score(), threshold)
-        if verdict.why and not judge(replace(judged, seeds=()).score(), threshold).why:
+        best = None
+        if answers.at_best:
+            rows = answers.at_best.rows_of(model, condition)
+            best = Marks.of(rows if judged_on == ALL else where(rows, "determined")).score()
+        verdict = judge(judged.score(), threshold, best)
+        if verdict.why and not judge(replace(judged, seeds=()).score(), threshold, best).why:
             verdict = verdict._replace(why=f"too few seeds: {count}, and they differ")
         training = answers.training.get(model, {}).get(condition)
         return Outcome(

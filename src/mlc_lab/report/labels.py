@@ -10,9 +10,9 @@ from mlc_lab.core.learner import CAPPED
 from mlc_lab.evaluation.episode_scores import model_of
 from mlc_lab.evaluation.identity import (
     Record,
-    can_change_unseen,
+    code_of,
     describe_code,
-    own_code_of,
+    is_users_code,
     why_not_seeds,
 )
 from mlc_lab.evaluation.model_spec import SHUFFLED, control_behind, is_reference
@@ -34,7 +34,7 @@ class _Entry:
         return model
 
     def code(self, seed: str) -> dict[str, str]:
-        return own_code_of(self.result.run, self.labels[seed])
+        return code_of(self.result.run, self.labels[seed])
 
 
 class Labels:
@@ -103,7 +103,7 @@ class Labels:
         """A folder that fits two namesakes equally well could belong to either."""
         for entry in learner if learner[1:] else ():
             tie = _tie(entry, [e for e in learner if e is not entry])
-            is_known = tie[0] and not any(can_change_unseen(entry.model(s)) for s in entry.labels)
+            is_known = tie[0] and not any(is_users_code(entry.model(s)) for s in entry.labels)
             for rival in self._fitting(entry):
                 if rival is not learner and _tie(entry, rival) >= tie and not is_known:
                     raise UserError(
@@ -139,7 +139,7 @@ class Labels:
         users: dict[str, dict[str, None]] = {}
         for result in results:
             for label in result.run["models"]:
-                code = describe_code(own_code_of(result.run, label))
+                code = describe_code(code_of(result.run, label))
                 users.setdefault(code, {})[self.of(result, label)] = None
         if len(users) > 1:
             parts = "; ".join(f"{code} for {', '.join(own)}" for code, own in users.items())

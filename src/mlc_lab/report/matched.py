@@ -31,7 +31,7 @@ class Match(NamedTuple):
 
 def ordinary_conditions(everything: Sequence[Answers]) -> list[tuple[Answers, str]]:
     def is_ordinary(answers: Answers, label: str) -> bool:
-        if answers.section.kind is Kind.BENCHMARK:
+        if Kind.of(answers.section.run) is Kind.BENCHMARK:
             return are_ordinary(answers.episodes[label])
         settings = answers.section.run["settings"][label]
         return answers.section.kind is Kind.SWEEP and limits_only_sizes(settings)

@@ -1,7 +1,7 @@
 """The profile: each learner's score on a few abilities, its edge in each sweep, and a sentence."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.core.conditions import BATTERY, IN_RANGE, NO, PARTLY, UNKNOWN, YES
-from mlc_lab.evaluation import abilities, consistency
+from mlc_lab.evaluation import abilities
 from mlc_lab.evaluation.abilities import BENCHMARK, DEPTH, LENGTH, UNDER_CHANGES, Ability
+from mlc_lab.evaluation.consistency import UNCHANGED
 from mlc_lab.evaluation.episode_scores import Marks, Score, model_of
 from mlc_lab.evaluation.intervals import accuracy_interval
-from mlc_lab.evaluation.kinds import QUICK, Kind
+from mlc_lab.evaluation.kinds import QUICK, STANDARD_TESTS, Kind, as_numbers
 from mlc_lab.evaluation.model_spec import IDEALS, is_shortcut
 from mlc_lab.evaluation.tables import Frame
-from mlc_lab.report.answers import MIXED, counted
+from mlc_lab.report.answers import MIXED, Answers, counted
 from mlc_lab.report.chapters import Chapter
 from mlc_lab.report.hierarchy import Outcome
 from mlc_lab.report.verdicts import judge
@@ -147,20 +148,27 @@ def profile_of(
 
 def _abilities_of_task(chapters: Sequence[Chapter]) -> Iterator[Ability]:
     yield BENCHMARK
+    runs = [chapter.section.run for chapter in chapters]
+    ranges = {
+        name: ends
+        for run in runs
+        for settings in run["settings"].values()
+        for name, ends in settings.get("training_ranges", {}).items()
+    }
+    declared = [run["design"][STANDARD_TESTS] for run in runs if STANDARD_TESTS in run["design"]]
+    # Folders before release 1.2 list only the tests that they ran.
+    ran = [{run["experiment"]: run["settings"]} for run in runs]
     found = defaultdict[str, dict[str, None]](dict)
-    for chapter in chapters:
-        labels = [test.condition for test in chapter.tests]
-        if chapter.section.kind is Kind.PROBES:
-            found[BATTERY] |= dict.fromkeys(labels)
-        elif (values := chapter.section.values) and (ends := chapter.section.training_range):
-            beyond = [label for label in labels if not ends[0] <= values[label] <= ends[1]]
-            found[chapter.section.experiment] |= dict.fromkeys(beyond)
+    for tests in declared or ran:
+        for experiment, labels in tests.items():
+            found[experiment] |= dict.fromkeys(labels)
     for experiment, cells in found.items():
         if experiment == BATTERY:
             yield Ability("Probes", "The task's probes", {BATTERY: [*cells]})
-        elif cells:
-            about = "The cells of that sweep outside the task's training range"
-            yield Ability(f"New {experiment}", about, {experiment: [*cells]})
+        elif (values := as_numbers([*cells])) and (ends := ranges.get(experiment)):
+            if beyond := [cell for cell in cells if not ends[0] <= values[cell] <= ends[1]]:
+                about = "The cells of that sweep outside the task's training range"
+                yield Ability(f"New {experiment}", about, {experiment: beyond})
 
 
 def _standing(
@@ -174,20 +182,29 @@ def _standing(
     if ability is UNDER_CHANGES:
         chapter = parts[0].chapter
         parts = [part for part in parts if part.chapter is chapter]
-        rows = [(chapter, consistency.UNCHANGED, _under_every_change(chapter, model, queries))]
         if (variants := chapter.section.run["design"]["variants"]) != abilities.VARIANTS:
             notes.append(f"variants: {variants}, not {abilities.VARIANTS}")
-    else:
-        rows = [
-            (p.chapter, p.condition, _rows_of(p.chapter, p.condition, model, queries))
-            for p in parts
-        ]
     if len(parts) < len(wanted):
         notes.append(f"only {len(parts)} of its {len(wanted)} conditions")
-    score = _mean([(chapter.answers.places(label), own) for chapter, label, own in rows])
+
+    def mean(answers_of: Callable[[Answers], Answers]) -> Score | None:
+        tested = [(answers_of(part.chapter.answers), part.condition) for part in parts]
+        if ability is UNDER_CHANGES:
+            own = tested[0][0]
+            return _mean([(own.places(UNCHANGED), _under_every_change(own, model, queries))])
+        return _mean([(a.places(c), counted(a.rows_of(model, c), queries)) for a, c in tested])
+
+    has_unread = any(part.chapter.answers.at_best for part in parts)
+    score, best = (
+        mean(lambda own: own),
+        mean(lambda own: own.at_best or own) if has_unread else None,
+    )
+    verdict = judge(score, threshold, best)
+    if verdict != judge(score, threshold):
+        notes.append(verdict.why)
     bases = {part.outcome.judged_on for part in parts}
     return Standing(
-        *(model, ability.name, score, judge(score, threshold).word, len(parts), len(wanted)),
+        *(model, ability.name, score, verdict.word, len(parts), len(wanted)),
         bases.pop() if len(bases) == 1 else MIXED,
         _training_of([part.outcome.trained_on for part in parts]),
         "; ".join(notes),
@@ -196,25 +213,30 @@ def _standing(
 
 
 def _part(model: str, experiment: str, label: str, chapters: Sequence[Chapter]) -> _Part | None:
-    for chapter in (c for c in chapters if c.section.experiment == experiment):
-        for test in (test for test in chapter.tests if test.condition == label):
-            outcome = test.outcomes.get(model)
-            if outcome and outcome.score and is_standard(chapter, label):
-                return _Part(chapter, label, outcome)
-    return None
+    """Find the standard test. Of several, take the largest, whatever the folders' order."""
+    parts = (
+        _Part(chapter, label, outcome)
+        for chapter in chapters
+        if chapter.section.experiment == experiment
+        for test in chapter.tests
+        if test.condition == label and (outcome := test.outcomes.get(model))
+        if outcome.score and is_standard(chapter, label)
+    )
+    return max(parts, key=lambda part: part.outcome.overall.queries, default=None)
 
 
 def is_standard(chapter: Chapter, label: str) -> bool:
-    """A built-in name with other parameters is another test."""
+    """A built-in name with other parameters, or on other episodes, is another test."""
     section = chapter.section
     if section.kind in (Kind.BENCHMARK, Kind.CHANGES):
-        return True
+        return section.is_on_the_benchmark
     if section.kind not in (Kind.PROBES, Kind.SWEEP):
         return False
-    built_in = None if section.task else _built_in(section.experiment).get(label)
-    return bool(
-        section.task or (built_in and is_same_design(built_in, section.run["settings"][label]))
-    )
+    settings, declared = section.run["settings"][label], section.run["design"].get(STANDARD_TESTS)
+    if section.task:
+        return not declared or declared[section.experiment][label] == settings["parameters"]
+    built_in = _built_in(section.experiment).get(label)
+    return bool(built_in and is_same_design(built_in, settings))
 
 
 @cache
@@ -229,16 +251,9 @@ def _built_in(experiment: str) -> dict[str, dict[str, Any]]:
     return {}
 
 
-def _rows_of(chapter: Chapter, condition: str, model: str, queries: str) -> Frame:
-    return counted(chapter.rows_of(model, condition), queries)
-
-
-def _under_every_change(chapter: Chapter, model: str, queries: str) -> Frame:
+def _under_every_change(answers: Answers, model: str, queries: str) -> Frame:
     """A mean over the changes would give 86% to a learner that no renaming leaves right."""
-    before, scored = (
-        _rows_of(chapter, consistency.UNCHANGED, model, queries),
-        chapter.answers.scored,
-    )
+    before, scored = counted(answers.rows_of(model, UNCHANGED), queries), answers.scored
     keys = ["model", "episode", "input"]
     failed = before.set_index(keys).index.isin(scored[~scored["correct"]].set_index(keys).index)
     return before.assign(correct=~failed)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from mlc_lab.evaluation.identity import code_of
 from mlc_lab.evaluation.inspection_files import is_inspection
 from mlc_lab.evaluation.kinds import Kind, as_numbers, task_of
 from mlc_lab.evaluation.model_spec import SHORTCUTS, control
+from mlc_lab.evaluation.overlap import are_the_benchmarks
 from mlc_lab.evaluation.predictions import COLUMNS, parse_predictions
 from mlc_lab.evaluation.results import (
     PREDICTIONS,
@@ -53,7 +55,16 @@ class Section:
 
     @property
     def kind(self) -> Kind:
-        return Kind.of(self.run)
+        kind = Kind.of(self.run)
+        return Kind.CONDITIONS if kind is Kind.BENCHMARK and not self.is_on_the_benchmark else kind
+
+    @cached_property
+    def is_on_the_benchmark(self) -> bool:
+        """Whether its first condition is the task's own test episodes, and no others like them."""
+        label, settings = next(iter(self.results[0].run["settings"].items()))
+        if self.task:
+            return settings.get("parameters") == {}
+        return are_the_benchmarks(self.results[0].episodes()[label])
 
     @property
     def task(self) -> Mapping[str, Any] | None:
@@ -163,15 +174,15 @@ def _why_left_out(folder: Path) -> str | None:
 def group_into_sections(results: Sequence[Result]) -> list[Section]:
     sections: list[Section] = []
     for result in results:
-        section = next((s for s in sections if s.accepts(result)), None)
-        if section:
+        if section := next((s for s in sections if s.accepts(result)), None):
             section.results.append(result)
-            continue
-        section = Section(result.run["experiment"], "", [result])
-        earlier = sum(other.name == section.name for other in sections)
-        section.title = section.name + f" ({earlier + 1})" * bool(earlier)
-        sections.append(section)
-    return sorted(sections, key=lambda section: section.kind.place)
+        else:
+            sections.append(Section(result.run["experiment"], "", [result]))
+    sections.sort(key=lambda section: (section.kind.place, section.kind is not Kind.BENCHMARK))
+    for place, section in enumerate(sections):
+        earlier = sum(other.name == section.name for other in sections[:place])
+        section.title = f"{section.name} ({earlier + 1})" if earlier else section.name
+    return sections
 
 
 def load(section: Section, labels: Labels) -> tuple[dict[str, list[Episode]], Frame]:

@@ -12,8 +12,11 @@ class Verdict(NamedTuple):
     why: str = ""
 
 
-def judge(determined: Score | None, threshold: float = THRESHOLD) -> Verdict:
-    """
+def judge(
+    determined: Score | None, threshold: float = THRESHOLD, at_best: Score | None = None
+) -> Verdict:
+    """Judge a score. `at_best` is what it would be if every unread reply were right.
+
     >>> judge(Score(20, 200, 1.0, 0.83, 1.0))
     Verdict(word='unclear', why='too few episodes: 20, and a perfect score needs 36')
     """
@@ -22,6 +25,9 @@ def judge(determined: Score | None, threshold: float = THRESHOLD) -> Verdict:
     if determined.low > threshold:
         return Verdict("holds")
     if determined.high < threshold:
+        if at_best and at_best.high >= threshold:
+            unread = at_best.value - determined.value
+            return Verdict("unclear", f"unread replies could add {100 * unread:.0f} points")
         return Verdict("fails")
     needed = ceil(log(0.025) / log(threshold))
     reason = (

@@ -10,8 +10,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mlc_lab.base import atomic, store
-from mlc_lab.base.code_hashes import own_code_hash
 from mlc_lab.base.errors import UserError
+from mlc_lab.base.provenance import own_code_hash
 from mlc_lab.base.settings import differences
 from mlc_lab.base.user_code import USER_CODE
 from mlc_lab.evaluation.results import STUDY_RECORD
@@ -23,13 +23,23 @@ _CODE = "code_sha256"
 _REMEDY = "Remove it, or choose another --out-dir."
 
 
-def claim(folder: Path, record: Mapping[str, Any], *, overwrite: bool) -> None:
-    """Remove the runs that are not this study's. For finished ones, that takes `overwrite`."""
+def claim(folder: Path, record: Mapping[str, Any], *, overwrite: bool, resume: bool) -> None:
+    """Remove the runs that are not this study's. For finished ones, that takes `overwrite`.
+
+    Without `resume`, no run counts as this study's.
+    """
     files: list[str] = []
     with _guard(folder):
         if (folder / _RECORD).exists():
             earlier = store.read_manifest(folder / _RECORD, FORMAT_VERSION, ["jobs"], _REMEDY)
             outdated, files = dict(_outdated(folder, earlier, record)), earlier.get("files", [])
+            if not resume and (runs := _runs_in(folder)):
+                if not overwrite:
+                    raise UserError(
+                        f"{folder} holds runs of your own code. Give --resume if that has not "
+                        "changed, or --overwrite to replace them."
+                    )
+                outdated = dict.fromkeys(runs, "")
             _remove(outdated, folder, overwrite)
             if outdated:
                 store.remove(folder, files)
@@ -97,12 +107,16 @@ def code_of(run: Path) -> str | None:
     return code
 
 
+def _runs_in(folder: Path) -> list[Path]:
+    return sorted(path for path in (folder / RUNS).glob("**/seed_*") if path.is_dir())
+
+
 def _outdated(
     folder: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]
 ) -> Iterator[tuple[Path, str]]:
     """Each such run, with the reason."""
     seeds = {f"seed_{seed}" for seed in now["config"]["seeds"]}
-    for run in sorted(path for path in (folder / RUNS).glob("**/seed_*") if path.is_dir()):
+    for run in _runs_in(folder):
         series = run.parent.relative_to(folder / RUNS).as_posix()
         if series not in earlier["jobs"]:
             continue

@@ -1,6 +1,8 @@
 """A study's runs side by side: in processes on this machine, or as the jobs of a Slurm cluster."""
 
 import logging
+import os
+import signal
 from collections.abc import Mapping, Sequence
 from concurrent.futures import as_completed
 from dataclasses import dataclass, field, replace
@@ -21,6 +23,9 @@ from mlc_lab.studies.study import Job, Request, Study, StudyConfig
 from mlc_lab.training.hardware import tune_process
 
 _DAY_IN_MINUTES = 24 * 60
+# One for the trainer, and four for the workers that prepare a GPU's batches.
+_CPUS_PER_JOB = 5
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _log = logging.getLogger(__name__)
 
 
@@ -110,17 +115,32 @@ def _executor(launch: Launch, logs: Path) -> Any:
         raise UserError("--launcher needs submitit: pip install 'mlc-lab[slurm]'.") from None
     try:
         executor = submitit.AutoExecutor(logs, cluster=launch.launcher)
-        executor.update_parameters(**{"timeout_min": _DAY_IN_MINUTES, **launch.settings})
+        usual = {"timeout_min": _DAY_IN_MINUTES, "cpus_per_task": _CPUS_PER_JOB}
+        executor.update_parameters(**usual | dict(launch.settings))
     except (RuntimeError, NameError, ValueError, AssertionError) as error:
         raise UserError(f"--launcher {launch.launcher}: {error}") from None
     return executor
 
 
 def _submit(order: Order, pending: Sequence[Job], launch: Launch) -> None:
+    from submitit.core.utils import FailedJobError
+
     count = min(len(pending), launch.jobs or (len(pending) if launch.launcher == "slurm" else 1))
     shares = [pending[first::count] for first in range(count)]
     executor = _executor(launch, order.request.out_dir / "launcher")
-    submitted = executor.map_array(partial(_on_node, order), shares)
+    device, visible = order.request.device, None
+    if launch.launcher == "local" and "gpus_per_node" not in launch.settings:
+        visible = os.environ.get(
+            _VISIBLE_GPUS, ",".join(map(str, range(torch.cuda.device_count())))
+        )
+    devices = devices_for(count, device, 0 if visible is None else torch.cuda.device_count())
+    orders = [order._replace(request=replace(order.request, device=own)) for own in devices]
+    try:
+        submitted = executor.map_array(_OnNode(visible), orders, shares)
+    except FailedJobError as error:
+        raise UserError(
+            f"--launcher {launch.launcher} refused the jobs: {error} Mend --launcher-set."
+        ) from None
     _log.info("Submitted %d jobs. Their logs are in %s.", count, submitted[0].paths.folder)
     try:
         failed = [job for job in submitted if job.exception()]
@@ -135,7 +155,36 @@ def _submit(order: Order, pending: Sequence[Job], launch: Launch) -> None:
         )
 
 
-def _on_node(order: Order, jobs: Sequence[Job]) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
-    tune_process()
-    _finish(order.study(), jobs)
+@dataclass(frozen=True)
+class _OnNode:
+    """A launcher's job. Near its time limit it saves, and is then queued again."""
+
+    visible_gpus: str | None
+    """The local launcher hides every GPU from its jobs, and this shows them again."""
+
+    def __call__(self, order: Order, jobs: Sequence[Job]) -> None:
+        if self.visible_gpus is not None:
+            os.environ[_VISIBLE_GPUS] = self.visible_gpus
+        logging.basicConfig(level=logging.INFO, format="%(message)s")
+        tune_process()
+        warnings = []
+
+        def stop(number: int, _frame: object) -> None:
+            warnings.append(number)
+            signal.raise_signal(signal.SIGINT)
+
+        # A job may have been started with Ctrl-C ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        requeue: Any = signal.signal(signal.SIGUSR2, stop)
+        try:
+            _finish(order.study(), jobs)
+        except KeyboardInterrupt:
+            if not warnings:
+                raise
+            requeue(signal.SIGUSR2, None)
+
+    def checkpoint(self, order: Order, jobs: Sequence[Job]) -> Any:
+        """submitit requeues only what has this method. The runs' own folders hold their state."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self, order, jobs)

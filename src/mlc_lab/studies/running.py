@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlc_lab.base.code_hashes import own_code_hash
 from mlc_lab.base.errors import UserError, suggest
-from mlc_lab.base.provenance import package_versions
+from mlc_lab.base.provenance import own_code_hash, package_versions
+from mlc_lab.base.user_code import USER_CODE, names_a_class
 from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.studies import folder, launching
 from mlc_lab.studies.kinds import as_begun, read_study
@@ -34,6 +34,7 @@ def run_study(
     seeds: Sequence[int] = (),
     quick: bool = False,
     overwrite: bool = False,
+    resume: bool = False,
     command: Sequence[str] = (),
     launch: launching.Launch | None = None,
 ) -> Findings:
@@ -66,7 +67,9 @@ def run_study(
         "jobs": {job.series: study.identity(job) for job in jobs},
     }
     record = json.loads(json.dumps(record))
-    folder.claim(request.out_dir, record, overwrite=overwrite)
+    task = request.task or getattr(config, "task", None) or ""
+    is_users = USER_CODE in json.dumps(record["jobs"]) or names_a_class(task)
+    folder.claim(request.out_dir, record, overwrite=overwrite, resume=resume or not is_users)
     code = own_code_hash()  # Before the runs, as the files may be edited while they go on.
     if pending := [job for job in jobs if not folder.is_finished(study.folder_of(job))]:
         _log.info("%d of %d runs are to do. %s", len(pending), len(jobs), study.forecast(pending))

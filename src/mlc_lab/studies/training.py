@@ -16,8 +16,7 @@ from mlc_lab.evaluation.results import STUDY_RESULT, Result
 from mlc_lab.evaluation.runner import Experiment, evaluate
 from mlc_lab.loading.model_items import load_network
 from mlc_lab.models.architecture import Architecture
-from mlc_lab.models.checkpoints import load_weights, read_checkpoint
-from mlc_lab.models.sizes import build_within_limits
+from mlc_lab.models.checkpoints import read_checkpoint, with_weights
 from mlc_lab.studies.study import DIVERGED, Outcome
 from mlc_lab.training import loop
 from mlc_lab.training.plan import Plan
@@ -46,10 +45,9 @@ def unless_diverged(name: str, run: Callable[[], Outcome]) -> Outcome:
 
 
 def trained_network(plan: Plan, path: Path, device: torch.device) -> Architecture:
-    checkpoint = read_checkpoint(path)
-    network = build_within_limits(plan.architecture, plan.model, checkpoint.vocabulary)
-    load_weights(network, checkpoint.weights, path)
-    return network.to(device).eval()
+    return (
+        with_weights(plan.architecture, plan.model, read_checkpoint(path), path).to(device).eval()
+    )
 
 
 def write_result(

@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import Field
 
 from mlc_lab.base import atomic
-from mlc_lab.base.code_hashes import own_code_hash
 from mlc_lab.base.errors import naming
+from mlc_lab.base.provenance import own_code_hash
 from mlc_lab.base.text import read_text
 from mlc_lab.core.conditions import Condition
 from mlc_lab.core.learner import Learner

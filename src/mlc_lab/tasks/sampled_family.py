@@ -18,7 +18,7 @@ from pydantic import Field, JsonValue, StrictFloat, StrictInt
 
 from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.randomness import stream
-from mlc_lab.base.settings import Settings, validate
+from mlc_lab.base.settings import Settings, plain, validate
 from mlc_lab.base.user_code import fingerprint, import_class, running
 from mlc_lab.core.conditions import BATTERY, Condition, Design, Sample, check_name, check_sweep_name
 from mlc_lab.core.episodes import Episode
@@ -72,7 +72,7 @@ class SampledFamily(Family):
         if not callable(getattr(own, "sample", None)):
             raise UserError(f"{self.name} has no method sample(self, rng), so it is no task.")
         given = {key: getattr(own, key) for key in _Declared.model_fields if hasattr(own, key)}
-        given |= {key: _plain(given[key]) for key in given.keys() & _PLAIN_DATA}
+        given |= {key: plain(given[key]) for key in given.keys() & _PLAIN_DATA}
         _warn_of_misspellings(own)
         declared = self.declared = validate(_Declared, given, f"The task {self.name}")
         learners = {SHORTCUT_PREFIX + name: own for name, own in declared.shortcuts.items()}
@@ -93,8 +93,8 @@ class SampledFamily(Family):
     def imported(reference: str) -> "SampledFamily":
         kind = import_class(reference)
         own = _call(kind, f"{kind.__name__}()", kind)
-        sources, files = fingerprint(kind, own)
-        identity = {"name": kind.__name__, "sha256": sources.sha256, **files}
+        code, files = fingerprint(kind, own)
+        identity = {"name": kind.__name__, "sha256": code, **files}
         return SampledFamily(own, identity, reference)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -314,7 +314,7 @@ class SampledFamily(Family):
                 raise UserError(
                     f"This test sets {key} itself, and another value would mislabel it. Drop that."
                 )
-            given |= _plain(layer.params)
+            given |= plain(layer.params)
         self._check_takes(given)
         try:
             json.dumps(given, allow_nan=False)
@@ -325,7 +325,7 @@ class SampledFamily(Family):
             ) from None
         usual = self._defaults
         changed = {
-            k: v for k, v in given.items() if k not in usual or repr(_plain(usual[k])) != repr(v)
+            k: v for k, v in given.items() if k not in usual or repr(plain(usual[k])) != repr(v)
         }
         return _Parameters(dict(sorted(changed.items())), self)
 
@@ -386,15 +386,6 @@ def _parameters_of(sample: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
             "sample(self, rng, length=3)."
         )
     return {p.name: p.default for p in named}, any(p.kind is p.VAR_KEYWORD for p in parameters)
-
-
-def _plain(value: Any) -> Any:
-    """Tuples, ranges and numpy's values as JSON has them."""
-    if isinstance(value, Mapping):
-        return {key: _plain(own) for key, own in value.items()}
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    return [*map(_plain, value)] if isinstance(value, list | tuple | range) else value
 
 
 def _warn_of_misspellings(own: object) -> None:

@@ -1,15 +1,20 @@
 """Preparing each step's tensors, ahead of time in workers if there are any."""
 
 import signal
+import sys
 from collections.abc import Generator
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
 from mlc_lab.base.errors import UserError
+from mlc_lab.base.user_code import WithUserModules
 from mlc_lab.training.hardware import Cluster
 from mlc_lab.training.objectives import Objective, Turn
 from mlc_lab.training.stream import EpisodeStream
+
+# Named, since the process's own default is spawn inside a study's worker, which is slow to start.
+_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
 class _Pools(Dataset[list[Any] | UserError]):
@@ -21,6 +26,9 @@ class _Pools(Dataset[list[Any] | UserError]):
         self._steps = steps
         into_pool = (steps.start - stream.first_step) % size
         self._firsts = range(steps.start - into_pool, steps.stop, size)
+
+    def __getstate__(self) -> object:
+        return WithUserModules(vars(self))
 
     def __len__(self) -> int:
         return len(self._firsts)
@@ -44,6 +52,7 @@ def prepared_batches(
         _Pools(stream, objective, steps),
         batch_size=None,
         num_workers=workers,
+        multiprocessing_context=_START_METHOD if workers else None,
         worker_init_fn=_ignore_stop_signals,
         pin_memory=cluster.device.type == "cuda",
     )

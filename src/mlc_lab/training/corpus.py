@@ -4,9 +4,10 @@ import hashlib
 import json
 import logging
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple, overload
 
 from tqdm import tqdm
@@ -26,7 +27,7 @@ from mlc_lab.tasks.files.datasets import (
     BENCHMARK,
     check_is_for_training,
     content_hash,
-    is_table_of_pairs,
+    is_benchmark,
     load_split,
 )
 from mlc_lab.tasks.files.episode_text import format_episode
@@ -52,6 +53,8 @@ class Corpus:
     primitives: frozenset[str] | None = None
     """The output tokens that a composite reward counts as primitives. None is all."""
     held_out_name: str = "dev episodes"
+    content_keys: Collection[int] = ()
+    """Of the datasets' episodes but the benchmark's, and of the first that a sampler draws."""
 
     @cached_property
     def has_fixed_names(self) -> bool:
@@ -71,6 +74,7 @@ class _Dataset(NamedTuple):
     colours: set[str]
     sha256: str
     tally: Tally
+    content_keys: set[int]
 
 
 class _Unchanged(Sequence[Episode]):
@@ -121,10 +125,11 @@ def load_corpus(
         corpus = Corpus(
             Mixture.of(dataset.trained),
             dataset.aside,
-            known or _vocabulary(dataset.words, dataset.colours),
+            known or _vocabulary(dataset.words, dataset.colours, dataset.aside),
             dataset.sha256,
             {"": dataset_distribution(config.data_dir)},
             dataset.tally.record(),
+            content_keys=dataset.content_keys,
         )
     else:
         corpus = _load_mixture(config, train, seed, known, family)
@@ -162,19 +167,21 @@ def _load_mixture(
         used.append(sampling.vocabulary)
     words = {word for source in used for word in source.words}
     colours = {colour for source in used for colour in source.colours}
-    tally = Tally()
+    tally, keys = Tally(), {key for dataset in datasets.values() for key in dataset.content_keys}
     for position in range(min(_EPISODES_TALLIED, train.total_steps * train.batch_size)):
         name, episode = mixture.at(seed, position)
         with naming(about_item(name)):
             _check_episode(episode, config.condition)
         tally.count(episode, name)
+        keys.add(episode.content_key())
     return Corpus(
         mixture,
         aside,
-        known or _vocabulary(words, colours),
+        known or _vocabulary(words, colours, aside),
         _mixture_hash(items, datasets.values(), aside),
         {item.name: distribution_of([item]) for item in items},
         tally.record(),
+        content_keys=keys,
     )
 
 
@@ -194,11 +201,6 @@ def _mixture_hash(
 def _scan(data_dir: str, condition: str, train: TrainConfig, known: Vocabulary | None) -> _Dataset:
     """Reads every episode once, so that a bad file stops the run now and not hours later."""
     check_is_for_training(data_dir)
-    if train.rename and is_table_of_pairs(data_dir):
-        raise UserError(
-            f"{data_dir} holds single pairs, whose words have fixed meanings, and the "
-            "recipe would permute them. Give --train_config_file train_config_pairs.json."
-        )
     episodes = load_split(data_dir, "train")
     if len(episodes) < 2:
         raise UserError(
@@ -210,7 +212,7 @@ def _scan(data_dir: str, condition: str, train: TrainConfig, known: Vocabulary |
     shapes: set[tuple[int, int]] = set()
     designed: set[bool] = set()
     checksums: list[int] = []
-    tally = Tally()
+    tally, keys, is_ours = Tally(), set[int](), is_benchmark(Path(data_dir), "train")
 
     def checked() -> Iterator[Episode]:
         for episode in tqdm(episodes, "Checking", unit=" episodes", leave=False, disable=None):
@@ -223,6 +225,8 @@ def _scan(data_dir: str, condition: str, train: TrainConfig, known: Vocabulary |
             designed.add(episode.designed)
             if not episode.designed:
                 shapes.update([(len(i), len(o)) for i, o in episode.support + episode.queries])
+            if not is_ours:  # The benchmark's keys ship with it.
+                keys.add(episode.content_key())
             checksums.append(_checksum(episode))
             yield episode
 
@@ -231,15 +235,15 @@ def _scan(data_dir: str, condition: str, train: TrainConfig, known: Vocabulary |
     cut = len(episodes) - min(train.held_out_episodes, max(1, len(episodes) // 10))
     longest = Longest(*map(max, zip(*shapes, strict=True))) if shapes else None
     trained = Stored(episodes[:cut], longest, any(designed))
-    return _Dataset(trained, episodes[cut:], words, colours, sha256, tally)
+    return _Dataset(trained, episodes[cut:], words, colours, sha256, tally, keys)
 
 
-def _vocabulary(words: set[str], colours: set[str]) -> Vocabulary:
+def _vocabulary(words: set[str], colours: set[str], aside: Sequence[Episode]) -> Vocabulary:
     def tokens(used: set[str], default: tuple[str, ...]) -> tuple[str, ...]:
-        is_default = used.issubset({*default, *case_matches(used, default)})
+        is_default = used.issubset({*default, *(case_matches(used, default) if respells else ())})
         return default if is_default else tuple(sorted(used))
 
-    usual = DEFAULT_VOCABULARY
+    usual, respells = DEFAULT_VOCABULARY, all(episode.support for episode in aside)
     return Vocabulary(tokens(words, usual.words), tokens(colours, usual.colours))
 
 

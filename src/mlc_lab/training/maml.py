@@ -78,6 +78,10 @@ class MetaLoss(Objective):
         return before + after
 
 
+def _itself(query: Example, _rng: Random) -> Example:
+    return query
+
+
 class MetaOptions(Settings):
     inner_rate: float = Field(default=1e-3, ge=0)
     temperature: float = Field(default=1.0, gt=0)
@@ -87,7 +91,7 @@ class MetaLossOnEpisodes(MetaLoss):
     """Half of an episode's queries give the inner step, and their neighbours are among the rest."""
 
     def __init__(self, supervised: Objective, options: MetaOptions, seed: int) -> None:
-        super().__init__(supervised, lambda query, _: query, options.inner_rate, seed)
+        super().__init__(supervised, _itself, options.inner_rate, seed)
         self._temperature = options.temperature
 
     def prepare(self, episodes: Sequence[Episode], turn: Turn) -> Batches:

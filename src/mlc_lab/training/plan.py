@@ -6,25 +6,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.provenance import file_hash
-from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings, merged, nested, read_settings, validate
 from mlc_lab.base.user_code import training_code
 from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.loading.registered import locate_checkpoint
 from mlc_lab.models import registry
 from mlc_lab.models.architecture import Architecture, ModelConfig
-from mlc_lab.models.checkpoints import Checkpoint, load_weights, read_checkpoint
+from mlc_lab.models.checkpoints import (
+    Checkpoint,
+    load_weights,
+    read_checkpoint,
+    seed_initial_weights,
+)
 from mlc_lab.models.contract import blaming
 from mlc_lab.tasks.choosing import TaskChoice, load_task
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.family import Family
-from mlc_lab.tasks.files.datasets import is_benchmark
-from mlc_lab.tasks.mixtures.items import ORDINARY
+from mlc_lab.tasks.files.datasets import is_benchmark, is_sampled_by_us
+from mlc_lab.tasks.mixtures.items import ORDINARY, read_mixture
 from mlc_lab.training import objective_names
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus
@@ -78,7 +80,7 @@ class Plan:
 
     def initial_network(self, vocabulary: Vocabulary) -> tuple[Architecture, bool]:
         """The network before its first step, and whether heads were planted in it."""
-        torch.manual_seed(stream(self.seed, "weights").getrandbits(63))
+        seed_initial_weights(self.seed)
         with blaming(f"{self.architecture.__name__}(config, vocabulary)"):
             network = self.architecture(self.model, vocabulary)
         if self.parent:
@@ -108,13 +110,14 @@ def make_plan(
     model_name: str | None = None,
     model_config_file: str | None = None,
     train_config_file: str | TrainConfig | None = None,
-    dataset_config_file: str = "dataset_config.json",
+    dataset_config_file: str | DatasetConfig = "dataset_config.json",
     additional_context: bool | None = None,
     seed: int = 0,
     init_from: str | None = None,
     objective: str | None = None,
     task: TaskChoice = None,
     changes: Mapping[str, Any] | None = None,
+    data_dir: str | None = None,
 ) -> Plan:
     """What is left out comes from the parent checkpoint, or else from the usual config files."""
     parent, family = None, load_task(task)
@@ -130,6 +133,13 @@ def make_plan(
         own = by_config(changes or {}, entry.architecture.Config)
     model = merged(_model_values(entry, model_config_file, parent), own["model"])
     train = read_settings(TrainConfig, train_config_file or entry.train_config_file, own["train"])
+    dataset = _dataset_for(
+        family, read_settings(DatasetConfig, dataset_config_file, own["dataset"])
+    )
+    if data_dir is not None:
+        dataset = DatasetConfig(data_dir=data_dir, condition=dataset.condition)
+    if "rename" not in train.model_fields_set and _has_users_episodes(dataset, family):
+        train = train.model_copy(update={"rename": False})
     if objective:
         train = validate(TrainConfig, train.model_dump() | {"objective": objective}, "--objective")
     _check_recipe_fits(train, entry.architecture, parent)
@@ -139,9 +149,6 @@ def make_plan(
         if own["model"].get("dropout"):
             raise UserError("The recipe turns dropout off. Add --set use_dropout=true.")
         model["dropout"] = 0.0
-    dataset = _dataset_for(
-        family, read_settings(DatasetConfig, dataset_config_file, own["dataset"])
-    )
     config = validate(entry.architecture.Config, model, "The model config")
     return Plan(model_name, entry.architecture, config, train, dataset, seed, parent, family=family)
 
@@ -166,6 +173,12 @@ def by_config(changes: Mapping[str, Any], model: type[ModelConfig]) -> dict[str,
             raise UserError(f"Two configs have the key {key!r}. Write {choices}.")
         found[owners[0]] = merged(found[owners[0]], nested(parts, value))
     return found
+
+
+def _has_users_episodes(config: DatasetConfig, family: Family) -> bool:
+    """Their words may have fixed meanings, so they are renamed only if a config asks for that."""
+    items = read_mixture(config.mixture, family) if config.mixture is not None else [config]
+    return any(item.data_dir and not is_sampled_by_us(item.data_dir) for item in items)
 
 
 def _dataset_for(family: Family, config: DatasetConfig) -> DatasetConfig:

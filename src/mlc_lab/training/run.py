@@ -3,16 +3,18 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.provenance import package_versions
 from mlc_lab.core.conditions import Condition
 from mlc_lab.core.episodes import Episode
+from mlc_lab.evaluation.overlap import stored_episodes
 from mlc_lab.evaluation.scoring import score
 from mlc_lab.models.architecture import Architecture
 from mlc_lab.models.checkpoints import Checkpoint, all_finite, write_checkpoint
@@ -243,5 +245,12 @@ class Run:
         }
         vocabulary = self.corpus.vocabulary
         return Checkpoint(
-            identity["model_name"], identity["model_config"], vocabulary, weights, training
+            *(identity["model_name"], identity["model_config"], vocabulary, weights, training),
+            self._trained_episodes,
         )
+
+    @cached_property
+    def _trained_episodes(self) -> Tensor:
+        parent = self.plan.parent and self.plan.parent.checkpoint
+        earlier = stored_episodes(parent.training, parent.trained_episodes) if parent else ()
+        return torch.tensor(sorted({*self.corpus.content_keys, *earlier}), dtype=torch.int64)

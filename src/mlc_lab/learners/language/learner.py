@@ -6,11 +6,11 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from mlc_lab.core.episodes import Task
+from mlc_lab.core.episodes import Episode, Task
 from mlc_lab.core.examples import MAX_OUTPUT_TOKENS, Example, Words
-from mlc_lab.core.learner import OK, UNASKED, Answer, NoAnswer
+from mlc_lab.core.learner import CUT_OFF, OK, UNASKED, Answer, NoAnswer
 from mlc_lab.learners.language.prompts import make_prompt, shown_colours
-from mlc_lab.learners.language.replies import CUT_OFF, Reply, read_answer
+from mlc_lab.learners.language.replies import OutputTokens, Reply, read_answer
 from mlc_lab.learners.language.settings import LanguageOptions, LanguageSettings
 from mlc_lab.learners.language.store import ReplyStore
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
@@ -32,13 +32,6 @@ class Backend(Protocol):
         """Call `keep` for each reply as it arrives. The requests of a group share a support."""
 
 
-def read_reply(reply: Reply, support: Sequence[Example], query: Words, cap: int) -> Answer:
-    words, shown = {word for pair in support for word in pair.input}, shown_colours(support)
-    folded = {colour.casefold() for colour in shown}
-    colours = {*shown, *(c for c in DEFAULT_VOCABULARY.colours if c.casefold() not in folded)}
-    return read_answer(reply, query, words, colours, cap)
-
-
 class LanguageLearner:
     def __init__(
         self,
@@ -53,6 +46,11 @@ class LanguageLearner:
         self._store, self._options = store, options
         self._identity = json.dumps(identity, sort_keys=True)
         self._has_stopped = self._has_warned_of_cuts = False
+        self._tokens: OutputTokens | None = None
+
+    def expect(self, episodes: Sequence[Episode]) -> None:
+        """Learn which tokens the outputs have, for reading replies. No prompt shows them."""
+        self._tokens = OutputTokens.of(p for e in episodes for p in e.support + e.queries)
 
     def answer(
         self, support: Sequence[Example], queries: Sequence[Words]
@@ -96,15 +94,15 @@ class LanguageLearner:
             self._has_warned_of_cuts = True
             _log.warning(
                 "%s reached the limit of %d tokens before an answer in %d of %d replies, which "
-                "count as wrong. Raise --max-tokens.",
+                "are unread. Raise --max-tokens.",
                 *(self._settings.model, self.token_limit, cut, len(statuses)),
             )
 
     def _stored_answers(self, task: Task, cap: int) -> list[Answer]:
         keys = [request.key for request in self._requests(task)]
-        replies = self._store.find(keys)
+        replies, tokens = self._store.find(keys), self._tokens or OutputTokens.of(task.support)
         return [
-            read_reply(replies[key], task.support, query, cap)
+            read_answer(replies[key], task.support, query, tokens, cap)
             if key in replies
             else Answer((), UNASKED)
             for key, query in zip(keys, task.queries, strict=True)

@@ -1,31 +1,36 @@
-"""Reading an answer from what a language model wrote. It never sees the target."""
+"""Reading an answer from what a language model wrote, by one rule for every task and language.
 
+Outside its reasoning, a reply's answer is what its last `<answer>` mark holds. Without a mark it is
+the last line that has an output token, if that line has nothing else but a label and markup, and no
+other such line gives another answer. Any other reply is unread.
+"""
+
+import json
 import re
-from collections.abc import Collection, Sequence
-from itertools import pairwise, takewhile
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 from unicodedata import normalize
 
-from mlc_lab.core.examples import Words
-from mlc_lab.core.learner import CAPPED, OK, Answer
-from mlc_lab.core.vocabulary import case_matches
-from mlc_lab.learners.language.candidates import Candidate, Firmness, find_candidates
-from mlc_lab.learners.language.clauses import MARK, SIGNS, Clause, read_clauses, without_reasoning
+from mlc_lab.base.errors import UserError
+from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.learner import AMBIGUOUS, CAPPED, CUT_OFF, EMPTY, OK, UNREADABLE, Answer
+from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 
-CUT_OFF, EMPTY, UNREADABLE, AMBIGUOUS = "cut_off", "empty_reply", "no_answer_found", "ambiguous"
+MARK, _MARK_END = "<answer>", "</answer>"
 
-_MARK_END = "</answer>"
-_MARKED = re.compile(f"{MARK}((?:(?!{MARK}).)*?){_MARK_END}", re.DOTALL)
 _QUOTED_REQUEST = re.compile(rf"{MARK}\W{{0,4}}and\W{{0,4}}{_MARK_END}")
-_OPEN_A_SECOND_THOUGHT = {"wait", "actually", "no", "hmm", "oops", "sorry", "scratch", "correction"}
-_FIND_FAULT = {"wrong", "incorrect", "mistake", "mistaken", "error", "disregard"}
-_DENY = {"right", "correct", "it"}
-"""After `not`."""
-_EXPLAIN = {"explanation", "because", "since", "where", "reasoning", "breakdown"}
-_OPEN_A_DOUBT = {"but", "however"}
-_LABELS = {"", *SIGNS, "in", "input", "out", "output", "result"}
-"""The blank is any word or colour of the episode."""
-_OFFER_A_CHOICE = {"or", "alternatively", "otherwise", "maybe", "perhaps", "possibly"}
+_THOUGHT = r"(?:\w+:)?(?:think|thinking|thought|reasoning)[>\]▷]"
+_THOUGHT_STARTS = re.compile(rf"(?i)[<\[◁]{_THOUGHT}|<\|channel\|?>\s*(?:analysis|thought)")
+_THOUGHT_ENDS = re.compile(
+    rf"(?i)[<\[◁]/{_THOUGHT}|<channel\|>|<\|channel\|>\s*final\s*<\|message\|>"
+)
+_LABEL_ENDS = re.compile(r"[:\N{FULLWIDTH COLON}→⇒]|[-=]>")
+# Only what cannot change the meaning. `<s>`, `~~`, `?` and most symbols may take an answer back.
+_MARKUP = re.compile(
+    r"<(?!s>|del>|strike>)[^\s<>]+>|\\(?:boxed|text\w*|math\w+|[;, ()\[\]])|(?<!~)~(?!~)"
+    r"""|[*`"'“”${}\[\],\N{FULLWIDTH COMMA}、]|[.!。](?![^\W_]|\.)"""
+)
 
 
 class Reply(NamedTuple):
@@ -33,128 +38,157 @@ class Reply(NamedTuple):
     is_cut_off: bool = False
 
 
+class OutputTokens:
+    """The tokens that a task's outputs are made of, by which an answer is told from prose."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        self._exact = {*tokens}
+        folded = {token.casefold() for token in self._exact}
+        # A wrong colour is an answer too, though these episodes may lack it.
+        if folded <= {colour.casefold() for colour in DEFAULT_VOCABULARY.colours}:
+            self._exact |= {c for c in DEFAULT_VOCABULARY.colours if c.casefold() not in folded}
+        self._by_letters: dict[str, str | None] = {}
+        for token in self._exact:
+            letters = token.casefold()
+            self._by_letters[letters] = None if letters in self._by_letters else token
+
+    @classmethod
+    def of(cls, pairs: Iterable[Example]) -> "OutputTokens":
+        return cls(token for pair in pairs for token in pair.output)
+
+    def appear_in(self, text: str) -> bool:
+        return any(map(self._spelt, [*text.split(), *re.split(r"[\W_]+", text), *self._bare(text)]))
+
+    def alone_in(self, text: str) -> Words:
+        """Give the text's tokens, in the task's letter case. Empty if it holds anything else."""
+        tokens = [*map(self._spelt, self._bare(text))]
+        return tuple(filter(None, tokens)) if all(tokens) else ()
+
+    def _spelt(self, token: str) -> str | None:
+        return token if token in self._exact else self._by_letters.get(token.casefold())
+
+    def _bare(self, text: str) -> list[str]:
+        """Split the text, without its markup. A sign that is an output token is no markup."""
+
+        def blank(markup: re.Match[str]) -> str:
+            return markup[0] if markup[0] in self._exact else " "
+
+        pieces = (p if self._spelt(p) else _MARKUP.sub(blank, p) for p in text.split())
+        return " ".join(pieces).split()
+
+
 def asks_for_mark(template: str) -> bool:
     return MARK in template
 
 
 def in_mark(answer: Words, template: str) -> str:
-    """The reply that a prompt asks for."""
+    """Give the reply that a prompt asks for."""
     return MARK + " ".join(answer) + _MARK_END if asks_for_mark(template) else " ".join(answer)
 
 
-def read_mark(reply: str) -> Answer:
-    """The strict reading: the tokens in the mark, exactly as they stand, outside any reasoning.
+def without_reasoning(reply: str) -> str:
+    return _THOUGHT_STARTS.split(_THOUGHT_ENDS.split(reply)[-1])[0]
 
-    >>> read_mark("So: <answer>RED BLUE</answer>").words
-    ('RED', 'BLUE')
-    >>> read_mark("<answer>RED</answer> or <answer>BLUE</answer>").status
-    'ambiguous'
+
+def open_reasoning(text: str) -> str:
+    """Give the tag that began reasoning which the text does not end, if there is one.
+
+    >>> open_reasoning("Assistant: <think>\\n"), open_reasoning("<think></think>")
+    ('<think>', '')
     """
-    said = normalize("NFC", _addressed(reply))
-    marked = {tuple(text.split()) for text in _MARKED.findall(said)}
-    if marked and said.rfind(MARK) > said.rfind(_MARK_END):
-        return Answer((), AMBIGUOUS, reply)
-    if len(marked) != 1:
-        return Answer((), AMBIGUOUS if marked else UNREADABLE, reply)
-    return Answer(marked.pop(), OK, reply)
+    found = _THOUGHT_STARTS.search(_THOUGHT_ENDS.split(text)[-1])
+    return found[0] if found else ""
+
+
+def text_of(reply: object) -> str:
+    """Give the text of a reply that may be a chat message, or a chat that the model ends.
+
+    >>> text_of([{"role": "assistant", "content": [{"text": "RED"}]}, {"role": "tool"}])
+    'RED'
+    """
+    match reply:
+        case str(text) | {"content": str(text)}:
+            return text
+        case {"content": None} | []:
+            return ""
+        case {"content": [*parts]} if all(isinstance(part, Mapping) for part in parts):
+            return "".join(part.get("text", "") for part in parts)
+        case [*earlier, {"role": role}] if role != "assistant":
+            return text_of(earlier)
+        case [*_, {} as message]:
+            return text_of(message)
+    raise UserError(f"A reply must be a text or a chat message, and not {reply!r:.80}.")
+
+
+def read_mark(reply: str) -> Answer:
+    """Read strictly: the tokens in the last mark, which must be closed, exactly as they stand.
+
+    >>> read_mark("Not <answer>RED</answer>, but <answer>RED BLUE</answer>").words
+    ('RED', 'BLUE')
+    """
+    marked, is_closed = _last_mark(_said(reply))
+    words = tuple(marked.split()) if marked and is_closed else ()
+    return Answer(words, OK if words else UNREADABLE, reply)
 
 
 def read_answer(
-    reply: Reply, query: Words, words: Collection[str], colours: Collection[str], cap: int
+    reply: Reply, support: Iterable[Example], query: Words, tokens: OutputTokens, cap: int
 ) -> Answer:
-    """The answer about the query that is offered most firmly, and not taken back.
+    """Read a reply by the rule at the top of this file. The target plays no part.
 
-    >>> text = "lug gives PINK.\\n**Answer:** red, Blue. For lug, the output is PINK."
-    >>> read_answer(Reply(text), ("dax",), ["dax", "lug"], ["RED", "BLUE", "PINK"], 8).words
-    ('RED', 'BLUE')
+    >>> text = "It doubles.\\n**Output:** red, Red."
+    >>> read_answer(Reply(text), (), ("dax", "fep"), OutputTokens(["RED"]), cap=8).words
+    ('RED', 'RED')
     """
-    text, known = _addressed(reply.text), {*words, *query, *colours}
-    # A reply that marks an answer has said that the working before it is none.
-    if (marks := list(_MARKED.finditer(text))) and not reply.is_cut_off:
-        last = read_clauses(marks[-1][1], {*words, *query}, colours)
-        tokens = {token for clause in last for token in clause.tokens}
-        if tokens.isdisjoint(colours) and not case_matches(tokens, colours):
-            return Answer((), UNREADABLE, reply.text)
-        text = text[marks[0].start() :]
-    clauses = read_clauses(text, {*words, *query}, colours)
-    candidates = list(find_candidates(clauses, query, known.difference(colours), colours))
-    # What stands in the middle of unfinished reasoning is no answer yet.
-    if not candidates or (reply.is_cut_off and not candidates[0].is_first):
-        status = CUT_OFF if reply.is_cut_off else UNREADABLE if text.strip() else EMPTY
-        return Answer((), status, reply.text)
-    prose = [_prose(clause, known) for clause in clauses]
-    chosen = _settled(_standing(candidates, prose), prose)
-    if chosen is None or _is_a_step(chosen, prose):
-        return Answer((), CUT_OFF if reply.is_cut_off else AMBIGUOUS, reply.text)
-    if len(chosen.words) > cap:
-        return Answer(chosen.words[:cap], CAPPED, reply.text)
-    doubts = any(_OPEN_A_DOUBT.intersection(said) for said in prose[chosen.clause :])
-    is_unfinished = doubts or not clauses[chosen.clause].ending
-    return Answer(chosen.words, CUT_OFF if reply.is_cut_off and is_unfinished else OK, reply.text)
+    said, status = _said(reply.text), UNREADABLE
+    marked, is_closed = _last_mark(said)
+    if marked is not None:
+        words = tokens.alone_in(marked) or tuple(marked.split())
+    elif not (words := listed_answer(said)):
+        inputs = {*query, *(word for pair in support for word in pair.input)}
+        lines = filter(tokens.appear_in, said.splitlines())
+        readings = [_read_line(line, query, inputs, tokens) for line in lines]
+        words = readings[-1] if readings else ()
+        if words and {*readings} - {words, ()}:
+            words, status = (), AMBIGUOUS
+    if len(words) > cap:
+        return Answer(words[:cap], CAPPED, reply.text)
+    if reply.is_cut_off and not is_closed:
+        return Answer((), CUT_OFF, reply.text)
+    return Answer(words, OK if words else status if said.strip() else EMPTY, reply.text)
 
 
-def _addressed(reply: str) -> str:
-    """Without its reasoning, and without the marks of our own request, if it repeats that."""
-    return _QUOTED_REQUEST.sub(" ", without_reasoning(reply))
+def listed_answer(reply: str) -> Words:
+    """Read the JSON that a server writes under `--constrain`. Empty for any other text."""
+    with suppress(ValueError, RecursionError):
+        match json.loads(without_reasoning(reply)):
+            case {"answer": [*tokens]} if all(isinstance(token, str) for token in tokens):
+                return tuple(" ".join(tokens).encode(errors="replace").decode().split())
+    return ()
 
 
-def _prose(clause: Clause, known: Collection[str]) -> list[str]:
-    """Its words in lower case, with a blank for each that belongs to the episode."""
-    return ["" if token in known else token.casefold() for token in clause.tokens]
+def _said(reply: str) -> str:
+    """Leave out the reasoning, and the marks of our own request if the reply repeats that."""
+    return normalize("NFC", _QUOTED_REQUEST.sub(" ", without_reasoning(reply)))
 
 
-def _standing(candidates: Sequence[Candidate], prose: Sequence[Sequence[str]]) -> list[Candidate]:
-    """Those that no later clause takes back."""
-
-    def takes_back(said: Sequence[str], firmness: Firmness) -> bool:
-        denies = "not" in said and said[-1] in _DENY
-        doubts = firmness == Firmness.MENTIONED and said[0] in _OPEN_A_DOUBT
-        return said[0] in _OPEN_A_SECOND_THOUGHT or bool(_FIND_FAULT & {*said}) or denies or doubts
-
-    return [
-        candidate
-        for candidate in candidates
-        if not any(takes_back(said, candidate.firmness) for said in prose[candidate.clause + 1 :])
-    ]
+def _last_mark(said: str) -> tuple[str | None, bool]:
+    """Give what follows the last opening mark, if there is one, and whether that is closed."""
+    _, opening, rest = said.rpartition(MARK)
+    marked, closing, _ = rest.partition(_MARK_END)
+    return (marked, bool(closing)) if opening else (None, False)
 
 
-def _is_a_step(chosen: Candidate, prose: Sequence[Sequence[str]]) -> bool:
-    """Whether it stands in a sentence that calls it nothing, and the working then goes on."""
-    own = prose[chosen.clause]
-    is_named = chosen.firmness > Firmness.GIVEN or _names_more(chosen, prose)
-    if is_named or not any(own) or _LABELS & {*own} - {"", "in"}:
-        return False
-    later = takewhile(_EXPLAIN.isdisjoint, prose[chosen.clause + 1 :])
-    return any("" in said and len({*said} - _LABELS) > 1 for said in later)
+def _read_line(line: str, query: Words, inputs: Collection[str], tokens: OutputTokens) -> Words:
+    """A label may repeat the query. With another input or an output in it, it is no label."""
+    if words := tokens.alone_in(line):
+        return words
+    line = line.replace(" ".join(query), " ", 1) if _precedes_a_label_end(query, line) else line
+    *label, rest = _LABEL_ENDS.split(line)
+    said = " ".join(label)
+    is_label = not tokens.appear_in(said) and {*re.findall(r"\w+", said)}.isdisjoint(inputs)
+    return tokens.alone_in(rest) if is_label else ()
 
 
-def _names_more(part: Candidate, prose: Sequence[Sequence[str]]) -> bool:
-    """Whether its clause says what it comes from, as in `fep makes BLUE BLUE`."""
-    return prose[part.clause].count("") > len(part.words)
-
-
-def _settled(candidates: Sequence[Candidate], prose: Sequence[Sequence[str]]) -> Candidate | None:
-    """The firmest. Its equals, and all that follow it, must be the same or parts of it."""
-    if not candidates:
-        return None
-    most = max(candidate.firmness for candidate in candidates)
-    firmest = [candidate for candidate in candidates if candidate.firmness == most]
-    chosen = max(reversed(firmest), key=lambda candidate: len(candidate.words))
-    later = [c for c in candidates if c.clause > chosen.clause and c.words != chosen.words]
-    whole = f" {' '.join(chosen.words)} "
-    has_parts = all(f" {' '.join(candidate.words)} " in whole for candidate in (*firmest, *later))
-    # A shorter run that follows may as well be a new answer.
-    has_place = all(
-        (most > Firmness.GIVEN and part.firmness < most and _names_more(part, prose))
-        or any(_EXPLAIN & {*said} for said in prose[chosen.clause + 1 : part.clause + 1])
-        for part in later
-    )
-    # Doubts on the way to an answer that is called so do not count.
-    offered = [c for c in candidates if most <= Firmness.GIVEN or c.clause >= firmest[0].clause]
-    has_alternative = any(
-        first.words != second.words
-        and any(_OFFER_A_CHOICE & {*said} for said in prose[first.clause + 1 : second.clause + 1])
-        for first, second in pairwise(offered)
-    )
-    is_settled = has_place and has_parts and chosen.is_spelled_out and not has_alternative
-    return chosen if is_settled else None
+def _precedes_a_label_end(query: Words, line: str) -> bool:
+    return bool(_LABEL_ENDS.search(line.partition(" ".join(query))[2]))

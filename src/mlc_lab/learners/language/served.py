@@ -10,16 +10,18 @@ from contextlib import suppress
 from functools import cached_property
 from threading import Event, Lock
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
+from uuid import uuid4
 
 import openai
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.learners.language.clauses import without_reasoning
+from mlc_lab.core.examples import Words
 from mlc_lab.learners.language.learner import Request
-from mlc_lab.learners.language.replies import Reply
+from mlc_lab.learners.language.replies import Reply, without_reasoning
 from mlc_lab.learners.language.settings import LanguageSettings
 
+_OPENAI = "https://api.openai.com/v1"
 # Each has had its retries. A server that is down would otherwise cost them for every query.
 _FAILURES_IN_A_ROW = 8
 _TOO_LONG = re.compile(
@@ -37,17 +39,17 @@ _log = logging.getLogger(__name__)
 class Server:
     def __init__(self, settings: LanguageSettings) -> None:
         self._settings = settings
-        self._address = settings.base_url or os.environ.get("OPENAI_BASE_URL") or None
+        self._address = (settings.base_url or os.environ.get("OPENAI_BASE_URL", "")).strip()
         self._key = os.environ.get(settings.api_key_variable, "").strip()
         self._limit_name = "max_tokens"
         self._stopped, self._lock = Event(), Lock()
-        self._failures = 0
+        self._failures = self._words_read_whole = 0
         self._reported: set[str] = set()
 
     @property
     def address(self) -> str:
         """As it may be recorded: without a password or a query."""
-        parts = urlsplit(self._address or "")
+        parts = urlsplit(self._address)
         shown = parts._replace(
             netloc=parts.netloc.rpartition("@")[2], query="", fragment=""
         ).geturl()
@@ -86,8 +88,13 @@ class Server:
             raise UserError("The server's address must start with http:// or https://. Mend it.")
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{variable} holds a character that no key has. Copy it again.")
+        parts = urlsplit(self._address or _OPENAI)
+        # The client reads these from the environment, and they are for OpenAI alone.
+        private: Any = dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.Omit())
         return openai.OpenAI(
-            base_url=self._address,
+            base_url=parts._replace(query="", fragment="").geturl(),
+            default_query=dict(parse_qsl(parts.query)),
+            default_headers={} if parts.hostname == urlsplit(_OPENAI).hostname else private,
             api_key=self._key or "none",  # Local servers want none, and the client insists on one.
             timeout=self._settings.timeout,
             max_retries=self._settings.retries,
@@ -126,7 +133,17 @@ class Server:
         return reply
 
     def _complete(self, client: openai.OpenAI, request: Request, limit_name: str) -> Reply:
-        settings, prompt = self._settings, request.prompt
+        body = self._send(client, request.prompt, request.colours, limit_name)
+        reply = _reply_in(body)
+        if _counts_too_few_tokens(body, request.prompt):
+            self._check_reads_whole_prompts(client, request, limit_name)
+        is_refusal = body["choices"][0]["message"].get("refusal")
+        if self._settings.constrain and not (reply.is_cut_off or is_refusal):
+            _check_keeps_to_schema(reply.text, request.colours)
+        return reply._replace(text=self._redacted(reply.text))
+
+    def _send(self, client: openai.OpenAI, prompt: str, colours: Words, limit_name: str) -> Any:
+        settings = self._settings
         options: dict[str, Any] = {
             limit_name: settings.token_limit,
             "extra_body": settings.extra_body,
@@ -134,22 +151,30 @@ class Server:
         if settings.temperature is not None:
             options["temperature"] = settings.temperature
         if settings.constrain:
-            options["response_format"] = _only(request.colours)
+            options["response_format"] = _only(colours)
         messages: Any = [{"role": "user", "content": prompt}]
         completion = client.chat.completions.create(
             model=settings.name, messages=messages, **options
         )
         # The client does not check a response, and proxies send errors with the status 200.
-        body = (
-            completion.to_dict(warnings=False)
-            if isinstance(completion, openai.BaseModel)
-            else completion
-        )
-        reply = _reply_in(body)
-        _check_whole_prompt_was_read(body, prompt)
-        if settings.constrain and not reply.is_cut_off:
-            _check_keeps_to_schema(reply.text, request.colours)
-        return reply._replace(text=self._redacted(reply.text))
+        is_parsed = isinstance(completion, openai.BaseModel)
+        return completion.to_dict(warnings=False) if is_parsed else completion
+
+    def _check_reads_whole_prompts(
+        self, client: openai.OpenAI, request: Request, limit_name: str
+    ) -> None:
+        """Some servers count only uncached tokens, so ask once more with an opening of our own."""
+        words = len(request.prompt.split())
+        if words <= self._words_read_whole:
+            return
+        prompt = f"{uuid4()}\n{request.prompt}"
+        body = self._send(client, prompt, request.colours, limit_name)
+        if _counts_too_few_tokens(body, prompt):
+            raise UserError(
+                f"The server read {body['usage']['prompt_tokens']} tokens of a prompt of {words} "
+                "words, so it cuts prompts. Give it a larger context."
+            )
+        self._words_read_whole = max(words, self._words_read_whole)
 
     def _note_failure(self, message: str, *, is_final: bool) -> None:
         with self._lock:
@@ -162,7 +187,7 @@ class Server:
                 self._stopped.set()
 
     def _redacted(self, text: str) -> str:
-        for secret in (self._key, urlsplit(self._address or "").password):
+        for secret in (self._key, urlsplit(self._address).password):
             # A placeholder such as "x" or "EMPTY" is no secret, and may be part of an answer.
             if secret and len(secret) >= 8:
                 text = text.replace(secret, "[key]")
@@ -206,12 +231,8 @@ def _reply_in(body: Any) -> Reply:
     raise ValueError(f"the server sent no completion: {body}")
 
 
-def _check_whole_prompt_was_read(body: Any, prompt: str) -> None:
+def _counts_too_few_tokens(body: Any, prompt: str) -> bool:
     """A word takes at least a token. A count of 0 means that the server does not count."""
-    usage, words = body.get("usage"), len(prompt.split())
+    usage = body.get("usage") if isinstance(body, dict) else None
     tokens = usage.get("prompt_tokens") if isinstance(usage, dict) else None
-    if isinstance(tokens, int) and 0 < tokens < words:
-        raise UserError(
-            f"The server read {tokens} tokens of a prompt of {words} words, so it cuts prompts. "
-            "Give it a larger context."
-        )
+    return isinstance(tokens, int) and 0 < tokens < len(prompt.split())

@@ -130,22 +130,24 @@ class EpisodesConfig(TestedOnEpisodes):
             own = by_config(setting, entry.architecture.Config)
             if self.match and (lengths := sorted(_LENGTH_KEYS & own["train"].keys())):
                 raise UserError(f"match sets the length of a run. Drop it, or {lengths[0]}.")
-        recipe = read_settings(TrainConfig, arm.recipe or entry.train_config_file).model_dump()
-        values = merged(recipe | arm.train | self.for_all, own["train"])
+        recipe = read_settings(TrainConfig, arm.recipe or entry.train_config_file)
+        values = recipe.model_dump(exclude_unset=True) | arm.train | self.for_all
+        source = "train or for_all" if self.for_all else "train"
+        train = validate(TrainConfig, merged(values, own["train"]), source)
+        mixture = {"mixture": [*map(self._holding_out, arm.mixture)]}
         plan = make_plan(
             model_name=arm.model_name,
             model_config_file=arm.model_config_file,
-            train_config_file=validate(
-                TrainConfig, values, "train or for_all" if self.for_all else "train"
-            ),
+            train_config_file=train,
+            dataset_config_file=validate(DatasetConfig, merged(mixture, own["dataset"]), "grid"),
             task=family,
         )
-        mixture = {"mixture": [*map(self._holding_out, arm.mixture)]}
-        return replace(
-            plan,
-            model=changed(plan.model, merged(arm.model, own["model"])),
-            dataset=validate(DatasetConfig, merged(mixture, own["dataset"]), "grid"),
-        )
+        model = merged(arm.model, own["model"])
+        if model.get("dropout") and not train.use_dropout:
+            if "use_dropout" not in arm.train | self.for_all | own["train"]:
+                raise UserError('The recipe turns dropout off. Add "use_dropout": true to train.')
+            model["dropout"] = 0.0
+        return replace(plan, model=changed(plan.model, model))
 
     def _holding_out(self, item: Any) -> Any:
         match item:

@@ -64,7 +64,15 @@ def _rename(source: _Source) -> Episode | None:
     words, colours = vocabulary.permutation(rng)
     renamed = episode.rename(words, colours)
     back = {new: old for old, new in colours.items()}
-    return _asking(renamed, episode, enumerate(renamed.queries), back)
+    # New names need a support that explains them. Without a grammar, a word that it lacks may
+    # have a fixed meaning.
+    shown = {word for pair in renamed.support for word in pair.input}
+    explained = (
+        (index, query)
+        for index, query in enumerate(renamed.queries)
+        if (shown and episode.grammar) or shown.issuperset(query.input)
+    )
+    return _asking(renamed, episode, explained, back)
 
 
 def _reorder(source: _Source) -> Episode | None:

@@ -14,9 +14,11 @@ from mlc_lab.base.settings import read_object
 from mlc_lab.core.episodes import Episode
 from mlc_lab.tasks.files.episode_text import format_episode
 from mlc_lab.tasks.files.generation import DatasetPlan, write_splits
-from mlc_lab.tasks.files.splits import DESCRIPTION_FILE, holds_pairs, locate_split, open_split
+from mlc_lab.tasks.files.splits import DESCRIPTION_FILE, locate_split, open_split
 
 BENCHMARK = "data_algebraic"
+KEYS_FILE = "train_keys.npy"
+"""Beside the benchmark's `val/`: the `content_key` of each of its training episodes."""
 BENCHMARK_PLAN = DatasetPlan(sampler="original", seed=0)
 
 _log = logging.getLogger(__name__)
@@ -29,9 +31,9 @@ def load_split(dataset: str | Path, split: str, *, by_condition: bool = False) -
     return open_split(_existing(dataset, split), split, by_condition=by_condition)
 
 
-def is_table_of_pairs(dataset: str | Path) -> bool:
-    found = _find(dataset, "train")
-    return found is not None and holds_pairs(locate_split(found, "train"))
+def is_sampled_by_us(dataset: str | Path) -> bool:
+    """Tell whether it is the benchmark, or one that `mlc-generate` wrote."""
+    return is_benchmark(Path(dataset), "train") or bool(description_of(dataset))
 
 
 def check_exists(dataset: str | Path) -> None:

@@ -58,15 +58,15 @@ def as_read_back(episode: Episode, source: str) -> Episode:
     return _episode(_record(json.loads(line)), source)
 
 
-def read_lines(path: Path) -> list[tuple[str, Episode]]:
+def read_lines(path: Path, text: str | None = None) -> list[tuple[str, Episode]]:
     """Each episode with the label of its condition."""
     episodes = []
     unknown_keys: set[str] = set()
-    for number, values in parse_json_lines(read_text(path), path):
+    for number, values in parse_json_lines(read_text(path) if text is None else text, path):
         source = f"{path}, line {number}"
         with naming(source):
             record = _record(values)
-            episodes.append((record.condition, _episode(record, source)))
+            episodes.append((record.condition, replace(_episode(record, source), line=number)))
         for part in (record, *record.support, *record.query):
             unknown_keys.update(part.model_extra or ())
     if unknown_keys:

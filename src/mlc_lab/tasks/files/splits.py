@@ -12,7 +12,8 @@ from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, naming
 from mlc_lab.base.provenance import check_format_version
 from mlc_lab.base.settings import read_object
-from mlc_lab.base.text import read_text, stored
+from mlc_lab.base.table_files import PARQUET
+from mlc_lab.base.text import read_text, stored, suffix_of
 from mlc_lab.core.episodes import Episode
 from mlc_lab.tasks.files.episode_lines import as_read_back, read_lines
 from mlc_lab.tasks.files.episode_text import has_headings, read_episode
@@ -82,11 +83,12 @@ def open_split(path: Path, split: str, *, by_condition: bool = False) -> Sequenc
                 id=str(line),
                 designed=True,
                 source=f"{path}, line {line}",
+                line=line,
                 condition=case,
             )
             for line, (pair, case) in items_by_line(path).items()
         ]
-    elif _is_json_lines(path):
+    elif suffix_of(path) == ".jsonl":
         episodes = [episode for _, episode in read_lines(path)]
         _check_ids(episodes, path, by_condition)
     else:
@@ -103,9 +105,9 @@ def holds_pairs(path: Path) -> bool:
     """Whether it is a file of single pairs, such as SCAN's or COGS's, and not of episodes."""
     if not path.is_file():
         return False
-    if _is_json_lines(path):
+    if suffix_of(path) == ".jsonl":
         return not _EPISODE_KEY.search(read_text(path))
-    return not has_headings(read_text(path, MAX_PAIR_FILE_BYTES))
+    return suffix_of(path) == PARQUET or not has_headings(read_text(path, MAX_PAIR_FILE_BYTES))
 
 
 def checked_list(given: Iterable[Episode], *, by_condition: bool = True) -> list[Episode]:
@@ -122,10 +124,6 @@ def checked_list(given: Iterable[Episode], *, by_condition: bool = True) -> list
         raise UserError("The list of episodes is empty. Give one or more.")
     _check_ids(episodes, "The list", by_condition)
     return episodes
-
-
-def _is_json_lines(path: Path) -> bool:
-    return path.name.lower().endswith((".jsonl", ".jsonl.gz"))
 
 
 def _check_ids(episodes: Sequence[Episode], where: object, by_condition: bool) -> None:

@@ -12,12 +12,10 @@ from typing import Literal
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.randomness import stream
 from mlc_lab.core.examples import Example
-from mlc_lab.core.vocabulary import Vocabulary, case_matches
+from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.tasks.pairs import cogs, scan
 from mlc_lab.tasks.pairs.item_trees import Tree
-from mlc_lab.tasks.pairs.pair_files import Item, items_by_line
-from mlc_lab.tasks.pairs.pair_tables import ADD_A_HEADER
-from mlc_lab.tasks.pairs.parallel_files import other_sides
+from mlc_lab.tasks.pairs.pair_files import ADD_A_HEADER, Item, items_by_line, other_sides
 
 GENERATED = {"add_jump": scan.add_jump, "length": scan.length, "around_right": scan.around_right}
 FILES = {
@@ -183,14 +181,14 @@ def load_fixed_split(name: str, data: Path | None) -> FixedSplit | None:
 
 def read_fixed_split(name: str, train: Path, test: Path, dev: Path | None = None) -> FixedSplit:
     lines = {train: items_by_line(train)}
-    if test in other_sides(train) and items_by_line(test) == lines[train]:
+    if test in other_sides(train) and _are_the_same_pairs(items_by_line(test), lines[train]):
         raise UserError(
             f"{train} and {test} are the two sides of the same pairs. Name one side of the "
             "training pairs and one of the test pairs, such as train.src and test.src."
         )
     trained = [item.pair for item in lines[train].values()]
     for path in filter(None, (dev, test)):
-        lines[path] = _read_like(trained, path)
+        lines[path] = items_by_line(path)
         _check_no_shared_header(trained, lines[path], path)
         _check_same_columns(trained, lines[path], path)
     tuned_on = dict.fromkeys(item.pair for item in lines[dev].values()) if dev else {}
@@ -200,15 +198,9 @@ def read_fixed_split(name: str, train: Path, test: Path, dev: Path | None = None
     return FixedSplit(name, trained, tested, list(tuned_on), lines)
 
 
-def _read_like(trained: Sequence[Example], path: Path) -> dict[int, Item]:
-    items = items_by_line(path)
-    own = _tokens([item.pair for item in items.values()])
-    words, colours = map(case_matches, own, _tokens(trained))
-    if not (respelt := words | colours):
-        return items
-    examples = ", ".join(f"{old} as {new}" for old, new in sorted(respelt.items())[:3])
-    _log.warning("%s is read in the letter case of training: %s.", path, examples)
-    return {n: item._replace(pair=item.pair.rename(words, colours)) for n, item in items.items()}
+def _are_the_same_pairs(one: Mapping[int, Item], other: Mapping[int, Item]) -> bool:
+    """Tell so in either direction, which two languages' files do not fix."""
+    return [{*item.pair} for item in one.values()] == [{*item.pair} for item in other.values()]
 
 
 def _check_no_shared_header(

@@ -1,35 +1,53 @@
-"""Files of input and output pairs: SCAN's lines, a table, JSON Lines, or a file for each side."""
+"""Files of input and output pairs: SCAN's lines, a table, or a file for each side."""
 
 import logging
 import re
-import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlc_lab.base.errors import UserError, naming
-from mlc_lab.base.json_text import parse_json_lines
-from mlc_lab.base.text import MIB, numbered_lines, read_text
+from mlc_lab.base.table_files import (
+    PARQUET,
+    Line,
+    Record,
+    lines_without_header,
+    read_table,
+    tokens_text,
+    under,
+    without_comments,
+)
+from mlc_lab.base.text import MIB, numbered_lines, read_text, suffix_of
 from mlc_lab.core.examples import Example, make_example, split_tokens
 from mlc_lab.tasks.files.episode_text import parse_pair
-from mlc_lab.tasks.pairs.pair_tables import places_of, table_rows
-from mlc_lab.tasks.pairs.parallel_files import (
-    both_sides,
-    has_a_sides_extension,
-    other_sides,
-    parallel_rows,
-)
 
 MAX_PAIR_FILE_BYTES = 256 * MIB
+ADD_A_HEADER = "Add a header that names the columns input and output."
 
-_JSON_LINE = re.compile(r"""(\[\s*+)?\{\s*+["'][^"']*["']\s*:|\[$""")
+_COLUMNS = {
+    "input": ("input", "in", "source", "src", "sentence", "command", "commands"),
+    "output": ("output", "out", "target", "tgt", "logical form", "lf", "action", "actions"),
+    "case": ("case", "category"),
+}
+# These often name a further column, so they count only where none of the above stands.
+_LOOSER_NAMES = {
+    "input": ("question", "text", "utterance", "prompt", "nl"),
+    "output": ("trg", "query", "answer", "completion", "response", "parse", "program", "sql", "mr"),
+}
+_NAME_ENDING = re.compile(r"( ?(text|sentence|sequence|seq|string|token))?s?$")
+_LIST_IN_A_CELL = re.compile(r"""\[\s*+(('[^']*+'|"[^"]*+")[\s,]*+)++\]""")
+
 _MARKER = re.compile(r"\b(IN|OUT)\s*:", re.IGNORECASE)
 _PAIR_LINE = re.compile(r'^[^\S\n]*"?IN\s*:.*OUT\s*:', re.IGNORECASE | re.MULTILINE)
 # What a spreadsheet puts around the one or two cells that hold a line.
 _CELL_MARKS = re.compile(r'^"(?=IN)|"?[,;]"?(?=OUT\s*:)|(?<![\s,;])"?[,;]+$', re.IGNORECASE)
-_log = logging.getLogger(__name__)
 
-_Lines = Sequence[tuple[int, str]]
+_INPUT_FILES, _OUTPUT_FILES = ("src", "source", "encode"), ("tgt", "trg", "target", "decode")
+_SIDE = re.compile(rf"(?<![a-z])({'|'.join(_INPUT_FILES + _OUTPUT_FILES)})(?![a-z])")
+_LANGUAGE = re.compile(r"(?<=\.)(?!gz|xz|md|py|sh|pt)[a-z]{2}(?=(\.gz|\.xz)?$)")
+
+_log = logging.getLogger(__name__)
 
 
 class Item(NamedTuple):
@@ -42,29 +60,136 @@ def read_items(path: Path) -> list[Item]:
 
 
 def items_by_line(path: Path) -> dict[int, Item]:
-    text = read_text(path, MAX_PAIR_FILE_BYTES)
-    lines = [(number, line) for number, line in numbered_lines(text) if line.strip(",;")]
+    text = "" if suffix_of(path) == PARQUET else read_text(path, MAX_PAIR_FILE_BYTES)
     if _PAIR_LINE.search(text):
-        items = _from_lines(lines, path)
-    elif ".jsonl" in path.name.lower() or any(_JSON_LINE.match(line) for _, line in lines[:2]):
-        items = _from_cells(_json_rows(text, path), path)
+        items = _from_lines(text, path)
     elif _holds_one_side(text, path):
-        files = both_sides(path)
-        items = _from_cells(parallel_rows(files, MAX_PAIR_FILE_BYTES), *files)
+        files = _both_sides(path)
+        items = _from_records(_parallel_records(*files), " and ".join(map(str, files)))
     else:
-        items = _from_cells(table_rows(text, path), path)
+        records = read_table(path, lambda names: columns_of(tuple(names)), MAX_PAIR_FILE_BYTES)
+        if records is None:
+            records = _unnamed_records(path)
+        items = _from_records(records, str(path))
     if not items:
         raise UserError(f"{path} holds no pairs. Write lines such as 'IN: jump OUT: I_JUMP'.")
     return items
 
 
-def _holds_one_side(text: str, path: Path) -> bool:
-    """A table may be called `source.txt`, so one sign alone is not enough."""
-    signs = has_a_sides_extension(path), bool(other_sides(path)), "\t" not in text
-    return sum(signs) >= 2
+# Tables
 
 
-def _from_lines(lines: _Lines, path: Path) -> dict[int, Item]:
+@lru_cache(maxsize=64)  # Each line of JSON brings the same names.
+def columns_of(names: tuple[str, ...]) -> dict[str, str]:
+    """Give the names of the input, the output and any case. Empty if a side has no column."""
+    found = candidate_columns(names)
+    if not (found["input"] and found["output"]):
+        return {}
+    for column in ("input", "output"):
+        if found[column][1:]:
+            rivals = " and ".join(map(repr, found[column]))
+            raise UserError(f"{rivals} might each be the {column}. Name just one of them {column}.")
+    return {column: own[0] for column, own in found.items() if own}
+
+
+def candidate_columns(names: Sequence[str]) -> dict[str, list[str]]:
+    """For the input, the output and the case, give the names that could stand for it."""
+    plain = {name: re.sub(r"[\s_]+", " ", name).strip(" :#").casefold() for name in names}
+    stems = {
+        name: _NAME_ENDING.sub("", own.replace("-", " ")) or own for name, own in plain.items()
+    }
+    found = {}
+    for column, known in _COLUMNS.items():
+        wanted = (column,) if column in plain.values() else known
+        found[column] = [name for name in names if plain[name] in wanted]
+        if not found[column] and column in _LOOSER_NAMES:
+            found[column] = [n for n in names if stems[n] in (*known, *_LOOSER_NAMES[column])]
+    # A query is the output beside a question, and the input beside an answer.
+    if not found["input"]:
+        found["input"] = [name for name in names if stems[name] == "query"]
+        found["output"] = [name for name in found["output"] if name not in found["input"]]
+    return found
+
+
+def _from_records(records: Sequence[Record], where: str) -> dict[int, Item]:
+    items, may_be_lists = {}, {"input", "output"}
+    for number, cells in records:
+        with naming(f"{where}, line {number}"):
+            own = _by_role(cells)
+            sides = (tokens_text(own[side]) for side in ("input", "output"))
+            case = " ".join(split_tokens(tokens_text(own.get("case") or "")))
+            items[number] = Item(make_example(*sides), case)
+        may_be_lists = {side for side in may_be_lists if _LIST_IN_A_CELL.fullmatch(str(own[side]))}
+        may_be_lists = {side for side in may_be_lists if isinstance(own[side], str)}
+    if items and may_be_lists and suffix_of(Path(where)) not in (".json", ".jsonl", PARQUET):
+        raise UserError(
+            f"Each {min(may_be_lists)} in {where} might be a list of tokens, or a text with "
+            "brackets. Part the tokens by spaces alone, or save the table as JSON Lines or Parquet."
+        )
+    return items
+
+
+def _by_role(cells: dict[str, Any]) -> dict[str, Any]:
+    # Hugging Face keeps both sides in one object, under `translation`.
+    inner = [own for own in cells.values() if isinstance(own, dict)]
+    for own in (cells, *inner):
+        if columns := columns_of(tuple(own)):
+            return {role: own[name] for role, name in columns.items()}
+    names = ", ".join(name for own in inner or [cells] for name in own)
+    raise UserError(f"Nothing tells which of {names} are the sides. Name them input and output.")
+
+
+def _unnamed_records(path: Path) -> list[Record]:
+    """Without a header, the columns are the input, the output and perhaps the case."""
+    lines = lines_without_header(path, MAX_PAIR_FILE_BYTES)
+    for number, cells in lines:
+        if len(cells) == 1:
+            raise UserError(
+                f"{path}, line {number} has one cell, and a pair needs two. Part them by a tab, "
+                "or add a header that names the columns input and output. For a file of each "
+                "side, name the two as train.src and train.tgt are."
+            )
+    if lines and all(len(cells) == 3 for _, cells in lines):
+        if all(cells[0].isdecimal() for _, cells in lines):
+            raise UserError(f"The first column of {path} might number its rows. {ADD_A_HEADER}")
+        if _third_column_is_no_case(lines):
+            raise UserError(
+                f"The first or second column of {path} might hold labels, and the third the "
+                f"outputs. {ADD_A_HEADER} Name a column of labels case."
+            )
+    _check_first_is_a_pair(lines, str(path))
+    return under([*_COLUMNS][: max(2, len(lines[0].cells))], lines, path) if lines else []
+
+
+def _check_first_is_a_pair(lines: Sequence[Line], where: str) -> None:
+    """A title or a header shares no token with the rows below it."""
+    if not lines[1:]:
+        return
+    number, names = lines[0].number, lines[0].cells[:2]
+    first = {token for name in names for token in name.split()}
+    if first and all(first.isdisjoint(cell.split()) for _, cells in lines[1:] for cell in cells):
+        if any(candidate_columns(names).values()):
+            raise UserError(f"{where}, line {number} might be a header. {ADD_A_HEADER}")
+        _log.warning(
+            "%s, line %d is read as a pair. If it is a header, name its columns input and output.",
+            *(where, number),
+        )
+
+
+def _third_column_is_no_case(lines: Sequence[Line]) -> bool:
+    """Cases are few and short, and an input seldom has several outputs."""
+    first, second, third = map(set, zip(*(line.cells for line in lines), strict=True))
+    if 2 * len(first) <= len(second) and len(first) < len(third):
+        return True
+    has_lone_tokens = any(all(" " not in cell for cell in cells) for cells in (first, second))
+    return has_lone_tokens and sum(" " in cell for cell in third) > max(1, len(lines) / 2)
+
+
+# Lines such as `IN: jump OUT: I_JUMP`
+
+
+def _from_lines(text: str, path: Path) -> dict[int, Item]:
+    lines = [(number, line) for number, line in numbered_lines(text) if line.strip(",;")]
     first = next((index for index, (_, line) in enumerate(lines) if _MARKER.search(line)), 0)
     for number, _ in lines[:first]:
         _log.warning("%s, line %d is taken as a title, and ignored.", path, number)
@@ -76,6 +201,11 @@ def _from_lines(lines: _Lines, path: Path) -> dict[int, Item]:
         )
     is_from_cells = _are_from_cells([line for _, line in lines])
     if is_from_cells and any(line[-1] in ",;" for _, line in lines):
+        if suffix_of(path) != ".csv":
+            raise UserError(
+                f"{path}: the commas or semicolons that end its lines might be empty cells or "
+                "belong to tokens. Name the file .csv for the one, or save JSON Lines for the other."
+            )
         _log.warning("%s: commas and semicolons that end a line are taken as empty cells.", path)
     items = {}
     for number, line in lines:
@@ -99,27 +229,76 @@ def _without_cell_marks(line: str) -> str:
     return bare.removesuffix('"') if re.search(r'(^|[,;])"(IN|OUT)', line, re.IGNORECASE) else bare
 
 
-def _json_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    for number, record in parse_json_lines(text, path):
-        with naming(f"{path}, line {number}"):
-            if not isinstance(record, dict) or not (places := places_of(list(record))):
-                raise UserError('Expected an object such as {"input": "jump", "output": "I_JUMP"}.')
-            values = list(record.values())
-            cells = {column: _as_text(values[index]) for column, index in places.items()}
-        yield number, cells
+# A file for each side
 
 
-def _as_text(value: object) -> str:
-    tokens = value if isinstance(value, list) else [] if value is None else [value]
-    if not all(isinstance(token, str | bool) for token in tokens):
-        raise UserError(f"Expected a text or a list of tokens, but found {reprlib.repr(value)}.")
-    return " ".join(map(str, tokens))
+def other_sides(path: Path) -> list[Path]:
+    """Give the files that are named as `train.tgt` is to `train.src`, or `a.zh` to `a.en`."""
+    name = path.name.lower()
+    if not (side := _side(path)):
+        return []
+    if side[0] in _INPUT_FILES + _OUTPUT_FILES:
+        middle = "|".join(_OUTPUT_FILES if side[0] in _INPUT_FILES else _INPUT_FILES)
+    else:
+        middle = _LANGUAGE.pattern
+    wanted = f"{re.escape(name[: side.start()])}({middle}){re.escape(name[side.end() :])}"
+    others = (other for other in path.parent.iterdir() if other.name != path.name)
+    return sorted(other for other in others if re.fullmatch(wanted, other.name.lower()))
 
 
-def _from_cells(rows: Iterable[tuple[int, Mapping[str, str]]], *files: Path) -> dict[int, Item]:
-    items, where = {}, " and ".join(map(str, files))
-    for number, cells in rows:
-        with naming(f"{where}, line {number}"):
-            case = " ".join(split_tokens(cells.get("case", "")))
-            items[number] = Item(make_example(cells["input"], cells["output"]), case)
-    return items
+def _side(path: Path) -> re.Match[str] | None:
+    """Find the last part of the name that tells a side, so `target_domain.src` holds inputs."""
+    name = path.name.lower()
+    if suffix_of(path)[1:] not in (*_INPUT_FILES, *_OUTPUT_FILES, "txt", ""):
+        return _LANGUAGE.search(name)
+    return next(reversed([*_SIDE.finditer(name)]), None)
+
+
+def _holds_one_side(text: str, path: Path) -> bool:
+    """A table may be called `source.txt`, so one sign alone is not enough."""
+    has_extension = suffix_of(path)[1:] in _INPUT_FILES + _OUTPUT_FILES
+    return sum([has_extension, bool(other_sides(path)), "\t" not in text]) >= 2
+
+
+def _both_sides(path: Path) -> tuple[Path, Path]:
+    """Give the inputs' file and the outputs'. Of two languages, the one named is the input."""
+    side, others = _side(path), other_sides(path)
+    if not side or not others:
+        raise UserError(
+            f"{path} seems to hold one side of each pair. Put the other side beside it, named as "
+            "train.tgt is to train.src."
+        )
+    if others[1:]:
+        rivals = " and ".join(map(str, others))
+        raise UserError(f"{rivals} might each be the other side of {path}. Keep just one there.")
+    return (others[0], path) if side[0] in _OUTPUT_FILES else (path, others[0])
+
+
+def _parallel_records(inputs: Path, outputs: Path) -> list[Record]:
+    _log.info("%s is read as the inputs, and %s as their outputs.", inputs, outputs)
+    lines = without_comments(_side_by_side(inputs, outputs), inputs)
+    if lines and columns_of(tuple(lines[0].cells)):
+        del lines[0]
+    else:
+        _check_first_is_a_pair(lines, f"{inputs} and {outputs}")
+    return under(["input", "output"], lines, inputs)
+
+
+def _side_by_side(*files: Path) -> Iterator[Line]:
+    both = " and ".join(map(str, files))
+    texts = [read_text(file, MAX_PAIR_FILE_BYTES).rstrip() for file in files]
+    inputs, outputs = (text.split("\n") if text else [] for text in texts)
+    if len(inputs) != len(outputs):
+        raise UserError(
+            f"{both} have {len(inputs)} and {len(outputs)} lines. Give each input its output on "
+            "the same line, and put any blank line in both files or in neither."
+        )
+    for number, sides in enumerate(zip(inputs, outputs, strict=True), start=1):
+        cells = [side.strip() for side in sides]
+        if all(cells):
+            yield Line(number, cells)
+        elif any(cells):
+            raise UserError(
+                f"{files[cells.index('')]}, line {number} is blank, and the other file's is not. "
+                f"Check that {both} are in step."
+            )

@@ -1,0 +1,182 @@
+"""The one reader of users' tables: text with tabs, commas or semicolons, JSON Lines, or Parquet.
+
+It gives cells as they were written. Where a layout could be read in two ways, it refuses.
+"""
+
+import csv
+import io
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mlc_lab.base.errors import UserError, naming
+from mlc_lab.base.json_text import parse_json_lines
+from mlc_lab.base.settings import plain
+from mlc_lab.base.text import MAX_FILE_BYTES, numbered_lines, read_text, suffix_of
+
+PARQUET = ".parquet"
+
+_JSON_LINE = re.compile(r"""(\[\s*+)?\{\s*+["'][^"']*["']\s*:|\[$""")
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_ROWS_ABOVE_A_HEADER = 20
+_log = logging.getLogger(__name__)
+
+
+class Line(NamedTuple):
+    number: int
+    cells: list[str]
+
+
+class Record(NamedTuple):
+    number: int
+    """Its line, or in Parquet its row."""
+    cells: dict[str, Any]
+    """By column. JSON and Parquet also have lists, objects, and None."""
+
+
+def read_table(
+    path: Path, is_header: Callable[[Sequence[str]], object], most_bytes: int = MAX_FILE_BYTES
+) -> list[Record] | None:
+    """Give the rows under their columns' names, or None for a text that has no header."""
+    if suffix_of(path) == PARQUET:
+        return _parquet_records(path)
+    text = read_text(path, most_bytes)
+    if suffix_of(path) == ".jsonl" or any(
+        _JSON_LINE.match(line) for _, line in numbered_lines(text[: 2**16])[:1]
+    ):
+        return list(_json_records(text, path))
+    for delimiter in "\t;,":
+        lines = _split(text, delimiter)
+        for index, header in enumerate(lines[:_ROWS_ABOVE_A_HEADER]):
+            with naming(f"{path}, line {header.number}"):
+                is_found = is_header(header.cells)
+            if is_found:
+                for number, cells in lines[:index]:
+                    if cells[1:] and not cells[0].startswith(("#", "sep=")):
+                        _log.warning("%s, line %d is above the header, and ignored.", path, number)
+                below = (line for line in lines[index + 1 :] if line.cells != header.cells)
+                return under(header.cells, without_comments(below, path), path)
+    return None
+
+
+def lines_without_header(path: Path, most_bytes: int) -> list[Line]:
+    """Split at tabs or `|||`. Tokens are often commas, so only a `.csv` file is split at those."""
+    text = read_text(path, most_bytes)
+    if "\t" not in text and all("|||" in line for _, line in numbered_lines(text)):
+        text = text.replace("|||", "\t")
+    delimiters = ",;" if suffix_of(path) == ".csv" and "\t" not in text else "\t"
+    tables = [without_comments(_split(text, delimiter), path) for delimiter in delimiters]
+    fitting = [lines for lines in tables if all(len(cells) in (2, 3) for _, cells in lines)]
+    if len(fitting) > 1 and fitting[0]:
+        raise UserError(f"{path} might be parted by commas or by semicolons. Add a header.")
+    return fitting[0] if fitting else max(tables, key=lambda lines: len(lines[0].cells))
+
+
+def under(names: Sequence[str], lines: Iterable[Line], path: Path) -> list[Record]:
+    """Put each line's cells under these names. Cells that it lacks at its end are empty."""
+    for name, count in Counter(filter(None, names)).most_common(1):
+        if count > 1:
+            raise UserError(f"{path} has {count} columns called {name!r}. Keep one.")
+    records = []
+    for number, cells in lines:
+        if not cells:
+            raise UserError(
+                f"{path}, line {number}: Its quotation marks do not pair up. Mend them."
+            )
+        if len(cells) > len(names):
+            raise UserError(
+                f"{path}, line {number}: Expected {len(names)} cells, but found {len(cells)}. "
+                "Put a cell that holds the separator in quotation marks, or name every column."
+            )
+        filled = cells + [""] * (len(names) - len(cells))
+        records.append(Record(number, dict(zip(names, filled, strict=True))))
+    return records
+
+
+def without_comments(lines: Iterable[Line], path: Path) -> list[Line]:
+    """A comment starts with `#` and has one cell. `#love` in a row of several is a token."""
+    kept = []
+    for number, cells in lines:
+        if cells[1:] and cells[0].startswith("# "):
+            raise UserError(
+                f"{path}, line {number} might be a comment or a row. Delete a comment. For a row "
+                "that starts with the token #, save the table as JSON Lines."
+            )
+        if len(cells) != 1 or not cells[0].startswith("#"):
+            kept.append(Line(number, cells))
+    return kept
+
+
+def tokens_text(cell: object) -> str:
+    """Give a cell's text, or its list of tokens as text."""
+    tokens = cell if isinstance(cell, list) else [cell]
+    if not all(isinstance(token, str | int) for token in tokens):
+        raise UserError(f"Expected a text or a list of tokens, but found {cell!r:.80}.")
+    return " ".join(map(str, tokens))
+
+
+def _split(text: str, delimiter: str) -> list[Line]:
+    """Give the lines that hold anything. One whose quotation marks do not pair up has no cells."""
+    # The csv module knows no other space, and allows none after a quoted cell.
+    text = re.sub(r"[^\S\t\n ]", " ", text)
+    unpadded = re.sub(rf'(?<=[^"]")( +(?={delimiter})|[ \t]+$)', "", text, flags=re.MULTILINE)
+    csv.field_size_limit(MAX_FILE_BYTES)  # A reply that reasons first passes the default.
+    reader = csv.reader(
+        io.StringIO(unpadded), delimiter=delimiter, strict=True, skipinitialspace=True
+    )
+    rows, start, broken = [], 1, []
+    try:
+        for cells in reader:
+            rows.append(Line(start, cells))
+            start = reader.line_num + 1
+    except csv.Error:
+        broken = [Line(start, [])]
+    if delimiter == "\t" and '"' in text:
+        unquoted = _trimmed(Line(n, line.split("\t")) for n, line in enumerate(text.split("\n"), 1))
+        if broken or _has_quotation_marks_as_tokens(unquoted):
+            return unquoted
+    return _trimmed(rows) + broken
+
+
+def _has_quotation_marks_as_tokens(unquoted: Sequence[Line]) -> bool:
+    """Scripts write tabs without quoting. A spreadsheet quotes all text, or only where it must."""
+    if not all(cells[1:] or cells[0].startswith("#") for _, cells in unquoted[1:]):
+        return False  # A cell goes on over several lines.
+    cells = [cell for line in unquoted for cell in line.cells if cell and not cell.isdecimal()]
+    quoted = [cell for cell in cells if cell[0] == '"']
+    if not all(map(_QUOTED.fullmatch, quoted)):
+        return True
+    return len(quoted) < len(cells) and not all(re.search('[",;]', cell[1:-1]) for cell in quoted)
+
+
+def _trimmed(lines: Iterable[Line]) -> list[Line]:
+    trimmed = [Line(number, [cell.strip() for cell in cells]) for number, cells in lines]
+    for _, cells in trimmed:
+        while cells and not cells[-1]:
+            cells.pop()
+    return [line for line in trimmed if line.cells]
+
+
+def _json_records(text: str, path: Path) -> Iterator[Record]:
+    for number, cells in parse_json_lines(text, path):
+        if not isinstance(cells, dict):
+            raise UserError(f'{path}, line {number}: Expected an object, as in {{"input": "a"}}.')
+        yield Record(number, _with_missing_as_none(cells))
+
+
+def _parquet_records(path: Path) -> list[Record]:
+    import pandas
+
+    try:
+        rows = pandas.read_parquet(path).to_dict("records")
+    except (ValueError, OSError) as error:
+        raise UserError(f"Cannot read {path} as Parquet: {error}") from None
+    return [Record(n, _with_missing_as_none(plain(row))) for n, row in enumerate(rows, start=1)]
+
+
+def _with_missing_as_none(cells: dict[str, Any]) -> dict[str, Any]:
+    """pandas writes a missing value as NaN, the only value that differs from itself."""
+    return {name: cell if cell == cell else None for name, cell in cells.items()}
