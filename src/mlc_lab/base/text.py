@@ -22,7 +22,7 @@ def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES, held: bytes | None =
 
     `held` is the file's content, if that was read earlier.
     """
-    unpack = _OPENERS.get(path.suffix.lower(), lambda file: file)
+    unpack: Callable[[Any], Any] = _OPENERS.get(path.suffix.lower(), lambda file: file)
     try:
         if held is not None or path.stat().st_size <= most_bytes:
             raw = path.open("rb") if held is None else io.BytesIO(held)

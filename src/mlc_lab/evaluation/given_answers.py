@@ -52,7 +52,7 @@ class _Query(NamedTuple):
 
 
 class GivenAnswers:
-    """Rows are matched to queries by what they have of condition, episode and input, or by order."""
+    """Rows find their queries by what they have of condition, episode and input, or by order."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._rows = path, list[_Row]()
@@ -95,9 +95,9 @@ class GivenAnswers:
         if any(row.input is None for row in rows):
             if has_ids or len(rows) != len(queries):
                 raise UserError(
-                    f"{self._path} has {len(rows)} answers for {len(queries)} queries, and does not "
-                    "name their inputs. Give one a line in the order of the test file, or add a "
-                    "column input."
+                    f"{self._path} has {len(rows)} answers for {len(queries)} queries, and does "
+                    "not name their inputs. Give one a line in the order of the test file, or add "
+                    "a column input."
                 )
             return rows
         has_conditions = any(row.condition for row in rows)
@@ -109,7 +109,7 @@ class GivenAnswers:
             name = _plain_id(query.episode.id) if has_ids else None
             asked[condition, name, query.pair.input].append(query)
         self._check_covers(asked, by_key)
-        found = {}
+        found: dict[int, _Row] = {}
         for key, same in asked.items():
             own = self._one_each(by_key[key], same)
             found |= {id(query): row for query, row in zip(same, own, strict=True)}

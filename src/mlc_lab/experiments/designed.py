@@ -143,7 +143,7 @@ def evaluate_drawn(
 
 
 def _standard_tests(family: Family) -> dict[str, dict[str, object]]:
-    """Give the parameters of each condition that the task declares, for a report to compare with."""
+    """Give the parameters of each condition that the task declares, for a report to compare."""
     conditions = [Condition(VALIDATION, VALIDATION, family.ordinary())]
     conditions += family.probe_conditions(family.probe_names)
     conditions += [c for name in family.sweep_names for c in family.sweep_cells(name).conditions]

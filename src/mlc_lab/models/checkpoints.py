@@ -139,7 +139,7 @@ def build_network(checkpoint: Checkpoint, path: Path, architecture: str | None) 
 def with_weights(
     kind: type[Architecture], config: ModelConfig, checkpoint: Checkpoint, path: Path
 ) -> Architecture:
-    """Build the network as its training began, which shows what that left unchanged, and load it."""
+    """Build the network as its training began, to see what that left unchanged, and load it."""
     with torch.random.fork_rng(devices=[]):
         seed_initial_weights(lineage(checkpoint.training)[-1].get("seed", 0))
         network = build_within_limits(kind, config, checkpoint.vocabulary)

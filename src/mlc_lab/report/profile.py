@@ -166,7 +166,8 @@ def _abilities_of_task(chapters: Sequence[Chapter]) -> Iterator[Ability]:
         if experiment == BATTERY:
             yield Ability("Probes", "The task's probes", {BATTERY: [*cells]})
         elif (values := as_numbers([*cells])) and (ends := ranges.get(experiment)):
-            if beyond := [cell for cell in cells if not ends[0] <= values[cell] <= ends[1]]:
+            beyond = [cell for cell in cells if not ends[0] <= values[cell] <= ends[1]]
+            if beyond:
                 about = "The cells of that sweep outside the task's training range"
                 yield Ability(f"New {experiment}", about, {experiment: beyond})
 

@@ -63,7 +63,7 @@ class Section:
         """Whether its first condition is the task's own test episodes, and no others like them."""
         label, settings = next(iter(self.results[0].run["settings"].items()))
         if self.task:
-            return settings.get("parameters") == {}
+            return bool(settings.get("parameters") == {})
         return are_the_benchmarks(self.results[0].episodes()[label])
 
     @property

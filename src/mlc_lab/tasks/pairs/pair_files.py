@@ -204,7 +204,7 @@ def _from_lines(text: str, path: Path) -> dict[int, Item]:
         if suffix_of(path) != ".csv":
             raise UserError(
                 f"{path}: the commas or semicolons that end its lines might be empty cells or "
-                "belong to tokens. Name the file .csv for the one, or save JSON Lines for the other."
+                "belong to tokens. Name the file .csv for the one, or use JSON Lines for the other."
             )
         _log.warning("%s: commas and semicolons that end a line are taken as empty cells.", path)
     items = {}
