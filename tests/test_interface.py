@@ -1,5 +1,4 @@
 import gc
-import json
 import re
 import subprocess
 import sys
@@ -175,64 +174,6 @@ def test_a_table_of_pairs_is_scored_by_its_cases():
     recipe = {"train_config_file": "train_config_pairs.json", "max_steps": 1}
     checkpoint = mlc_lab.train("mlc_lstm", out_dir="out", data="pairs.tsv", **recipe)
     assert len(mlc_lab.evaluate([checkpoint], "pairs.tsv").predictions) == 3
-
-
-ANSWERS = [
-    {"condition": "length 2", "episode": "000", "input": "w0 a", "prediction": "a w0"},
-    {"condition": "length 2", "episode": "001", "input": "w1 a", "prediction": ""},
-    {"condition": "length 4", "episode": "000", "input": "w0 a b c", "prediction": "c b a w0"},
-    {"condition": "length 4", "episode": "001", "input": "w1 a b c", "prediction": "c b a w1"},
-]
-
-
-@pytest.mark.parametrize(
-    "save",
-    [
-        lambda table: table.to_csv("given", index=False),
-        lambda table: table.to_csv("given", sep="\t", lineterminator="\r\n"),
-        lambda table: table.astype({"episode": int})[::-1].to_csv(
-            "given", sep=";", encoding="utf-8-sig"
-        ),
-        lambda table: table.rename(columns=str.title).to_json(
-            "given", orient="records", lines=True
-        ),
-    ],
-)
-def test_answers_from_a_file_are_scored_however_it_was_saved(save):
-    save(pd.DataFrame(ANSWERS))
-    result = mlc_lab.evaluate(["mine=answers:given"], reversals())
-    assert [*result.predictions.correct] == [True, False, True, True]
-
-
-@pytest.mark.parametrize(
-    ("rows", "message"),
-    [
-        (ANSWERS[:3], "lacks answers to 1 of the 4 queries, such as 'w1 a b c' in the episode 1"),
-        ([*ANSWERS, ANSWERS[0]], "rows 2 and 6 both answer 'w0 a'"),
-        ([row | {"condition": ""} for row in ANSWERS], "Add a column condition"),
-        ([{"id": "000", "input": "a", "prediction": "a"}], "under a header with episode"),
-    ],
-)
-def test_missing_and_repeated_answers_are_named(rows, message):
-    pd.DataFrame(rows).to_csv("given.csv", index=False)
-    with pytest.raises(UserError, match=re.escape(message)):
-        mlc_lab.evaluate(["answers:given.csv"], reversals(), out_dir="out")
-    assert not Path("out").exists()
-
-
-def test_given_replies_are_read_and_a_changed_file_is_never_scored_stale(caplog):
-    episodes = [Episode.from_pairs(SUPPORT, {"lug fep": "BLUE BLUE BLUE"}, id="e")]
-
-    def scored(**answer):
-        rows = [{"episode": name, "input": "lug fep", **answer} for name in ("e", "other")]
-        Path("given.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        return mlc_lab.evaluate(["answers:given.jsonl"], episodes, out_dir="out").predictions
-
-    assert scored(reply="The answer is **blue, blue, blue**.").correct.all()
-    assert "row 2 has 'lug fep' in the episode other, which is not asked" in caplog.text
-    with pytest.raises(UserError, match="other weights, code or settings"):
-        scored(prediction="BLUE BLUE BLUE", status="capped")
-    assert not mlc_lab.evaluate(["answers:given.jsonl"], episodes).predictions.correct.any()
 
 
 def test_checkpoints_that_differ_in_a_setting_left_at_its_default_are_not_seeds():

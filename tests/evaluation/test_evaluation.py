@@ -172,10 +172,8 @@ def test_episodes_without_a_grammar_get_every_score_that_needs_none():
     )
     assert row["determined"] == row["constituent_score"] == ""
     result = experiments.consistency(["word_by_word"], "changed", data="val")
-    assert [(s.condition, s.consistency) for s in result.summaries[1:]] == [
-        ("rename", 1),
-        ("reorder", 1),
-    ]
+    # No renaming applies, since the support does not explain `z`.
+    assert [(s.condition, s.consistency) for s in result.summaries[1:]] == [("reorder", 1)]
 
 
 def test_a_shuffled_support_misleads_the_ideal_learner_and_is_never_mixed_with_the_true_one():
@@ -302,10 +300,8 @@ def test_a_users_learner_that_fails_is_named_with_the_episode_and_work_is_kept(
     arguments = ["validation", "--models", "mine.py:Mine", "--episodes=6", "--out-dir=out"]
     message = refusal(score, *arguments)
     assert all(part in message for part in ("'Mine'", "000004.txt", cause)), message
-    score(arguments)
+    score([*arguments, "--resume"])
     assert len(Path("asked").read_text()) == 4 + 3
-    Path("helper.py").write_text("LAST = 0")
-    assert "other weights, code" in refusal(score, *arguments)
 
 
 def test_two_learners_each_get_their_own_neighbouring_module():

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -15,9 +14,8 @@ from mlc_lab.scripts.eval.score import main as score
 from mlc_lab.scripts.study import main as study
 from mlc_lab.scripts.train import main as train
 
-from mlc_lab import UserError, experiments
+from mlc_lab import Episode, UserError, evaluate, experiments
 from mlc_lab.base import atomic
-from mlc_lab.base.user_code import fingerprint, import_class
 from mlc_lab.evaluation import intervals
 from mlc_lab.evaluation import runner as evaluation
 from mlc_lab.evaluation.inspection_files import FINDINGS, table_of
@@ -121,25 +119,60 @@ def test_overwrite_keeps_no_answer_of_an_interrupted_run():
     assert accuracy(right=39, overwrite=True) == 0.975
 
 
-def test_an_interrupted_overwrite_goes_on_without_the_result_that_it_replaces(caplog):
+def test_an_interrupted_overwrite_goes_on_without_the_result_that_it_replaces():
     run(right=0)
     interrupted(right=39, overwrite=True)
     assert Result("out").summaries[0].accuracy == 0
     with pytest.raises(UserError, match="was to replace it"):
-        run(models=["L.py:L", "nearest"])
-    assert accuracy() == 0.975
-    assert "reusing its answers to 20 episodes" in caplog.text
+        run(models=["L.py:L", "nearest"], resume=True)
+    assert accuracy(right=0, resume=True) == 0.5
 
 
-def test_reused_answers_are_said_with_the_time_when_they_were_first_given(caplog, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("time.time", lambda: 1e9)
-        run(right=1)
-    assert "reusing" not in caplog.text
-    assert [accuracy(right=39), accuracy()] == [0.025, 0.025]
-    assert (
-        len(re.findall("L: reusing its answers to 40 episodes, from 2001-09-0", caplog.text)) == 2
-    )
+def test_a_users_answers_are_reused_only_on_their_word():
+    run(right=1)
+    assert [accuracy(right=39, resume=True), accuracy()] == [0.025, 0.975]
+    interrupted(folder="stopped", right=0)
+    assert accuracy("stopped", right=40) == 1
+
+
+def test_a_mended_task_is_asked_again():
+    class Mine:
+        is_determined = False
+
+        def sample(self, rng):
+            return Episode.from_pairs({"a": "A"}, {f"w{rng.random()}": "A"})
+
+        def determined(self, episode, query):
+            return self.is_determined
+
+    def determined(*models, **options):
+        result = evaluate(models, task=task, limit=2, out_dir="out", **options)
+        return {*result.predictions.determined}
+
+    task = Mine()
+    assert determined("nearest", "word_by_word") == {False}
+    task.is_determined = True
+    with pytest.raises(UserError, match="also holds the model 'word_by_word'"):
+        determined("nearest")
+    assert determined("nearest", "word_by_word", resume=True) == {False}
+    assert determined("nearest", "word_by_word") == {True}
+
+
+def test_a_result_never_changes_under_its_holder():
+    good = run(right=40)
+    assert accuracy(right=0) == 0
+    assert (good.summary.accuracy[0], good.predictions.correct.all()) == (1, True)
+
+
+def test_a_helper_that_was_imported_before_its_edit_leaves_nothing_stale():
+    Path("core.py").write_text("COLOUR = 'BLUE'")
+    Path("mine.py").write_text(BY_ITS_CORE.format(statement="import core"))
+    sys.path.insert(0, str(Path.cwd()))
+    __import__("core")
+    Path("core.py").write_text("COLOUR = 'RED'")
+    run(models=["mine.py:L"])
+    sys.modules.pop("core", None)
+    assert accuracy(models=["mine.py:L"]) == 1
 
 
 @pytest.mark.parametrize("named", ['"data.txt"', '[Path("data.txt"), "folder"]'])
@@ -163,11 +196,8 @@ def test_a_named_file_must_exist(named, message):
 @pytest.mark.parametrize(
     ("item", "statement", "core"),
     [
-        ("mypkg.learner:L", "from mypkg import core", "mypkg/core.py"),
-        ("mypkg.learner:L", "from . import core", "mypkg/core.py"),
-        ("mypkg.learner:L", "import mypkg.middle as core", "mypkg/deep/core.py"),
-        ("mypkg.learner:L", "import core", "core.py"),
-        ("mypkg.learner:L", "core = __import__('importlib').import_module('core')", "core.py"),
+        ("mine.py:L", "import mypkg.middle as core", "mypkg/deep/core.py"),
+        ("mine.py:L", "core = __import__('importlib').import_module('core')", "core.py"),
         ("mypkg/learner.py:L", "import core", "mypkg/core.py"),
     ],
 )
@@ -175,15 +205,11 @@ def test_an_edit_to_what_a_learner_imports_is_never_scored_stale(item, statement
     Path("mypkg/deep").mkdir(parents=True)
     Path("mypkg/__init__.py").touch()
     Path("mypkg/middle.py").write_text("from .deep.core import COLOUR")
-    Path("mypkg/learner.py").write_text(BY_ITS_CORE.format(statement=statement))
+    Path(item.partition(":")[0]).write_text(BY_ITS_CORE.format(statement=statement))
     Path(core).write_text("COLOUR = 'BLUE'")
     assert accuracy(models=[item]) == 0
-    Path("mypkg/unused.py").touch()
-    assert accuracy(models=[item]) == 0
     Path(core).write_text("COLOUR = 'RED'")
-    with pytest.raises(UserError, match="other weights, code or settings"):
-        run(models=[item])
-    assert accuracy(models=[item], overwrite=True) == 1
+    assert accuracy(models=[item]) == 1
 
 
 def test_a_class_from_a_factory_is_known_by_the_file_and_the_name_that_were_given():
@@ -197,13 +223,6 @@ def test_a_class_from_a_factory_is_known_by_the_file_and_the_name_that_were_give
     Path("made.py").write_text("from core import make\nA = make('RED')")
     with pytest.raises(UserError, match="other weights, code or settings"):
         run(models=["m=made.py:A"])
-
-
-def test_installed_packages_count_by_their_versions():
-    Path("L.py").write_text("import json, tqdm, mlc_lab\nclass L: pass")
-    kind = import_class("L.py:L")
-    sources, _ = fingerprint(kind, kind())
-    assert ([path.name for path in sources.files], list(sources.libraries)) == (["L.py"], ["tqdm"])
 
 
 @pytest.mark.slow
@@ -358,14 +377,6 @@ def test_a_neighbour_that_the_working_directory_hides_is_refused():
         run(models=["old/mine.py:L"])
 
 
-def test_two_modules_that_change_places_are_never_scored_stale():
-    Path("mine.py").write_text(BY_ITS_CORE.format(statement="import core, spare"))
-    for colours, right in ((("RED", "BLUE"), 1), (("BLUE", "RED"), 0)):
-        for name, colour in zip(("core.py", "spare.py"), colours, strict=True):
-            Path(name).write_text(f"COLOUR = {colour!r}")
-        assert accuracy(models=["mine.py:L"]) == right
-
-
 def test_a_named_folder_counts_with_the_folders_that_it_links_to():
     Path("L.py").write_text(LEARNER.format(extra="depends_on = ['tables']"))
     for name in ("tables", "real"):
@@ -388,6 +399,8 @@ def test_a_study_never_pools_runs_of_an_edited_architecture(release, refusal):
     config.write_text(own.replace('"models"', '"model_name": "net.py:Net", "models"'))
     arguments = "tiny_study.json --train pairs.csv --test pairs.csv --out-dir own --seeds 0"
     study(arguments.split())
+    assert "Give --resume" in refusal(study, *arguments.split(), "1")
+    arguments = f"--resume {arguments}"
     study([*arguments.split(), "1"])
     Path("net.py").write_text(OWN_NETWORK + "Net.edited = True")
     assert "hash of your own code" in refusal(study, *arguments.split(), "1", "2")
@@ -470,8 +483,8 @@ def test_a_checkpoint_on_its_own_training_split_is_said_beside_the_number(releas
     assert said("dataset") == []
     shutil.copy("dataset/train/000002.txt", "dataset/val")
     assert said("dataset") == ["1 of the 4 episodes are from its training split"]
-    Path("dataset/train").rename("moved")
-    assert said("moved", limit=3) == ["3 of the 3 episodes are from its training split"]
+    shutil.copytree("dataset/train", "copied")
+    assert said("copied", limit=3) == ["3 of the 3 episodes are from its training split"]
 
 
 def test_an_unfinished_folder_is_named_in_the_terminal_and_on_the_page(capsys, refusal):

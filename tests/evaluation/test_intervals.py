@@ -52,3 +52,12 @@ def test_covers_the_truth_when_queries_of_an_episode_go_together(few_draws, skil
     samples = rng.binomial(10, rng.beta(*skill, size=(400, 20)))
     ends = np.array([accuracy_interval(right, [10] * 20) for right in samples])
     assert ((ends[:, 0] <= truth) & (truth <= ends[:, 1])).mean() >= 0.95
+
+
+@pytest.mark.parametrize(("share", "size"), [(0.05, 100), (0.1, 30), (0.2, 10)])
+def test_covers_the_truth_when_a_few_episodes_hold_most_queries(few_draws, share, size):
+    """The large episodes are all wrong, and the others, of one query, all right."""
+    truth = (1 - share) / (1 - share + share * size)
+    samples = np.random.default_rng(0).random((200, 80)) < share
+    ends = np.array([accuracy_interval([*1 * ~s], [*np.where(s, size, 1)]) for s in samples])
+    assert ((ends[:, 0] <= truth) & (truth <= ends[:, 1])).mean() >= 0.95

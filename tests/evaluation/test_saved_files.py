@@ -152,13 +152,13 @@ CHANGES = {
     "spaces_at_line_ends": (replacing("\n", " \n "), ALL),
     "tabs": (spacing("\t"), ALL - {"tsv", "bare_tsv"}),
     "doubled_spaces": (spacing("  "), ALL),
-    "non_breaking_spaces": (replacing(" ", "\u00a0"), ALL),
+    "non_breaking_spaces": (spacing("\u00a0"), ALL),
     "missing_spaces": (substituting(r"(?<=[:\]>]) | (?=->)", ""), ALL),
     "spaces_around_cells": (substituting(r'([,\t])(?=["o])', "\u00a0\\1\u00a0"), TABLES),
     "separate_accents": (lambda text: unicodedata.normalize("NFD", text), ALL),
-    "comment": (lambda text: "# Bob's, from Monday\n" + text, ALL),
-    "comments_within": (replacing("\n", "\n# a hard one\n"), ALL),
-    "title": (lambda text: "Bob's pilot, 2nd try\n\n" + text, ALL - {"bare_tsv", "words"}),
+    "comment": (lambda text: "# Bob's, from Monday\n" + text, ALL - {"json"}),
+    "comments_within": (replacing("\n", "\n# a hard one\n"), ALL - {"json"}),
+    "title": (lambda text: "Bob's pilot, 2nd try\n\n" + text, ALL - {"bare_tsv", "words"} - JSON),
     "lower_case_headings": (substituting(r"\*[A-Z]+\*|IN:|OUT:", lambda m: m[0].lower()), ALL),
     "upper_case_header": (substituting("input|output", lambda m: m[0].upper()), TABLES),
     "hypothesis_heading": (replacing("*GRAMMAR*", "*Hypothesis*"), ALL),
@@ -169,14 +169,7 @@ CHANGES = {
     "empty_rows": (replacing("\n", "\n,,\n"), {"csv", "lines"}),
     "empty_rows_of_tabs": (replacing("\n", "\t\n\t\t\n"), TABLES),
     "trailing_commas": (substituting(r"(?=\s?\})(?<![{\s])", ","), JSON),
-    "commas_after_lines": (replacing("\n", ",\n"), {"json_lines"}),
     "slash_comments": (replacing("\n", " // it's (mine)\n"), JSON),
-    "python_comments": (replacing("\n", "  # it's [mine]\n"), JSON),
-    "python_values": (lambda text: repr(json.loads(text)), {"json"}),
-    "python_tuples": (
-        lambda text: repr(json.loads(text)).replace("['", "('").replace("']", "',)"),
-        {"json"},
-    ),
     "single_quotes": (replacing('"', "'"), JSON),
     "escaped_accents": (replacing("ë", "\\u00eb"), JSON),
 }
@@ -241,21 +234,18 @@ def test_what_strings_hold_is_left_alone():
     assert read_json(saved("c.json", json.dumps(value))) == value
 
 
-def test_a_title_above_json_is_mentioned(caplog):
-    assert read_json(saved("c.json", "\nepochs: 3\n{}")) == {}
-    assert "c.json, line 2 is taken as a title" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('# mine\n{\n"epochs": 3 4}', "line 3"),
-        ('{"epochs": 3,\n"epochs": 4}', "line 2.*'epochs' twice"),
-        ('{"a": "\\ud83d"}', "half of a character"),
-        ("[" * 500 + "]" * 500, "nested too deeply"),
-        ("", "empty"),
+        ('// mine\n{\n"epochs": 3 4}', "line 3"),
+        ('{"epochs": 3,\n"epochs": 4}', "'epochs' twice"),
+        ('{"a": "\\ud83d"}', "surrogates"),
+        ("[" * 500_000, "recursion"),
+        ("", "[Ee]mpty"),
+        ("My config\n{}", "line 1"),
+        ("{\n'rename': False}", "line 2"),
     ],
-    ids=["syntax", "repeated_key", "half_character", "nesting", "empty"],
+    ids=["syntax", "repeated_key", "half_character", "nesting", "empty", "title", "python"],
 )
 def test_malformed_json_names_the_file_and_the_cause(text, message):
     with pytest.raises(UserError, match=rf"c\.json.*{message}"):

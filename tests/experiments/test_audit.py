@@ -6,9 +6,12 @@ import pytest
 from mlc_lab.scripts.audit import main as audit
 
 import mlc_lab
+from mlc_lab import UserError
 from mlc_lab.experiments.audit import audit_split
 from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, load_fixed_split
 from mlc_lab.tasks.pairs.pair_files import Item
+
+CASES = Path(__file__).parents[1] / "cases"
 
 
 def values(table):
@@ -59,3 +62,45 @@ def test_cogs_is_deeper_only_in_its_recursive_cases(shared):
     split = load_fixed_split("cogs", shared)
     items = audit_split(FixedSplit("cogs", split.train[::5], split.test[::20])).items
     assert {*items[items.deeper].case} == {"cp_recursion", "pp_recursion"}
+
+
+def audited(case, **options):
+    train, test = (min((CASES / case).glob(f"{part}.*")) for part in ("train", "test"))
+    measures = values(mlc_lab.audit(train, test, out_dir="out", **options))
+    return measures, pd.read_csv("out/audit_items.csv", keep_default_na=False)
+
+
+@pytest.mark.parametrize(
+    ("case", "outputs"),
+    [
+        ("parquet_pairs", ["POUR POUR", "STIR POUR POUR", "STIR POUR"]),
+        ("nested_translation_jsonl", ["POUR POUR", "STIR POUR POUR", "STIR POUR"]),
+        ("other_separator", ["POUR POUR;", "STIR POUR POUR;", "STIR POUR;"]),
+        ("parallel_files_other_names", ["de kip slaapt", "een kip eet"]),
+        ("letter_case_rewrites_test_pairs", ["SEARCH Harbour", "LIST Kites"]),
+        (
+            "line_breaks_in_csv_cells",
+            [f"ASK {{ ?p shop:{what} . ?p a shop:Baker }}" for what in ("sells B2", "buys B1")],
+        ),
+    ],
+)
+def test_pairs_as_people_publish_them(case, outputs):
+    _, items = audited(case)
+    assert [*items.output] == outputs
+    if "letter_case" in case:
+        assert [*items.loc[0, ["input", "unseen_tokens"]]] == ["find notes on Harbour", "Harbour"]
+    else:
+        assert {*items.unseen_tokens} == {""}
+
+
+def test_lists_in_csv_cells_are_refused():
+    with pytest.raises(UserError, match="might be a list of tokens"):
+        audited("lists_in_csv_cells")
+
+
+def test_unspaced_logical_forms_get_no_lengths_until_they_are_split(caplog):
+    whole, _ = audited("unspaced_logical_forms")
+    assert pd.isna([whole["unseen_tokens"], whole["longer_outputs"]]).all()
+    assert "--split-brackets" in caplog.text
+    split, _ = audited("unspaced_logical_forms", split_brackets=True)
+    assert (split["unseen_tokens"], split["longer_outputs"]) == (0, 1)

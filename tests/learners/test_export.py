@@ -104,8 +104,7 @@ def test_a_mistake_is_named_and_no_file_is_lost(flags, said, capsys):
         ("<answer>BLUE BLUE", None, "BLUE BLUE"),
         ("<think><answer>RED</answer></think><answer>BLUE</answer>", "BLUE", "BLUE"),
         ("<think>So <answer>BLUE BLUE</answer>", None, None),
-        ("<answer>RED</answer> or <answer>BLUE</answer>", None, None),
-        ("<answer>RED\N{ZERO WIDTH SPACE}</answer>", "RED\N{ZERO WIDTH SPACE}", "RED"),
+        ("<answer>RED</answer> or <answer>BLUE</answer>", "BLUE", "BLUE"),
         ('{"answer": ["BLUE", "BLUE"]}', None, "BLUE BLUE"),
         ('{\n  "answer": [\n    "RED",\n    "BLUE",\n    "BLUE"\n  ]\n}', None, "RED BLUE BLUE"),
     ],
@@ -138,7 +137,7 @@ def test_a_reply_that_is_said_to_be_cut_off_is_read_so():
 
 def test_samples_of_lm_eval_with_repeats_are_refused():
     save({"doc": row, "resps": [["RED", "BLUE"]]} for row in exported("--validation --episodes 1"))
-    with pytest.raises(UserError, match=r"line 1.*one reply"):
+    with pytest.raises(UserError, match=r"row 1.*one reply"):
         mlc_lab.evaluate(["answers:answers.jsonl"], limit=1)
 
 

@@ -200,6 +200,12 @@ def test_reasoning_in_special_tokens_is_not_read():
     assert answers() == {("ok", "RED")}
 
 
+def test_a_template_that_writes_todays_date_gives_the_same_prompt_every_day():
+    template = "{{ messages[0].content }}{% if strftime_now('%Y') == '2025' %}<think>{% endif %}"
+    reciting(["BLUE", "</think>", "RED"], [], template)
+    assert answers(max_tokens=1) == {("cut_off", "")}
+
+
 def test_reasoning_that_the_template_opens_is_no_answer_until_it_ends():
     template = "{{ messages[0].content }}{% if thinking is not false %}<think>{% endif %}"
     reciting(["Answer:", "BLUE", ".", "Done", "</think>", "RED"], [], template)

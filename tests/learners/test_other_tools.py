@@ -29,6 +29,57 @@ CHAT = (
     "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}"
     "{% if add_generation_prompt %}assistant {% endif %}"
 )
+FAILURES = {
+    "passed the model's context": lambda s: s["output"]["choices"][0].update(
+        stop_reason="model_length"
+    ),
+    "met a content filter": lambda s: s["output"]["choices"][0].update(
+        stop_reason="content_filter"
+    ),
+    "got an error": lambda s: s["output"].update(error="400"),
+    "hit Inspect's token limit": lambda s: s.update(limit={"type": "token", "limit": 9}),
+}
+SUMS = """
+from mlc_lab import Episode
+
+class Sums:
+    def sample(self, rng):
+        pairs = [(f"{a} + {a + 9}", str(2 * a + 9)) for a in rng.sample(range(500), 4)]
+        return Episode.from_pairs(pairs[:2], pairs[2:])
+"""
+# Both tools ask a model that gives each row's own completion. One process, as they load slowly.
+PERFECT_MODEL = """
+import asyncio, json, sys
+from pathlib import Path
+
+import inspect_ai, lm_eval
+from inspect_ai.model import ModelOutput, get_model
+from lm_eval.api.model import LM
+from lm_eval.tasks import TaskManager
+from mlc_lab import inspect_tasks
+
+class Perfect(LM):
+    loglikelihood = loglikelihood_rolling = None
+
+    def generate_until(self, requests):
+        return [request.doc["completion"] for request in requests]
+
+for name, arguments in json.loads(sys.argv[1]).items():
+    rows = map(json.loads, Path(name, "queries.jsonl").read_text().splitlines())
+    right = {row["prompt"]: row["completion"] for row in rows}
+    reply = lambda messages, *_: ModelOutput.from_content("perfect", right[messages[-1].text])
+    model = get_model("mockllm/model", custom_outputs=reply, memoize=False)
+    # Its own count would download a tokenizer.
+    model.api.count_tokens = model.api.count_text_tokens = lambda *_, **__: asyncio.sleep(0, 1)
+    task = inspect_tasks.validation(episodes=3, **arguments)
+    (log,) = inspect_ai.eval(task, model, log_dir=name, display="none")
+    scores = [score.metrics["accuracy"].value for score in log.results.scores]
+    tasks, task = TaskManager(include_path=name, include_defaults=False), f"mlc_lab_{name}"
+    done = lm_eval.simple_evaluate(Perfect(), tasks=[task], task_manager=tasks, log_samples=True)
+    scores += [done["results"][task][f"{key},none"] for key in ("accuracy", "strict_accuracy")]
+    Path(name, "samples.jsonl").write_text("\\n".join(map(json.dumps, done["samples"][task])))
+    Path(name, "scores.json").write_text(json.dumps(scores))
+"""
 
 
 def run(folder, *command):
@@ -127,11 +178,15 @@ def test_inspect_gets_our_accuracy_and_its_log_comes_back(folder, ours, kind):
     assert scores == pytest.approx({"lenient": summary.accuracy, "strict": summary.strict_accuracy})
     assert_same_answers(ours, scored(f"answers:{path}", folder / f"from_{kind}"))
     if kind == "json":
-        whole = json.loads(path.read_text())
-        whole["samples"][3]["error"] = dict.fromkeys(("message", "traceback", "traceback_ansi"), "")
-        path.write_text(json.dumps(whole, indent=2))
-        with pytest.raises(UserError, match="failed or was filtered"):
-            scored(f"answers:{path}", folder / "failed")
+        whole = path.read_text()
+        for cause, change in FAILURES.items():
+            log = json.loads(whole)
+            change(log["samples"][3])
+            path.write_text(json.dumps(log, indent=2))
+            with pytest.raises(
+                UserError, match=rf"1 sample\(s\) \({log['samples'][3]['id']}\) {cause}"
+            ):
+                scored(f"answers:{path}", folder / "failed")
     else:
         path.write_bytes(path.read_bytes()[:500])
         with pytest.raises(UserError, match="Inspect cannot read"):
@@ -171,3 +226,26 @@ def test_the_script_behind_the_tuned_results_trains_and_resumes(folder, root):
     assert state["global_step"] == 3
     before, after = (folder / name / "model.safetensors" for name in ("tiny", "on_cpu"))
     assert before.read_bytes() != after.read_bytes()
+
+
+def test_each_rows_own_completion_scores_100_by_every_route():
+    Path("sums.py").write_text(SUMS)
+    Path("pairs.tsv").write_text(
+        'in\tout\nA cat ran .\t* cat ( x , 1 ) ;\nUS us\t"us" US\n1.50\t<b> 2020-01-01\n'
+    )
+    asked = {
+        **{name: {"task": name} for name in ("colours", "edits")},
+        **{"sums": {"task": "sums.py:Sums"}, "pairs": {"data": "pairs.tsv"}},
+    }
+    for name, own in asked.items():
+        source = own.get("data", "data_algebraic"), "--task", own.get("task", "colours")
+        export.main(["--validation", *source, "--episodes=3", "--format=lm-eval", "--out", name])
+    run(Path.cwd(), "python", "-c", PERFECT_MODEL, json.dumps(asked))
+    for name, own in asked.items():
+        assert json.loads(Path(name, "scores.json").read_text()) == [1] * 4, name
+        rows = Path(name, "queries.jsonl").read_text().replace('"completion":', '"reply":')
+        Path(name, "own.jsonl").write_text(rows)
+        files = [Path(name, "own.jsonl"), Path(name, "samples.jsonl"), *Path(name).glob("*.eval")]
+        models = {f"route{n}": f"answers:{file}" for n, file in enumerate(files)}
+        result = experiments.validation(models, f"{name}_back", limit=3, **own)
+        assert [(s.accuracy, s.strict_accuracy) for s in result.summaries] == [(1, 1)] * 3, name

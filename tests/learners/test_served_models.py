@@ -19,6 +19,8 @@ from mlc_lab import Example, experiments
 from mlc_lab.evaluation import runner as evaluation
 from mlc_lab.experiments import Result
 from mlc_lab.learners.language import store
+from mlc_lab.learners.language.served import Server
+from mlc_lab.learners.language.settings import LanguageSettings
 from mlc_lab.learners.shortcuts import WordByWord
 from mlc_lab.loading import language_models
 
@@ -38,6 +40,7 @@ class Mock(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.bodies, self.lock, self.released = [], threading.Lock(), threading.Event()
         self.busy = self.most_busy = 0
+        self.last = None
         self.fault = lambda number, body: None
 
 
@@ -46,6 +49,7 @@ class Handler(BaseHTTPRequestHandler):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
             server.bodies.append(body)
+            server.last = self
             fault = server.fault(len(server.bodies), body)
             server.busy += 1
             server.most_busy = max(server.most_busy, server.busy)
@@ -294,6 +298,46 @@ def test_a_server_that_cuts_prompts_is_refused_and_none_of_its_replies_is_kept(m
     mock.fault = lambda *_: (200, {"choices": choices, "usage": {"prompt_tokens": 0}})
     main(flags)
     assert len(mock.bodies) == asked + 10
+
+
+def completion(message, **more):
+    return 200, {"choices": [{"finish_reason": "stop", "message": message}], **more}
+
+
+def test_a_server_that_counts_only_uncached_tokens_is_not_taken_to_cut_prompts(mock):
+    def counting(number, body):
+        is_cached = number > 1 and body["messages"][0]["content"][:20] == opening[0]
+        opening.append(body["messages"][0]["content"][:20])
+        return completion({"content": "RED"}, usage={"prompt_tokens": 9 if is_cached else 900})
+
+    register(concurrency=1)
+    opening, mock.fault = [], counting
+    score(episodes=1)
+    assert [row["prediction"] for row in Result("out").table()][:10] == ["RED"] * 10
+
+
+def test_one_refusal_does_not_stop_a_constrained_run(mock):
+    register(constrain=True, concurrency=1)
+    messages = [{"content": '{"answer": ["RED"]}'}, {"content": None, "refusal": "I cannot."}]
+    mock.fault = lambda number, _: completion(messages[number == 3])
+    score(episodes=1)
+    assert Result("out").summaries[0].unread == 0.1
+
+
+def test_an_address_keeps_its_query_and_gets_none_of_openais_headers(mock, monkeypatch):
+    monkeypatch.setenv("OPENAI_ORG_ID", "org-mine")
+    monkeypatch.setenv("OPENAI_PROJECT_ID", "project-mine")
+    register(base_url=os.environ["OPENAI_BASE_URL"] + "?api-version=1")
+    score(episodes=1)
+    assert mock.last.path == "/v1/chat/completions?api-version=1"
+    assert "-mine" not in str(mock.last.headers)
+
+
+def test_an_empty_address_is_none(monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", "")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    client = Server(LanguageSettings(model="openai:m"))._client  # It is built, and never called.
+    assert client.base_url.host == "api.openai.com"
 
 
 @pytest.mark.parametrize(("cut", "warnings"), [(5, 0), (6, 1)])

@@ -258,7 +258,7 @@ def test_an_answer_must_end_by_itself_even_with_the_cap_at_the_targets_length(sc
 
 def test_a_network_answers_through_the_plain_protocol():
     learner = NetworkLearner(Reciter("RED BLUE EOS"))
-    assert learner.answer([], [("DAX",)]) == [("RED", "BLUE")]
+    assert learner.answer([], [("dax",)]) == [("RED", "BLUE")]
 
 
 def save(name, changes=None, path=Path("net.pt")):

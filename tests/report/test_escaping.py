@@ -246,7 +246,7 @@ def test_side_tables_with_other_separators_are_named(root, folder, name, change)
     assert result.table(name)
     resave(f"result/{name}", change)
     with pytest.raises(UserError, match=f"{name}, row 2: .* spreadsheet"):
-        result.table(name)
+        experiments.Result("result").table(name)
 
 
 def test_findings_that_a_spreadsheet_changed_give_no_verdict(root):
@@ -254,4 +254,4 @@ def test_findings_that_a_spreadsheet_changed_give_no_verdict(root):
     assert table_of(result, FINDINGS)
     resave(f"result/{FINDINGS}", rounded)
     with pytest.raises(UserError, match=r"findings\.csv has been edited"):
-        table_of(result, FINDINGS)
+        table_of(experiments.Result("result"), FINDINGS)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
@@ -16,6 +17,7 @@ from mlc_lab.scripts.study import main as study
 
 from mlc_lab import experiments
 from mlc_lab.models.checkpoints import read_checkpoint
+from mlc_lab.studies import launching
 from mlc_lab.studies.episodes import costs
 from mlc_lab.studies.episodes.figures import arms_table
 from mlc_lab.studies.kinds import read_study
@@ -24,6 +26,7 @@ from mlc_lab.studies.summary import summarise
 from mlc_lab.studies.tuning import Tuning
 from mlc_lab.training.corpus import load_corpus
 from mlc_lab.training.plan import make_plan
+from mlc_lab.training.stopping import watching_for_stop
 from mlc_lab.training.trainer import DivergedError
 
 ARMS = {
@@ -283,3 +286,41 @@ def test_the_manual_s_study_gives_one_report_with_the_seeds_pooled(root, capsys,
     report(["out", "--out-dir", "again"])
     table = "tables/profile.csv"
     assert Path("again", table).read_text() == Path("out/report", table).read_text()
+
+
+def test_an_arm_that_turns_dropout_off_has_none():
+    plain = ARMS["plain"] | {"model": ARMS["plain"]["model"] | {"dropout": 0.5}}
+    arms = {"with": plain, "without": plain | {"train": {"use_dropout": False}}}
+    study([written(arms=arms), "--out-dir", "out"])
+    on, off = (read_checkpoint(Path("out/runs", arm, "seed_0/net.pt")) for arm in arms)
+    assert (on.model_config["dropout"], off.model_config["dropout"]) == (0.5, 0)
+    assert not all(map(torch.equal, on.weights.values(), off.weights.values()))
+
+
+def test_slurm_is_asked_for_cpus_and_its_refusal_is_a_message(refusal, monkeypatch):
+    for name in ("sbatch", "srun"):
+        Path(name).write_text('#!/bin/sh\ncp "$1" script\necho no such partition >&2\nexit 1')
+        Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
+    assert "no such partition" in refusal(study, written(), "--out-dir=out", "--launcher=slurm")
+    assert "--cpus-per-task=5" in Path("script").read_text()
+
+
+def test_a_launched_job_sees_its_gpus_and_saves_before_it_is_queued_again(monkeypatch):
+    def finish(*_):
+        events.append(os.environ["CUDA_VISIBLE_DEVICES"])
+        with watching_for_stop(None) as stopper:
+            signal.raise_signal(signal.SIGUSR2)
+        events.append("saved" if stopper.signal_number else "ran on")
+        raise KeyboardInterrupt
+
+    events, job = [], launching._OnNode(visible_gpus="2,3")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(launching, "_finish", finish)
+    before = signal.signal(signal.SIGUSR2, lambda *_: events.append("queued"))
+    try:
+        job(Mock(), [])
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+    assert events == ["2,3", "saved", "queued"]
+    assert job.checkpoint("order", []).function is job

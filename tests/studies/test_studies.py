@@ -122,13 +122,13 @@ def test_only_runs_that_differ_are_removed_and_finished_ones_only_by_overwrite()
             "jobs": {arm: {"rate": rate} for arm, rate in jobs.items()},
         }
 
-    folder.claim(Path("out"), record(kept=1, changed=1, failed=1), overwrite=False)
+    folder.claim(Path("out"), record(kept=1, changed=1, failed=1), overwrite=False, resume=True)
     for arm in ("kept", "changed"):
         folder.write_outcome(Path("out/runs", arm, "seed_0"), Outcome([], 1, 1, 1))
     Path("out/runs/failed/seed_0").mkdir(parents=True)
-    folder.claim(Path("out"), record(kept=1, changed=1), overwrite=False)
+    folder.claim(Path("out"), record(kept=1, changed=1), overwrite=False, resume=True)
     assert {run.parent.name for run in Path("out/runs").glob("*/seed_0")} == {"kept", "changed"}
-    folder.claim(Path("out"), record(kept=1, changed=2), overwrite=True)
+    folder.claim(Path("out"), record(kept=1, changed=2), overwrite=True, resume=True)
     assert {run.parent.name for run in Path("out/runs").glob("*/seed_0")} == {"kept"}
 
 

@@ -2,6 +2,7 @@ import json
 from collections import Counter
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from mlc_lab import Example, UserError
@@ -110,17 +111,17 @@ def test_tables_as_spreadsheets_lay_them_out_give_the_same_pairs(name, text):
         ("IN: a\nIN: b OUT: B\n", "line 1"),
         ("IN: a OUT: A\nIN: b OUT:\n", "line 2: The output is empty"),
         ("a\tA\nb\tB\nc\n", "line 3"),
-        ("a,A\nb,B\nc,C , D\n", "line 3"),
+        ("in\tout\n# a\tA\n", "line 2 might be a comment or a row"),
+        ("a,A\nb,B\n", "line 1 has one cell.*Part them by a tab"),
+        ("in,out\na,A\nc,C , D\n", "line 3"),
         ("input;output\na;A\n;B\n", "line 3: The input is empty"),
         ('{"input": "a", "output": "A"}\n{"input": "b"}\n', "line 2"),
         ('{"input": "a", "output": "A"}\n{"input": "b", "output": null}\n', "line 2"),
-        ('a,A\nb,"B\nc,C\n', "line 2: Its quotation marks"),
-        ('a,A\nb,"B\nc,C"\n', "line 2: Its quotation marks"),
+        ('in,out\nb,"B\nc,C\n', "line 2: Its quotation marks"),
         ("sentence,lf,source\na,A,mine\n", "line 1: 'sentence' and 'source'"),
-        ("1,a,A\n2,b,B\n", "might number its rows"),
+        ("1\ta\tA\n2\tb\tB\n", "might number its rows"),
         ('[{"input": "a", "output": "A"},\n{"input": "b", "output": "B"}]', "JSON Lines"),
         ("IN: a OUT: A\tprim\nIN: b OUT: B B\tother\n", "line 1: what follows the tab"),
-        ("a;b,A\n", "commas or by semicolons"),
         ("\n# nothing\n", "no pairs"),
         ("a , b\tA\tcase\tnote\nc , d\tC\tcase\tnote\n", "line 1: Expected 3 cells"),
         ('{"input": "a", "output": ["A", null]}', "line 1: Expected a text"),
@@ -143,16 +144,43 @@ def test_numbers_in_json_lines_are_tokens_as_written():
     assert item.pair == Example(("1.50", "+", "1e3"), ("1001.50",))
 
 
-def test_dev_items_leave_the_test_set_whatever_their_letter_case():
-    train, test = saved("a\tA\nb\tB\n", "train.tsv"), saved("a b\ta b\nb a\tb a\n", "test.tsv")
-    split = read_fixed_split("own", train, test, saved("A B\tA B\n", "dev.tsv"))
+def test_dev_items_leave_the_test_set():
+    train, test = saved("a\tA\nb\tB\n", "train.tsv"), saved("a b\tA B\nb a\tB A\n", "test.tsv")
+    split = read_fixed_split("own", train, test, saved("a b\tA B\n", "dev.tsv"))
     assert split.held_out == [Example(("a", "b"), ("A", "B"))]
     assert [item.pair for item in split.test] == [Example(("b", "a"), ("B", "A"))]
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("#love it", "POS"), ("#1 fan", "#1"), ("it", "NONE")],
+        [("US", "us"), ("us", "US"), ("NA", "null"), ("007", "1.50")],
+        [("say hi", '"hi"'), ("go", "GO"), ("stop", "STOP")],
+        [('" hi " he said', 'SAY " hi "'), ('"', '"')],
+    ],
+)
+@pytest.mark.parametrize("suffix", ["tsv", "csv", "jsonl", "parquet"])
+def test_a_users_tokens_are_never_changed(rows, suffix):
+    table, path = pd.DataFrame(rows, columns=["input", "output"]), Path(f"a.{suffix}")
+    write = {
+        "tsv": lambda: saved("\n".join(map("\t".join, [table.columns, *rows])), path),
+        "csv": lambda: table.to_csv(path, index=False),
+        "jsonl": lambda: table.to_json(path, orient="records", lines=True),
+        "parquet": lambda: table.to_parquet(path),
+    }
+    write[suffix]()
+    assert [tuple(map(" ".join, item.pair)) for item in read_items(path)] == rows
+
+
+def test_commas_and_semicolons_that_part_a_table_equally_well_are_refused():
+    with pytest.raises(UserError, match="commas or by semicolons"):
+        read_items(saved("a;b,A\n", "a.csv"))
+
+
 def test_what_a_test_set_shares_with_training_and_what_it_lacks_is_counted():
     train = saved("a\tA\nb\tB\nb a\tB A\n", "train.tsv")
-    test = saved("A\ta\nb\tA\nc a\tC A\nc\tC\na b\tA B\n", "test.tsv")
+    test = saved("a\tA\nb\tA\nc a\tC A\nc\tC\na b\tA B\n", "test.tsv")
     overlap = read_fixed_split("own", train, test).overlap()
     assert "also stand in training: 1, and with another output there: 1" in overlap
     assert "never seen in training: 2 (c C), in 2 items" in overlap

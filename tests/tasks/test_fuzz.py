@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from mlc_lab import UserError
 from mlc_lab.base.settings import read_json
-from mlc_lab.learners.language.replies import Reply, read_answer
+from mlc_lab.learners.language.replies import OutputTokens, Reply, read_answer
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.colours.designs.entries import parse_entry
 from mlc_lab.tasks.colours.designs.probes import probe_conditions, read_probe_file, read_probes
@@ -108,7 +108,7 @@ def check_pairs(text):
 def check_json(text):
     value = read_json(saved(text))
     with suppress(ValueError):
-        assert json.dumps(value) == json.dumps(json.loads(text.replace("\u00a0", " ")))
+        assert json.dumps(value) == json.dumps(json.loads(text))
     with reading_back():
         assert json.dumps(read_json(saved(json.dumps(value)))) == json.dumps(value)
 
@@ -130,9 +130,9 @@ def check_logical_form(text):
 
 
 def check_reply(text):
-    words, colours = DEFAULT_VOCABULARY.words, DEFAULT_VOCABULARY.colours
+    tokens = OutputTokens(DEFAULT_VOCABULARY.colours)
     for is_cut_off in (False, True):
-        answer = read_answer(Reply(text, is_cut_off), ("dax", "lug"), words, colours, cap=10)
+        answer = read_answer(Reply(text, is_cut_off), (), ("dax", "lug"), tokens, cap=10)
         assert len(answer.words) <= 10
         assert answer.words or answer.status != "ok"
         assert tuple(" ".join(answer.words).split()) == answer.words

@@ -236,10 +236,11 @@ def test_either_of_two_parallel_files_gives_their_pairs(side):
         ("train_source.txt", "train_target.txt"),
         ("target_domain.src", "target_domain.tgt"),
         ("a.src.gz", "a.tgt.gz"),
+        ("train_encode.txt", "train_decode.txt"),
     ],
 )
 def test_parallel_files_under_their_usual_names(inputs, outputs):
-    texts = {inputs: "\ufeff# mine\r\nsrc\r\na , b\r\n\r\n# , c", outputs: "#\ntgt\nA B\n\nC\n\n"}
+    texts = {inputs: "\ufeffsrc\r\na , b\r\n\r\n# , c", outputs: "tgt\nA B\n\nC\n\n"}
     for name, text in texts.items():
         Path(name).write_bytes(gzip.compress(text.encode()) if "gz" in name else text.encode())
     for name in texts:
@@ -255,6 +256,7 @@ def test_parallel_files_under_their_usual_names(inputs, outputs):
         ({"a.src": "a , b\nc , d\n"}, "a.src seems to hold one side"),
         ({"a.src": "a\nb\n", "a.tgt": "A\n"}, "a.src and a.tgt have 2 and 1 lines"),
         ({"a.src": "a\nb\n\nc\n", "a.tgt": "A\n\nB\nC\n"}, "a.tgt, line 2 is blank"),
+        ({"a.src": "# mine\na", "a.tgt": "#\nA"}, "line 1 might be a comment or a pair"),
         ({"a.src": "", "a.tgt": "A"}, "have 0 and 1 lines"),
         ({"a.src": "input\na", "a.tgt": "meaning\nA"}, "line 1 might be a header"),
         ({"a.src": "a", "a.tgt": "A", "a.trg": "B"}, "a.tgt and a.trg might each"),

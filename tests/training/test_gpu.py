@@ -54,8 +54,6 @@ def call(*line):
 def start_pretending():
     if not IS_REAL:
         pretend_gpu.install()
-    # As in a process that a shell started.
-    multiprocessing.set_start_method(None, force=True)
 
 
 def pretend(folder, work, *arguments):
@@ -281,6 +279,28 @@ def test_the_manuals_own_architecture_trains_on_the_pretend_gpu(gpu, training):
     page = (ROOT / "docs/guides/compare-architectures.md").read_text()
     Path("my_net.py").write_text(re.search("```python\n(.*?)```", page, re.DOTALL)[1])
     assert_trained_on_the_gpu(gpu(call, *training("my_net.py:MyNet", "train_config.json")))
+
+
+def keeps_float32_exact_on_the_named_gpu():
+    with patch("torch.cuda.set_device") as set_device:
+        torch.ones(1, device=devices.choose_device("cuda:0")).sum()
+    set_device.assert_called_once_with(0)
+    assert not torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.slow
+def test_a_named_gpu_is_made_current_and_never_rounds_to_tf32(gpu):
+    gpu(keeps_float32_exact_on_the_named_gpu)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["supervised", "maml"])
+def test_spawned_data_workers_get_a_users_architecture(monkeypatch, train_arguments, objective):
+    Path("net.py").write_text("from mlc_lab.models.lstm import MemoryLSTM as M\nclass Net(M): pass")
+    monkeypatch.setattr(batches, "_START_METHOD", "spawn")
+    line = *train_arguments(model="mlc_lstm"), "--model_name=net.py:Net", "--objective", objective
+    call("mlc-train", *line, "--workers=1", "--max-steps=2")
+    assert read_checkpoint(Path("runs/net.pt")).training["step"] == 2
 
 
 def differentiate_a_copy_of_a_packed_gru():

@@ -493,6 +493,8 @@ def test_every_shipped_recipe_is_complete(root):
             "rule_levels",
             "drill_unary",
             "length_groups",
+            "compile",
+            "rename",
         }
         assert keys | optional == set(TrainConfig.model_fields)
 

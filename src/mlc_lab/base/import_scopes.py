@@ -100,6 +100,7 @@ def _check_neighbours_are_not_hidden(scope: Scope) -> None:
 
 
 def _give_new_modules_to_their_scopes() -> None:
+    _sorted_out.intersection_update(sys.modules)
     new = sys.modules.keys() - _sorted_out
     _sorted_out.update(new)
     for name in sorted(new):

@@ -9,6 +9,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -142,14 +143,19 @@ def _split(text: str, delimiter: str) -> list[Line]:
 
 
 def _has_quotation_marks_as_tokens(unquoted: Sequence[Line]) -> bool:
-    """Scripts write tabs without quoting. A spreadsheet quotes all text, or only where it must."""
+    """Scripts write tabs without quoting. A spreadsheet quotes a column, or where it must."""
     if not all(cells[1:] or cells[0].startswith("#") for _, cells in unquoted[1:]):
         return False  # A cell goes on over several lines.
-    cells = [cell for line in unquoted for cell in line.cells if cell and not cell.isdecimal()]
-    quoted = [cell for cell in cells if cell[0] == '"']
-    if not all(map(_QUOTED.fullmatch, quoted)):
-        return True
-    return len(quoted) < len(cells) and not all(re.search('[",;]', cell[1:-1]) for cell in quoted)
+    columns = zip_longest(*(cells for _, cells in unquoted if cells[1:]), fillvalue="")
+    for column in columns:
+        quoted = [cell for cell in column if cell[:1] == '"']
+        if not all(map(_QUOTED.fullmatch, quoted)):
+            return True
+        is_needless = not all(re.search('[",;]', cell[1:-1]) for cell in quoted)
+        # The first cell may be a header, which a script writes apart from the rows.
+        if is_needless and any(cell and cell[0] != '"' for cell in column[1:]):
+            return True
+    return False
 
 
 def _trimmed(lines: Iterable[Line]) -> list[Line]:

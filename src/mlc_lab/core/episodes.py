@@ -64,12 +64,12 @@ class Episode:
     """Its cut into support and queries is part of an experiment, and training must keep it."""
     source: str = field(default="", compare=False)
     """The file that it came from, for messages."""
-    line: int = field(default=0, compare=False)
-    """Where it stood in that file, if the file holds several."""
     condition: str = field(default="", compare=False)
     """The row of a summary that it counts in. Empty is the experiment's usual one."""
     drawn_by: Any = field(default=None, compare=False, repr=False)
     """The task, other than the colours, that gave it to `mlc_lab.sample`."""
+    line: int = field(default=0, compare=False)
+    """Where it stood in its file, if that holds several."""
 
     @staticmethod
     def from_pairs(

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
@@ -34,6 +35,7 @@ _IGNORE_PADDING = {
 _MOST_SUPPORTS_IN_A_BATCH = 10
 # Some chat templates write today's date, and a stored reply would then be to another prompt.
 _FIXED_DATE = datetime(2025, 1, 1)
+_TODAY = re.compile(r"""strftime_now\(\s*('[^']*'|"[^"]*")\s*\)""")
 
 
 class LocalModel:
@@ -70,6 +72,11 @@ class LocalModel:
         """The day that its chat template writes into each prompt, if it writes one."""
         writes_one = "strftime_now" in str(self.tokenizer.chat_template)
         return _FIXED_DATE.date().isoformat() if writes_one else None
+
+    @cached_property
+    def _dated_template(self) -> str:
+        template: str = self.tokenizer.get_chat_template()
+        return _TODAY.sub(lambda call: _FIXED_DATE.strftime(call[1]), template)
 
     @cached_property
     def network(self) -> Any:
@@ -141,7 +148,7 @@ class LocalModel:
             return prompt
         text: str = self.tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt}],
-            **{"strftime_now": _FIXED_DATE.strftime}
+            **{"chat_template": self._dated_template}
             | self._settings.template_arguments
             | {"add_generation_prompt": True, "tokenize": False},
         )

@@ -143,9 +143,8 @@ class EpisodesConfig(TestedOnEpisodes):
             task=family,
         )
         model = merged(arm.model, own["model"])
-        if model.get("dropout") and not train.use_dropout:
-            if "use_dropout" not in arm.train | self.for_all | own["train"]:
-                raise UserError('The recipe turns dropout off. Add "use_dropout": true to train.')
+        # An arm's own dropout outranks the recipe, but not the arm's own word against it.
+        if (arm.train | self.for_all | own["train"]).get("use_dropout") is False:
             model["dropout"] = 0.0
         return replace(plan, model=changed(plan.model, model))
 

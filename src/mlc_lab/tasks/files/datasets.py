@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from mlc_lab.base import atomic, paths
+from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import read_object
 from mlc_lab.core.episodes import Episode
@@ -98,8 +98,11 @@ def _build_benchmark_training_split() -> Path:
     _log.info("Building %s, which takes a few minutes and happens once.", train)
     with FileLock(train.with_name(".train.lock")):
         if not train.exists():
-            with atomic.new_folder(train) as draft:
-                write_splits(BENCHMARK_PLAN, draft, val=None)
+            # A stop leaves the draft, which takes minutes to delete. The next try writes over it.
+            draft = train.with_name(".train.partial")
+            draft.mkdir(exist_ok=True)
+            write_splits(BENCHMARK_PLAN, draft, val=None)
+            draft.rename(train)
     return train
 
 

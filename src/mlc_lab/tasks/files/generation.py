@@ -1,6 +1,7 @@
 """Writing a sampled dataset to disk."""
 
 import json
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -28,6 +29,8 @@ from mlc_lab.tasks.files.episode_text import DESIGNED, format_episode
 from mlc_lab.tasks.files.splits import DESCRIPTION_FILE
 
 _EPISODES_PER_JOB = 500
+_EPISODES_PER_LOG_LINE = 10_000
+_log = logging.getLogger(__name__)
 
 Draw: TypeAlias = Callable[[int], tuple[str, Drawn]]
 """The episode with an index, after the name of the mixture's item if there is one."""
@@ -98,14 +101,18 @@ def write_splits(
 ) -> tuple[Counter[str], Tally]:
     """Returns how many grammars were redrawn for each split, and what came out for training."""
     total = plan.validation_episodes + plan.training_episodes
-    redrawn, tally = Counter[str](), Tally()
+    redrawn, tally, done = Counter[str](), Tally(), 0
     with tqdm(total=total, desc="Sampling", unit=" episodes", disable=None) as bar:
         if plan.sampler == "original":
             pieces = _write_original(plan, train, val)
         else:
             pieces = _write_fast(plan, train, val, workers)
         for piece in pieces:
-            bar.update(piece.tally.items.total())
+            bar.update(count := piece.tally.items.total())
+            done += count
+            # A scheduler's log shows no bar.
+            if bar.disable and done % _EPISODES_PER_LOG_LINE < count:
+                _log.info("Sampled %d of %d episodes.", done, total)
             redrawn[piece.split] += piece.redrawn
             if piece.split == "train":
                 tally.absorb(piece.tally)

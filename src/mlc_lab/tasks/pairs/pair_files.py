@@ -16,7 +16,6 @@ from mlc_lab.base.table_files import (
     read_table,
     tokens_text,
     under,
-    without_comments,
 )
 from mlc_lab.base.text import MIB, numbered_lines, read_text, suffix_of
 from mlc_lab.core.examples import Example, make_example, split_tokens
@@ -143,6 +142,8 @@ def _unnamed_records(path: Path) -> list[Record]:
     """Without a header, the columns are the input, the output and perhaps the case."""
     lines = lines_without_header(path, MAX_PAIR_FILE_BYTES)
     for number, cells in lines:
+        with naming(f"{path}, line {number}"):
+            split_tokens(" ".join(cells))  # Another encoding would be the truer cause.
         if len(cells) == 1:
             raise UserError(
                 f"{path}, line {number} has one cell, and a pair needs two. Part them by a tab, "
@@ -276,7 +277,13 @@ def _both_sides(path: Path) -> tuple[Path, Path]:
 
 def _parallel_records(inputs: Path, outputs: Path) -> list[Record]:
     _log.info("%s is read as the inputs, and %s as their outputs.", inputs, outputs)
-    lines = without_comments(_side_by_side(inputs, outputs), inputs)
+    lines = list(_side_by_side(inputs, outputs))
+    for number, sides in lines:
+        if all(side.split()[0] == "#" for side in sides):
+            raise UserError(
+                f"{inputs} and {outputs}, line {number} might be a comment or a pair. Delete a "
+                "comment. For a pair that starts with the token #, save both as JSON Lines."
+            )
     if lines and columns_of(tuple(lines[0].cells)):
         del lines[0]
     else:
