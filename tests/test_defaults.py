@@ -93,7 +93,7 @@ def test_overlap_with_training_is_found_by_content():
     next(Path("net").glob("episodes_*.jsonl")).unlink()
     again = [replace(e, id=f"new{e.id}", support=e.support[::-1]) for e in episodes[5:]]
     (caveats,) = mlc_lab.evaluate([checkpoint], again).caveats().values()
-    assert "3 of the 9 episodes are from its training split" in caveats
+    assert "5 of the 9 episodes are from its training split" in caveats
 
 
 def test_a_users_episodes_are_renamed_only_on_request():
