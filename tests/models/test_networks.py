@@ -10,7 +10,7 @@ from conftest import TINY_MODELS
 
 from mlc_lab import Example, Task, UserError, Vocabulary
 from mlc_lab.core.learner import Answer
-from mlc_lab.models import Architecture, ModelConfig
+from mlc_lab.models import Architecture, ModelConfig, TrainingEpisode
 from mlc_lab.models.attention import HookPoint
 from mlc_lab.models.checkpoints import Checkpoint, build_network, read_checkpoint, write_checkpoint
 from mlc_lab.models.contract import check_contract
@@ -30,6 +30,9 @@ VARIANTS = [
     ("mlc_lstm", {"memory": False}),
     ("mlc_lstm", {"additional_context": False, "decoder_attention": False}),
     ("mlc_relational", {}),
+    ("mlc_decoder", {}),
+    ("mlc_decoder", {"positions": "sinusoidal", "convolution": 0, "sort_support": False}),
+    ("mlc_decoder", {"positions": "none", "loops": 2}),
 ]
 every_variant = pytest.mark.parametrize(("name", "changes"), VARIANTS, ids=str)
 
@@ -37,7 +40,12 @@ every_variant = pytest.mark.parametrize(("name", "changes"), VARIANTS, ids=str)
 def tiny(name, changes=None, vocabulary=DEFAULT_VOCABULARY):
     torch.manual_seed(0)
     kind = BUILT_IN[name].architecture
-    return kind(kind.Config(**TINY_MODELS[name] | (changes or {})), vocabulary).eval()
+    network = kind(kind.Config(**TINY_MODELS[name] | (changes or {})), vocabulary).eval()
+    # A matrix that starts at zero would hide all that comes before it.
+    for weight in network.parameters():
+        if weight.ndim == 2 and not weight.any():
+            torch.nn.init.normal_(weight, std=0.3)
+    return network
 
 
 def load(path):
@@ -188,6 +196,31 @@ def test_relational_is_indifferent_to_names_and_order_but_not_to_content(validat
     assert likelihoods(network, [shuffled]) == pytest.approx(before, abs=1e-5)
     other = replace(episode, support=validation[1].support)
     assert likelihoods(network, [other]) != pytest.approx(before, abs=1e-3)
+
+
+def test_the_decoder_is_taught_each_pairs_output_and_nothing_else(mixed):
+    network = tiny("mlc_decoder", {"sort_support": False})
+    episodes = [TrainingEpisode(e.support, e.queries, {}) for e in mixed]
+    # Each pair is a query of the support's pairs before it.
+    asked = [
+        replace(e, support=e.support[:shown], queries=(pair,))
+        for e in mixed
+        for shown, pair in [*enumerate(e.support), *((99, query) for query in e.queries)]
+    ]
+    batch = network.make_training_batch(episodes)
+    taught = [network.target.names[i] for i in batch.following.flatten() if i != network.target.pad]
+    assert taught == [token for e in asked for token in (*e.queries[0].output, "EOS")]
+    chances = network._read(batch.tokens).log_softmax(-1).gather(-1, batch.following[..., None])
+    of_queries = (batch.tokens.owner > 0) & (batch.following != network.target.pad)
+    assert chances[of_queries].sum().item() == pytest.approx(sum(likelihoods(network, mixed)), 1e-4)
+
+
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_only_a_sorting_decoder_is_indifferent_to_where_short_pairs_stand(validation, is_sorted):
+    network, episode = tiny("mlc_decoder", {"sort_support": is_sorted}), validation[0]
+    moved = replace(episode, support=tuple(sorted(episode.support, key=lambda p: -len(p.input))))
+    is_same = likelihoods(network, [moved]) == pytest.approx(likelihoods(network, [episode]))
+    assert is_same == is_sorted
 
 
 def test_tokens_may_be_spelt_like_marks_or_be_both_word_and_colour():

@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -524,3 +525,21 @@ def test_stacked_muon_takes_the_steps_of_torchs_muon():
             optimiser.step()
     for mine, other in zip(ours, theirs, strict=True):
         assert (mine - other).norm() < 0.03 * other.norm()
+
+
+@pytest.mark.slow
+def test_a_compiled_run_resumes_exactly_and_trains_without_a_compiler_too(train_arguments):
+    def weights(name, *stops, **environment):
+        recipe = {"epochs": 1, "episodes_per_epoch": 2000, "compile": True, "use_dropout": False}
+        line = [*train_arguments(name, "mlc_decoder", **recipe), "--resume"]
+        for stop in stops:
+            command = [sys.executable, "-m", "mlc_lab.scripts.train", *line, f"--max-steps={stop}"]
+            done = subprocess.run(command, env=os.environ | environment, capture_output=True)
+            assert done.returncode == 0, done.stderr
+        assert (b"compile does not work" in done.stderr) == (
+            "CXX" in environment or not shutil.which("g++")
+        )
+        return read_checkpoint(Path(f"runs/{name}.pt")).weights.values()
+
+    assert all(map(torch.equal, weights("whole", 6), weights("stopped", 3, 6)))
+    assert weights("plain", 1, CXX="nowhere", TORCHINDUCTOR_CACHE_DIR=str(Path("cache").resolve()))
