@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.machine import save
-from mlc_lab.core.conditions import Condition
-from mlc_lab.tasks.colours.designs.population import common_population
-from mlc_lab.tasks.colours.designs.probes import probe_conditions, read_probes
-from mlc_lab.tasks.colours.designs.sampling import ConditionSampler, Sampling
-from mlc_lab.tasks.colours.designs.sweeps import read_sweep, sweep_conditions
+from mlc_lab.core.task import Condition
+from mlc_lab.tasks.colours.designs.conditions import (
+    probe_conditions,
+    read_probes,
+    read_sweep,
+    sweep_conditions,
+)
+from mlc_lab.tasks.colours.designs.sampling import ConditionSampler, Sampling, common_population
 from mlc_lab.tasks.colours.ideal import Ideal, IdealOpen
 from mlc_lab.tasks.colours.samplers import pairs
 from mlc_lab.tasks.files.datasets import BENCHMARK, load_split

@@ -9,8 +9,7 @@ import torch
 from benchmarks.machine import compare, save
 from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
 from mlc_lab.learners.language.learner import Request
-from mlc_lab.learners.language.prompts import DEFAULT_TEMPLATE, make_prompt
-from mlc_lab.learners.language.settings import LanguageSettings
+from mlc_lab.learners.language.prompts import DEFAULT_TEMPLATE, LanguageSettings, make_prompt
 from mlc_lab.models.pretrained import LocalModel
 from mlc_lab.tasks.files.datasets import BENCHMARK, load_split
 

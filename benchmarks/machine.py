@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mlc_lab.base import atomic
-from mlc_lab.base.provenance import package_versions
+from mlc_lab.base.store import package_versions
 
 
 def in_fresh_process(job: Callable[..., dict[str, Any]], *arguments: object) -> dict[str, Any]:

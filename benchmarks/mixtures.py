@@ -8,12 +8,11 @@ from typing import Any
 import torch
 
 from mlc_lab.base.settings import find_config, read_object
-from mlc_lab.training.batches import prepared_batches
 from mlc_lab.training.config import DatasetConfig
 from mlc_lab.training.hardware import Cluster, tune_process
+from mlc_lab.training.loop import prepared_batches
 from mlc_lab.training.plan import make_plan
-from mlc_lab.training.run import Run
-from mlc_lab.training.run_files import RunFiles
+from mlc_lab.training.run import Run, RunFiles
 
 _STEPS = 32
 

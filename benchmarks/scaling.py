@@ -9,14 +9,14 @@ from typing import Any, TypeAlias
 
 from benchmarks.machine import in_fresh_process, peak_megabytes, save
 from mlc_lab.base.randomness import stream
-from mlc_lab.core.limits import MAX_GENERATED_EPISODES
+from mlc_lab.core.episodes import MAX_GENERATED_EPISODES
 from mlc_lab.tasks.colours.datasets_grammar import (
     TRAINING_EPISODES,
     VALIDATION_EPISODES,
     Parameters,
 )
-from mlc_lab.tasks.colours.samplers.fast_sampler import sample_episode
-from mlc_lab.tasks.files.generation import DatasetPlan, generate_dataset
+from mlc_lab.tasks.colours.samplers.episodes import sample_episode
+from mlc_lab.tasks.files.datasets import DatasetPlan, generate_dataset
 
 Job: TypeAlias = Callable[..., dict[str, Any]]
 

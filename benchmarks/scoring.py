@@ -14,7 +14,7 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 from mlc_lab.base.text import read_text
-from mlc_lab.evaluation.predictions import COLUMNS, parse_predictions
+from mlc_lab.evaluation.scoring import COLUMNS, parse_predictions
 from mlc_lab.evaluation.summaries import summarise
 from mlc_lab.evaluation.tables import format_csv
 

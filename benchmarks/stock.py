@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from mlc_lab import Task, Vocabulary
 from mlc_lab.models import Architecture, padded
-from mlc_lab.models.positions import sinusoids
+from mlc_lab.models.layers import sinusoids
 from mlc_lab.models.transformer import TransformerConfig
 
 

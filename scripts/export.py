@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
-from mlc_lab.evaluation.defaults import EPISODES
+from mlc_lab.evaluation.kinds import EPISODES
 
 from .command_line import Parser, add_seed, add_task, reporting
-from .eval import design_flags, flags
+from .eval import design_commands, flags
 
 if TYPE_CHECKING:
     from mlc_lab.experiments.export import ByCondition
@@ -76,9 +76,9 @@ def build_parser() -> Parser:
     add_seed(parser)
     flags.add_vocabulary(parser)
     flags.add_prompt(add)
-    design_flags.add_probe_file(parser)
-    design_flags.add_sweep_choices(parser)
-    design_flags.add_drawing(parser, "condition")
+    design_commands.add_probe_file(parser)
+    design_commands.add_sweep_choices(parser)
+    design_commands.add_drawing(parser, "condition")
     parser.set_defaults(decoder_cap=None)
     return parser
 
@@ -123,7 +123,7 @@ def _episodes(args: argparse.Namespace) -> "ByCondition":
 
     shared = {"seed": args.seed, "vocabulary": args.vocabulary, "task": args.task}
     if args.train:
-        return for_training(args.train, design_flags.drawing(args), **shared)
+        return for_training(args.train, design_commands.drawing(args), **shared)
     if args.validation is not None:
         return asked_by(experiments.validation, data=args.validation, limit=args.episodes, **shared)
     args.episodes = args.episodes or EPISODES

@@ -8,12 +8,10 @@ from matplotlib.figure import Figure
 
 from mlc_lab.base.text import read_text
 from mlc_lab.evaluation.results import Result
-from mlc_lab.report.figures import experiment_figure
-from mlc_lab.report.images import save
-from mlc_lab.report.mechanism_figures import TITLES, analysis_figure
-from mlc_lab.report.overview import overview_figure
-from mlc_lab.report.plots.curves import draw_accuracy_against_time
-from mlc_lab.report.structure_figure import structure_figure
+from mlc_lab.reporting.figures import experiment_figure, overview_figure, structure_figure
+from mlc_lab.reporting.mechanism import TITLES, analysis_figure
+from mlc_lab.reporting.plots import draw_accuracy_against_time
+from mlc_lab.reporting.style import save
 
 from .command_line import Parser, reporting
 

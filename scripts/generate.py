@@ -8,7 +8,7 @@ from typing import Any
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import validate
-from mlc_lab.core.limits import MAX_GENERATED_EPISODES
+from mlc_lab.core.episodes import MAX_GENERATED_EPISODES
 from mlc_lab.tasks.colours.datasets_grammar import (
     PARSE_COUNTS,
     RULE_COUNTS,
@@ -16,8 +16,8 @@ from mlc_lab.tasks.colours.datasets_grammar import (
     VALIDATION_EPISODES,
     Parameters,
 )
-from mlc_lab.tasks.colours.tally import describe_tally
-from mlc_lab.tasks.files.generation import DatasetPlan, generate_dataset
+from mlc_lab.tasks.colours.structure import describe_tally
+from mlc_lab.tasks.files.datasets import DatasetPlan, generate_dataset
 
 from .command_line import Parser, add_seed, add_task, number_or_range, reporting, whole_number
 
@@ -78,8 +78,8 @@ def _parameters(args: argparse.Namespace, split: str) -> Parameters:
 
 def _mixed(plan: DatasetPlan, args: argparse.Namespace) -> DatasetPlan:
     from mlc_lab.tasks.choosing import load_task
-    from mlc_lab.tasks.mixtures.datasets import MixedPlan
     from mlc_lab.tasks.mixtures.items import ORDINARY, read_mixture, read_mixture_file
+    from mlc_lab.tasks.mixtures.streams import MixedPlan
 
     for flag, value in vars(args).items():
         if "_grammar_" in flag and value is not None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mlc_lab.tasks.colours.grammar_index import INDEX_FILE, write_index
+from mlc_lab.tasks.colours.training_grammars import INDEX_FILE, write_index
 from mlc_lab.tasks.files.datasets import BENCHMARK, KEYS_FILE, load_split
 
 from .command_line import Parser, reporting

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.studies.kinds import built_in
-from mlc_lab.studies.study import Mean, Request
+from mlc_lab.studies.study import Mean, StudyRequest, built_in
 
 from .command_line import (
     Parser,
@@ -161,7 +160,7 @@ def _run(args: argparse.Namespace, command: Sequence[str]) -> None:
     tune_process()
     headlines, notes = run_study(
         args.study,
-        Request(
+        StudyRequest(
             args.out_dir,
             args.device,
             args.data,

@@ -16,30 +16,47 @@ from pathlib import Path
 from random import Random
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.json_text import MAX_JSON5_BYTES
 from mlc_lab.base.settings import read_json, validate
-from mlc_lab.base.text import MAX_FILE_BYTES, MIB, read_text
-from mlc_lab.core import limits
-from mlc_lab.core.conditions import MAX_DECODER_CAP, Condition
-from mlc_lab.core.episodes import Episode
+from mlc_lab.base.text import MAX_FILE_BYTES, MAX_JSON5_BYTES, MIB, read_text
+from mlc_lab.core.episodes import (
+    MAX_EPISODES,
+    MAX_GENERATED_EPISODES,
+    MAX_INSPECTED_TOKENS,
+    MAX_PAIRS,
+    MAX_QUERIES,
+    MAX_RULES,
+    MAX_SAMPLED_PAIRS,
+    MAX_SAMPLED_RULES,
+    MAX_SAMPLED_SLOTS,
+    MAX_SOURCE_TOKENS,
+    MAX_SUPPORT_PAIRS,
+    MAX_TRAINING_BATCH,
+    Episode,
+    Vocabulary,
+    in_memory,
+)
 from mlc_lab.core.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Example
 from mlc_lab.core.learner import Answer, NoAnswer
+from mlc_lab.core.task import MAX_DECODER_CAP, Condition
 from mlc_lab.core.trees import measure
-from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.evaluation.scoring import as_seen_by, score
 from mlc_lab.learners.language.prompts import MAX_TEMPLATE_BYTES, read_template
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameters
-from mlc_lab.tasks.colours.designs.option_merging import Options, resolve
+from mlc_lab.tasks.colours.designs.design import DesignOptions, resolve
 from mlc_lab.tasks.colours.designs.sampling import Sampling, sample_conditions
 from mlc_lab.tasks.colours.errors import error_type
-from mlc_lab.tasks.colours.grammar import families, induction
-from mlc_lab.tasks.colours.grammar.grammars import MOST_ORDERS, Grammar
-from mlc_lab.tasks.colours.grammar.rules import Rule
+from mlc_lab.tasks.colours.grammar import hypotheses, induction
+from mlc_lab.tasks.colours.grammar.grammars import MOST_ORDERS, Grammar, Rule
 from mlc_lab.tasks.colours.ideal import Ideal, determined
 from mlc_lab.tasks.colours.other_names import MAX_WORD_LIST_BYTES, Names
-from mlc_lab.tasks.colours.samplers.fast_sampler import sample_grammar
-from mlc_lab.tasks.files.episode_lines import format_line, read_lines
-from mlc_lab.tasks.files.episode_text import MAX_EPISODE_BYTES, format_episode, read_episode
+from mlc_lab.tasks.colours.samplers.episodes import sample_grammar
+from mlc_lab.tasks.files.episode_files import (
+    MAX_EPISODE_BYTES,
+    format_episode,
+    format_line,
+    read_episode,
+    read_lines,
+)
 from mlc_lab.tasks.pairs.pair_files import MAX_PAIR_FILE_BYTES
 from mlc_lab.training.config import TrainConfig
 
@@ -132,7 +149,7 @@ def rules(size, form):
 
 
 def design(**params):
-    return resolve([], [Options(params=params)])
+    return resolve([], [DesignOptions(params=params)])
 
 
 def sampled_pairs(size, key):
@@ -189,12 +206,12 @@ def pairs_over_conditions(size):
 
 
 def stored_episodes(size):
-    assert len(limits.in_memory([Episode((), (DAX,))] * size)) == size
+    assert len(in_memory([Episode((), (DAX,))] * size)) == size
 
 
 def stored_pairs(size):
     whole, rest = divmod(size, 1000)
-    limits.in_memory([Episode((), (DAX,) * 1000)] * whole + [Episode((), (DAX,) * rest)])
+    in_memory([Episode((), (DAX,) * 1000)] * whole + [Episode((), (DAX,) * rest)])
 
 
 def training_key(size, key):
@@ -272,7 +289,7 @@ def eightfold_nested_twelve_deep():
 def ideal_with_the_largest_support():
     colours = dict(zip(DEFAULT_VOCABULARY.words[:4], DEFAULT_VOCABULARY.colours, strict=False))
     rng, support = Random(0), set()
-    while len(support) < limits.MAX_SUPPORT_PAIRS:
+    while len(support) < MAX_SUPPORT_PAIRS:
         words = tuple(rng.choices(list(colours), k=rng.randint(1, 7)))
         support.add(Example(words, tuple(map(colours.get, words))))
     assert ideal(support, ("lug", "dax")) == ("YELLOW", "RED")
@@ -301,7 +318,7 @@ def experiment(name, **options):
 def training_of_a_trillion_steps():
     from types import SimpleNamespace
 
-    from mlc_lab.training.batches import _Pools
+    from mlc_lab.training.loop import _Pools
 
     stream = SimpleNamespace(steps_per_pool=10, first_step=0)
     assert len(_Pools(stream, None, range(10**12))) == 10**11
@@ -326,50 +343,50 @@ ROWS = {
     "Tokens in an input": (MAX_INPUT_TOKENS, [input_in_a_file, left_side], []),
     "Tokens in an output": (MAX_OUTPUT_TOKENS, [output_in_a_file, output_of_rules, right_side], []),
     "Nesting": (MAX_INPUT_TOKENS - 1, [nesting], []),
-    "Rules in a grammar": (limits.MAX_RULES, [partial(rules, form=f) for f in FORMS], []),
+    "Rules in a grammar": (MAX_RULES, [partial(rules, form=f) for f in FORMS], []),
     "Support pairs": (
-        limits.MAX_SUPPORT_PAIRS,
+        MAX_SUPPORT_PAIRS,
         [partial(support_pairs, form=f) for f in FORMS],
         [],
     ),
-    "Queries": (limits.MAX_QUERIES, [queries], []),
+    "Queries": (MAX_QUERIES, [queries], []),
     "Sampled pairs": (
-        limits.MAX_SAMPLED_PAIRS,
+        MAX_SAMPLED_PAIRS,
         [partial(sampled_pairs, key=key) for key in ("nsupport", "nquery")],
         [],
     ),
-    "Sampled operator rules": (limits.MAX_SAMPLED_RULES, [sampled_rules], []),
-    "Slots of a sampled rule": (limits.MAX_SAMPLED_SLOTS, [sampled_slots], []),
+    "Sampled operator rules": (MAX_SAMPLED_RULES, [sampled_rules], []),
+    "Slots of a sampled rule": (MAX_SAMPLED_SLOTS, [sampled_slots], []),
     "Episodes in a generated split": (
-        limits.MAX_GENERATED_EPISODES,
+        MAX_GENERATED_EPISODES,
         [partial(flag, command=f"generate --data_dir d --nsamp_{s}") for s in ("train", "val")],
         [],
     ),
     "Episodes in an experiment": (
-        limits.MAX_EPISODES,
+        MAX_EPISODES,
         [
             *(sampled_episodes, stored_episodes, partial(training_key, key="held_out_episodes")),
             *(partial(flag, command=command) for command in _EPISODE_FLAGS),
         ],
         [],
     ),
-    "Pairs in an experiment": (limits.MAX_PAIRS, [pairs_over_conditions, stored_pairs], []),
+    "Pairs in an experiment": (MAX_PAIRS, [pairs_over_conditions, stored_pairs], []),
     "Decoder cap": (MAX_DECODER_CAP, [decoder_cap], []),
     "A network's source": (
-        limits.MAX_SOURCE_TOKENS,
+        MAX_SOURCE_TOKENS,
         [training_source],
         [partial(network_source, model=model) for model in NETWORKS],
     ),
-    "A source in `mlc-inspect`": (limits.MAX_INSPECTED_TOKENS, [], [inspected_source]),
+    "A source in `mlc-inspect`": (MAX_INSPECTED_TOKENS, [], [inspected_source]),
     "Episodes in a training batch": (
-        limits.MAX_TRAINING_BATCH,
+        MAX_TRAINING_BATCH,
         [partial(training_key, key="batch_size")],
         [],
     ),
     "Orders of a grammar's rules": (MOST_ORDERS, [], [orders]),
     "Tokens in a searched input": (induction.LONGEST_INPUT, [searched_input], []),
     "Different words in a searched support": (induction.MOST_WORDS, [searched_words], []),
-    "Operator rules of a searched grammar": (families.MOST_RULES, [searched_rules], []),
+    "Operator rules of a searched grammar": (hypotheses.MOST_RULES, [searched_rules], []),
     "Steps for a support": (induction.SUPPORT_BUDGET, [], []),
     "Steps for a query": (induction.QUERY_BUDGET, [], []),
 }

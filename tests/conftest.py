@@ -12,7 +12,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 # Before anything imports the networks: from here on, their shape annotations are checked.
 install_import_hook(
-    ["mlc_lab.models", "mlc_lab.training.objectives", "mlc_lab.training.optimisers"],
+    ["mlc_lab.models", "mlc_lab.training.objectives", "mlc_lab.training.trainer"],
     "beartype.beartype",
 )
 
@@ -53,7 +53,7 @@ def validation():
 
 @pytest.fixture(scope="session")
 def small_dataset(tmp_path_factory):
-    from mlc_lab.tasks.files.generation import DatasetPlan, generate_dataset
+    from mlc_lab.tasks.files.datasets import DatasetPlan, generate_dataset
 
     folder = tmp_path_factory.mktemp("data") / "small"
     generate_dataset(folder, DatasetPlan(seed=5, training_episodes=60, validation_episodes=6))

@@ -13,8 +13,7 @@ from torch.nn.functional import one_hot
 from mlc_lab import Example
 from mlc_lab.core.episodes import Episode
 from mlc_lab.models import Architecture, HookPoint, ModelConfig, Site, padded
-from mlc_lab.models.attention import Attend, additive_mask
-from mlc_lab.models.sites import attention_sites
+from mlc_lab.models.layers import Attend, additive_mask, attention_sites
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.colours.grammar.grammars import Grammar
 

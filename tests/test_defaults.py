@@ -179,8 +179,8 @@ def test_a_tag_with_a_carriage_return_is_no_edit():
 def test_building_the_training_split_shows_progress_and_a_stop_deletes_nothing():
     code = (
         "from mlc_lab.scripts.command_line import reporting\n"
-        "from mlc_lab.tasks.files import datasets, generation\n"
-        "generation._EPISODES_PER_LOG_LINE = 250\n"
+        "from mlc_lab.tasks.files import datasets\n"
+        "datasets._EPISODES_PER_LOG_LINE = 250\n"
         "with reporting('build'): datasets._build_benchmark_training_split()"
     )
     with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE, text=True) as build:

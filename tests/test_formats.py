@@ -13,11 +13,11 @@ from mlc_lab.scripts.study import main as study
 from mlc_lab.scripts.train import main as train
 
 import mlc_lab
-from mlc_lab.evaluation.inspection_files import FINDINGS, table_of
+from mlc_lab.evaluation.results import FINDINGS, table_of
 from mlc_lab.experiments import Result
 from mlc_lab.models.checkpoints import build_network, read_checkpoint
 from mlc_lab.models.decoding import symbol_log_likelihoods
-from mlc_lab.report import training_curve
+from mlc_lab.reporting import plots
 from mlc_lab.studies import training
 from mlc_lab.tasks.files.splits import open_split
 
@@ -88,7 +88,7 @@ def test_another_tasks_checkpoint_and_results_open_whole():
 
 @pytest.mark.slow
 def test_a_stopped_run_goes_on(monkeypatch):
-    monkeypatch.setattr(training_curve, "save_training_curve", lambda *_, **__: None)
+    monkeypatch.setattr(plots, "save_training_curve", lambda *_, **__: None)
     train(RESUME.split())
     records = list(map(json.loads, Path("lstm.log.jsonl").read_text().splitlines()))
     assert [r["step"] for r in records if "held_out_accuracy" in r] == [50, 98, 100]

@@ -9,9 +9,9 @@ import pytest
 from at_the_limits import HUGE, ROWS, work_at_limits
 
 from mlc_lab.base.text import MIB
-from mlc_lab.models.sizes import MAX_TENSORS, MAX_WEIGHTS
-from mlc_lab.studies.support.config import _MAX_GIB
-from mlc_lab.studies.support.jacobians import MAX_ENTRIES
+from mlc_lab.models.contract import MAX_TENSORS, MAX_WEIGHTS
+from mlc_lab.studies.support.checks import MAX_ENTRIES
+from mlc_lab.studies.support.networks import _MAX_GIB
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces a cap on memory.")

@@ -22,9 +22,8 @@ from mlc_lab import Example, NoAnswer, UserError, experiments
 from mlc_lab.base.randomness import stream
 from mlc_lab.core.episodes import Episode
 from mlc_lab.evaluation import scoring
-from mlc_lab.report import images
-from mlc_lab.report.latex import latex_table
-from mlc_lab.report.tables import Table
+from mlc_lab.reporting import style
+from mlc_lab.reporting.tables import Table, latex_table
 from mlc_lab.tasks.colours.datasets_grammar import Parameters
 from mlc_lab.tasks.colours.grammar.grammars import Grammar
 from mlc_lab.tasks.colours.samplers.pairs import PairDrawer, Wanted
@@ -163,12 +162,12 @@ def test_a_character_that_no_font_has_is_drawn_as_its_code_point(monkeypatch):
         axes.set_title(label)
         axes.set_yticks([0], [label])
         with warnings.catch_warnings(action="error"):
-            return [images.render(figure, own) for own in ("png", kind)][1]
+            return [style.render(figure, own) for own in ("png", kind)][1]
 
     monkeypatch.setattr(
         fontManager, "ttflist", [f for f in fontManager.ttflist if "DejaVu" in f.name]
     )
-    images._font_with.cache_clear()
+    style._font_with.cache_clear()
     assert drawn("λ模", "png") == drawn("λ[U+6A21]", "png")
     assert drawn("λ模", "svg").decode().count(">λ模<") == 2
 

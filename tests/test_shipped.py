@@ -12,11 +12,11 @@ from mlc_lab.scripts import figures
 from mlc_lab.scripts.eval.score import main as score
 
 import mlc_lab.experiments
-from mlc_lab.base.provenance import file_hash, lineage
-from mlc_lab.evaluation.defaults import THRESHOLD
+from mlc_lab.base.store import file_hash, lineage
+from mlc_lab.evaluation.kinds import THRESHOLD
 from mlc_lab.models.checkpoints import build_network, read_checkpoint
-from mlc_lab.models.learner import NetworkLearner
-from mlc_lab.report.contents import gather
+from mlc_lab.models.decoding import NetworkLearner
+from mlc_lab.reporting.contents import gather
 
 MODELS = ("transformer", "lstm", "relational")
 IN_THE_SUITE = (*MODELS, "transformer_plain", "recursive", "recursive_wide")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..command_line import Parser
-from . import design_flags, printing
+from . import design_commands, flags
 from .design_commands import run_battery
 
 _FEW_QUERIES = {"query": {"min_nquery": 1}}
@@ -45,12 +45,12 @@ PROBES: list[dict[str, Any]] = [
 
 
 def build_parser() -> Parser:
-    return design_flags.battery_parser(__doc__)
+    return design_commands.battery_parser(__doc__)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = design_flags.parse(build_parser(), argv)
-    with printing.running("mlc-battery"):
+    args = design_commands.parse(build_parser(), argv)
+    with flags.running("mlc-battery"):
         run_battery(PROBES, args)
 
 

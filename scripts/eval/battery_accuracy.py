@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlc_lab.report.tables import with_interval
+from mlc_lab.reporting.tables import with_interval
 
 from ..command_line import Parser, print_table, reporting
-from .printing import check_is_complete
+from .flags import check_is_complete
 
 if TYPE_CHECKING:
     from mlc_lab.evaluation.summaries import Summary

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlc_lab.report.tables import interval, percent
+from mlc_lab.reporting.tables import interval, percent
 
 from ..command_line import Parser, print_table
-from . import flags, printing
+from . import flags
 
 if TYPE_CHECKING:
     from mlc_lab.evaluation.results import Result
@@ -43,7 +43,7 @@ def build_parser() -> Parser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = flags.parse(build_parser(), argv)
-    with printing.running("benchmark_analysis"):
+    with flags.running("benchmark_analysis"):
         from mlc_lab import experiments
         from mlc_lab.tasks.files.datasets import BENCHMARK
 
@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         if result.summaries:
             _print(result)
-        printing.finish(result)
+        flags.finish(result)
 
 
 def _print(result: "Result") -> None:

@@ -1,19 +1,166 @@
 """What mlc-battery and mlc-sweep do. Their own files hold the probes and sweeps."""
 
 import argparse
+import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.evaluation.kinds import EPISODES
 
-from ..command_line import print_table
-from . import design_flags, flags, printing
+from ..command_line import Parser, add_task, number_or_range, print_table, whole_number
+from . import flags
 
 if TYPE_CHECKING:
     from mlc_lab.core.episodes import Episode
     from mlc_lab.evaluation.results import Result
-    from mlc_lab.tasks.sampled_family import SampledFamily
+    from mlc_lab.experiments import Drawing
+    from mlc_lab.tasks.choosing import SampledFamily
+
+
+# The flags of mlc-battery and mlc-sweep.
+
+_PREVIEWED = 1
+_LAYERS = {"params": "support and queries", "support": "the support", "query": "the queries"}
+
+
+def battery_parser(description: str | None) -> Parser:
+    parser = Parser(prog="mlc-battery", description=description)
+    add = parser.add_argument
+    add(
+        "--probes",
+        **flags.SEVERAL,
+        metavar="NAME",
+        help="the probes to run; --list names them "
+        "(default: those of --probe-file, or else all that are built in)",
+    )
+    add_probe_file(parser)
+    _add_shared(parser, "probe")
+    return parser
+
+
+def add_probe_file(parser: Parser) -> None:
+    about = "a JSON list of your own probes"
+    parser.add_argument("--probe-file", type=Path, metavar="FILE", help=about)
+
+
+def sweep_parser(description: str | None) -> Parser:
+    parser = Parser(prog="mlc-sweep", description=description)
+    add = parser.add_argument
+    add(
+        "--sweep",
+        metavar="NAME",
+        help="the sweep to run; --list names them (required unless --sweep-file holds just one)",
+    )
+    add_sweep_choices(parser)
+    _add_shared(parser, "cell")
+    return parser
+
+
+def add_sweep_choices(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--sweep-file", type=Path, metavar="FILE", help="a JSON object of your own sweeps by name")
+    add(
+        "--max-len",
+        type=whole_number(1),
+        metavar="N",
+        help="the last cell of length_x, length_x_free or length_y, at most 15 (default: 12)",
+    )
+
+
+def parse(parser: Parser, argv: Sequence[str] | None) -> argparse.Namespace:
+    args = flags.parse(parser, argv)
+    if not (args.list or args.preview or (args.models and args.out_dir)):
+        parser.error("give --models and --out-dir, or else --list or --preview")
+    args.episodes = args.episodes or (_PREVIEWED if args.preview else EPISODES)
+    return args
+
+
+def drawing(args: argparse.Namespace) -> "Drawing":
+    layers = {layer: dict(getattr(args, layer)) for layer in _LAYERS}
+    overrides = {**layers, "decoder_cap": args.decoder_cap}
+    return flags.drawing(args, sampler=args.sampler, exclude=args.exclude, overrides=overrides)
+
+
+def read_sweep_file(path: Path | None) -> dict[str, Any]:
+    from mlc_lab.base.settings import read_object
+
+    sweeps = read_object(path.expanduser()) if path else {}
+    if isinstance(sweeps.get("cells"), list):
+        raise UserError(f'{path} holds a sweep with no name. Write {{"name": {{...}}}}.')
+    return sweeps
+
+
+def _add_shared(parser: Parser, condition: str) -> None:
+    add = parser.add_argument
+    add(
+        "--episodes",
+        "--number-samples",
+        type=flags.EPISODE_COUNT,
+        metavar="N",
+        help=f"episodes for each {condition} (default: {EPISODES}, or {_PREVIEWED} with --preview)",
+    )
+    add("--list", action="store_true", help="print what there is to run, and stop")
+    add(
+        "--preview",
+        action="store_true",
+        help="print episodes, with the first prompt for each language model in --models, and stop",
+    )
+    add_task(parser)
+    unless = "required without --list or --preview"
+    flags.add_learners(parser, optional=unless)
+    flags.add_out_dir(parser, optional=unless)
+    flags.add_shuffle_support(parser)
+    flags.add_decoder_cap(parser, f"the longest target that the {condition} allows")
+    add_drawing(parser, condition)
+
+
+def add_drawing(parser: Parser, condition: str) -> None:
+    add = parser.add_argument
+    flags.add_training_data(parser)
+    add(
+        "--exclude",
+        choices=("exact", "structure", "none"),
+        default="exact",
+        help="which grammars of --training-data to leave out: those with the same rules, those "
+        "with the same operator rules under any names, or none (default: %(default)s)",
+    )
+    add(
+        "--sampler",
+        choices=("fast", "original"),
+        default="fast",
+        help="how pairs are drawn; original is plain rejection, and too slow for tight "
+        "constraints (default: %(default)s)",
+    )
+    for layer, whose in _LAYERS.items():
+        add(
+            f"--{layer}",
+            **flags.SEVERAL,
+            type=_assignment,
+            default=[],
+            metavar="KEY=N",
+            help=f"sampling parameters for {whose}, as in maxlen=10 or func_count=1-3 "
+            f"(default: the {condition}'s own)",
+        )
+
+
+def _assignment(text: str) -> tuple[str, object]:
+    """A task's parameters may be any JSON or plain text. Those of the colours are checked later."""
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=N, as in nquery=4, not {text!r}")
+    key = key.replace("-", "_")
+    with suppress(argparse.ArgumentTypeError):
+        return key, number_or_range(value)
+    with suppress(ValueError):
+        return key, json.loads(value.lower() if value in ("True", "False") else value)
+    return key, value
+
+
+# What mlc-battery and mlc-sweep do. Their own files hold the probes and sweeps.
 
 # A file that had one of these names before they were built in keeps its own sweep.
 _SWEEPS_SINCE_1_0 = {"length_x_long", "length_y_long", "length_by_nesting"}
@@ -36,7 +183,7 @@ def run_battery(built_in: Sequence[Any], args: argparse.Namespace) -> None:
 
 def chosen_probes(built_in: Sequence[Any], args: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `experiments.battery` that decide its episodes."""
-    from mlc_lab.tasks.colours.designs.probes import probe_named
+    from mlc_lab.tasks.colours.designs.conditions import probe_named
 
     family, known = _other_task(args, args.probe_file), _known_probes(built_in, args)
     probes: list[Any] = args.probes or list(family.probe_names) if family else []
@@ -45,11 +192,11 @@ def chosen_probes(built_in: Sequence[Any], args: argparse.Namespace) -> dict[str
         probes = [probe_named(known, name).model_dump() for name in names]
     elif not probes:
         raise UserError(f"The task {family.name} has no probes. Give its class some.")
-    return {"probes": probes, "episodes": args.episodes, "drawing": design_flags.drawing(args)}
+    return {"probes": probes, "episodes": args.episodes, "drawing": drawing(args)}
 
 
 def _known_probes(built_in: Sequence[Any], args: argparse.Namespace) -> dict[str, Any]:
-    from mlc_lab.tasks.colours.designs.probes import read_probe_file, read_probes
+    from mlc_lab.tasks.colours.designs.conditions import read_probe_file, read_probes
 
     return read_probes([*built_in, *(read_probe_file(args.probe_file) if args.probe_file else [])])
 
@@ -80,7 +227,7 @@ def run_sweep(built_in: Mapping[str, Any], args: argparse.Namespace) -> None:
 
 def chosen_sweep(built_in: Mapping[str, Any], args: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `experiments.sweep` that decide its episodes."""
-    from mlc_lab.tasks.colours.designs.sweeps import read_sweep
+    from mlc_lab.tasks.colours.designs.conditions import read_sweep
 
     family, own = _other_task(args, args.sweep_file), _own_sweeps(built_in, args)
     known = dict.fromkeys(family.sweep_names) if family else {**built_in, **own}
@@ -94,19 +241,19 @@ def chosen_sweep(built_in: Mapping[str, Any], args: argparse.Namespace) -> dict[
         "definition": known.get(name),
         "max_len": args.max_len,
         "episodes": args.episodes,
-        "drawing": design_flags.drawing(args),
+        "drawing": drawing(args),
     }
 
 
 def _own_sweeps(built_in: Mapping[str, Any], args: argparse.Namespace) -> dict[str, Any]:
-    own = design_flags.read_sweep_file(args.sweep_file)
+    own = read_sweep_file(args.sweep_file)
     for taken in own.keys() & built_in.keys() - _SWEEPS_SINCE_1_0:
         raise UserError(f"2 sweeps are named {taken!r}. Rename the one in {args.sweep_file}.")
     return own
 
 
 def _list_sweeps(built_in: Mapping[str, Any], args: argparse.Namespace) -> None:
-    from mlc_lab.tasks.colours.designs.sweeps import read_sweep
+    from mlc_lab.tasks.colours.designs.conditions import read_sweep
 
     if family := _other_task(args, args.sweep_file):
         listed = [(name, " ".join(map(str, v))) for name, v in family.declared.sweeps.items()]
@@ -120,8 +267,7 @@ def _list_sweeps(built_in: Mapping[str, Any], args: argparse.Namespace) -> None:
 
 def _other_task(args: argparse.Namespace, own_file: object) -> "SampledFamily | None":
     """None for the colours. A user's file is imported once, and `args` keeps its task."""
-    from mlc_lab.tasks.choosing import load_task
-    from mlc_lab.tasks.sampled_family import SampledFamily
+    from mlc_lab.tasks.choosing import SampledFamily, load_task
 
     family = args.task = load_task(args.task)
     if not isinstance(family, SampledFamily):
@@ -146,10 +292,9 @@ def _brief(options: Mapping[str, Any]) -> str:
 
 def _preview(args: argparse.Namespace, conditions: Iterable[Sequence["Episode"]]) -> None:
     from mlc_lab.learners.language.prompts import make_prompt
-    from mlc_lab.loading.language_models import language_settings, template_of
     from mlc_lab.loading.model_items import labelled
-    from mlc_lab.loading.registered import registered_models
-    from mlc_lab.tasks.files.episode_text import format_episode
+    from mlc_lab.loading.registered import language_settings, registered_models, template_of
+    from mlc_lab.tasks.files.episode_files import format_episode
 
     registry, options = registered_models() if args.models else {}, flags.language_options(args)
     prompting = {
@@ -165,10 +310,10 @@ def _preview(args: argparse.Namespace, conditions: Iterable[Sequence["Episode"]]
 
 
 def _print(result: "Result") -> None:
-    printing.print_summaries(result)
+    flags.print_summaries(result)
     if "measures.csv" in result.run["more_files"]:
         _print_redrawn(result)
-    printing.finish(result)
+    flags.finish(result)
 
 
 def _print_redrawn(result: "Result") -> None:

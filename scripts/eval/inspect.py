@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.evaluation import defaults
-from mlc_lab.report.tables import interval, percent
+from mlc_lab.evaluation import kinds
+from mlc_lab.reporting.tables import interval, percent
 
 from ..command_line import Parser, print_table, whole_number
-from . import flags, printing
-from .design_flags import read_sweep_file
+from . import flags
+from .design_commands import read_sweep_file
 
 if TYPE_CHECKING:
     from mlc_lab.evaluation.results import Result
@@ -36,7 +36,7 @@ def build_parser() -> Parser:
     add(
         "--episodes",
         type=flags.EPISODE_COUNT,
-        default=defaults.EPISODES,
+        default=kinds.EPISODES,
         metavar="N",
         help="episodes in each condition; an analysis that chooses a place does so on half, and "
         "reports on the other half (default: %(default)s)",
@@ -44,7 +44,7 @@ def build_parser() -> Parser:
     add(
         "--queries",
         type=whole_number(1),
-        default=defaults.INSPECTED_QUERIES,
+        default=kinds.INSPECTED_QUERIES,
         metavar="N",
         help="take only the first N queries of each episode (default: %(default)s)",
     )
@@ -83,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = flags.parse(parser, argv)
     if not (args.steps or args.out_dir):
         parser.error("the following arguments are required: --out-dir")
-    with printing.running("mlc-inspect"):
+    with flags.running("mlc-inspect"):
         from mlc_lab.experiments.inspection import inspect, steps_behind_answers
 
         request: dict[str, Any] = {
@@ -105,14 +105,14 @@ def main(argv: Sequence[str] | None = None) -> None:
                 print(text, end="\n\n")
             return
         result = inspect(args.models, args.out_dir, analyses=args.analyses, **request)
-        printing.print_summaries(result)
+        flags.print_summaries(result)
         _print_findings(result)
-        printing.finish(result)
+        flags.finish(result)
 
 
 def _probes(args: argparse.Namespace) -> list[Any]:
     """Without --probes, all of a file's."""
-    from mlc_lab.tasks.colours.designs.probes import read_probe_file, read_probes
+    from mlc_lab.tasks.colours.designs.conditions import read_probe_file, read_probes
 
     own = read_probes(read_probe_file(args.probe_file)) if args.probe_file else {}
     names = dict.fromkeys(args.probes or own)
@@ -120,8 +120,8 @@ def _probes(args: argparse.Namespace) -> list[Any]:
 
 
 def _print_findings(result: "Result") -> None:
-    from mlc_lab.evaluation.inspection_files import FINDINGS, notes_of, table_of, verdict
-    from mlc_lab.report.mechanism_figures import TITLES
+    from mlc_lab.evaluation.results import FINDINGS, notes_of, table_of, verdict
+    from mlc_lab.reporting.mechanism import TITLES
 
     findings = table_of(result, FINDINGS)
     header = ("model", "condition", "question", "verdict", "share", "95% interval", "control")

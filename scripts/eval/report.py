@@ -8,16 +8,16 @@ from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING
 
-from mlc_lab.evaluation import defaults
+from mlc_lab.evaluation import kinds
 
 from ..command_line import Parser, add_task, print_table, whole_number
-from . import flags, printing
+from . import flags
 
 if TYPE_CHECKING:
     from mlc_lab.experiments import Result
-    from mlc_lab.report.mechanism import Inspection
-    from mlc_lab.report.profile import Profile
-    from mlc_lab.report.writing import Report
+    from mlc_lab.reporting.mechanism import Inspection
+    from mlc_lab.reporting.page import Report
+    from mlc_lab.reporting.profile import Profile
 
 _log = logging.getLogger("mlc_lab")
 _WORDS = ("holds", "unclear", "fails")
@@ -50,20 +50,20 @@ def build_parser() -> Parser:
     add(
         "--threshold",
         type=float,
-        default=defaults.THRESHOLD,
+        default=kinds.THRESHOLD,
         metavar="SHARE",
         help="what an interval must lie above to hold, or below to fail (default: %(default)s)",
     )
     add(
         "--queries",
-        choices=(defaults.DETERMINED, defaults.ALL),
-        default=defaults.DETERMINED,
+        choices=(kinds.DETERMINED, kinds.ALL),
+        default=kinds.DETERMINED,
         help="the queries that the numbers are on; the page can switch (default: %(default)s)",
     )
     add(
         "--failures",
         type=whole_number(0, 1000),
-        default=defaults.FAILURES,
+        default=kinds.FAILURES,
         metavar="N",
         help="wrong answers to browse for each learner and condition (default: %(default)s)",
     )
@@ -74,7 +74,7 @@ def build_parser() -> Parser:
         metavar="N",
         help="episodes in each of the suite's probes and cells; consistency and the human study "
         "get up to twice as many, and validation up to four times "
-        f"(default: {defaults.SUITE_EPISODES}, or {defaults.QUICK_EPISODES} with --quick)",
+        f"(default: {kinds.SUITE_EPISODES}, or {kinds.QUICK_EPISODES} with --quick)",
     )
     add(
         "--quick",
@@ -117,12 +117,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("--task is for the suite, which needs --models; folders know their own task")
     if args.quick and not args.models:
         parser.error("--quick is for the suite, which needs --models")
-    if args.quick and (args.episodes or 0) > defaults.QUICK_EPISODES:
-        parser.error(f"--quick takes at most {defaults.QUICK_EPISODES} --episodes; drop one flag")
+    if args.quick and (args.episodes or 0) > kinds.QUICK_EPISODES:
+        parser.error(f"--quick takes at most {kinds.QUICK_EPISODES} --episodes; drop one flag")
     if args.dry_run and not args.models:
         parser.error("a dry run counts the requests of --models; give some, or drop the flag")
-    with printing.running(parser.prog):
-        from mlc_lab.report.writing import write_report
+    with flags.running(parser.prog):
+        from mlc_lab.reporting.page import write_report
 
         for flag in ("episodes", "human_data", "results_dir", "jobs") if not args.models else ():
             if getattr(args, flag):
@@ -138,13 +138,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         _print(report)
         for result in suite:
-            printing.check_is_complete(result)
+            flags.check_is_complete(result)
 
 
 def _run_suite(args: argparse.Namespace) -> list["Result"]:
     from mlc_lab import experiments
-    from mlc_lab.report.sections import open_results
-    from mlc_lab.report.writing import check_request
+    from mlc_lab.reporting.page import check_request
+    from mlc_lab.reporting.sections import open_results
 
     # Whatever would stop the report is found before the long run.
     check_request(args.out_dir.expanduser(), args.threshold, overwrite=args.overwrite)
@@ -152,7 +152,7 @@ def _run_suite(args: argparse.Namespace) -> list["Result"]:
     return experiments.suite(
         args.models,
         args.results_dir or args.out_dir / ("results_quick" if args.quick else "results"),
-        episodes=args.episodes or defaults.SUITE_EPISODES,
+        episodes=args.episodes or kinds.SUITE_EPISODES,
         human_data=args.human_data,
         quick=args.quick,
         jobs=args.jobs,
@@ -187,7 +187,7 @@ def _print(report: "Report") -> None:
 
 
 def _print_profile(profile: "Profile") -> None:
-    from mlc_lab.report.profile_tables import note_below, profile_table
+    from mlc_lab.reporting.profile import note_below, profile_table
 
     table = profile_table(profile)
     print()

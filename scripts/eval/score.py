@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from mlc_lab.evaluation import defaults
+from mlc_lab.evaluation import kinds
 
 from ..command_line import Parser, add_task, print_table, whole_number
-from . import flags, printing
+from . import flags
 
 if TYPE_CHECKING:
     from mlc_lab.evaluation.results import Result
@@ -52,7 +52,7 @@ def build_parser() -> Parser:
     consistency.add_argument(
         "--variants",
         type=whole_number(1, 100),
-        default=defaults.VARIANTS,
+        default=kinds.VARIANTS,
         metavar="N",
         help="most variants of an episode under each change (default: %(default)s)",
     )
@@ -65,7 +65,7 @@ def build_parser() -> Parser:
         "--namings",
         "--episodes",
         type=flags.EPISODE_COUNT,
-        default=defaults.NAMINGS,
+        default=kinds.NAMINGS,
         metavar="N",
         help="random assignments of words and colours to each task (default: %(default)s)",
     )
@@ -74,12 +74,12 @@ def build_parser() -> Parser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = flags.parse(build_parser(), argv)
-    with printing.running("mlc-score"):
+    with flags.running("mlc-score"):
         result = _run(args)
-        printing.print_summaries(result)
+        flags.print_summaries(result)
         if args.experiment == "human":
             _print_comparison_with_people(result)
-        printing.finish(result)
+        flags.finish(result)
 
 
 def _run(args: argparse.Namespace) -> "Result":
@@ -98,7 +98,7 @@ def _run(args: argparse.Namespace) -> "Result":
 
 
 def _print_comparison_with_people(result: "Result") -> None:
-    from mlc_lab.report.side_tables import bias_table
+    from mlc_lab.reporting.chapters import bias_table
 
     files = result.run["more_files"]
     if "people.csv" in files:

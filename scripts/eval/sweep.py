@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..command_line import Parser
-from . import design_flags, printing
+from . import design_commands, flags
 from .design_commands import run_sweep
 
 
@@ -133,12 +133,12 @@ SWEEPS: dict[str, dict[str, Any]] = {
 
 
 def build_parser() -> Parser:
-    return design_flags.sweep_parser(__doc__)
+    return design_commands.sweep_parser(__doc__)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = design_flags.parse(build_parser(), argv)
-    with printing.running("mlc-sweep"):
+    args = design_commands.parse(build_parser(), argv)
+    with flags.running("mlc-sweep"):
         run_sweep(SWEEPS, args)
 
 

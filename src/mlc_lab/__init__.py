@@ -6,18 +6,16 @@ The public names are those in docs/reference/python.md. Everything else may chan
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from mlc_lab import report
 from mlc_lab.base.errors import UserError
-from mlc_lab.core.episodes import Episode, Task
+from mlc_lab.core.episodes import Episode, Task, Vocabulary
 from mlc_lab.core.examples import Example, Words
-from mlc_lab.core.family import TaskFamily
 from mlc_lab.core.learner import Learner, NoAnswer
-from mlc_lab.core.vocabulary import Vocabulary
+from mlc_lab.core.task import TaskFamily
 from mlc_lab.tasks.colours.grammar.grammars import Grammar
 
 if TYPE_CHECKING:
-    from mlc_lab.experiments.result import Result
-    from mlc_lab.interface import audit, evaluate, load, sample, train
+    from mlc_lab.evaluation.results import Result
+    from mlc_lab.interface import audit, evaluate, load, report, sample, train
 
 __all__ = [
     "Episode",
@@ -41,8 +39,8 @@ __all__ = [
 
 
 def _picture(episode: Episode) -> bytes:
-    from mlc_lab.report.episode_figures import episode_figure
-    from mlc_lab.report.images import render
+    from mlc_lab.reporting.episode_figures import episode_figure
+    from mlc_lab.reporting.style import render
 
     return render(episode_figure(episode), "png")
 

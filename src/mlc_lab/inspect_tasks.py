@@ -11,8 +11,8 @@ from inspect_ai.solver import TaskState, generate
 
 from mlc_lab import experiments
 from mlc_lab.base.errors import UserError
-from mlc_lab.evaluation.defaults import EPISODES
-from mlc_lab.evaluation.harness_logs import failure_of, is_cut_off
+from mlc_lab.evaluation.given_answers import failure_of, is_cut_off
+from mlc_lab.evaluation.kinds import EPISODES
 from mlc_lab.experiments.export import asked_by, output_tokens_of, query_rows
 from mlc_lab.language import read_reply
 from mlc_lab.tasks.choosing import load_task

@@ -11,27 +11,28 @@ from typing import TYPE_CHECKING, Any, Unpack
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.settings import merged, with_plain_arguments
-from mlc_lab.core.conditions import VALIDATION, Condition
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.learner import DEFAULT_BATCH_SIZE, Learner
-from mlc_lab.evaluation.saved_tables import text_hash
+from mlc_lab.core.task import VALIDATION, Condition
+from mlc_lab.evaluation.results import Result
+from mlc_lab.evaluation.tables import text_hash
 from mlc_lab.experiments.benchmark import validation
 from mlc_lab.experiments.designed import sample_by_label, sample_probe
 from mlc_lab.experiments.designed import sample_sweep as cells_of
-from mlc_lab.experiments.result import Result
 from mlc_lab.experiments.running import Episodes, Options
-from mlc_lab.learners.language.settings import LanguageOptions
-from mlc_lab.loading.model import Model
-from mlc_lab.loading.model_items import Models, load_specs
+from mlc_lab.learners.language.prompts import LanguageOptions
+from mlc_lab.loading.model_items import Model, Models, load_specs
 from mlc_lab.tasks.choosing import TaskChoice, load_task
 from mlc_lab.tasks.colours.datasets_grammar import Parameters
-from mlc_lab.tasks.colours.designs.drawing import Drawing
+from mlc_lab.tasks.colours.designs.sampling import Drawing
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.family import Definition
 from mlc_lab.tasks.files.datasets import BENCHMARK
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+    from mlc_lab.reporting.page import Report
 
 __all__ = ["Result", "audit", "evaluate", "load", "sample", "train"]
 
@@ -155,12 +156,12 @@ def train(
 ) -> Path:
     """`mlc-train`, whose flags these are; `settings` is `--set`. It gives `out_dir/net.pt`."""
     from mlc_lab.models.devices import choose_device
-    from mlc_lab.report.training_curve import save_training_curve
-    from mlc_lab.tasks.files.episode_lines import format_line
+    from mlc_lab.reporting.plots import save_training_curve
+    from mlc_lab.tasks.files.episode_files import format_line
     from mlc_lab.tasks.files.splits import checked_list
     from mlc_lab.training import loop
     from mlc_lab.training.plan import make_plan
-    from mlc_lab.training.run_files import RunFiles
+    from mlc_lab.training.run import RunFiles
 
     for name, limit in {"max_steps": max_steps, "max_minutes": max_minutes}.items():
         if limit is not None and not limit > 0:
@@ -196,6 +197,13 @@ def train(
     if outcome.signal_number and not outcome.is_finished:
         raise KeyboardInterrupt
     return files.checkpoint
+
+
+def report(results: Sequence[Result | str | Path], out_dir: str | Path, **options: Any) -> "Report":
+    """Write the report on these results. It takes the options of `experiments.write_report`."""
+    from mlc_lab.reporting.page import write_report
+
+    return write_report(results, out_dir, **options)
 
 
 def audit(

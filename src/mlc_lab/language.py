@@ -89,4 +89,7 @@ def _with_targets(
     completions: Sequence[_Completion], targets: Sequence[str]
 ) -> Iterator[tuple[Answer, Example]]:
     for completion, target in zip(completions, targets, strict=True):
-        yield replies.read_mark(replies.text_of(completion)), Example((), split_tokens(target))
+        yield (
+            replies.read_mark(replies.text_of(completion) or ""),
+            Example((), split_tokens(target)),
+        )

@@ -13,18 +13,15 @@ from mlc_lab.scripts.eval.score import main as score
 from mlc_lab import UserError, experiments
 from mlc_lab.core.learner import Answer
 from mlc_lab.core.trees import constituent_score
-from mlc_lab.evaluation.comparisons import compare, difference
-from mlc_lab.evaluation.episode_scores import Marks
 from mlc_lab.evaluation.intervals import difference_test
-from mlc_lab.evaluation.predictions import parse_predictions
-from mlc_lab.evaluation.summaries import summarise
+from mlc_lab.evaluation.scoring import parse_predictions
+from mlc_lab.evaluation.summaries import Marks, compare, difference, summarise
 from mlc_lab.evaluation.tables import format_csv
 from mlc_lab.experiments import DryRun, LanguageOptions
 from mlc_lab.tasks.colours.errors import error_type
 from mlc_lab.tasks.colours.grammar.grammars import Grammar
-from mlc_lab.tasks.colours.human_study import few_shot_episode
 from mlc_lab.tasks.colours.ideal import Ideal
-from mlc_lab.tasks.colours.people import People
+from mlc_lab.tasks.colours.people import People, few_shot_episode
 from mlc_lab.tasks.files.splits import open_split
 
 

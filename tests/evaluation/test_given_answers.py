@@ -63,6 +63,9 @@ def under(above):
         lambda table: table[["input", "prediction"]][::-1].to_csv("given", index=False),
         lambda table: Path("given").write_text("\n".join(table.prediction) + "\n"),
         lambda table: table.to_parquet("given.parquet"),
+        lambda table: (
+            table.set_index("input").prediction[::-1].to_csv("given", index_label="prompt")
+        ),
         *map(under, ["# my run\n", "My run, of Monday\n\n", "sep=;\n"]),
     ],
 )
@@ -70,6 +73,7 @@ def test_answers_from_a_file_are_scored_however_it_was_saved(save):
     save(pd.DataFrame(ANSWERS))
     result = scored(*Path().glob("given*"), EPISODES)
     assert [*result.predictions.correct] == [True, False, True, True]
+    assert [*result.summary.unread.fillna(0)] == [0.5, 0]
 
 
 @pytest.mark.parametrize(
@@ -77,6 +81,8 @@ def test_answers_from_a_file_are_scored_however_it_was_saved(save):
     [
         (ANSWERS[:3], "lacks answers to 1 of the 4 queries, such as 'w1 a b c' in the episode 001"),
         ([*ANSWERS, ANSWERS[0] | {"prediction": "a"}], "rows 2 and 6 both answer 'w0 a'"),
+        ([{"id": n, "prediction": "a"} for n in (1, 0, 2, 3)], "not in the order of its ids"),
+        ([{"reply": "Message(content='a', reasoning='b')"}] * 4, "a chat message, saved as text"),
         ([{"prediction": "a"}] * 3, "3 answers for 4 queries"),
         ([{"input": "a", "guess": "a"}], "under a header with prediction or reply"),
     ],
@@ -136,6 +142,8 @@ def test_files_from_other_tools_that_would_be_misread_are_refused(folder, test, 
         {"prediction": float("nan")},
         {"prediction": "nan"},
         {"reply": None},
+        {"reply": {"content": None}},
+        {"prediction": "#N/A"},
         {"reply": "", "status": "error"},
         {"reply": "", "error": "429"},
     ],
@@ -152,6 +160,8 @@ def test_a_failed_request_is_refused(cells):
         {"prediction": None, "reply": "<answer>POUR POUR</answer>"},
         {"prediction": "POUR POUR", "status": "OK"},
         {"prediction": ["POUR", "POUR"]},
+        {"prediction": "POUR POUR", "status": 200.0, "error": "NA"},
+        {"reply": {"content": [{"type": "reasoning", "text": "STIR"}, {"text": "POUR POUR"}]}},
         {"reply": {"content": "POUR POUR", "reasoning_content": "<answer>STIR</answer>"}},
     ],
     ids=str,
@@ -166,7 +176,7 @@ def test_a_request_that_succeeded_is_read(cells):
         str.lower,
         lambda text: str(text.split()),
         lambda text: text.replace(" ", ""),
-        "{}</s>".format,
+        "{} <EOS>".format,
     ],
 )
 def test_predictions_in_another_form_get_a_message_that_shows_it(change):

@@ -18,15 +18,15 @@ from mlc_lab import Episode, UserError, evaluate, experiments
 from mlc_lab.base import atomic
 from mlc_lab.evaluation import intervals
 from mlc_lab.evaluation import runner as evaluation
-from mlc_lab.evaluation.inspection_files import FINDINGS, table_of
+from mlc_lab.evaluation.results import FINDINGS, table_of
 from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.experiments import Result
 from mlc_lab.learners.shortcuts import Nearest
 from mlc_lab.models.checkpoints import read_checkpoint, write_checkpoint
-from mlc_lab.report import figures, images, paper_files
-from mlc_lab.report.contents import gather
-from mlc_lab.report.labels import Labels
-from mlc_lab.tasks.files.generation import DatasetPlan, generate_dataset
+from mlc_lab.reporting import figures, paper_files, style
+from mlc_lab.reporting.contents import gather
+from mlc_lab.reporting.labels import Labels
+from mlc_lab.tasks.files.datasets import DatasetPlan, generate_dataset
 
 # Episode n has the one query `wn`. The learner is right on as many as its data file says.
 LEARNER = """
@@ -59,7 +59,7 @@ def forty_episodes(empty_working_directory, monkeypatch):
         Path(f"val/{number:02}.txt").write_text(f"*QUERY*\nIN: w{number} OUT: RED\n")
     Path("L.py").write_text(LEARNER.format(extra=""))
     # Pictures and precise intervals would take most of the time.
-    for module in (images, paper_files):
+    for module in (style, paper_files):
         monkeypatch.setattr(
             module, "render_all", lambda _, kinds: dict.fromkeys(kinds, os.urandom(4))
         )
@@ -201,7 +201,11 @@ def test_a_named_file_must_exist(named, message):
         ("mypkg/learner.py:L", "import core", "mypkg/core.py"),
     ],
 )
-def test_an_edit_to_what_a_learner_imports_is_never_scored_stale(item, statement, core):
+@pytest.mark.parametrize("as_in_a_notebook", [False, True])
+def test_an_edit_to_what_a_learner_imports_is_never_scored_stale(
+    item, statement, core, as_in_a_notebook
+):
+    sys.path[:0] = [str(Path.cwd())] if as_in_a_notebook else []
     Path("mypkg/deep").mkdir(parents=True)
     Path("mypkg/__init__.py").touch()
     Path("mypkg/middle.py").write_text("from .deep.core import COLOUR")

@@ -16,12 +16,16 @@ from mlc_lab.base.settings import read_json, read_object, read_settings
 from mlc_lab.base.text import MIB, read_text
 from mlc_lab.loading.registered import registered_models
 from mlc_lab.models.transformer import TransformerConfig
-from mlc_lab.studies.kinds import read_study
-from mlc_lab.tasks.colours.designs.probes import probe_conditions, read_probe_file, read_probes
-from mlc_lab.tasks.colours.designs.sweeps import read_sweep, sweep_conditions
+from mlc_lab.studies.study import read_study
+from mlc_lab.tasks.colours.designs.conditions import (
+    probe_conditions,
+    read_probe_file,
+    read_probes,
+    read_sweep,
+    sweep_conditions,
+)
 from mlc_lab.tasks.colours.other_names import Names
-from mlc_lab.tasks.files.episode_lines import format_line
-from mlc_lab.tasks.files.episode_text import parse_episode
+from mlc_lab.tasks.files.episode_files import format_line, parse_episode
 from mlc_lab.tasks.files.splits import open_split
 from mlc_lab.tasks.mixtures.items import read_mixture_file
 from mlc_lab.tasks.pairs.pair_files import read_items

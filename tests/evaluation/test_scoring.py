@@ -10,13 +10,13 @@ from mlc_lab.scripts.eval.score import main
 
 from mlc_lab import Example, NoAnswer, UserError
 from mlc_lab.base import atomic
-from mlc_lab.base.provenance import file_hash
-from mlc_lab.core.conditions import Condition
+from mlc_lab.base.store import file_hash
 from mlc_lab.core.episodes import Episode
+from mlc_lab.core.task import Condition
 from mlc_lab.evaluation import scoring
-from mlc_lab.evaluation.model_spec import ModelSpec
 from mlc_lab.evaluation.results import FILES
 from mlc_lab.evaluation.runner import Experiment, evaluate
+from mlc_lab.evaluation.scoring import ModelSpec
 from mlc_lab.tasks.colours.ideal import Oracle
 
 VALIDATION = Condition("validation", "validation")

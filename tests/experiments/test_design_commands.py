@@ -20,10 +20,10 @@ from mlc_lab.scripts.generate import main as generate
 from mlc_lab import UserError, experiments
 from mlc_lab.core.trees import measure
 from mlc_lab.experiments import Drawing, Result, sample_probe
-from mlc_lab.learners.language.settings import LanguageSettings
+from mlc_lab.learners.language.prompts import LanguageSettings
 from mlc_lab.tasks.colours.grammar.grammars import shape
 from mlc_lab.tasks.colours.structure import parse_shapes
-from mlc_lab.tasks.files.episode_text import format_episode
+from mlc_lab.tasks.files.episode_files import format_episode
 from mlc_lab.tasks.files.splits import open_split
 
 PRIMITIVE_SWAP = {

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mlc_lab import UserError, experiments
-from mlc_lab.experiments.parallel import usual_jobs
+from mlc_lab.experiments.standard import usual_jobs
 from mlc_lab.learners.shortcuts import Nearest
 
 

@@ -38,6 +38,11 @@ def read(text, is_cut_off=False, query=QUERY, tokens=("RED", "GREEN", "BLUE")):
         "<think>maybe\nBLUE RED</think>RED BLUE",
         "so <answer>BLUE RED</answer>, or not\n</think>\n\nRED BLUE",
         "[THINK]Answer: BLUE RED? no[/THINK]RED BLUE",
+        "<answer>RED BLUE</answer>\n<reasoning>or <answer>RED</answer></reasoning>",
+        "<answer>RED</answer> Wait: <Answer>```text\nRED BLUE\n```</Answer>",
+        '{"answer": ["red", "blue"]}',
+        *("__RED BLUE__", "«RED BLUE»", "「RED BLUE」", "<b>RED BLUE</b>"),
+        "\\boxed{\\text{RED}\\ \\text{BLUE}}",
     ],
 )
 def test_right_replies(text):
@@ -51,6 +56,12 @@ def test_right_replies(text):
     [
         ("RED BLUE BLUE", False, "ok"),
         ("RED BLUE PINK", False, "ok"),
+        ("<answer>RED <unk> BLUE</answer>", False, "ok"),
+        ("<answer>* RED BLUE</answer>", False, "ok"),
+        ("<|START_THINKING|>RED BLUE<|END_THINKING|>", False, "empty_reply"),
+        ("<|begin_of_thought|>\nRED BLUE\n<|end_of_thought|>Hm", False, "no_answer_found"),
+        ("<answer>RED BLUE</answer>, zwischen <answer> und </answer>", False, "ambiguous"),
+        ("RED\nRED", False, "ambiguous"),
         ("<answer>RED ORANGE BLUE</answer>", False, "ok"),
         ("RED BLUE\n<answer>Cannot be determined</answer>", False, "ok"),
         ("<think>RED BLUE</think>BLUE RED", False, "ok"),
@@ -83,6 +94,7 @@ def test_other_replies_and_their_status(text, is_cut_off, status):
         "BLUE RED or RED BLUE",
         "BLUE RED / RED BLUE",
         "RED BLUE?",
+        "RED BLUE <unk>",
         "RED BLUE ...",
         "RED BLUE ❌",
         "~~RED BLUE~~",
@@ -124,6 +136,10 @@ def test_a_reply_is_read_as_a_person_reads_it_or_not_at_all(case):
 )
 def test_outputs_may_be_any_tokens(tokens, text, wanted):
     assert read(text, tokens=tokens.split()).is_right(tuple(wanted.split()))
+
+
+def test_where_outputs_are_numbers_any_number_is_an_answer():
+    assert read("4\nCorrection: 5", tokens=["4"]).status == "ambiguous"
 
 
 def test_a_mark_that_was_closed_before_the_token_limit_counts():

@@ -18,11 +18,11 @@ from mlc_lab.scripts.eval.score import main
 from mlc_lab import Example, experiments
 from mlc_lab.evaluation import runner as evaluation
 from mlc_lab.experiments import Result
-from mlc_lab.learners.language import store
+from mlc_lab.learners.language import learner
+from mlc_lab.learners.language.prompts import LanguageSettings
 from mlc_lab.learners.language.served import Server
-from mlc_lab.learners.language.settings import LanguageSettings
 from mlc_lab.learners.shortcuts import WordByWord
-from mlc_lab.loading import language_models
+from mlc_lab.loading import registered
 
 KEY = "sk-not-a-real-key-123456"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -122,7 +122,7 @@ def files(folder):
     return {
         p.name: p.read_bytes()
         for p in Path(folder).iterdir()
-        if p.name not in ("run.json", store.STORE_FILE)
+        if p.name not in ("run.json", learner.STORE_FILE)
     }
 
 
@@ -195,7 +195,7 @@ def test_other_code_never_pays_for_a_reply_again_unasked(mock, monkeypatch, refu
     main(arguments)
     before = Result("out").table()
     monkeypatch.setattr(evaluation, "own_code_hash", lambda: "other")
-    Path("out", store.STORE_FILE).rename("moved")
+    Path("out", learner.STORE_FILE).rename("moved")
     assert "would repeat 10 requests" in refusal(main, *arguments)
     assert not Path("out/.progress").exists()
     main([*arguments, "--replies=moved"])
@@ -393,7 +393,7 @@ def test_bad_input_is_named(mock, refusal, monkeypatch):
     )
     assert "pass the model's context" in refusal(main, *arguments)
     assert "no prompt file" in refusal(main, *arguments, "--prompt=nowhere.txt")
-    monkeypatch.setattr(language_models, "find_spec", lambda _: None)
+    monkeypatch.setattr(registered, "find_spec", lambda _: None)
     assert "pip install '.[openai]'" in refusal(main, *arguments)
     assert "uv sync --extra hf" in refusal(main, "validation", "--models=hf:any", "--out-dir=out")
 

@@ -5,18 +5,17 @@ from dataclasses import replace
 import hand_built
 import pytest
 
-from mlc_lab.evaluation.inspection_files import verdict
-from mlc_lab.evaluation.model_spec import ModelSpec, control
+from mlc_lab.evaluation.results import verdict
+from mlc_lab.evaluation.scoring import ModelSpec, control
 from mlc_lab.mechanism.ablate import ablate
 from mlc_lab.mechanism.attention import attention
 from mlc_lab.mechanism.attribute import attribute, pair_groups
 from mlc_lab.mechanism.decode import decode
-from mlc_lab.mechanism.estimates import Tables, Tally, best_of
+from mlc_lab.mechanism.findings import EpisodeSums, Tables, best_of
+from mlc_lab.mechanism.inspector import untrained_twin
+from mlc_lab.mechanism.passes import Subject, cases_of
 from mlc_lab.mechanism.patch import patch
-from mlc_lab.mechanism.subjects import Subject
-from mlc_lab.mechanism.tokens import cases_of
-from mlc_lab.mechanism.untrained import untrained_twin
-from mlc_lab.models.learner import NetworkLearner
+from mlc_lab.models.decoding import NetworkLearner
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +126,7 @@ def test_attribution_finds_the_pairs_that_are_looked_up():
 
 
 def test_a_place_is_chosen_on_some_episodes_and_reported_on_the_others():
-    lucky, steady, tables = Tally(), Tally(), Tables()
+    lucky, steady, tables = EpisodeSums(), EpisodeSums(), Tables()
     for index in range(8):
         lucky.add(index, index % 2 == 0)
         steady.add(index, 0.9)

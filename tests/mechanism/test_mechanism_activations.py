@@ -11,13 +11,12 @@ from mlc_lab.scripts.train import main as train
 
 from mlc_lab import UserError
 from mlc_lab.mechanism import Inspector
-from mlc_lab.mechanism.passes import Batch
-from mlc_lab.mechanism.tokens import cases_of
+from mlc_lab.mechanism.passes import Batch, cases_of
 from mlc_lab.models import HookPoint, Site
-from mlc_lab.models.learner import NetworkLearner
-from mlc_lab.models.registry import BUILT_IN
-from mlc_lab.tasks.colours.counterfactuals import CHANGES, twin_of
+from mlc_lab.models.checkpoints import BUILT_IN
+from mlc_lab.models.decoding import NetworkLearner
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
+from mlc_lab.tasks.colours.variants import TWIN_CHANGES, twin_of
 
 SHIPPED = ("transformer", "lstm", "relational")
 VARIANTS = [
@@ -101,7 +100,7 @@ def test_patching_nothing_changes_nothing_and_everything_gives_the_twins_answer(
         assert outcome.right == [
             a == q.output for a, q in zip(before, episode.queries, strict=True)
         ]
-    twin = twin_of(episode, CHANGES[0], colours, Random(0)).episode
+    twin = twin_of(episode, TWIN_CHANGES[0], colours, Random(0)).episode
     theirs = learner.answer(*twin.task)
     query = next(i for i in range(3) if theirs[i] != before[i])
     donated = inspector.read(twin, query, answer=theirs[query])
@@ -133,7 +132,7 @@ def test_a_twin_differs_in_one_rule_and_in_no_length(validation):
     twins = [
         (episode, twin)
         for episode in validation[:20]
-        for change in CHANGES
+        for change in TWIN_CHANGES
         if (twin := twin_of(episode, change, DEFAULT_VOCABULARY.colours, Random(0)))
     ]
     assert len(twins) > 30

@@ -11,12 +11,16 @@ from conftest import TINY_MODELS
 from mlc_lab import Example, Task, UserError, Vocabulary
 from mlc_lab.core.learner import Answer
 from mlc_lab.models import Architecture, ModelConfig, TrainingEpisode
-from mlc_lab.models.attention import HookPoint
-from mlc_lab.models.checkpoints import Checkpoint, build_network, read_checkpoint, write_checkpoint
+from mlc_lab.models.checkpoints import (
+    BUILT_IN,
+    Checkpoint,
+    build_network,
+    read_checkpoint,
+    write_checkpoint,
+)
 from mlc_lab.models.contract import check_contract
-from mlc_lab.models.decoding import greedy, symbol_log_likelihoods
-from mlc_lab.models.learner import NetworkLearner
-from mlc_lab.models.registry import BUILT_IN
+from mlc_lab.models.decoding import NetworkLearner, greedy, symbol_log_likelihoods
+from mlc_lab.models.layers import HookPoint
 from mlc_lab.models.transformer import Transformer, TransformerConfig
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.files.splits import open_split

@@ -17,14 +17,18 @@ from mlc_lab.core.learner import Answer
 from mlc_lab.mechanism import Inspector
 from mlc_lab.models import recursion
 from mlc_lab.models.checkpoints import read_checkpoint
-from mlc_lab.models.learner import NetworkLearner
-from mlc_lab.models.parse_targets import INSIDE, OUTSIDE, OWN_COLOUR, hints_of, roles_of, split_of
-from mlc_lab.models.readings import Reading, best_readings
-from mlc_lab.models.recursion import NO_PROGRESS, Span, Step
-from mlc_lab.tasks.colours.grammar.grammars import Grammar, Interpreter
-from mlc_lab.tasks.colours.grammar.rules import Rule
-from mlc_lab.training.objectives import Turn
-from mlc_lab.training.own_losses import OwnLosses
+from mlc_lab.models.decoding import NetworkLearner
+from mlc_lab.models.recursion import NO_PROGRESS, Reading, Span, Step, best_readings
+from mlc_lab.models.recursive_layers import (
+    INSIDE,
+    OUTSIDE,
+    OWN_COLOUR,
+    hints_of,
+    roles_of,
+    split_of,
+)
+from mlc_lab.tasks.colours.grammar.grammars import Grammar, Interpreter, Rule
+from mlc_lab.training.objectives import OwnLosses, Turn
 
 RULES = ["dax -> RED", "lug -> BLUE", "wif -> GREEN", "x1 kiki x2 -> [x2] [x1]"]
 GRAMMAR = Grammar.from_rules([*RULES, "u1 fep -> [u1] [u1] [u1]", "u1 x1 -> [u1] [x1]"])

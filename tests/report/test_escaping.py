@@ -16,15 +16,13 @@ from mlc_lab.scripts.eval.report import main as report
 from mlc_lab import UserError, experiments
 from mlc_lab.base.text import read_text, stored
 from mlc_lab.core.learner import Answer
-from mlc_lab.evaluation.inspection_files import FINDINGS, table_of
+from mlc_lab.evaluation.results import FINDINGS, table_of
 from mlc_lab.evaluation.summaries import Summary, accuracy_table
 from mlc_lab.evaluation.tables import format_csv, read_csv
-from mlc_lab.report.contents import gather
-from mlc_lab.report.figures import experiment_figure
-from mlc_lab.report.latex import latex_table
-from mlc_lab.report.mechanism_figures import TITLES, analysis_figure
-from mlc_lab.report.structure_figure import TABLES, structure_figure
-from mlc_lab.report.tables import Table
+from mlc_lab.reporting.contents import gather
+from mlc_lab.reporting.figures import TABLES, experiment_figure, structure_figure
+from mlc_lab.reporting.mechanism import TITLES, analysis_figure
+from mlc_lab.reporting.tables import Table, latex_table
 
 # Between two dollars stands what matplotlib would fail to read as mathematics.
 MARKUP = "<script>window.ran=1</script>$x_$"

@@ -9,15 +9,15 @@ import mlc_lab
 from mlc_lab import UserError, experiments
 from mlc_lab.core.learner import Answer
 from mlc_lab.core.trees import measure
-from mlc_lab.evaluation import abilities
+from mlc_lab.evaluation import kinds
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.tables import read_csv
-from mlc_lab.report.contents import gather
-from mlc_lab.report.profile import _built_in
-from mlc_lab.tasks.colours.grammar.prior import is_usual
+from mlc_lab.reporting.contents import gather
+from mlc_lab.reporting.profile import _built_in
+from mlc_lab.tasks.colours.grammar.grammars import is_usual
 from mlc_lab.tasks.colours.ideal import Oracle
 
-NAMES = [ability.name for ability in abilities.ABILITIES]
+NAMES = [ability.name for ability in kinds.ABILITIES]
 
 
 class Lacking(Oracle):
@@ -110,10 +110,10 @@ def test_the_conditions_change_only_with_their_version():
             for experiment, labels in ability.conditions.items()
             for label in labels
         ]
-        for ability in abilities.ABILITIES
+        for ability in kinds.ABILITIES
     }
     digest = hashlib.sha256(json.dumps(designs, sort_keys=True).encode()).hexdigest()
-    assert (abilities.VERSION, abilities.VARIANTS, digest[:12]) == (1, 2, "1c9f2ffd9d69")
+    assert (kinds.VERSION, kinds.PROFILE_VARIANTS, digest[:12]) == (1, 2, "1c9f2ffd9d69")
 
 
 def test_an_ability_is_the_mean_of_its_standard_conditions_and_the_rest_are_not_tested(drawing):

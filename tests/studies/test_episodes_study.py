@@ -18,15 +18,14 @@ from mlc_lab.scripts.study import main as study
 from mlc_lab import experiments
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.studies import launching
-from mlc_lab.studies.episodes import costs
-from mlc_lab.studies.episodes.figures import arms_table
-from mlc_lab.studies.kinds import read_study
-from mlc_lab.studies.study import Job, Measurement, Outcome
-from mlc_lab.studies.summary import summarise
-from mlc_lab.studies.tuning import Tuning
+from mlc_lab.studies.episodes import config as costs
+from mlc_lab.studies.episodes.study import arms_table
+from mlc_lab.studies.running import summarise
+from mlc_lab.studies.study import Job, Measurement, Outcome, read_study
+from mlc_lab.studies.training import Tuning
 from mlc_lab.training.corpus import load_corpus
+from mlc_lab.training.loop import watching_for_stop
 from mlc_lab.training.plan import make_plan
-from mlc_lab.training.stopping import watching_for_stop
 from mlc_lab.training.trainer import DivergedError
 
 ARMS = {
@@ -163,7 +162,7 @@ def test_arms_matched_in_time_are_timed_once(monkeypatch):
 
     def timed(plan, *_):
         timings.append(plan.model_name)
-        return costs.Cost(1, 1.5 if plan.model_name == "mlc_lstm" else 3)
+        return costs.EpisodeCost(1, 1.5 if plan.model_name == "mlc_lstm" else 3)
 
     monkeypatch.setattr(costs, "_timed", timed)
     study([written(match={"cpu_minutes": 0.6}), "--out-dir", "out"])

@@ -13,13 +13,12 @@ from test_recursive import GRAMMAR, asking, pair, taught
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.learner import Answer
 from mlc_lab.models.recursion import Span
-from mlc_lab.studies.kinds import read_study
-from mlc_lab.studies.ladder.answers_only import AnswersOnly, Search, Split
+from mlc_lab.studies.ladder.answers_only import AnswersOnly, Cut, Search
 from mlc_lab.studies.ladder.hinted import HintedRelational, HintedTransformer
 from mlc_lab.studies.ladder.scratchpad import Scratchpad
+from mlc_lab.studies.study import read_study
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.training.objectives import Turn
-from mlc_lab.training.own_losses import OwnLosses
+from mlc_lab.training.objectives import OwnLosses, Turn
 
 
 def small(kind, like):
@@ -78,7 +77,7 @@ def test_a_scratchpad_network_answers_what_it_has_memorised():
 def test_the_search_draws_only_ways_that_give_the_answer_and_by_their_chances():
     dax, fep = 0, 1
     span = Span(0, (dax, fep))
-    splits = {span: {Split(2, ((dax,),)): 0.5, Split(0, ((dax,), (fep,))): 0.5}}
+    splits = {span: {Cut(2, ((dax,),)): 0.5, Cut(0, ((dax,), (fep,))): 0.5}}
     templates = {
         (0, dax): {("RED",): 0.5, ("BLUE",): 0.5},
         (0, fep): {(1, 1): 0.6, ("RED",): 0.2, (1, 1, 1): 0.2},

@@ -15,17 +15,17 @@ from mlc_lab.scripts.train import main as train
 from mlc_lab import Example, Task, Vocabulary
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.learner import CAPPED, Answer
-from mlc_lab.models import decoding, registry
+from mlc_lab.core.trees import Tree
+from mlc_lab.models import checkpoints, decoding
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.models.contract import check_contract
-from mlc_lab.studies.splits import kernels, measuring, neighbours
+from mlc_lab.studies.splits import neighbours, study
+from mlc_lab.studies.splits.augmentation import recombine
 from mlc_lab.studies.splits.neighbours import MAMLConfig, Neighbours
-from mlc_lab.studies.splits.recombination import recombine
-from mlc_lab.studies.splits.sources import PermutedScan, ShortToLong, as_episodes
+from mlc_lab.studies.splits.plans import PermutedScan, ShortToLong, as_episodes
 from mlc_lab.tasks.colours.grammar.grammars import Grammar
 from mlc_lab.tasks.pairs import scan
 from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, load_fixed_split
-from mlc_lab.tasks.pairs.item_trees import Tree
 from mlc_lab.tasks.pairs.pair_files import Item
 from mlc_lab.training import grpo
 from mlc_lab.training.config import GRPOConfig, TrainConfig
@@ -45,7 +45,7 @@ TOY = [pair("a", "A"), pair("b", "B"), pair("a b", "A B"), pair("b a", "B A")]
 
 def tiny(name="mlc_lstm", **changes):
     torch.manual_seed(0)
-    kind = registry.look_up(name).architecture
+    kind = checkpoints.look_up(name).architecture
     config = kind.Config(**TINY_MODELS[name] | {"dropout": 0} | changes)
     return kind(config, Vocabulary(("a", "b"), ("A", "B")))
 
@@ -190,16 +190,16 @@ def random_tree(rng, depth=2):
     ("features", "by_definition", "draw"),
     [
         (
-            kernels.subsequence_features,
+            neighbours.subsequence_features,
             common_subsequences,
             lambda r: tuple(r.choices("abc", k=r.randint(1, 7))),
         ),
         (
-            kernels.subset_tree_features,
+            neighbours.subset_tree_features,
             over_nodes(subset_delta),
             lambda r: r.choice([*scan.commands().values()]).tree,
         ),
-        (kernels.partial_tree_features, over_nodes(partial_delta), random_tree),
+        (neighbours.partial_tree_features, over_nodes(partial_delta), random_tree),
     ],
 )
 def test_each_kernel_agrees_with_brute_force(features, by_definition, draw):
@@ -207,10 +207,11 @@ def test_each_kernel_agrees_with_brute_force(features, by_definition, draw):
     items = [draw(rng) for _ in range(12)]
     expected = np.array([[by_definition(a, b) for b in items] for a in items])
     assert (
-        kernels.kernel(features(items), normalised=False)(slice(None)).tolist() == expected.tolist()
+        neighbours.kernel(features(items), normalised=False)(slice(None)).tolist()
+        == expected.tolist()
     )
     sizes = np.sqrt(expected.diagonal())
-    normalised = kernels.kernel(features(items), normalised=True)(slice(3, 9))
+    normalised = neighbours.kernel(features(items), normalised=True)(slice(3, 9))
     assert normalised == pytest.approx((expected / sizes / sizes[:, None])[3:9], rel=1e-5)
 
 
@@ -378,7 +379,7 @@ def test_test_items_are_grouped_by_their_phrases_frequency_and_their_case():
         Item(pair("a b c d", "A"), "other"),
         Item(pair("c d a", "A")),
     ]
-    assert measuring.breakdown(FixedSplit("cogs", train, test)) == {
+    assert study.breakdown(FixedSplit("cogs", train, test)) == {
         **{
             "case=cp_recursion": [0],
             "case=other": [1],

@@ -8,7 +8,7 @@ from mlc_lab.scripts.study import main as study
 from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.experiments import human
 from mlc_lab.studies import open_ended
-from mlc_lab.studies.kinds import read_study
+from mlc_lab.studies.study import read_study
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.colours.people import People
 from mlc_lab.training.config import DatasetConfig, TrainConfig

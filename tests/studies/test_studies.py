@@ -11,11 +11,20 @@ from scipy import stats
 from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.studies import folder, training, transfer
-from mlc_lab.studies.kinds import as_begun, built_in, read_study
-from mlc_lab.studies.splits import kernels, measuring
-from mlc_lab.studies.splits.figures import cases_figure, splits_figure
-from mlc_lab.studies.study import Job, Measurement, Outcome, Request, StudyConfig
-from mlc_lab.studies.summary import detectable_lead, summarise
+from mlc_lab.studies.running import detectable_lead, summarise
+from mlc_lab.studies.splits import neighbours
+from mlc_lab.studies.splits import study as measuring
+from mlc_lab.studies.splits.study import cases_figure, splits_figure
+from mlc_lab.studies.study import (
+    Job,
+    Measurement,
+    Outcome,
+    StudyConfig,
+    StudyRequest,
+    as_begun,
+    built_in,
+    read_study,
+)
 from mlc_lab.training.trainer import Trainer
 
 TRAIN = {"epochs": 2, "episodes_per_epoch": 4, "batch_size": 2, "sort_by_length": False}
@@ -144,18 +153,18 @@ def test_notes_on_published_figures_go_only_with_their_splits(name, is_own, note
     kind, config = read_study(name, changes={"most_pairs": 100})
     config = config.model_copy(update={"arms": {config.baseline: config.arms[config.baseline]}})
     files = {"train": Path("train.csv"), "test": Path("test.csv")} if is_own else {}
-    notes = kind(config, Request(Path("out"), "cpu", **files)).notes()
+    notes = kind(config, StudyRequest(Path("out"), "cpu", **files)).notes()
     assert any(note in shown for shown in notes) == is_shown
 
 
 def test_a_kernels_features_are_made_once_for_all_arms_and_seeds(monkeypatch):
-    made, features = [], kernels.subsequence_features
-    monkeypatch.setattr(kernels, "subsequence_features", lambda x: made.append(x) or features(x))
+    made, features = [], neighbours.subsequence_features
+    monkeypatch.setattr(neighbours, "subsequence_features", lambda x: made.append(x) or features(x))
     arm = {"method": "maml", "maml": {"similarity": "string"}, "train": {"epochs": 1}}
     arguments(arms={"plain": arm, "other": arm})
     kind, config = read_study("study.json")
     running = kind(
-        config, Request(Path("out"), "cpu", train=Path("train.csv"), test=Path("test.csv"))
+        config, StudyRequest(Path("out"), "cpu", train=Path("train.csv"), test=Path("test.csv"))
     )
     for job in (Job("own", "plain", 0), Job("own", "other", 1)):
         assert running.run(job).steps == 2

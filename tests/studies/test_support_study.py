@@ -11,16 +11,19 @@ from mlc_lab.scripts.study import main
 
 from mlc_lab import UserError
 from mlc_lab.evaluation.tables import read_csv
-from mlc_lab.studies.kinds import read_study
-from mlc_lab.studies.study import Job, Request
-from mlc_lab.studies.support import (
-    check_compositional_support,
-    check_sufficient_support,
-    regression,
+from mlc_lab.studies.study import Job, StudyRequest, read_study
+from mlc_lab.studies.support import check_compositional_support, check_sufficient_support, networks
+from mlc_lab.studies.support.networks import (
+    blend,
+    composition_of,
+    count_parameters,
+    draw_scenes,
+    draw_sprites,
+    generator,
+    occlude,
+    sample_cube,
+    sample_support,
 )
-from mlc_lab.studies.support.networks import count_parameters
-from mlc_lab.studies.support.sprites import blend, draw_scenes, draw_sprites, occlude
-from mlc_lab.studies.support.supports import composition_of, generator, sample_cube, sample_support
 
 TINY = {"resolution": 4, "training_points": 90, "test_points": 30, "width": 8, "steps": 6}
 TINY |= {"checks": {"values": 1, "resolution": 4}}
@@ -33,7 +36,7 @@ def arms():
 
 def run(folder, arm="compositional_orthogonal", seed=0, **changes):
     kind, config = read_study("support", changes=TINY | changes)
-    return kind(config, Request(Path(folder), "cpu")).run(Job("", arm, seed))
+    return kind(config, StudyRequest(Path(folder), "cpu")).run(Job("", arm, seed))
 
 
 def cube_scores(folder):
@@ -130,7 +133,7 @@ def test_r_squared_weights_each_pixel_by_its_variance():
     true = rng.normal(size=(50, 3, 2, 2)) * rng.random((3, 2, 2)) + rng.random((3, 2, 2))
     predicted = true + rng.normal(0.1, 0.2, true.shape)
     each = 1 - ((true - predicted) ** 2).mean(0) / true.var(0)
-    found = regression.r_squared(torch.tensor(predicted), torch.tensor(true))
+    found = networks.r_squared(torch.tensor(predicted), torch.tensor(true))
     assert found == pytest.approx(np.average(each, weights=true.var(0)))
 
 
@@ -146,8 +149,8 @@ def test_a_killed_run_goes_on_and_equals_an_unbroken_one(monkeypatch):
             raise KeyboardInterrupt
         return generator(seed, name, step)
 
-    monkeypatch.setattr(regression, "SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(regression, "generator", batches)
+    monkeypatch.setattr(networks, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(networks, "generator", batches)
     with pytest.raises(KeyboardInterrupt):
         run("killed")
     assert run("killed").measurements == unbroken

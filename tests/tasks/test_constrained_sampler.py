@@ -13,11 +13,9 @@ from scipy import stats
 from mlc_lab import UserError
 from mlc_lab.core.trees import measure
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameters
-from mlc_lab.tasks.colours.grammar.grammars import Grammar, NoParseError
-from mlc_lab.tasks.colours.grammar.prior import as_frame
+from mlc_lab.tasks.colours.grammar.grammars import Grammar, NoParseError, as_frame
 from mlc_lab.tasks.colours.samplers import pairs
-from mlc_lab.tasks.colours.samplers.conflicts import check_constraints
-from mlc_lab.tasks.colours.samplers.fast_sampler import sample_grammar
+from mlc_lab.tasks.colours.samplers.episodes import check_constraints, sample_grammar
 from mlc_lab.tasks.colours.samplers.inputs import input_sampler
 from mlc_lab.tasks.colours.samplers.pairs import PairDrawer, Wanted
 from mlc_lab.tasks.files.splits import open_split

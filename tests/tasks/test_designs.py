@@ -12,9 +12,8 @@ from mlc_lab import UserError
 from mlc_lab.core.trees import measure
 from mlc_lab.experiments import Drawing, sample_probe, sample_sweep
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.tasks.colours.designs.option_merging import Options, resolve
-from mlc_lab.tasks.colours.grammar.grammars import Grammar, NoParseError, shape
-from mlc_lab.tasks.colours.grammar.rules import Rule
+from mlc_lab.tasks.colours.designs.design import DesignOptions, resolve
+from mlc_lab.tasks.colours.grammar.grammars import Grammar, NoParseError, Rule, shape
 
 FREE = Drawing(exclude="none")
 OPERATOR_PROBES = {
@@ -276,8 +275,10 @@ def test_entries_of_any_shape_are_planted(entries, options):
 
 
 def test_later_layers_win_and_within_a_layer_the_one_sided_length():
-    first = Options(params={"maxlen": 6, "maxlen_input": 4, "nprims": 3}, support={"minlen": 2})
-    design = resolve([], [first, Options(query={"maxlen": 12, "nprims": 5})])
+    first = DesignOptions(
+        params={"maxlen": 6, "maxlen_input": 4, "nprims": 3}, support={"minlen": 2}
+    )
+    design = resolve([], [first, DesignOptions(query={"maxlen": 12, "nprims": 5})])
     assert (design.support.input_lengths, design.support.output_lengths) == (
         range(2, 5),
         range(2, 7),
@@ -285,5 +286,6 @@ def test_later_layers_win_and_within_a_layer_the_one_sided_length():
     assert design.query.input_lengths == design.query.output_lengths == range(1, 13)
     assert design.support.nprims == design.query.nprims == 5
     assert (
-        resolve([], [Options(params={"n_unary_rules": 1, "n_binary_rules": 1})]).query.nrules == 2
+        resolve([], [DesignOptions(params={"n_unary_rules": 1, "n_binary_rules": 1})]).query.nrules
+        == 2
     )

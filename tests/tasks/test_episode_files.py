@@ -7,8 +7,12 @@ import pytest
 from mlc_lab import Example, UserError
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.colours.training_grammars import TrainingGrammars
-from mlc_lab.tasks.files.episode_lines import format_line
-from mlc_lab.tasks.files.episode_text import format_episode, parse_episode, read_episode
+from mlc_lab.tasks.files.episode_files import (
+    format_episode,
+    format_line,
+    parse_episode,
+    read_episode,
+)
 from mlc_lab.tasks.files.splits import open_split
 
 CLEAN = """\

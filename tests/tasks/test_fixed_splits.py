@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 from mlc_lab import Example, UserError
+from mlc_lab.core.trees import Tree
 from mlc_lab.tasks.pairs import cogs, scan
 from mlc_lab.tasks.pairs.fixed_splits import GENERATED, load_fixed_split, read_fixed_split
-from mlc_lab.tasks.pairs.item_trees import Tree
 from mlc_lab.tasks.pairs.pair_files import read_items
 
 ROWS = [("A cat ran .", "* cat ( x _ 1 ) ; run . agent ( x _ 2 , x _ 1 )"), ("Zoë", "Zoë")]
@@ -84,6 +84,7 @@ def test_a_logical_form_becomes_its_dependency_tree():
     [
         ("a.txt", laid_out('{i}\t"{o}"\t\r\n\t\t\r\n')),
         ("a.csv", laid_out('{i},"{o}"\n')),
+        ("a.txt", "source ||| target\n" + laid_out("{i} ||| {o}\n")),
         ("a.csv", laid_out('{i};"{o}"\r')),
         (
             "a.csv",
@@ -111,6 +112,12 @@ def test_tables_as_spreadsheets_lay_them_out_give_the_same_pairs(name, text):
         ("IN: a\nIN: b OUT: B\n", "line 1"),
         ("IN: a OUT: A\nIN: b OUT:\n", "line 2: The output is empty"),
         ("a\tA\nb\tB\nc\n", "line 3"),
+        ("walk\tW\nin\tout\nrun\tR\n", "line 2 might be a header, or a row"),
+        ("0\t1\n0 + 1\t1\n", "header that pandas makes up"),
+        *(
+            (f"in\tout\na\t{cell}\nb\t[]\n", "might be a list of tokens")
+            for cell in ("[1, 2]", "[ 1 10]", "('A',)", "[np.str_('A')]", 'c("A", "B")')
+        ),
         ("in\tout\n# a\tA\n", "line 2 might be a comment or a row"),
         ("a,A\nb,B\n", "line 1 has one cell.*Part them by a tab"),
         ("in,out\na,A\nc,C , D\n", "line 3"),
@@ -156,6 +163,7 @@ def test_dev_items_leave_the_test_set():
     [
         [("#love it", "POS"), ("#1 fan", "#1"), ("it", "NONE")],
         [("US", "us"), ("us", "US"), ("NA", "null"), ("007", "1.50")],
+        [("a", "A"), ("b", "B"), ("in: x", "out: y")],
         [("say hi", '"hi"'), ("go", "GO"), ("stop", "STOP")],
         [('" hi " he said', 'SAY " hi "'), ('"', '"')],
     ],

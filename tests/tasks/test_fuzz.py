@@ -17,12 +17,17 @@ from mlc_lab import UserError
 from mlc_lab.base.settings import read_json
 from mlc_lab.learners.language.replies import OutputTokens, Reply, read_answer
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
+from mlc_lab.tasks.colours.designs.conditions import probe_conditions, read_probe_file, read_probes
 from mlc_lab.tasks.colours.designs.entries import parse_entry
-from mlc_lab.tasks.colours.designs.probes import probe_conditions, read_probe_file, read_probes
 from mlc_lab.tasks.colours.grammar.grammars import Grammar
 from mlc_lab.tasks.colours.training_grammars import read_grammar
-from mlc_lab.tasks.files.episode_lines import format_line, read_lines
-from mlc_lab.tasks.files.episode_text import format_episode, parse_episode, read_episode
+from mlc_lab.tasks.files.episode_files import (
+    format_episode,
+    format_line,
+    parse_episode,
+    read_episode,
+    read_lines,
+)
 from mlc_lab.tasks.pairs import cogs
 from mlc_lab.tasks.pairs.pair_files import read_items
 

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from mlc_lab import UserError
 from mlc_lab.core.trees import Measures, measure
-from mlc_lab.tasks.colours.grammar.grammars import Grammar, NoParseError, TooLongError
-from mlc_lab.tasks.colours.grammar.rules import Rule
+from mlc_lab.tasks.colours.grammar.grammars import Grammar, NoParseError, Rule, TooLongError
 
 CONCATENATION = "u1 x1 -> [u1] [x1]"
 DOUBLE, SWAP = "x1 fep -> [x1] [x1]", "u1 kiki x1 -> [x1] [u1]"

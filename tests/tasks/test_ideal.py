@@ -13,15 +13,21 @@ from mlc_lab.experiments import Drawing, sample_probe, sample_sweep
 from mlc_lab.learners.shortcuts import Nearest, WordByWord
 from mlc_lab.tasks.colours import ideal
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameters
-from mlc_lab.tasks.colours.grammar import prior
-from mlc_lab.tasks.colours.grammar.families import Family
-from mlc_lab.tasks.colours.grammar.grammars import NoParseError
-from mlc_lab.tasks.colours.grammar.hypotheses import OutOfBudgetError
+from mlc_lab.tasks.colours.grammar.grammars import (
+    ANY_INPUT,
+    ANY_PRIMITIVE,
+    NoParseError,
+    assemble,
+    input_expansions,
+    lone_words,
+    operator_rule,
+)
+from mlc_lab.tasks.colours.grammar.hypotheses import GrammarFamily, OutOfBudgetError
 from mlc_lab.tasks.colours.grammar.induction import Fits
 from mlc_lab.tasks.colours.ideal import Ideal, IdealOpen, determined, training_family
-from mlc_lab.tasks.colours.samplers.fast_sampler import sample_grammar
+from mlc_lab.tasks.colours.samplers.episodes import sample_grammar
 from mlc_lab.tasks.colours.samplers.pairs import PairDrawer, Wanted
-from mlc_lab.tasks.files.episode_text import parse_episode
+from mlc_lab.tasks.files.episode_files import parse_episode
 from mlc_lab.tasks.files.splits import open_split
 
 SMALL = Vocabulary(tuple("abfg"), tuple("ABC"))
@@ -47,25 +53,25 @@ def small_rules(word):
         for slots, chance in grown:
             orders = list(permutations(slots))
             for order in orders:
-                rule = prior.operator_rule(word, variables, order)
+                rule = operator_rule(word, variables, order)
                 chances[rule] += 0.5 * 0.5 ** len(variables) * chance / len(orders)
     return list(chances.items())
 
 
 def chance_of_input(grammar, words):
-    expansions, primitives = prior.input_expansions(grammar), prior.lone_words(grammar)
+    expansions, primitives = input_expansions(grammar), lone_words(grammar)
 
     def derive(symbols, rest):
         if len(symbols) > len(rest) or not symbols:
             return float(not symbols and not rest)
         first, later = symbols[0], symbols[1:]
-        if first is prior.ANY_INPUT:
+        if first is ANY_INPUT:
             return sum(derive(e + later, rest) for e in expansions) / len(expansions)
-        if first is prior.ANY_PRIMITIVE:
+        if first is ANY_PRIMITIVE:
             return (rest[0] in primitives) * derive(later, rest[1:]) / len(primitives)
         return derive(later, rest[1:]) if first == rest[0] else 0.0
 
-    return derive((prior.ANY_INPUT,), words)
+    return derive((ANY_INPUT,), words)
 
 
 def output_of(grammar, words):
@@ -88,7 +94,7 @@ def brute_force(support):
             ):
                 continue
             for (one, p), (other, q) in product(small_rules(f), small_rules(g)):
-                grammar = prior.assemble([a, b], colours, [one, other])
+                grammar = assemble([a, b], colours, [one, other])
                 if all(output_of(grammar, pair.input) == pair.output for pair in support):
                     yield grammar, p * q * prod(chance_of_input(grammar, s.input) for s in support)
 
@@ -100,7 +106,7 @@ def test_the_search_equals_brute_force_on_small_grammars():
         pairs = PairDrawer(rng, sample_grammar(rng, parameters, SMALL)).take(Wanted(parameters), 14)
         rng.shuffle(pairs)
         support, queries = pairs[: 2 + seed % 4], pairs[6:]
-        grammars, fits = list(brute_force(support)), Fits(support, Family(2, 2, 3, 2, 3))
+        grammars, fits = list(brute_force(support)), Fits(support, GrammarFamily(2, 2, 3, 2, 3))
         shown = {colour for pair in support for colour in pair.output}
         for query, _ in queries:
             weights = defaultdict(float)

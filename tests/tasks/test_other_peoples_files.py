@@ -16,12 +16,11 @@ from mlc_lab.scripts.eval.score import main as score
 from mlc_lab.scripts.study import main as study
 
 from mlc_lab import Example, UserError
-from mlc_lab.models import torch_files
+from mlc_lab.models import checkpoints
 from mlc_lab.models.checkpoints import build_network, read_checkpoint
-from mlc_lab.models.decoding import symbol_log_likelihoods
-from mlc_lab.models.learner import NetworkLearner
-from mlc_lab.studies.splits.measuring import breakdown
+from mlc_lab.models.decoding import NetworkLearner, symbol_log_likelihoods
 from mlc_lab.studies.splits.neighbours import similarity
+from mlc_lab.studies.splits.study import breakdown
 from mlc_lab.tasks.colours.people import People
 from mlc_lab.tasks.files.splits import open_split
 from mlc_lab.tasks.pairs import cogs, scan
@@ -82,7 +81,7 @@ def test_peoples_answers_that_are_missing_or_of_another_task_are_named(data_huma
 
 
 def published_variant(shared, monkeypatch, *, nested=False, module="datasets", pad="named"):
-    content = torch_files.read(shared / "original_checkpoint/net-small.pt")
+    content = checkpoints.read(shared / "original_checkpoint/net-small.pt")
     monkeypatch.setitem(sys.modules, module, home := ModuleType(module))
     home.Lang = type("Lang", (), {"__module__": module})
     for side, old in content["langs"].items():

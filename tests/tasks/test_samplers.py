@@ -15,14 +15,15 @@ from scipy import stats
 from mlc_lab.base.randomness import stream
 from mlc_lab.core.trees import measure
 from mlc_lab.tasks.colours.datasets_grammar import Parameters
-from mlc_lab.tasks.colours.grammar.grammars import Grammar, shape
-from mlc_lab.tasks.colours.grammar.prior import has_human_study_rules
-from mlc_lab.tasks.colours.grammar_index import INDEX_FILE, read_index
-from mlc_lab.tasks.colours.samplers.fast_sampler import sample_episode
-from mlc_lab.tasks.colours.samplers.original_sampler import OriginalSampler
-from mlc_lab.tasks.colours.samplers.rejection import first_admissible
-from mlc_lab.tasks.files import datasets, generation
-from mlc_lab.tasks.files.generation import DatasetPlan, original_episodes
+from mlc_lab.tasks.colours.grammar.grammars import Grammar, has_human_study_rules, shape
+from mlc_lab.tasks.colours.samplers.episodes import (
+    OriginalSampler,
+    first_admissible,
+    sample_episode,
+)
+from mlc_lab.tasks.colours.training_grammars import INDEX_FILE, read_index
+from mlc_lab.tasks.files import datasets
+from mlc_lab.tasks.files.datasets import DatasetPlan, original_episodes
 from mlc_lab.tasks.files.splits import open_split
 
 
@@ -241,10 +242,10 @@ def unbuilt_benchmark(monkeypatch, tmp_path):
 
 
 def test_of_five_jobs_one_builds_the_training_split(unbuilt_benchmark, monkeypatch, regenerated):
-    builds = []
+    builds, write_splits = [], datasets.write_splits
 
     def counted(*arguments, **options):
-        builds.append(generation.write_splits(*arguments, **options))
+        builds.append(write_splits(*arguments, **options))
 
     monkeypatch.setattr(datasets, "write_splits", counted)
     with ThreadPoolExecutor(5) as pool:

@@ -19,8 +19,8 @@ from mlc_lab.scripts.train import main as train
 
 import mlc_lab
 from mlc_lab import Episode, Result, UserError, experiments
+from mlc_lab.evaluation.overlap import mark
 from mlc_lab.evaluation.tables import read_csv
-from mlc_lab.evaluation.trained_on import mark
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.tasks.choosing import load_task
 from mlc_lab.tasks.mixtures.items import ORDINARY

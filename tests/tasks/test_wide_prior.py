@@ -5,13 +5,13 @@ import pytest
 from test_mixtures import opened
 
 from mlc_lab import UserError
-from mlc_lab.evaluation.trained_on import mark
+from mlc_lab.evaluation.overlap import mark
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameters
 from mlc_lab.tasks.colours.designs.wide_prior import Shape, WidePrior
-from mlc_lab.tasks.colours.grammar.prior import is_usual
-from mlc_lab.tasks.colours.samplers.fast_sampler import sample_grammar
-from mlc_lab.tasks.mixtures.distributions import distribution_of
+from mlc_lab.tasks.colours.grammar.grammars import is_usual
+from mlc_lab.tasks.colours.samplers.episodes import sample_grammar
 from mlc_lab.tasks.mixtures.items import read_mixture
+from mlc_lab.tasks.mixtures.streams import distribution_of
 
 HELD_OUT = [
     "keep_right",

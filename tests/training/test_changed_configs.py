@@ -8,7 +8,7 @@ from mlc_lab.scripts.train import main
 
 from mlc_lab import UserError
 from mlc_lab.models.checkpoints import read_checkpoint
-from mlc_lab.studies.kinds import read_study
+from mlc_lab.studies.study import read_study
 from mlc_lab.training.plan import make_plan
 
 

@@ -25,10 +25,9 @@ from conftest import ROOT, TINY_MODELS
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import find_config, read_config
 from mlc_lab.models import devices, lstm, transformer
-from mlc_lab.models.checkpoints import read_checkpoint
-from mlc_lab.models.registry import BUILT_IN
+from mlc_lab.models.checkpoints import BUILT_IN, read_checkpoint
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.training import batches, maml, objective_names, trainer
+from mlc_lab.training import loop, maml, plan, trainer
 from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.hardware import Cluster
 from mlc_lab.training.objectives import NextTokenLoss
@@ -47,7 +46,7 @@ FEW_EPISODES = {"batch_size": 2, "held_out_episodes": 1}
 
 def call(*line):
     command, *arguments = map(str, line)
-    with patch("mlc_lab.report.training_curve.save_training_curve"):
+    with patch("mlc_lab.reporting.plots.save_training_curve"):
         import_module(f"mlc_lab.scripts.{MODULES[command]}").main(arguments)
 
 
@@ -141,7 +140,7 @@ def test_every_recipe_trains_on_the_pretend_gpu(gpu, training, recipe):
     [
         (model, objective)
         for model, entry in BUILT_IN.items()
-        for objective in objective_names.BUILT_IN
+        for objective in plan.BUILT_IN
         if objective != "grpo" or entry.architecture.defines("next_token_logits")
     ],
 )
@@ -262,7 +261,7 @@ def test_divergence_that_is_noticed_late_names_its_step_and_saves_nothing(gpu, t
 
 
 def call_expecting_workers(*line):
-    with patch.object(batches, "DataLoader", wraps=batches.DataLoader) as loader:
+    with patch.object(loop, "DataLoader", wraps=loop.DataLoader) as loader:
         call(*line)
     assert {made.kwargs["num_workers"] for made in loader.call_args_list} == {4}
 
@@ -297,7 +296,7 @@ def test_a_named_gpu_is_made_current_and_never_rounds_to_tf32(gpu):
 @pytest.mark.parametrize("objective", ["supervised", "maml"])
 def test_spawned_data_workers_get_a_users_architecture(monkeypatch, train_arguments, objective):
     Path("net.py").write_text("from mlc_lab.models.lstm import MemoryLSTM as M\nclass Net(M): pass")
-    monkeypatch.setattr(batches, "_START_METHOD", "spawn")
+    monkeypatch.setattr(loop, "_START_METHOD", "spawn")
     line = *train_arguments(model="mlc_lstm"), "--model_name=net.py:Net", "--objective", objective
     call("mlc-train", *line, "--workers=1", "--max-steps=2")
     assert read_checkpoint(Path("runs/net.pt")).training["step"] == 2

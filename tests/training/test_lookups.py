@@ -10,8 +10,7 @@ from mlc_lab.scripts.train import main as train
 from mlc_lab.base.errors import UserError
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.tasks.colours.drills import drill
-from mlc_lab.tasks.colours.levels import ALL_LEVELS, LOOKUP_LEVELS, level_episode
+from mlc_lab.tasks.colours.practice import ALL_LEVELS, LOOKUP_LEVELS, drill, level_episode
 from mlc_lab.training import lookups
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import load_corpus
@@ -149,7 +148,7 @@ def test_the_usual_episodes_then_start_from_their_beginning(small_dataset):
 
 
 def test_a_run_stopped_within_or_after_them_resumes_exactly(train_arguments, monkeypatch):
-    monkeypatch.setattr("mlc_lab.report.training_curve.save_training_curve", lambda *_, **__: None)
+    monkeypatch.setattr("mlc_lab.reporting.plots.save_training_curve", lambda *_, **__: None)
     monkeypatch.setattr(lookups, "_STEPS_PER_CHECK", 2)
     monkeypatch.setattr(lookups, "_MASTERED_BELOW", 99)
     recipe = {"lookups": None, "epochs": 1, "episodes_per_epoch": 96}

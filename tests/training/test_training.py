@@ -18,29 +18,27 @@ from mlc_lab.scripts.train import main as train
 
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.provenance import file_hash
 from mlc_lab.base.settings import read_settings
-from mlc_lab.core.vocabulary import Vocabulary
-from mlc_lab.models import Architecture, ModelConfig, sizes
-from mlc_lab.models.checkpoints import read_checkpoint, write_checkpoint
-from mlc_lab.models.registry import BUILT_IN
-from mlc_lab.report import training_curve
+from mlc_lab.base.store import file_hash
+from mlc_lab.core.episodes import Vocabulary
+from mlc_lab.models import Architecture, ModelConfig, contract
+from mlc_lab.models.checkpoints import BUILT_IN, read_checkpoint, write_checkpoint
+from mlc_lab.reporting import plots
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.tasks.files.generation import DatasetPlan, generate_dataset
-from mlc_lab.training import optimisers
+from mlc_lab.tasks.files.datasets import DatasetPlan, generate_dataset
+from mlc_lab.training import trainer as optimisers
 from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.objectives import NextTokenLoss
-from mlc_lab.training.optimisers import StackedMuon, inner_matrices
 from mlc_lab.training.run import Run, rise_of_loss
-from mlc_lab.training.trainer import Trainer
+from mlc_lab.training.trainer import StackedMuon, Trainer, inner_matrices
 
-draw_curve = training_curve.save_training_curve
+draw_curve = plots.save_training_curve
 
 
 @pytest.fixture(autouse=True)
 def no_curve(monkeypatch):
     """Drawing takes longer than these runs do, so only one test does it."""
-    monkeypatch.setattr(training_curve, "save_training_curve", lambda *_, **__: None)
+    monkeypatch.setattr(plots, "save_training_curve", lambda *_, **__: None)
 
 
 def checkpoint(name="net"):
@@ -137,7 +135,7 @@ def test_max_minutes_stops_early(train_arguments):
 
 @pytest.mark.slow
 def test_training_learns_and_leaves_its_log_curve_and_record(train_arguments, monkeypatch):
-    monkeypatch.setattr(training_curve, "save_training_curve", draw_curve)
+    monkeypatch.setattr(plots, "save_training_curve", draw_curve)
     recipe = {"episodes_per_epoch": 100, "muon_learning_rate": 0.02, "learning_rate": 0.01}
     arguments = train_arguments(model="mlc_relational", data={"condition": "retrieve"}, **recipe)
     train([*arguments, "--seed", "3", "--tensorboard"])
@@ -460,9 +458,9 @@ def test_a_checkpoint_of_an_absurd_size_is_refused(root, refusal):
 @pytest.mark.parametrize(
     ("make", "most"),
     [
-        (lambda count: [torch.zeros(1) for _ in range(count)], sizes.MAX_TENSORS),
-        (lambda count: torch.empty((count, 1), device="meta"), sizes.MAX_WEIGHTS),
-        (lambda count: [torch.tensor(1).clone() for _ in range(count)], sizes.MAX_TENSORS),
+        (lambda count: [torch.zeros(1) for _ in range(count)], contract.MAX_TENSORS),
+        (lambda count: torch.empty((count, 1), device="meta"), contract.MAX_WEIGHTS),
+        (lambda count: [torch.tensor(1).clone() for _ in range(count)], contract.MAX_TENSORS),
     ],
 )
 def test_any_architecture_is_built_up_to_the_limits_and_no_further(make, most):
@@ -474,9 +472,9 @@ def test_any_architecture_is_built_up_to_the_limits_and_no_further(make, most):
             super().__init__(config, vocabulary)
             make(config.count)
 
-    sizes.build_within_limits(Mine, Config(count=most), DEFAULT_VOCABULARY)
+    contract.build_within_limits(Mine, Config(count=most), DEFAULT_VOCABULARY)
     with pytest.raises(UserError, match=f"limit of {most:,}"):
-        sizes.check_size(Mine, Config(count=most + 1))
+        contract.check_size(Mine, Config(count=most + 1))
 
 
 def test_every_shipped_recipe_is_complete(root):

@@ -6,12 +6,11 @@ from statistics import fmean
 import pytest
 
 from mlc_lab import Example
-from mlc_lab.core.sources import Longest, Stored
-from mlc_lab.tasks.colours.biased_targets import target_under, with_noise
+from mlc_lab.core.task import Longest, Stored
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.tasks.colours.grammar.grammars import Grammar
-from mlc_lab.tasks.colours.grammar.rules import Rule
-from mlc_lab.tasks.files.episode_text import parse_episode
+from mlc_lab.tasks.colours.grammar.grammars import Grammar, Rule
+from mlc_lab.tasks.colours.people import target_under, with_noise
+from mlc_lab.tasks.files.episode_files import parse_episode
 from mlc_lab.tasks.mixtures.streams import Mixture
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus, load_corpus
@@ -147,7 +146,7 @@ def test_noise_changes_or_cuts_at_its_stated_rate():
 
 
 def test_biases_replace_a_fifth_of_the_targets(monkeypatch):
-    monkeypatch.setattr("mlc_lab.tasks.colours.biased_targets.NOISE_PROBABILITY", 0)
+    monkeypatch.setattr("mlc_lab.tasks.colours.people.NOISE_PROBABILITY", 0)
     episode = parse_episode(
         "*SUPPORT*\nIN: dax OUT: RED\nIN: lug OUT: BLUE\n*QUERY*\nIN: dax fep lug OUT: RED BLUE\n"
         "*GRAMMAR*\ndax -> RED\nlug -> BLUE\nu1 fep x1 -> [u1] [x1]\nu1 x1 -> [u1] [x1]",

@@ -10,8 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, naming, suggest
-from mlc_lab.base.json_text import MAX_JSON5_BYTES, parse_json
-from mlc_lab.base.text import read_text
+from mlc_lab.base.text import MAX_JSON5_BYTES, parse_json, read_text
 
 
 class Settings(BaseModel):
@@ -82,7 +81,7 @@ def read_settings(
         return validate(kind, merged(name.model_dump(), changes), "--set") if changes else name
     path = find_config(name)
     values = read_object(path) if "extends" in kind.model_fields else read_config(path)
-    source = paths.portable(path) + " with --set" * bool(changes)
+    source = paths.portable(path) + (" with --set" if changes else "")
     return validate(kind, merged(values, changes or {}), source)
 
 

@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlc_lab.base.errors import UserError, naming
-from mlc_lab.base.json_text import parse_json_lines
 from mlc_lab.base.settings import plain
-from mlc_lab.base.text import MAX_FILE_BYTES, numbered_lines, read_text, suffix_of
+from mlc_lab.base.text import MAX_FILE_BYTES, numbered_lines, parse_json_lines, read_text, suffix_of
 
 PARQUET = ".parquet"
 
@@ -44,7 +43,7 @@ def read_table(
     """Give the rows under their columns' names, or None for a text that has no header."""
     if suffix_of(path) == PARQUET:
         return _parquet_records(path)
-    text = read_text(path, most_bytes)
+    text = _text(path, most_bytes)
     if suffix_of(path) == ".jsonl" or any(
         _JSON_LINE.match(line) for _, line in numbered_lines(text[: 2**16])[:1]
     ):
@@ -55,19 +54,17 @@ def read_table(
             with naming(f"{path}, line {header.number}"):
                 is_found = is_header(header.cells)
             if is_found:
-                for number, cells in lines[:index]:
-                    if cells[1:] and not cells[0].startswith(("#", "sep=")):
-                        _log.warning("%s, line %d is above the header, and ignored.", path, number)
-                below = (line for line in lines[index + 1 :] if line.cells != header.cells)
+                _check_is_a_title(lines[:index], header, delimiter, path)
+                below = [line for line in lines[index + 1 :] if line.cells != header.cells]
+                if len(below) < len(lines) - index - 1:
+                    _log.warning("%s repeats its header. Those lines are ignored.", path)
                 return under(header.cells, without_comments(below, path), path)
     return None
 
 
 def lines_without_header(path: Path, most_bytes: int) -> list[Line]:
     """Split at tabs or `|||`. Tokens are often commas, so only a `.csv` file is split at those."""
-    text = read_text(path, most_bytes)
-    if "\t" not in text and all("|||" in line for _, line in numbered_lines(text)):
-        text = text.replace("|||", "\t")
+    text = _text(path, most_bytes)
     delimiters = ",;" if suffix_of(path) == ".csv" and "\t" not in text else "\t"
     tables = [without_comments(_split(text, delimiter), path) for delimiter in delimiters]
     fitting = [lines for lines in tables if all(len(cells) in (2, 3) for _, cells in lines)]
@@ -117,6 +114,24 @@ def tokens_text(cell: object) -> str:
     if not all(isinstance(token, str | int) for token in tokens):
         raise UserError(f"Expected a text or a list of tokens, but found {cell!r:.80}.")
     return " ".join(map(str, tokens))
+
+
+def _text(path: Path, most_bytes: int) -> str:
+    text = read_text(path, most_bytes)
+    has_bars = "\t" not in text and all("|||" in line for _, line in numbered_lines(text))
+    return text.replace("|||", "\t") if has_bars and text.lstrip()[:1] != "{" else text
+
+
+def _check_is_a_title(above: Sequence[Line], header: Line, delimiter: str, path: Path) -> None:
+    """A title may hold a comma, but several such lines, or one with a tab, may be data."""
+    rows = [n for n, cells in above if cells[1:] and not cells[0].startswith(("#", "sep="))]
+    if rows[1:] or (rows and delimiter == "\t"):
+        raise UserError(
+            f"{path}, line {header.number} might be a header, or a row like line {rows[0]}. Put "
+            "a header on the first line."
+        )
+    if rows:
+        _log.warning("%s, line %d is above the header, and ignored.", path, rows[0])
 
 
 def _split(text: str, delimiter: str) -> list[Line]:
@@ -185,4 +200,4 @@ def _parquet_records(path: Path) -> list[Record]:
 
 def _with_missing_as_none(cells: dict[str, Any]) -> dict[str, Any]:
     """pandas writes a missing value as NaN, the only value that differs from itself."""
-    return {name: cell if cell == cell else None for name, cell in cells.items()}
+    return {str(name): cell if cell == cell else None for name, cell in cells.items()}

@@ -1,15 +1,21 @@
-"""Reading the text files that users write."""
+"""Reading the text files that users write, JSON among them."""
 
 import gzip
 import io
+import json
 import lzma
+import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import json5
+
 from mlc_lab.base.errors import UserError
+
+# Reading the text files that users write.
 
 MIB = 2**20
 MAX_FILE_BYTES = 1024 * MIB
@@ -70,3 +76,54 @@ def stored(path: Path) -> Path:
     """The file itself, or else its compressed copy if there is one."""
     copies = map(path.with_name, compressed_names(path.name))
     return next((file for file in (path, *copies) if file.exists()), path)
+
+
+# Reading JSON with comments: one value, or a value on each line.
+
+MAX_JSON5_BYTES = MIB
+"""The library takes many seconds for this much."""
+
+
+def parse_json(text: str, path: Path) -> Any:
+    """Parse a whole file as JSON5.
+
+    >>> parse_json("{a: [true,],  // mine\\n}", Path())
+    {'a': [True]}
+    """
+    return _parse(text, str(path))
+
+
+def parse_json_lines(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """Give each line's number and value. Numbers stay text, since `1.50` is a token like any."""
+    if re.match(r"\s*+\[\s*+\{", text):
+        raise UserError(f"{path} is one JSON array. Save it as JSON Lines, with an object a line.")
+    options: dict[str, Any] = dict.fromkeys(("parse_int", "parse_float"), lambda text, **_: text)
+    for number, line in numbered_lines(text):
+        if not line.startswith("//"):
+            yield number, _parse(line, f"{path}, line {number}", **options)
+
+
+def _parse(text: str, where: str, **options: Any) -> Any:
+    try:
+        try:
+            # Hundreds of times quicker than JSON5, and programs write most such files.
+            value = json.loads(text, strict=False, object_pairs_hook=_object, **options)
+        except json.JSONDecodeError:
+            if len(text) > MAX_JSON5_BYTES:
+                raise
+            value = json5.loads(text, object_pairs_hook=_object, **options)
+        if "\\u" in text:  # An escape can give half of a character, which no file could hold.
+            json.dumps(value, ensure_ascii=False).encode()
+    except (ValueError, RecursionError) as error:
+        cause = str(error).replace("<string>:", "at line ")
+        raise UserError(f"{where} is not valid JSON: {cause}. Mend the file there.") from None
+    return value
+
+
+def _object(members: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    values = {}
+    for key, value in members:
+        if key in values:
+            raise ValueError(f"one object has the key {key!r} twice")
+        values[key] = value
+    return values

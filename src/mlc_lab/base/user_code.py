@@ -9,14 +9,122 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager, nullcontext
-from itertools import count
+from dataclasses import dataclass, field
+from itertools import count, takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from mlc_lab.base import import_scopes
 from mlc_lab.base.errors import UserError, suggest
-from mlc_lab.base.provenance import file_hash
+from mlc_lab.base.store import file_hash
+
+# Keeping users' imports apart.
+#
+# Python has one module of each name. So two learners, each with its own `model.py`, would both run
+# the one that was imported first.
+
+
+@dataclass(eq=False)
+class Scope:
+    """What one user's module adds to `sys.path`, and the modules that come from there."""
+
+    first: list[str] = field(default_factory=list)
+    last: list[str] = field(default_factory=list)
+    modules: dict[str, ModuleType] = field(default_factory=dict)
+    home: list[str] = field(default_factory=list)
+    """The folder of the user's file, whose modules are its own even if Python searches there."""
+    neighbours: list[Path] = field(default_factory=list)
+    """The modules beside the user's file, if that lies outside `started_in`."""
+    started_in: Path = field(default_factory=Path.cwd)
+
+    @property
+    def folders(self) -> list[str]:
+        return self.first + self.last
+
+    def holds(self, name: str, module: object) -> bool:
+        spec = getattr(module, "__dict__", {}).get("__spec__")
+        places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
+        top = name.partition(".")[0]
+        tops = [Path(folder, top).absolute() for folder in self.folders + self.home]
+        return top not in ("mlc_lab", "__main__") and any(
+            place == Path(f"{own}.py") or place.is_relative_to(own)
+            for place in map(Path, places)
+            for own in tops
+        )
+
+
+_scopes: list[Scope] = []
+"""The latest first."""
+_sorted_out: set[str] = set()
+
+
+def new_scope(folder: Path, file: Path | None = None) -> Scope:
+    # What Python could import anyway, such as this package, is left as it is.
+    is_importable = str(folder) in {*sys.path} - {f for scope in _scopes for f in scope.folders}
+    # Last, or a neighbour could hide an installed module.
+    is_elsewhere = file and folder != Path.cwd()
+    neighbours = [path for path in folder.glob("*.py") if path != file] if is_elsewhere else []
+    home = [str(folder)] if file and not _is_installed(folder) else []
+    return Scope(last=[] if is_importable else [str(folder)], home=home, neighbours=neighbours)
+
+
+@contextmanager
+def alone(scope: Scope) -> Iterator[None]:
+    """The others come back afterwards, since a network's methods are called outside of this."""
+    _give_new_modules_to_their_scopes()
+    _scopes[:] = [scope, *(other for other in _scopes if other is not scope)]
+    added = {folder for each in _scopes for folder in each.folders}
+    path = sys.path[:] = [*scope.first, *(f for f in sys.path if f not in added), *scope.last]
+    for other in _scopes[1:]:
+        for name, module in other.modules.items():
+            if sys.modules.get(name) is module:
+                del sys.modules[name]
+                _sorted_out.discard(name)
+    sys.modules.update(scope.modules)
+    try:
+        yield
+        _check_neighbours_are_not_hidden(scope)
+    finally:
+        new = [f for f in sys.path if f not in path and not _is_installed(Path(f))]
+        in_front = [*takewhile(lambda folder: folder not in path, sys.path)]
+        scope.first[:0] = (folder for folder in new if folder in in_front)
+        scope.last += (folder for folder in new if folder not in in_front)
+        _give_new_modules_to_their_scopes()
+        for other in _scopes[1:]:
+            sys.path += [folder for folder in other.folders if folder not in sys.path]
+            for name, module in other.modules.items():
+                sys.modules.setdefault(name, module)
+                _sorted_out.add(name)
+
+
+def _is_installed(path: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
+def _check_neighbours_are_not_hidden(scope: Scope) -> None:
+    """Under `python -m` or in a notebook, the working directory is searched first."""
+    for beside in scope.neighbours:
+        used = getattr(sys.modules.get(beside.stem), "__file__", None)
+        if used and Path(used).parent == scope.started_in:
+            raise UserError(
+                f"Python would import {used}, and not {beside}. Rename one of the two, or work "
+                "in another directory."
+            )
+
+
+def _give_new_modules_to_their_scopes() -> None:
+    _sorted_out.intersection_update(sys.modules)
+    new = sys.modules.keys() - _sorted_out
+    _sorted_out.update(new)
+    for name in sorted(new):
+        module, top = sys.modules[name], name.partition(".")[0]
+        # Packages sort before their parts, so that the thousands of torch's cost little.
+        candidates = (scope for scope in _scopes if top == name or top in scope.modules)
+        if owner := next((scope for scope in candidates if scope.holds(name, module)), None):
+            owner.modules[name] = module
+
+
+# Importing and running a class that a user names as `file.py:Class` or `module:Class`.
 
 USER_CODE = "hash of your own code"
 
@@ -24,13 +132,13 @@ USER_CODE = "hash of your own code"
 class _Home(NamedTuple):
     module: ModuleType
     """The one that a class was named in, which may have made it from another's code."""
-    scope: import_scopes.Scope
+    scope: Scope
 
 
 _working_directories: dict[object, Path] = {}
 """Where a user's code went, by its class or by what it was imported as."""
 _homes: dict[type, _Home] = {}
-_scopes_of_modules: dict[tuple[Path, str], import_scopes.Scope] = {}
+_scopes_of_modules: dict[tuple[Path, str], Scope] = {}
 _files_by_module: dict[str, Path] = {}
 _numbers = count()
 
@@ -108,7 +216,7 @@ def _named_files(owner: object) -> list[tuple[str, str]]:
 def running(kind: type) -> Iterator[None]:
     """Around every call of a user's class, which may import its neighbours or change directory."""
     home = _homes.get(kind)
-    with import_scopes.alone(home.scope) if home else nullcontext(), _in_its_directory(kind):
+    with alone(home.scope) if home else nullcontext(), _in_its_directory(kind):
         yield
 
 
@@ -144,17 +252,17 @@ def _unpickle(files: Mapping[str, Path], search_path: list[str], pickled: bytes)
 def _import(location: str) -> _Home:
     if not location.lower().endswith(".py"):
         # An installed command, unlike `python -m`, does not look in the working directory.
-        new = import_scopes.new_scope(Path.cwd())
+        new = new_scope(Path.cwd())
         scope = _scopes_of_modules.setdefault((Path.cwd(), location), new)
-        with import_scopes.alone(scope), _in_its_directory(location):
+        with alone(scope), _in_its_directory(location):
             return _Home(importlib.import_module(location), scope)
     path = Path(location).expanduser().absolute()
     if not path.is_file():
         raise UserError(f"There is no file {path}. Check the path.")
     _working_directories.pop(location, None)
     # As under `python file.py`, the file may import its neighbours.
-    scope = import_scopes.new_scope(path.resolve().parent, path.resolve())
-    with import_scopes.alone(scope), _in_its_directory(location):
+    scope = new_scope(path.resolve().parent, path.resolve())
+    with alone(scope), _in_its_directory(location):
         # The file's own name could hide an installed module.
         return _Home(_import_file(path, f"_mlc_user_{next(_numbers)}_"), scope)
 

@@ -1,9 +1,11 @@
-"""An episode: a few-shot task, with the grammar behind it if that is known."""
+"""An episode: a few-shot task, with its vocabulary and the limits on its size."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from random import Random
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from mlc_lab.base.errors import UserError, naming
@@ -12,6 +14,9 @@ from mlc_lab.core.trees import Node
 
 if TYPE_CHECKING:
     from mlc_lab.tasks.colours.grammar.grammars import Grammar
+
+
+# An episode: a few-shot task, with the grammar behind it if that is known.
 
 Pairs: TypeAlias = Mapping[str, str] | Iterable[Sequence[str | Sequence[str]]]
 """Each side is a text, or its tokens."""
@@ -156,3 +161,131 @@ class Episode:
 def in_file_order(episodes: Iterable[Episode]) -> list[Episode]:
     """Undo the grouping by condition of episodes that came from one file."""
     return sorted(episodes, key=lambda episode: episode.line)
+
+
+# The words and colours that a dataset uses or a network knows.
+
+
+@dataclass(frozen=True, slots=True)
+class Vocabulary:
+    words: Words
+    colours: Words
+
+    def respell(self, episode: Episode, owner: str, *, any_words: bool = False) -> Episode:
+        """The episode in this vocabulary's letter case. A token that it lacks is an error."""
+        words = {} if any_words else self._spellings(episode, "word", owner)
+        colours = self._spellings(episode, "colour", owner)
+        return episode.rename(words, colours) if words or colours else episode
+
+    def permutation(self, rng: Random) -> tuple[dict[str, str], dict[str, str]]:
+        """New names for the words, and for the colours, as `Episode.rename` takes them."""
+        words, colours = (
+            dict(zip(tokens, rng.sample(tokens, len(tokens)), strict=True))
+            for tokens in (self.words, self.colours)
+        )
+        return words, colours
+
+    def _spellings(self, episode: Episode, kind: str, owner: str) -> dict[str, str]:
+        used = episode.words() if kind == "word" else episode.colours()
+        known = self.words if kind == "word" else self.colours
+        if used.issubset(known):
+            return {}
+        rules = episode.grammar.rules if episode.grammar else ()
+        in_rules = {t for rule in rules for t in (rule.words if kind == "word" else rule.colours)}
+        # Without a support a token's meaning is fixed, and `US` need not be `us`.
+        spellings = case_matches(used | in_rules, known) if episode.support else {}
+        if unknown := sorted(used.difference(known, spellings)):
+            raise UserError(
+                f"{episode.where}: {owner} does not know the {kind} {unknown[0]!r}. "
+                f"Use its {kind}s ({' '.join(known)}), or train on data that has this one."
+            )
+        if len({spellings.get(token, token) for token in in_rules}) < len(in_rules):
+            raise UserError(
+                f"{episode.where}: its grammar has {kind}s that differ only in letter case, "
+                f"which {owner} cannot tell apart. Rename one of them."
+            )
+        return spellings
+
+
+def case_matches(tokens: Iterable[str], known: Collection[str]) -> dict[str, str]:
+    """The unknown tokens that differ from exactly one known token in letter case alone.
+
+    >>> case_matches(["red", "BLUE", "Dax"], ["RED", "BLUE", "dax", "DAX"])
+    {'red': 'RED'}
+    """
+    if not (unknown := set(tokens).difference(known)):
+        return {}
+    alike = defaultdict(list)
+    for token in known:
+        alike[token.casefold()].append(token)
+    spellings = {token: alike[token.casefold()] for token in sorted(unknown)}
+    return {token: found[0] for token, found in spellings.items() if len(found) == 1}
+
+
+# How large an episode and an experiment may be. docs/reference/limits.md has every limit.
+
+MAX_SUPPORT_PAIRS = 10_000
+MAX_QUERIES = 100_000
+MAX_RULES = 1000
+
+MAX_SAMPLED_PAIRS = 1000
+"""In a support, and among the queries."""
+MAX_SAMPLED_RULES = 12
+MAX_SAMPLED_SLOTS = 64
+MAX_GENERATED_EPISODES = 999_999
+"""File names have six digits, and their order is the episodes' order."""
+
+# An experiment keeps its episodes and answers in memory.
+MAX_EPISODES = 200_000
+MAX_PAIRS = 5_000_000
+MAX_TRAINING_BATCH = 10_000
+
+# Attention takes time, and its masks memory, in the square of these.
+MAX_SOURCE_TOKENS = 8192
+MAX_INSPECTED_TOKENS = 2048
+
+
+def check_episode(subject: str, support: int, queries: int, rules: int) -> None:
+    for what, count, most in (
+        ("support pairs", support, MAX_SUPPORT_PAIRS),
+        ("queries", queries, MAX_QUERIES),
+        ("rules", rules, MAX_RULES),
+    ):
+        if count > most:
+            raise UserError(f"{subject} has {count:,} {what}, and the limit is {most:,}. Split it.")
+
+
+def check_experiment(episodes: int, pairs: int) -> None:
+    """The counts are over all its conditions."""
+    for what, count, most in (("episodes", episodes, MAX_EPISODES), ("pairs", pairs, MAX_PAIRS)):
+        if count > most:
+            raise UserError(
+                f"The experiment passes the limit of {most:,} {what}, over all its conditions. "
+                "Lower --episodes, or run fewer conditions at a time."
+            )
+
+
+def in_memory(episodes: Sequence[Episode]) -> list[Episode]:
+    """Reads a split for an experiment, and stops as soon as it proves too large."""
+    read, pairs = [], 0
+    for episode in episodes:
+        pairs += len(episode.support) + len(episode.queries)
+        check_experiment(len(episodes), pairs)
+        read.append(episode)
+    return read
+
+
+def check_source(episode: Episode, reader: str, most: int = MAX_SOURCE_TOKENS) -> None:
+    """A source is a query and the support, with two marks for each pair."""
+    query = max((len(pair.input) for pair in episode.queries), default=0)
+    tokens = query + sum(len(pair.input) + len(pair.output) + 2 for pair in episode.support)
+    if tokens > most:
+        raise UserError(
+            f"{episode.where}: its support and a query come to {tokens:,} tokens, and the limit "
+            f"for {reader} is {most:,}. Give it a smaller support."
+        )
+
+
+def check_count(name: str, count: object) -> None:
+    if type(count) is not int or not 1 <= count <= MAX_EPISODES:
+        raise UserError(f"{name} is {count!r}. Give a whole number from 1 to {MAX_EPISODES:,}.")

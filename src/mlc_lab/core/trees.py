@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from mlc_lab.core.examples import Span, Words
 
 if TYPE_CHECKING:
-    from mlc_lab.tasks.colours.grammar.rules import Rule
+    from mlc_lab.tasks.colours.grammar.grammars import Rule
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,3 +63,11 @@ def constituent_score(answer: Words, target: Words, tree: Node) -> float:
     parts = [node for node in tree.walk() if node.output_spans][1:]
     placed = (all(answer[a:b] == target[a:b] for a, b in node.output_spans) for node in parts)
     return ((answer == target) + sum(placed)) / (1 + len(parts))
+
+
+# Labelled trees, which SCAN commands and COGS logical forms both have.
+
+
+class Tree(NamedTuple):
+    label: str
+    children: tuple["Tree", ...] = ()

@@ -7,13 +7,11 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from mlc_lab.core.conditions import CONSISTENCY
-from mlc_lab.core.episodes import ORIGINAL, Episode
+from mlc_lab.core.episodes import ORIGINAL, Episode, case_matches
 from mlc_lab.core.examples import Words
 from mlc_lab.core.learner import OK
-from mlc_lab.core.vocabulary import case_matches
-from mlc_lab.evaluation.episode_scores import Marks, by_model_and_condition
-from mlc_lab.evaluation.summaries import Summary
+from mlc_lab.core.task import CONSISTENCY
+from mlc_lab.evaluation.summaries import Marks, Summary, by_model_and_condition
 from mlc_lab.evaluation.tables import Frame, as_csv
 from mlc_lab.tasks.colours.variants import COLOURS, PART, QUERY
 

@@ -1,9 +1,10 @@
-"""Answers that were made elsewhere, and are read from a file."""
+"""Answers that were made elsewhere, and are read from a table or from another tool's log."""
 
 import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,19 +14,95 @@ from mlc_lab.base.text import read_text
 from mlc_lab.core.episodes import Episode, examples_of, in_file_order
 from mlc_lab.core.examples import Example, Words, split_tokens
 from mlc_lab.core.learner import CAPPED, OK, UNASKED, UNREAD, Answer
-from mlc_lab.evaluation.harness_logs import from_inspect, from_lm_eval, is_inspect_log
 from mlc_lab.evaluation.tables import unescaped
 from mlc_lab.learners.language.replies import MARK, OutputTokens, Reply, read_answer, text_of
 from mlc_lab.tasks.pairs.pair_files import candidate_columns
 
+# The logs of Inspect and lm-evaluation-harness, as rows of answers.
+
+# The columns of an exported row that say which query it is.
+_OF_THE_QUERY = ("episode", "condition", "input", "target", "support")
+_SAMPLES_NAMED = 5
+
+
+def from_lm_eval(cells: dict[str, Any]) -> dict[str, Any]:
+    """Translate a line of a `--log_samples` file. Any other row is left as it is."""
+    match cells:
+        case {"doc": dict(row), "resps": [[reply]]}:
+            return _query_of(row) | {"reply": reply}
+        case {"doc": _, "resps": _}:
+            raise UserError("It must hold one reply. Run a task of mlc-export, without repeats.")
+    return cells
+
+
+def is_inspect_log(path: Path) -> bool:
+    """Tell by its suffix, or for Inspect's other format by its first keys."""
+    return path.suffix == ".eval" or (
+        path.suffix == ".json" and '"eval": {' in read_text(path)[:200]
+    )
+
+
+def failure_of(output: Any) -> str | None:
+    """Say why an output of Inspect is no reply of the model, and what to do about that."""
+    reasons = [choice.stop_reason for choice in output.choices]
+    if "model_length" in reasons:
+        return "passed the model's context. Shorten the prompt, or lower --max-tokens"
+    if "content_filter" in reasons:
+        return "met a content filter. Ask a server without one, or use other --vocabulary"
+    if output.error or not reasons:
+        return "got an error in place of a reply. Run the evaluation again"
+    return None
+
+
+def is_cut_off(output: Any) -> bool:
+    return any(choice.stop_reason == "max_tokens" for choice in output.choices)
+
+
+def from_inspect(path: Path) -> list[Record]:
+    if find_spec("inspect_ai") is None:
+        raise UserError(f"{path} is a log of Inspect. Install the extra inspect to read it.")
+    from inspect_ai.log import read_eval_log
+
+    try:
+        log = read_eval_log(path.resolve(), resolve_attachments=True)
+    except Exception as error:  # It raises those of zipfile, json and pydantic alike.
+        raise UserError(f"Inspect cannot read {path}: {error!r:.200}. Copy it again.") from error
+    if (log.eval.config.epochs or 1) > 1:
+        raise UserError(f"{path} has several epochs. Run each alone, and name the logs as seeds.")
+    failed, records = defaultdict(list), []
+    for number, sample in enumerate(log.samples or (), start=1):
+        if sample.limit:
+            cause = f"hit Inspect's {sample.limit.type} limit. Raise it, and run again"
+        elif sample.error and not sample.output.choices:
+            cause = "failed. Ask again by `inspect eval-retry`"
+        else:
+            cause = failure_of(sample.output) or ""
+        failed[cause].append(str(sample.id))
+        reply = {"reply": sample.output.completion, "cut_off": is_cut_off(sample.output)}
+        records.append(Record(number, _query_of(sample.metadata) | reply))
+    if causes := [
+        f"{len(ids)} sample(s) ({', '.join(ids[:_SAMPLES_NAMED])}) {cause}."
+        for cause, ids in failed.items()
+        if cause
+    ]:
+        raise UserError(f"In {path}, {' '.join(causes)} Such a request is no wrong answer.")
+    return records
+
+
+def _query_of(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: row[name] for name in _OF_THE_QUERY if name in row}
+
+
+# Answers that were made elsewhere, and are read from a file.
+
 PREFIX = "answers:"
 
-_SUCCEEDED = ("", OK, "success", "completed", "200")
+_SUCCEEDED = ("", OK, "success", "completed", "200", "200.0")
 _WRONG_ANSWERS = (CAPPED, "no_answer", *UNREAD)
-_MISSING_VALUES = ("nan", "null", "none", "<na>", "na")
-_MESSAGE_AS_TEXT = re.compile(r"""\[?\{\s*["'](role|content)["']\s*:""")
+_MISSING_VALUES = ("nan", "null", "none", "<na>", "na", "#n/a", "#value!")
+_MESSAGE_AS_TEXT = re.compile(r"""\[?(\{|\w+\().*?\b(role|content)(["']:|=)""")
 # What a decoder, a tokenizer or a saved list adds to the same tokens.
-_PACKAGING = re.compile(r"""</?[a-z_|]+>|\[(?:PAD|CLS|SEP)\]|^[\[(](?=['"])|(?<=['"]),?[\])]$""")
+_PACKAGING = re.compile(r"""</?[A-Za-z_|]+>|\[(?:PAD|CLS|SEP)\]|^[\[(](?=['"])|(?<=['"]),?[\])]$""")
 _log = logging.getLogger(__name__)
 
 
@@ -89,6 +166,9 @@ class GivenAnswers:
 
     def _rows_for(self, queries: Sequence[_Query]) -> list[_Row]:
         rows = self._rows
+        inputs = {" ".join(query.pair.input): query.pair.input for query in queries}
+        if all(row.input is None and str(row.cells.get("prompt")) in inputs for row in rows):
+            rows = [row._replace(input=inputs[row.cells["prompt"]]) for row in rows]
         has_ids = all(row.episode is not None for row in rows)
         if not has_ids and [row.input for row in rows] == [q.pair.input for q in queries]:
             return rows
@@ -99,6 +179,9 @@ class GivenAnswers:
                     "not name their inputs. Give one a line in the order of the test file, or add "
                     "a column input."
                 )
+            ids = [int(own) for row in rows if (own := str(row.cells.get("id"))).isdecimal()]
+            if ids != sorted(ids):
+                raise UserError(f"{self._path} is not in the order of its ids. Add a column input.")
             return rows
         has_conditions = any(row.condition for row in rows)
         by_key, asked = defaultdict(list), defaultdict(list)
@@ -219,7 +302,8 @@ def _given(cells: dict[str, Any]) -> Answer | Reply:
     is_ours = cells.keys() >= {"experiment", "model", "correct"} and status != UNASKED
     if status.casefold() in _SUCCEEDED:
         status = OK
-    if cells.get("error") or not (status in (OK, *_WRONG_ANSWERS) or is_ours):
+    has_error = str(cells.get("error") or "").casefold() not in ("", "0", "false", *_MISSING_VALUES)
+    if has_error or not (status in (OK, *_WRONG_ANSWERS) or is_ours):
         raise UserError(
             f"It has the error or status {cells.get('error') or status!r:.80}, and a failed "
             "request is no wrong answer. Ask it again. For a learner that gave no answer, write "
@@ -229,14 +313,15 @@ def _given(cells: dict[str, Any]) -> Answer | Reply:
         raise UserError(f"It needs a prediction or a reply, but has {', '.join(cells)}.")
     if isinstance(reply, str) and _MESSAGE_AS_TEXT.match(reply):
         raise UserError("Its reply is a chat message, saved as text. Give its content alone.")
-    text = "" if reply is None else text_of(reply)
-    if prediction is None or (prediction == "" and text and status == OK):
-        if reply is None and not is_cut_off:
+    text = text_of(reply)
+    # An empty cell is unread, since pandas writes a missing value so.
+    if prediction is None or (prediction == "" and status == OK and not is_ours):
+        if text is None and prediction is None and not is_cut_off:
             raise UserError(_no_answer("null"))
-        return Reply(text, is_cut_off)
+        return Reply(text or "", is_cut_off)
     if MARK in (written := tokens_text(prediction)):
         raise UserError(f"Its prediction holds {MARK}. For a model's text, name the column reply.")
-    return Answer(split_tokens(written), status, text)
+    return Answer(split_tokens(written), status, text or "")
 
 
 def _no_answer(value: str) -> str:
@@ -265,7 +350,7 @@ def _letters(text: str) -> str:
     >>> _letters("<pad> Pour POUR</s>") == _letters("['pour', 'pour']") == "pourpour"
     True
     """
-    return re.sub(r"""\s|['"],?|▁""", "", _PACKAGING.sub("", text.strip())).casefold()
+    return re.sub(r"""[\s'",▁]""", "", _PACKAGING.sub("", text.strip())).casefold()
 
 
 def _plain_id(text: str) -> str:

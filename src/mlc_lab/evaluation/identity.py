@@ -9,9 +9,9 @@ from itertools import combinations
 from typing import Any, TypeAlias
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.provenance import lineage
-from mlc_lab.evaluation.episode_scores import model_of, seed_groups
+from mlc_lab.base.store import lineage
 from mlc_lab.evaluation.kinds import task_of
+from mlc_lab.evaluation.summaries import model_of, seed_groups
 
 Record: TypeAlias = Mapping[str, Any]
 

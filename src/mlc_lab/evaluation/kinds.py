@@ -1,11 +1,32 @@
-"""The kinds of experiment that a result folder can hold."""
+"""The kinds of experiment, their defaults, and the conditions behind each ability."""
 
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from math import isfinite
-from typing import Any
+from typing import Any, NamedTuple
 
-from mlc_lab.core.conditions import BATTERY, CONSISTENCY, HUMAN, MECHANISM, VALIDATION
+from mlc_lab.core.task import BATTERY, CONSISTENCY, HUMAN, MECHANISM, VALIDATION
+
+# The defaults that the commands and `mlc_lab.experiments` share.
+#
+# This file imports nothing, so that `--help` can read it at once.
+
+EPISODES = 100
+"""In each probe, each cell of a sweep, and each condition of an inspection."""
+SUITE_EPISODES = 50
+VARIANTS = 3
+NAMINGS = 100
+INSPECTED_QUERIES = 5
+THRESHOLD = 0.9
+FAILURES = 3
+QUICK_EPISODES = 20
+DETERMINED, ALL = "determined", "all"
+"""The queries that a report's numbers can be on. The first is the default."""
+STORED_DIGITS = 6
+"""Of a share that is later printed as 12.3%. From four, one in twenty would round the wrong way."""
+
+
+# The kinds of experiment that a result folder can hold.
 
 QUICK = "quick"
 """A key of the design, in the results of the quick suite."""
@@ -70,3 +91,72 @@ def as_numbers(labels: Sequence[str]) -> dict[str, float] | None:
     except ValueError:
         return None
     return values if all(map(isfinite, values.values())) else None
+
+
+# The conditions behind each ability of the profile. A change to them needs a new version.
+
+VERSION = 1
+PROFILE_VARIANTS = 2
+"""Of each change. With more, fewer queries stay right under all."""
+
+
+class Ability(NamedTuple):
+    name: str
+    about: str
+    conditions: Mapping[str, Sequence[str]]
+    """By experiment."""
+
+
+BENCHMARK = Ability(
+    "Benchmark", "Held-out episodes like those of training", {VALIDATION: [VALIDATION]}
+)
+FAMILIAR_RULES = Ability(
+    "Familiar rules",
+    "Rules like those of training, on queries that only the right reading answers",
+    {BATTERY: ["swap_span", "swap_token", "repeat_span", "sandwich_span", "swap_span_nested"]},
+)
+LENGTH = Ability(
+    "Length",
+    "Queries or answers of 10 to 24 tokens, where the benchmark has at most 8",
+    {
+        "length_x": ["10"],
+        "length_y": ["10"],
+        "length_x_long": ["12", "16", "24"],
+        "length_y_long": ["12", "16", "24"],
+    },
+)
+DEPTH = Ability(
+    "Depth",
+    "Nesting of 5 and 6, where the benchmark has at most 4; the query or its answer is then long",
+    {"nesting_deep": ["5", "6"]},
+)
+NEW_RULES = Ability(
+    "New rules",
+    "Shapes of rule that the benchmark never has",
+    {
+        BATTERY: [
+            *("identity", "keep_left", "keep_right", "prefix_repeat"),
+            *("postfix_swap", "rotate_three", "append_colour"),
+        ]
+    },
+)
+NEW_PRIMITIVES = Ability(
+    "New primitives",
+    "Words of several colours, synonyms, and words that are never shown alone",
+    {
+        BATTERY: [
+            *("synonyms", "prim_w2", "prim_w3"),
+            *("holdout_prim_w1", "holdout_prim_w2", "holdout_prim_w3"),
+        ]
+    },
+)
+UNDER_CHANGES = Ability(
+    "Consistency",
+    "Queries that are right, and stay so under every change that should not matter",
+    {CONSISTENCY: ["rename", "reorder", "substitute", "localism", "synonym", "remove", "resample"]},
+)
+ABILITIES = (BENCHMARK, FAMILIAR_RULES, LENGTH, DEPTH, NEW_RULES, NEW_PRIMITIVES, UNDER_CHANGES)
+
+
+def conditions_in(experiment: str) -> list[str]:
+    return [label for ability in ABILITIES for label in ability.conditions.get(experiment, ())]

@@ -28,7 +28,6 @@ from mlc_lab.evaluation.identity import (
     may_have_changed,
 )
 from mlc_lab.evaluation.kinds import task_of
-from mlc_lab.evaluation.predictions import columns_for
 from mlc_lab.evaluation.results import (
     EPISODES,
     FILES,
@@ -40,10 +39,10 @@ from mlc_lab.evaluation.results import (
     Result,
     read_run,
 )
-from mlc_lab.evaluation.saved_tables import text_hash
+from mlc_lab.evaluation.scoring import columns_for
 from mlc_lab.evaluation.summaries import Summary
-from mlc_lab.evaluation.tables import Row, format_csv, read_csv
-from mlc_lab.tasks.files.episode_lines import format_line, read_lines
+from mlc_lab.evaluation.tables import Row, format_csv, read_csv, text_hash
+from mlc_lab.tasks.files.episode_files import format_line, read_lines
 
 _READY = "ready"
 _REPLACING = "replacing"

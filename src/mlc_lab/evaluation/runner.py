@@ -10,22 +10,26 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.provenance import own_code_hash, package_versions
-from mlc_lab.core.conditions import Condition
+from mlc_lab.base.store import own_code_hash, package_versions
 from mlc_lab.core.episodes import Episode
-from mlc_lab.evaluation.answering import answer_rows, as_shown_to
-from mlc_lab.evaluation.comparisons import compare
-from mlc_lab.evaluation.episode_scores import without_models
+from mlc_lab.core.task import Condition
 from mlc_lab.evaluation.given_answers import GivenAnswers
 from mlc_lab.evaluation.identity import check_seeds
-from mlc_lab.evaluation.model_spec import ModelSpec
-from mlc_lab.evaluation.predictions import parse_predictions
+from mlc_lab.evaluation.overlap import trained_on, with_training
 from mlc_lab.evaluation.result_folder import ResultFolder
 from mlc_lab.evaluation.results import Result
-from mlc_lab.evaluation.strict import strict_scores, with_strict
-from mlc_lab.evaluation.summaries import Summary, accuracy_table, count_errors, summarise
+from mlc_lab.evaluation.scoring import ModelSpec, answer_rows, as_shown_to, parse_predictions
+from mlc_lab.evaluation.summaries import (
+    Summary,
+    accuracy_table,
+    compare,
+    count_errors,
+    strict_scores,
+    summarise,
+    with_strict,
+    without_models,
+)
 from mlc_lab.evaluation.tables import Frame, Row, as_csv
-from mlc_lab.evaluation.trained_on import trained_on, with_training
 from mlc_lab.learners.language.learner import LanguageLearner
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.family import Family

@@ -1,14 +1,35 @@
-"""Putting episodes to a learner, and marking its answers by exact match."""
+"""Putting episodes to a learner, and marking its answers as the rows of `predictions.csv`."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
 
-from mlc_lab.core.episodes import Episode
+from rapidfuzz.distance import Levenshtein
+
+from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.core.episodes import ORIGINAL, Episode, Vocabulary
 from mlc_lab.core.examples import Example
-from mlc_lab.core.learner import Answer, HasVocabulary, Learner
+from mlc_lab.core.learner import (
+    SHORTCUT_PREFIX,
+    UNASKED,
+    Answer,
+    BatchedLearner,
+    HasVocabulary,
+    Learner,
+    ask,
+)
+from mlc_lab.core.task import Condition
+from mlc_lab.core.trees import Measures
 from mlc_lab.evaluation.given_answers import GivenAnswers
-from mlc_lab.learners.adapter import ask
+from mlc_lab.evaluation.tables import Frame, Row, parse_frame
+from mlc_lab.learners.shortcuts import Nearest, WordByWord
+from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.colours.ideal import Oracle
+from mlc_lab.tasks.family import Family
+from mlc_lab.tasks.mixtures.streams import whole_distribution
+
+# Putting episodes to a learner, and marking its answers by exact match.
 
 NeedsEpisodes: TypeAlias = Oracle | GivenAnswers
 """These see more than a learner may, and so are no protocol that a user's class could meet."""
@@ -41,3 +62,194 @@ def score(learner: Scorable, episodes: Sequence[Episode], cap: int) -> list[list
         [Prediction(*pair) for pair in zip(episode.queries, given, strict=True)]
         for episode, given in zip(episodes, answers, strict=True)
     ]
+
+
+# A learner as a result knows it, and the controls that need no loading.
+
+IDEALS, SHORTCUTS = ("ideal", "ideal_open"), ("word_by_word", "nearest")
+CONTROLS: Mapping[str, Callable[[], Scorable]] = {
+    **COLOURS.controls,
+    "word_by_word": WordByWord,
+    "nearest": Nearest,
+}
+SHUFFLED = "shuffle_support"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    label: str
+    learner: Scorable
+    identity: Mapping[str, Any]
+    """What its answers depend on. Stored answers are reused only while this stays the same."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    vocabulary: Vocabulary | None = None
+    trained_episodes: Collection[int] = ()
+
+    def with_shuffled_support(self) -> "ModelSpec":
+        caveats = [*self.details.get("caveats", ()), "it was given another episode's support"]
+        identity, details = {**self.identity, SHUFFLED: True}, {**self.details, "caveats": caveats}
+        return replace(self, identity=identity, details=details)
+
+
+def control(name: str, label: str | None = None, family: Family = COLOURS) -> ModelSpec:
+    known = {**{own: CONTROLS[own] for own in SHORTCUTS}, **family.controls}
+    if name not in known:
+        raise UserError(f"The task {family.name} has no control {name!r}. {suggest(name, known)}")
+    return ModelSpec(label or name, known[name](), {"control": name})
+
+
+def is_shortcut(name: str) -> bool:
+    return name in SHORTCUTS or re.fullmatch(rf"{SHORTCUT_PREFIX}\w+", name) is not None
+
+
+def is_reference(name: str) -> bool:
+    """Whether a report shows it beside the learners, and not among them."""
+    return name in IDEALS or is_shortcut(name)
+
+
+def control_behind(model: Mapping[str, Any]) -> str | None:
+    """The control that a model in `run.json` is, if it is one and saw its own support."""
+    return None if model["identity"].get(SHUFFLED) else model["identity"].get("control")
+
+
+# The rows of `predictions.csv`.
+
+COLUMNS = (
+    *("experiment", "model", "condition", "episode"),
+    *("input", "target", "prediction", "correct", "status"),
+    *("input_length", "output_length", *Measures._fields),
+    *("determined", "words_seen", "error_type", "edit_similarity", "constituent_score"),
+    *(ORIGINAL, "reply"),
+)
+
+
+# The types with capitals, and `boolean`, have a missing value.
+_TYPES = {
+    "correct": "bool",
+    **dict.fromkeys(("determined", "words_seen"), "boolean"),
+    **dict.fromkeys(("input_length", "output_length", *Measures._fields), "Int64"),
+    **dict.fromkeys(("edit_similarity", "constituent_score"), "Float64"),
+}
+
+
+def parse_predictions(text: str, run: Mapping[str, Any]) -> Frame:
+    """The one table that summaries, comparisons and reports are computed from."""
+    own = {name: kind for name, kind in run.get("columns", {}).items() if kind != "str"}
+    return parse_frame(text, _TYPES | own, COLUMNS)
+
+
+def prediction_rows(
+    model: str,
+    condition: Condition,
+    episode: Episode,
+    predictions: Sequence[Prediction],
+    determined: Sequence[bool | None],
+    family: Family = COLOURS,
+) -> Iterator[Row]:
+    seen = {word for pair in episode.support for word in pair.input}
+    tags: Sequence[Mapping[str, str]] = episode.tags or [{}] * len(predictions)
+    found = family.analyse(episode, [prediction.answer for prediction in predictions])
+    for prediction, is_determined, tag, own in zip(
+        predictions, determined, tags, found, strict=True
+    ):
+        (words, target), answer = prediction
+        values = (
+            *(condition.experiment, model, condition.label, episode.id),
+            *map(" ".join, (words, target, answer.words)),
+            *(int(prediction.correct), answer.status, len(words), len(target)),
+            *(own.pop(name, "") for name in Measures._fields),
+            "" if is_determined is None else int(is_determined),
+            int(seen.issuperset(words)),
+            own.pop("error_type", ""),
+            _decimal(Levenshtein.normalized_similarity(answer.as_compared, target)),
+            _decimal(own.pop("constituent_score", None)),
+            tag.get(ORIGINAL, ""),
+            answer.reply,
+        )
+        row = dict(zip(COLUMNS, map(str, values), strict=True)) | _as_columns(tag)
+        yield row | {name: str(value) for name, value in own.items()}
+
+
+def columns_for(episodes: Iterable[Episode], of_task: Collection[str] = ()) -> list[str]:
+    """The usual ones, one for each name of a tag, and the task's own."""
+    tags = (name for episode in episodes for tag in episode.tags for name in _as_columns(tag))
+    columns = [*COLUMNS, *dict.fromkeys(tags)]
+    for name in filter(columns.__contains__, of_task):
+        raise UserError(
+            f"The task's measure {name!r} has the name of a column or a tag. Rename it."
+        )
+    return [*columns, *of_task]
+
+
+def _as_columns(tags: Mapping[str, str]) -> Row:
+    """A variant's tags are the experiment's own. A user's must not replace a usual column."""
+    if ORIGINAL in tags:
+        return {}
+    return {
+        f"tag_{name}" if re.sub("^(tag_)*", "", name) in ("", *COLUMNS) else name: value
+        for name, value in tags.items()
+    }
+
+
+def _decimal(share: object) -> str:
+    return f"{round(share, 4):g}" if isinstance(share, float) else ""
+
+
+# One spec answers episodes, a batch at a time.
+
+_EPISODES_PER_BATCH = 50
+
+
+def as_shown_to(spec: ModelSpec, episodes: Sequence[Episode]) -> list[tuple[Episode, Episode]]:
+    """Each episode in the learner's spelling, and with the support that the learner gets."""
+    try:
+        spelt = as_seen_by(spec.learner, episodes, spec.label)
+    except UserError as error:
+        parts = whole_distribution(spec.details.get("training", {}))
+        for task in (part["task"] for part in parts if "task" in part):
+            raise UserError(
+                f"{error} It trained on the task {task['name']}; check --task."
+            ) from None
+        raise
+    if not spec.identity.get(SHUFFLED):
+        return [(episode, episode) for episode in spelt]
+    if len(spelt) < 2:
+        raise UserError("--shuffle-support needs two episodes or more in each condition.")
+    # The one before, so that more episodes leave the earlier ones as they were.
+    lenders = [spelt[1], *spelt[:-1]]
+    return [(e, replace(e, support=o.support)) for e, o in zip(spelt, lenders, strict=True)]
+
+
+def answer_rows(
+    spec: ModelSpec,
+    condition: Condition,
+    episodes: Sequence[tuple[Episode, Episode]],
+    cap: int,
+    verdicts: Mapping[str, Sequence[bool | None]],
+    family: Family = COLOURS,
+) -> Iterator[list[Row]]:
+    """Each episode's rows in turn; none for one in which a query could not be asked."""
+    scored = score_in_turn(spec, [given for _, given in episodes], cap)
+    for (episode, _), predictions in zip(episodes, scored, strict=True):
+        if any(prediction.answer.status == UNASKED for prediction in predictions):
+            yield []
+        else:
+            own = verdicts[episode.id]
+            yield list(prediction_rows(spec.label, condition, episode, predictions, own, family))
+
+
+def score_in_turn(
+    spec: ModelSpec, episodes: Sequence[Episode], cap: int
+) -> Iterator[list[Prediction]]:
+    size = _EPISODES_PER_BATCH if isinstance(spec.learner, BatchedLearner) else 1
+    for start in range(0, len(episodes), size):
+        batch = episodes[start : start + size]
+        try:
+            yield from score(spec.learner, batch, cap)
+        except UserError as error:
+            place = batch[0].where + (" or one of the next" if batch[1:] else "")
+            raise UserError(
+                f"The model {spec.label!r} failed on {place}: {error} Finished work is kept: "
+                "mend this, and run the same command again, with --resume if no earlier answer "
+                "would change."
+            ) from error.__cause__

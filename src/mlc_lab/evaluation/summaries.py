@@ -1,21 +1,119 @@
-"""The rows of `summary.csv` and `errors.csv`."""
+"""From predictions to scores: for each model, between models, and by the strict reading."""
 
-from collections import Counter
-from collections.abc import Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from mlc_lab.core.conditions import BATTERY
+import numpy as np
+
+from mlc_lab.core.episodes import ORIGINAL
+from mlc_lab.core.examples import split_tokens
 from mlc_lab.core.learner import OK, UNREAD
-from mlc_lab.evaluation.defaults import STORED_DIGITS
-from mlc_lab.evaluation.episode_scores import (
-    Marks,
-    Score,
-    by_model_and_condition,
-    where,
-)
+from mlc_lab.core.task import BATTERY
+from mlc_lab.evaluation.intervals import accuracy_interval, difference_test, holm
+from mlc_lab.evaluation.kinds import STORED_DIGITS
 from mlc_lab.evaluation.tables import Frame, Row
+from mlc_lab.learners.language.replies import asks_for_mark, read_mark
 from mlc_lab.tasks.colours.errors import ERROR_TYPES
+
+# Right answers counted by episode, for one model or for the seeds of one.
+
+_SEED = re.compile(r"(.+)@[0-9]+")
+
+
+class Score(NamedTuple):
+    episodes: int
+    queries: int
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Marks:
+    right: Mapping[str, float]
+    """By episode, as a mean over the seeds."""
+    asked: Mapping[str, int]
+    seeds: Sequence[float] = ()
+    """The accuracy of each seed, if there are several."""
+
+    @staticmethod
+    def of(rows: Frame, column: str = "correct") -> "Marks":
+        """Each label is a seed. Variants of one episode count as that episode."""
+        units = rows[ORIGINAL].where(rows[ORIGINAL] != "", rows["episode"])
+        (episode, names), (seed, labels) = units.factorize(), rows["model"].factorize()
+        right, asked = np.zeros((2, len(labels), len(names)), dtype=int)
+        np.add.at(right, (seed, episode), rows[column].to_numpy(int))
+        np.add.at(asked, (seed, episode), 1)
+        shared = np.flatnonzero(asked.all(0))
+        return Marks.pooled(
+            right[:, shared].tolist(), asked[:1, shared].flatten().tolist(), names[shared]
+        )
+
+    @staticmethod
+    def pooled(
+        seeds: Sequence[Sequence[int]], asked: Sequence[int], episodes: Iterable[str] | None = None
+    ) -> "Marks":
+        """From each seed's number of right answers in each episode.
+
+        >>> Marks.pooled([[2, 0], [1, 0]], asked=[2, 2])
+        Marks(right={'0': 1.5, '1': 0.0}, asked={'0': 2, '1': 2}, seeds=[0.5, 0.25])
+        """
+        names = list(map(str, range(len(asked))) if episodes is None else episodes)
+        right = dict(zip(names, map(fmean, zip(*seeds, strict=True)), strict=True))
+        accuracies = [sum(own) / (sum(asked) or 1) for own in seeds] if seeds[1:] else ()
+        return Marks(right, dict(zip(names, asked, strict=True)), accuracies)
+
+    def score(self) -> Score | None:
+        if not self.asked:
+            return None
+        right, asked = list(self.right.values()), list(self.asked.values())
+        low, high = (round(end, 4) for end in accuracy_interval(right, asked, self.seeds))
+        return Score(len(asked), sum(asked), sum(right) / sum(asked), low, high)
+
+
+def model_of(label: str) -> str:
+    """
+    >>> model_of("mine@1"), model_of("me@home")
+    ('mine', 'me@home')
+    """
+    return match[1] if (match := _SEED.fullmatch(label)) else label
+
+
+def seed_groups(labels: Iterable[str]) -> dict[str, list[str]]:
+    """The labels of each model. A lone seed keeps its own label."""
+    groups: dict[str, list[str]] = defaultdict(list)
+    for label in dict.fromkeys(labels):
+        groups[model_of(label)].append(label)
+    return {model if len(own) > 1 else own[0]: own for model, own in groups.items()}
+
+
+def by_model_and_condition(rows: Frame, *, pool_seeds: bool = False) -> dict[str, dict[str, Frame]]:
+    """In the order of the table. A model's seeds may stand together, under its name."""
+    models = rows["model"]
+    if pool_seeds:
+        groups = seed_groups(models.unique()).items()
+        models = models.map({label: model for model, labels in groups for label in labels})
+    return {
+        str(model): {str(name): part for name, part in own.groupby("condition", sort=False)}
+        for model, own in rows.groupby(models, sort=False)
+    }
+
+
+def where(rows: Frame, column: str) -> Frame:
+    """The rows for which it is known to be true."""
+    return rows[rows[column].to_numpy(bool, na_value=False)]
+
+
+def without_models(rows: Frame, labels: Iterable[str]) -> Frame:
+    return rows[~rows["model"].isin([*labels])]
+
+
+# The rows of `summary.csv` and `errors.csv`.
 
 
 class Summary(NamedTuple):
@@ -140,3 +238,93 @@ def count_errors(rows: Frame) -> list[dict[str, object]]:
                 }
             )
     return table
+
+
+# The rows of `comparisons.csv`: each two models, paired by episode.
+
+LEVEL = 0.05
+
+
+class Comparison(NamedTuple):
+    experiment: str
+    condition: str
+    model_a: str
+    model_b: str
+    episodes: int
+    difference: float
+    """The accuracy of a, less that of b."""
+    ci_low: float
+    ci_high: float
+    p_value: float
+    p_holm: float
+
+
+def compare(rows: Frame) -> list[Comparison]:
+    marks = {
+        model: {condition: Marks.of(seeds) for condition, seeds in conditions.items()}
+        for model, conditions in by_model_and_condition(rows, pool_seeds=True).items()
+    }
+    comparisons = []
+    for a, b in combinations(marks, 2):
+        shared = [condition for condition in marks[a] if condition in marks[b]]
+        tests = [difference(marks[a][condition], marks[b][condition]) for condition in shared]
+        corrected = holm([test[-1] for test in tests])
+        for condition, test, p_holm in zip(shared, tests, corrected, strict=True):
+            row = (str(rows["experiment"].iloc[0]), condition, a, b, *test)
+            comparisons.append(Comparison._make([*row, _rounded(p_holm, p_holm < LEVEL)]))
+    return comparisons
+
+
+def difference(a: Marks, b: Marks) -> tuple[int, float, float, float, float]:
+    """Episodes, a's lead, its interval and p. Rounding never moves one across 0 or 0.05."""
+    leads = [a.right[episode] - b.right[episode] for episode in a.asked]
+    asked = list(a.asked.values())
+    low, high, p_value = difference_test(leads, asked, (a.seeds, b.seeds))
+    ends = (
+        max(round(low, 3), 0.001) if low > 0 else round(low, 3) + 0.0,
+        min(round(high, 3), -0.001) if high < 0 else round(high, 3),
+    )
+    lead = round(sum(leads) / sum(asked), STORED_DIGITS)
+    return len(asked), lead, *ends, _rounded(p_value, low > 0 or high < 0)
+
+
+def _rounded(p_value: float, is_significant: bool) -> float:
+    rounded = float(f"{p_value:.2g}")
+    return min(rounded, 0.049) if is_significant else max(rounded, LEVEL)
+
+
+# The strict score of a language model: from the mark that its prompt asks for, alone.
+
+
+def strict_scores(
+    rows: Frame, models: Mapping[str, Mapping[str, Any]]
+) -> dict[tuple[str, str], Score]:
+    """By model and condition, for the models that were asked for a mark."""
+
+    def was_asked(label: str) -> bool:
+        if "prompt" in (model := models.get(label, {})):
+            return asks_for_mark(model["prompt"]) and not model["identity"].get("constrain")
+        # The prompt behind answers from elsewhere is unknown.
+        return any(map(asks_for_mark, rows["reply"][rows["model"] == label]))
+
+    rows = rows[rows["model"].isin([*filter(was_asked, rows["model"].unique())])]
+    pairs = zip(rows["reply"], rows["target"], strict=True)
+    rows = rows.assign(correct=[read_mark(r).is_right(split_tokens(t)) for r, t in pairs])
+    grouped = by_model_and_condition(rows) | by_model_and_condition(rows, pool_seeds=True)
+    return {
+        (model, condition): score
+        for model, conditions in grouped.items()
+        for condition, own in conditions.items()
+        if (score := Marks.of(own).score())
+    }
+
+
+def with_strict(
+    summaries: Sequence[Summary], scores: Mapping[tuple[str, str], Score]
+) -> list[Summary]:
+    return [
+        s._replace(strict_accuracy=own.value, strict_ci_low=own.low, strict_ci_high=own.high)
+        if (own := scores.get((s.model, s.condition)))
+        else s
+        for s in summaries
+    ]

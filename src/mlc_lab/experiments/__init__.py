@@ -6,20 +6,20 @@ Each takes the learners and a folder, writes the same files as its command, and 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from mlc_lab.evaluation.results import Result
 from mlc_lab.experiments.benchmark import structure, validation
 from mlc_lab.experiments.changes import consistency
-from mlc_lab.experiments.costs import DryRun
 from mlc_lab.experiments.designed import battery, sample_probe, sample_sweep, sweep
 from mlc_lab.experiments.inspection import inspect
 from mlc_lab.experiments.people import human
-from mlc_lab.experiments.result import Result
+from mlc_lab.experiments.running import DryRun
 from mlc_lab.experiments.standard import suite
-from mlc_lab.learners.language.settings import LanguageOptions
-from mlc_lab.tasks.colours.designs.drawing import Drawing
+from mlc_lab.learners.language.prompts import LanguageOptions
+from mlc_lab.tasks.colours.designs.sampling import Drawing
 
 if TYPE_CHECKING:
-    from mlc_lab.report.episode_figures import episode_figure
-    from mlc_lab.report.writing import write_report
+    from mlc_lab.reporting.episode_figures import episode_figure
+    from mlc_lab.reporting.page import write_report
 
 __all__ = [
     "Drawing",
@@ -42,8 +42,8 @@ __all__ = [
 
 # These load matplotlib, which a preview or a dry run should not have to wait for.
 _LOADED_ON_USE = {
-    "episode_figure": "mlc_lab.report.episode_figures",
-    "write_report": "mlc_lab.report.writing",
+    "episode_figure": "mlc_lab.reporting.episode_figures",
+    "write_report": "mlc_lab.reporting.page",
 }
 
 if not TYPE_CHECKING:

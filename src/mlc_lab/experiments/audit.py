@@ -14,11 +14,10 @@ from pandas import DataFrame
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
 from mlc_lab.core.examples import Example
+from mlc_lab.core.trees import Tree
 from mlc_lab.evaluation.tables import format_csv
-from mlc_lab.report.images import image_files
-from mlc_lab.report.plots.palette import COLOURS
+from mlc_lab.reporting.style import COLOURS, image_files
 from mlc_lab.tasks.pairs.fixed_splits import OWN, FixedSplit, read_fixed_split
-from mlc_lab.tasks.pairs.item_trees import Tree
 
 # Keysers et al. (2020): what matters of a compound is whether training has it at all.
 _ATOM_ALPHA, _COMPOUND_ALPHA = 0.5, 0.1

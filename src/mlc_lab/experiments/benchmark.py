@@ -10,19 +10,18 @@ from tqdm import tqdm
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import with_plain_arguments
-from mlc_lab.core.conditions import VALIDATION, Condition
-from mlc_lab.core.episodes import Episode
-from mlc_lab.core.limits import in_memory
-from mlc_lab.evaluation.episode_scores import Marks, by_model_and_condition
+from mlc_lab.core.episodes import Episode, in_memory
+from mlc_lab.core.task import VALIDATION, Condition
+from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.runner import Experiment, Findings
+from mlc_lab.evaluation.summaries import Marks, by_model_and_condition
 from mlc_lab.evaluation.tables import Frame, as_csv
 from mlc_lab.experiments.designed import evaluate_drawn
-from mlc_lab.experiments.result import Result
-from mlc_lab.experiments.running import Episodes, Options, Run, first_episodes
+from mlc_lab.experiments.running import Episodes, Evaluation, Options, first_episodes
 from mlc_lab.loading.model_items import Models
 from mlc_lab.tasks.choosing import load_task, task_behind
 from mlc_lab.tasks.colours.datasets_grammar import VALIDATION_EPISODES
-from mlc_lab.tasks.colours.designs.drawing import Drawing
+from mlc_lab.tasks.colours.designs.sampling import Drawing
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.colours.structure import Census
 from mlc_lab.tasks.files.datasets import BENCHMARK, description_of, is_benchmark, load_split
@@ -48,9 +47,9 @@ def validation(
     if family is not COLOURS and isinstance(data, str | Path) and is_benchmark(Path(data), "val"):
         drawn = [Condition(VALIDATION, VALIDATION, family.ordinary(), decoder_cap)]
         count = VALIDATION_EPISODES if limit is None else limit
-        return evaluate_drawn(Run(models, out_dir, **options), drawn, count, Drawing(), {})
+        return evaluate_drawn(Evaluation(models, out_dir, **options), drawn, count, Drawing(), {})
     episodes = first_episodes(data, limit, by_condition=True)
-    run = Run(models, out_dir, **options)
+    run = Evaluation(models, out_dir, **options)
     _check_is_their_task(run, {drawer.name} if drawer else _tasks_of_dataset(data))
     run.warn_of_overlap(episodes)
     groups: dict[Condition, list[Episode]] = {}
@@ -75,7 +74,7 @@ def _tasks_of_dataset(data: Episodes) -> set[str]:
     return {part["task"]["name"] for part in parts if "task" in part}
 
 
-def _check_is_their_task(run: Run, drawers: set[str]) -> None:
+def _check_is_their_task(run: Evaluation, drawers: set[str]) -> None:
     """Another task's ideal learner would get 0%, and seem to show that the questions are unfair."""
     if not drawers or run.family.name in drawers:
         return
@@ -96,10 +95,10 @@ def structure(
     **options: Unpack[Options],
 ) -> Result:
     """`benchmark_analysis structure`: a validation result, and the dataset's analysis."""
-    from mlc_lab.report.images import image_files
-    from mlc_lab.report.structure_figure import structure_figure
+    from mlc_lab.reporting.figures import structure_figure
+    from mlc_lab.reporting.style import image_files
 
-    run = Run(models, out_dir, **options)
+    run = Evaluation(models, out_dir, **options)
     run.check_is_of_colours("structure")
     names = [paths.portable(name) for name in (dataset, against) if name is not None]
     splits = [_both_splits(name) for name in (dataset, against) if name is not None]

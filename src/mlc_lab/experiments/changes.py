@@ -10,10 +10,8 @@ from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.settings import with_plain_arguments
-from mlc_lab.core.conditions import Condition
-from mlc_lab.core.episodes import Episode
-from mlc_lab.core.limits import check_count, check_experiment
-from mlc_lab.core.vocabulary import Vocabulary
+from mlc_lab.core.episodes import Episode, Vocabulary, check_count, check_experiment
+from mlc_lab.core.task import Condition
 from mlc_lab.evaluation.consistency import (
     EXPERIMENT,
     UNCHANGED,
@@ -21,10 +19,10 @@ from mlc_lab.evaluation.consistency import (
     consistency_rows,
     with_consistency,
 )
-from mlc_lab.evaluation.defaults import VARIANTS
+from mlc_lab.evaluation.kinds import VARIANTS
+from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.runner import Experiment, Findings
-from mlc_lab.experiments.result import Result
-from mlc_lab.experiments.running import Episodes, Options, Run, first_episodes
+from mlc_lab.experiments.running import Episodes, Evaluation, Options, first_episodes
 from mlc_lab.loading.model_items import Models
 from mlc_lab.tasks.colours.variants import CHANGES, variants_of
 from mlc_lab.tasks.files.datasets import BENCHMARK
@@ -54,7 +52,7 @@ def consistency(
     copies = 1 + len(set(changes)) * variants
     pairs = sum(len(episode.support) + len(episode.queries) for episode in episodes)
     check_experiment(copies * len(episodes), copies * pairs)
-    run = Run(models, out_dir, **options)
+    run = Evaluation(models, out_dir, **options)
     run.check_is_of_colours("consistency")
     run.warn_of_overlap(read)
     episodes, vocabulary = _with_vocabulary(run.names.given_to(episodes), run.names.vocabulary)

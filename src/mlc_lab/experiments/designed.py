@@ -9,23 +9,17 @@ from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import with_plain_arguments
-from mlc_lab.core.conditions import VALIDATION, Condition, Sample
-from mlc_lab.core.episodes import Episode
-from mlc_lab.core.limits import check_count
-from mlc_lab.evaluation.defaults import EPISODES
-from mlc_lab.evaluation.kinds import QUICK, STANDARD_TESTS
+from mlc_lab.core.episodes import Episode, check_count
+from mlc_lab.core.task import VALIDATION, Condition, Sample
+from mlc_lab.evaluation.kinds import EPISODES, QUICK, STANDARD_TESTS
+from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.tables import as_csv
-from mlc_lab.experiments.result import Result
-from mlc_lab.experiments.running import Options, Run, check_can_be_renamed
+from mlc_lab.experiments.running import Evaluation, Options, check_can_be_renamed
 from mlc_lab.loading.model_items import Models
 from mlc_lab.tasks.choosing import TaskChoice, load_task
 from mlc_lab.tasks.colours.designs.design import design_of
-from mlc_lab.tasks.colours.designs.drawing import Drawing
-from mlc_lab.tasks.colours.designs.sampling import (
-    Sampling,
-    check_size,
-)
+from mlc_lab.tasks.colours.designs.sampling import Drawing, Sampling, check_size
 from mlc_lab.tasks.colours.family import COLOURS, check_can_be_drawn, what_came_out
 from mlc_lab.tasks.colours.other_names import Names
 from mlc_lab.tasks.family import Definition, Family
@@ -51,7 +45,7 @@ def battery(
         lacking = f"The task {family.name} has no probes" if probes is None else None
         raise UserError(f"{lacking or 'The list of probes is empty'}. Give one or more.")
     conditions = family.probe_conditions(chosen, drawing.layers)
-    run = Run(models, out_dir, **options | {"task": family})
+    run = Evaluation(models, out_dir, **options | {"task": family})
     return evaluate_drawn(run, conditions, episodes, drawing, {})
 
 
@@ -70,7 +64,7 @@ def sweep(
     """`mlc-sweep`. Without a definition, the name is that of a built-in sweep."""
     drawing, family = drawing or Drawing(), load_task(options.get("task"))
     conditions, axis = family.sweep_cells(name, drawing.layers, definition, max_len)
-    run = Run(models, out_dir, **options | {"task": family})
+    run = Evaluation(models, out_dir, **options | {"task": family})
     return evaluate_drawn(run, conditions, episodes, drawing, {"sweep": axis})
 
 
@@ -125,7 +119,11 @@ def sample_by_label(
 
 
 def evaluate_drawn(
-    run: Run, conditions: Sequence[Condition], episodes: int, drawing: Drawing, design: Definition
+    run: Evaluation,
+    conditions: Sequence[Condition],
+    episodes: int,
+    drawing: Drawing,
+    design: Definition,
 ) -> Result:
     """With `QUICK` in the design, each episode keeps one query."""
     check_count("episodes", episodes)
@@ -171,7 +169,11 @@ def _thinned(samples: Mapping[Condition, Sample], seed: int) -> dict[Condition, 
 
 
 def _evaluate_colours(
-    run: Run, conditions: Sequence[Condition], episodes: int, drawing: Drawing, design: Definition
+    run: Evaluation,
+    conditions: Sequence[Condition],
+    episodes: int,
+    drawing: Drawing,
+    design: Definition,
 ) -> Result:
     """Their tests leave out the training grammars, and say what else moved with a condition."""
     _check_plan(run, conditions, episodes, drawing)
@@ -204,7 +206,9 @@ def _evaluate_colours(
     )
 
 
-def _check_plan(run: Run, conditions: Sequence[Condition], episodes: int, drawing: Drawing) -> None:
+def _check_plan(
+    run: Evaluation, conditions: Sequence[Condition], episodes: int, drawing: Drawing
+) -> None:
     check_size(conditions, episodes)
     for dataset in drawing.training_data:
         check_exists(dataset)

@@ -10,13 +10,16 @@ from typing import Any, TypeAlias
 from mlc_lab.base.errors import UserError
 from mlc_lab.core.episodes import Episode, in_file_order
 from mlc_lab.core.learner import Answer
-from mlc_lab.experiments.costs import DryRun
-from mlc_lab.experiments.running import check_can_be_renamed
-from mlc_lab.learners.language.prompts import SupportOrder, make_prompt, read_template
+from mlc_lab.experiments.running import DryRun, check_can_be_renamed
+from mlc_lab.learners.language.prompts import (
+    LOCAL_TOKENS,
+    LanguageOptions,
+    SupportOrder,
+    make_prompt,
+    read_template,
+)
 from mlc_lab.learners.language.replies import in_mark
-from mlc_lab.learners.language.settings import LOCAL_TOKENS, LanguageOptions
-from mlc_lab.tasks.colours.designs.drawing import Drawing
-from mlc_lab.tasks.colours.designs.sampling import Sampling
+from mlc_lab.tasks.colours.designs.sampling import Drawing, Sampling
 from mlc_lab.tasks.colours.other_names import Names
 from mlc_lab.tasks.family import Family
 

@@ -7,18 +7,15 @@ from typing import Any, Unpack
 
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.settings import with_plain_arguments
-from mlc_lab.core.conditions import MECHANISM, VALIDATION, Condition
-from mlc_lab.core.episodes import Episode
-from mlc_lab.core.limits import check_count, check_experiment
-from mlc_lab.evaluation.defaults import EPISODES, INSPECTED_QUERIES
-from mlc_lab.evaluation.inspection_files import INDEX, read_index
+from mlc_lab.core.episodes import Episode, check_count, check_experiment
+from mlc_lab.core.task import MECHANISM, VALIDATION, Condition
+from mlc_lab.evaluation.kinds import EPISODES, INSPECTED_QUERIES
+from mlc_lab.evaluation.results import INDEX, Result, read_index
 from mlc_lab.evaluation.runner import Experiment, Findings
-from mlc_lab.experiments.result import Result
-from mlc_lab.experiments.running import Episodes, Options, Run, first_episodes
+from mlc_lab.experiments.running import Episodes, Evaluation, Options, first_episodes
 from mlc_lab.loading.model_items import Models
-from mlc_lab.tasks.colours.designs.built_in import built_in_sweeps
-from mlc_lab.tasks.colours.designs.drawing import Drawing
-from mlc_lab.tasks.colours.designs.sweeps import read_sweep, sweep_conditions
+from mlc_lab.tasks.colours.designs.conditions import built_in_sweeps, read_sweep, sweep_conditions
+from mlc_lab.tasks.colours.designs.sampling import Drawing
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.family import Definition
 from mlc_lab.tasks.files.datasets import BENCHMARK
@@ -41,9 +38,9 @@ def inspect(
 ) -> Result:
     """`mlc-inspect`. `data` is its `--validation`, and `sweeps` the content of a `--sweep-file`."""
     from mlc_lab.mechanism.analyses import ANALYSES, Material, check_request, run_analyses
-    from mlc_lab.mechanism.store import Store, tidy
-    from mlc_lab.report.images import image_files
-    from mlc_lab.report.mechanism_figures import analysis_figure
+    from mlc_lab.mechanism.findings import Store, tidy
+    from mlc_lab.reporting.mechanism import analysis_figure
+    from mlc_lab.reporting.style import image_files
 
     check_count("episodes", episodes)
     check_count("queries", queries)
@@ -57,7 +54,7 @@ def inspect(
     designed = _designed(probes, cells, sweeps or {}, drawing)
     read = first_episodes(data, episodes)
     check_experiment(episodes * len(designed), pairs=0)
-    run = Run(models, out_dir, **options)
+    run = Evaluation(models, out_dir, **options)
     run.check_is_of_colours("inspect")
     if not options.get("overwrite") and (run.out_dir / INDEX).exists():
         # Before any answer is computed, so that a folder which cannot be extended is left alone.
@@ -106,13 +103,13 @@ def steps_behind_answers(
 ) -> Iterator[str]:
     """`mlc-inspect --steps`: a text for each episode that `inspect` would take."""
     from mlc_lab.mechanism import Inspector
-    from mlc_lab.models.learner import NetworkLearner
+    from mlc_lab.models.decoding import NetworkLearner
 
     designed = _designed(probes, cells, sweeps, drawing)
     check_experiment(episodes * len(designed), pairs=0)
     read = first_episodes(data, episodes)
     options["overwrite"] = True  # Nothing is written, so no folder has to take the answers.
-    run, inspectors = Run(models, Path(), **options), {}
+    run, inspectors = Evaluation(models, Path(), **options), {}
     for spec in run.specs:
         learner = spec.learner
         if not (isinstance(learner, NetworkLearner) and learner.network.defines("explain")):
@@ -132,7 +129,7 @@ def steps_behind_answers(
 
 
 def _groups(
-    run: Run,
+    run: Evaluation,
     read: Sequence[Episode],
     designed: Mapping[str, Condition],
     drawing: Drawing,

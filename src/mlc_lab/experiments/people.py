@@ -12,31 +12,30 @@ from typing import Unpack
 from mlc_lab.base import paths
 from mlc_lab.base.errors import IncompleteError, UserError
 from mlc_lab.base.settings import with_plain_arguments
-from mlc_lab.core.conditions import HUMAN, Condition
-from mlc_lab.core.episodes import Episode
+from mlc_lab.core.episodes import Episode, check_count
 from mlc_lab.core.examples import Example, Words
 from mlc_lab.core.learner import OK, UNASKED, Answer, gives_probabilities
-from mlc_lab.core.limits import check_count
-from mlc_lab.evaluation.answering import as_shown_to, score_in_turn
-from mlc_lab.evaluation.defaults import NAMINGS
+from mlc_lab.core.task import HUMAN, Condition
 from mlc_lab.evaluation.intervals import accuracy_interval
-from mlc_lab.evaluation.model_spec import SHUFFLED, ModelSpec
+from mlc_lab.evaluation.kinds import NAMINGS
+from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.runner import Experiment, Findings
-from mlc_lab.evaluation.scoring import as_seen_by
+from mlc_lab.evaluation.scoring import SHUFFLED, ModelSpec, as_seen_by, as_shown_to, score_in_turn
 from mlc_lab.evaluation.tables import Frame, as_csv
-from mlc_lab.experiments.result import Result
-from mlc_lab.experiments.running import Options, Run
+from mlc_lab.experiments.running import Evaluation, Options
 from mlc_lab.loading.model_items import Models
-from mlc_lab.tasks.colours.biases import run_bias_probes
 from mlc_lab.tasks.colours.errors import ERROR_TYPES
-from mlc_lab.tasks.colours.human_study import (
+from mlc_lab.tasks.colours.people import (
     BIAS_PROBES,
     OPEN_ENDED,
     Naming,
+    People,
+    chances_from_one_answer,
+    correlation_or_none,
     few_shot_episode,
     few_shot_namings,
+    run_bias_probes,
 )
-from mlc_lab.tasks.colours.people import People, chances_from_one_answer, correlation_or_none
 
 PEOPLE, UNIFORM = "people", "uniform guessing"
 _CAP = 10
@@ -56,7 +55,7 @@ def human(
     """`mlc-score human`. With `data`, a folder of the participants' answers, it compares."""
     check_count("namings", namings)
     people = People.read(Path(data).expanduser()) if data is not None else None
-    run, study = Run(models, out_dir, **options), few_shot_episode()
+    run, study = Evaluation(models, out_dir, **options), few_shot_episode()
     run.check_is_of_colours("The human study")
     if PEOPLE in (spec.label for spec in run.specs):
         raise UserError(f"The label {PEOPLE!r} is kept for the participants. Choose another.")

@@ -1,4 +1,4 @@
-"""What every experiment shares: its options, its learners, their vocabulary and its figure."""
+"""What every experiment shares: its options, its learners, and a dry run."""
 
 import logging
 from collections import defaultdict
@@ -8,25 +8,24 @@ from functools import cached_property
 from itertools import count
 from math import inf
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict, Unpack
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypedDict, Unpack
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, suggest
-from mlc_lab.base.provenance import own_code_hash
-from mlc_lab.core.episodes import Episode
+from mlc_lab.base.store import own_code_hash
+from mlc_lab.core.episodes import Episode, Vocabulary, check_count, in_memory
 from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
-from mlc_lab.core.limits import check_count, in_memory
-from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.evaluation.identity import EPISODE_WARNINGS, check_seeds
-from mlc_lab.evaluation.model_spec import SHUFFLED, ModelSpec
 from mlc_lab.evaluation.overlap import overlap_warnings
 from mlc_lab.evaluation.result_folder import check_can_join
+from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.runner import Experiment, Findings, evaluate
-from mlc_lab.experiments.costs import DryRun, demands_of
-from mlc_lab.experiments.result import Result
-from mlc_lab.learners.language.settings import LanguageOptions
-from mlc_lab.loading.language_models import replies_file
+from mlc_lab.evaluation.scoring import SHUFFLED, ModelSpec, as_shown_to
+from mlc_lab.learners.language.learner import LanguageLearner
+from mlc_lab.learners.language.prompts import LanguageOptions
 from mlc_lab.loading.model_items import Models, find_models, load_pending
+from mlc_lab.loading.registered import replies_file
 from mlc_lab.tasks.choosing import TaskChoice, load_task
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.colours.family import COLOURS
@@ -34,6 +33,81 @@ from mlc_lab.tasks.colours.other_names import Names
 from mlc_lab.tasks.family import Family
 from mlc_lab.tasks.files.datasets import load_split
 from mlc_lab.tasks.files.splits import EpisodeFolder, checked_list
+
+if TYPE_CHECKING:
+    pass
+
+
+# A dry run: what an experiment would ask of its language models.
+
+_CHARACTERS_PER_TOKEN = 3
+
+
+class Cost(NamedTuple):
+    experiment: str
+    model: str
+    requests: int
+    prompt_tokens: int
+    """An estimate, from the number of characters."""
+    most_reply_tokens: int
+    first_prompt: str
+
+
+class Demand(NamedTuple):
+    """What one model lacks in one experiment."""
+
+    experiment: str
+    model: str
+    prompt_lengths: Mapping[tuple[Path, str], int]
+    """By the file that would keep the reply, and its key there."""
+    further_queries: int
+    token_limit: int
+    first_prompt: str
+
+
+class DryRun(Exception):  # noqa: N818 (it is the run's outcome, and no error)
+    """Raised in place of a result when `dry_run` is set. Nothing was asked or written."""
+
+    demands: Sequence[Demand] = ()
+    episodes: Mapping[str, Sequence[Episode]] = MappingProxyType({})
+    """Of a single experiment, by condition."""
+
+    def __init__(self, costs: Sequence[Cost]) -> None:
+        super().__init__(f"{sum(cost.requests for cost in costs)} requests would be made.")
+        self.costs = list(costs)
+
+    @staticmethod
+    def of(demands: Sequence[Demand]) -> "DryRun":
+        """A request that several share counts for the first, as the others find its reply."""
+        costs, counted = [], set[tuple[Path, str]]()
+        for experiment, model, prompt_lengths, further, token_limit, first in demands:
+            lengths = [length for key, length in prompt_lengths.items() if key not in counted]
+            counted.update(prompt_lengths)
+            requests = len(lengths) + further
+            tokens = (sum(lengths) + further * len(first)) // _CHARACTERS_PER_TOKEN
+            costs.append(Cost(experiment, model, requests, tokens, requests * token_limit, first))
+        dry_run = DryRun(costs)
+        dry_run.demands = demands
+        return dry_run
+
+
+def demands_of(
+    specs: Sequence[ModelSpec], experiment: Experiment, replies: Path
+) -> Iterator[Demand]:
+    name = next(iter(experiment.episodes)).experiment
+    for spec in specs:
+        if isinstance(learner := spec.learner, LanguageLearner):
+            groups = experiment.episodes.values()
+            tasks = [given.task for group in groups for _, given in as_shown_to(spec, group)]
+            lengths = {
+                (replies, r.key): len(r.prompt) for own in learner.missing(tasks) for r in own
+            }
+            first = learner.prompt(tasks[0].support, tasks[0].queries[0])
+            further = experiment.further_queries
+            yield Demand(name, spec.label, lengths, further, learner.token_limit, first)
+
+
+# What every experiment shares: its options, its learners, their vocabulary and its figure.
 
 _USUAL_REFERENCE = "transformer"
 _log = logging.getLogger(__name__)
@@ -59,7 +133,7 @@ class Options(TypedDict, total=False):
     task: TaskChoice
 
 
-class Run:
+class Evaluation:
     """Networks load at the first use of `specs` or `names`, so that mistakes show first."""
 
     def __init__(self, models: Models, out_dir: str | Path, **options: Unpack[Options]) -> None:
@@ -154,8 +228,8 @@ class Run:
                 experiment, design={**experiment.design, "names": paths.portable(named)}
             )
 
-        from mlc_lab.report.figures import experiment_figure
-        from mlc_lab.report.images import image_files
+        from mlc_lab.reporting.figures import experiment_figure
+        from mlc_lab.reporting.style import image_files
 
         def analyse(findings: Findings) -> Findings:
             findings = experiment.analyse(findings)

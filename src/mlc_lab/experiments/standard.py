@@ -1,35 +1,113 @@
 """The standard suite: every behavioural test, at a size that can give a verdict."""
 
+import gc
 import logging
+import os
 import re
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import TypeAlias, Unpack
+from typing import TypeAlias, TypeVar, Unpack
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import with_plain_arguments
-from mlc_lab.core.conditions import BATTERY, CONSISTENCY, HUMAN, VALIDATION, Condition
-from mlc_lab.core.limits import check_count
-from mlc_lab.evaluation.abilities import VARIANTS, conditions_in
-from mlc_lab.evaluation.defaults import QUICK_EPISODES, SUITE_EPISODES
-from mlc_lab.evaluation.kinds import QUICK
+from mlc_lab.base.user_code import names_a_class
+from mlc_lab.base.workers import worker_pool
+from mlc_lab.core.episodes import check_count
+from mlc_lab.core.task import BATTERY, CONSISTENCY, HUMAN, VALIDATION, Condition
+from mlc_lab.evaluation.kinds import (
+    PROFILE_VARIANTS,
+    QUICK,
+    QUICK_EPISODES,
+    SUITE_EPISODES,
+    conditions_in,
+)
+from mlc_lab.evaluation.results import Result
 from mlc_lab.experiments.benchmark import validation
 from mlc_lab.experiments.changes import consistency
-from mlc_lab.experiments.costs import Demand, DryRun
 from mlc_lab.experiments.designed import battery, evaluate_drawn, sweep, with_one_query
-from mlc_lab.experiments.parallel import can_be_shared_out, run_side_by_side, usual_jobs
 from mlc_lab.experiments.people import human
-from mlc_lab.experiments.result import Result
-from mlc_lab.experiments.running import Options, Run, first_episodes
-from mlc_lab.learners.language.settings import LanguageOptions
+from mlc_lab.experiments.running import Demand, DryRun, Evaluation, Options, first_episodes
+from mlc_lab.learners.language.prompts import LanguageOptions
 from mlc_lab.loading.model_items import Models, labelled
-from mlc_lab.loading.registered import registered_models
+from mlc_lab.loading.registered import language_settings, registered_models
 from mlc_lab.tasks.choosing import load_task
-from mlc_lab.tasks.colours.designs.drawing import Drawing
+from mlc_lab.tasks.colours.designs.sampling import Drawing
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.family import Definition, Family
 from mlc_lab.tasks.files.datasets import BENCHMARK
+
+# Experiments side by side. Much of one is plain Python, which leaves the other cores idle.
+
+# Each holds a network, the training grammars and its episodes: about a gigabyte.
+_MOST_JOBS_UNASKED = 4
+_T = TypeVar("_T")
+_package_log = logging.getLogger("mlc_lab")
+
+
+def can_be_shared_out(models: Mapping[str, object]) -> bool:
+    """Not objects in memory, nor language models, whose requests have one limit for the run."""
+    registry, options = registered_models(), LanguageOptions()
+    return all(
+        isinstance(item, str) and not language_settings(item, options, registry)
+        for item in models.values()
+    )
+
+
+def usual_jobs(models: Mapping[str, object], device: str) -> int:
+    """One for a user's class, which may be large or write files of its own."""
+    if not can_be_shared_out(models) or any(names_a_class(str(m)) for m in models.values()):
+        return 1
+    import torch
+
+    from mlc_lab.models.devices import choose_device
+
+    is_cpu = choose_device(device).type == "cpu"
+    return min(torch.get_num_threads(), _MOST_JOBS_UNASKED) if is_cpu else 1
+
+
+def run_side_by_side(steps: Sequence[Callable[[], Result]], jobs: int) -> Iterator[Result]:
+    """In their order."""
+    import torch
+
+    start = partial(start_worker, max(1, torch.get_num_threads() // jobs))
+    with worker_pool(min(jobs, len(steps)), start, "--jobs") as pool:
+        for path, messages in pool.map(with_messages, [partial(_path_of, s) for s in steps]):
+            for level, message in messages:
+                _package_log.log(level, "%s", message)
+            yield Result(path)
+
+
+def start_worker(threads: int) -> None:
+    import torch
+
+    from mlc_lab.training.hardware import tune_process
+
+    torch.set_num_threads(threads)
+    tune_process()
+    gc.set_threshold(100_000)
+    _package_log.setLevel(logging.INFO)
+    # Progress bars show only on a terminal, where those of several workers would garble each other.
+    sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
+
+
+def _path_of(step: Callable[[], Result]) -> Path:
+    return step().path
+
+
+def with_messages(step: Callable[[], _T]) -> tuple[_T, list[tuple[int, str]]]:
+    """In a worker. Its parent logs them, each with its level."""
+    _package_log.handlers = [said := BufferingHandler(sys.maxsize)]
+    try:
+        done = step()
+    except UserError as error:  # Its subclasses take arguments that unpickling would not give.
+        raise UserError(str(error)) from None
+    return done, [(record.levelno, record.getMessage()) for record in said.buffer]
+
+
+# The standard suite: every behavioural test, at a size that can give a verdict.
 
 _log = logging.getLogger(__name__)
 
@@ -116,7 +194,7 @@ def _full_steps(
     for name in family.sweep_names:
         steps[name] = partial(sweep, name=name, episodes=episodes, drawing=drawing)
     if family is COLOURS:
-        steps[CONSISTENCY] = partial(consistency, limit=2 * episodes, variants=VARIANTS)
+        steps[CONSISTENCY] = partial(consistency, limit=2 * episodes, variants=PROFILE_VARIANTS)
         steps[HUMAN] = partial(human, data=human_data, namings=2 * episodes)
     return steps
 
@@ -128,7 +206,11 @@ def _quick_steps(family: Family, episodes: int, drawing: Drawing, seed: int) -> 
         conditions: Sequence[Condition], count: int, design: Definition
     ) -> Callable[..., Result]:
         return lambda models, out_dir, **options: evaluate_drawn(
-            Run(models, out_dir, **options), conditions, count, drawing, {**design, QUICK: True}
+            Evaluation(models, out_dir, **options),
+            conditions,
+            count,
+            drawing,
+            {**design, QUICK: True},
         )
 
     def wanted(conditions: Sequence[Condition]) -> list[Condition]:
@@ -150,5 +232,7 @@ def _quick_steps(family: Family, episodes: int, drawing: Drawing, seed: int) -> 
         if cells := wanted(cells):
             steps[name] = drawn(cells, episodes, {"sweep": axis})
     if family is COLOURS:
-        steps[CONSISTENCY] = partial(consistency, data=held_out[:episodes], variants=VARIANTS)
+        steps[CONSISTENCY] = partial(
+            consistency, data=held_out[:episodes], variants=PROFILE_VARIANTS
+        )
     return steps

@@ -1,27 +1,107 @@
-"""Items of `--models`, and learners in memory, as specs."""
+"""Loading the items of `--models`, and asking a loaded learner in plain text."""
 
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import chdir
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, overload
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.provenance import file_hash
+from mlc_lab.base.store import file_hash
 from mlc_lab.base.user_code import fingerprint, import_class, names_a_class, running
-from mlc_lab.core.learner import Learner
+from mlc_lab.core.episodes import Episode, Pairs, examples_of
+from mlc_lab.core.examples import MAX_OUTPUT_TOKENS, Example, Words
+from mlc_lab.core.learner import OK, Learner, NoAnswer, ask
 from mlc_lab.evaluation import given_answers
-from mlc_lab.evaluation.model_spec import CONTROLS, ModelSpec, control, is_shortcut
 from mlc_lab.evaluation.overlap import stored_episodes
-from mlc_lab.learners.language.settings import LOCAL, SERVED, LanguageOptions
-from mlc_lab.loading.language_models import language_settings, load_language_model, template_of
-from mlc_lab.loading.model import Model
-from mlc_lab.loading.registered import Registered, Registry, locate_checkpoint, registered_models
+from mlc_lab.evaluation.scoring import (
+    CONTROLS,
+    ModelSpec,
+    NeedsEpisodes,
+    as_seen_by,
+    control,
+    is_shortcut,
+    score,
+)
+from mlc_lab.learners.language.prompts import LOCAL, SERVED, LanguageOptions
+from mlc_lab.loading.registered import (
+    Registered,
+    Registry,
+    language_settings,
+    load_language_model,
+    locate_checkpoint,
+    registered_models,
+    template_of,
+)
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.family import Family
+
+# A loaded learner, which can be asked in plain text.
+
+_log = logging.getLogger(__name__)
+
+
+class Model:
+    """What `mlc_lab.load` gives. Results know it by the same identity as its item of `--models`."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+
+    def __repr__(self) -> str:
+        return f"Model({self.spec.label!r})"
+
+    @overload
+    def ask(self, support: Pairs, queries: str | Words) -> str | NoAnswer: ...
+    @overload
+    def ask(self, support: Pairs, queries: list[str] | list[Words]) -> list[str | NoAnswer]: ...
+    def ask(self, support: Pairs, queries: str | Words | list[str] | list[Words]) -> object:
+        """Answer a list of queries, or one: a text, or a tuple of tokens."""
+        is_one, label = isinstance(queries, str | tuple), self.spec.label
+        if isinstance(queries, tuple) and any(" " in str(token) for token in queries):
+            raise UserError("A tuple is the tokens of one query. Give several queries as a list.")
+        listed: list[Any] = [queries] if is_one else [*queries]
+        shown, asked = examples_of(support), examples_of((query, "?") for query in listed)
+        given = self.answer(shown, [query.input for query in asked])
+        known = {word.casefold() for pair in shown for word in pair.input}
+        if unseen := [
+            w for words, _ in asked for w in words if shown and w.casefold() not in known
+        ]:
+            _log.warning("The support lacks %r, so %s cannot know what it means.", unseen[0], label)
+        if shown and "checkpoint" in self.spec.details:
+            self._warn_of_misfit(shown)
+        answers = [a if isinstance(a, NoAnswer) else " ".join(a) for a in given]
+        return answers[0] if is_one else answers
+
+    def _warn_of_misfit(self, support: Sequence[Example]) -> None:
+        """A network answers even where it has not understood the support."""
+        longest = max(len(pair.output) for pair in support)
+        again = Episode(tuple(support), tuple(support))
+        (predictions,) = score(
+            self.spec.learner, as_seen_by(self.spec.learner, [again], ""), longest
+        )
+        if (fitted := sum(prediction.correct for prediction in predictions)) < len(support):
+            _log.warning(
+                "%s gives the right output for only %d of the support's own %d inputs.",
+                *(self.spec.label, fitted, len(support)),
+            )
+
+    def answer(
+        self, support: Sequence[Example], queries: Sequence[Words]
+    ) -> list[Words | NoAnswer]:
+        learner, label = self.spec.learner, self.spec.label
+        if isinstance(learner, NeedsEpisodes):
+            raise UserError(f"{label} answers only whole episodes. Score it, or ask a learner.")
+        asked = Episode(tuple(support), tuple(Example(q, ()) for q in queries), source="The task")
+        (spelt,) = as_seen_by(learner, [asked], label)
+        (answers,) = ask(learner, [spelt.task], MAX_OUTPUT_TOKENS) if queries else [[]]
+        return [a.words if a.status == OK else NoAnswer(a.status) for a in answers]
+
+
+# Items of `--models`, and learners in memory, as specs.
 
 Models: TypeAlias = Sequence[str | Learner] | Mapping[str, str | Learner]
 """Items as `--models` takes them, or learners; a mapping gives them labels."""
@@ -217,10 +297,9 @@ def load_network(
     batch_size: int,
     architecture: str | None,
 ) -> ModelSpec:
-    from mlc_lab.models.checkpoints import build_network, read_checkpoint
+    from mlc_lab.models.checkpoints import BUILT_IN, build_network, read_checkpoint
+    from mlc_lab.models.decoding import NetworkLearner
     from mlc_lab.models.devices import choose_device
-    from mlc_lab.models.learner import NetworkLearner
-    from mlc_lab.models.registry import BUILT_IN
 
     chosen_device = choose_device(device)
     checkpoint = read_checkpoint(path)

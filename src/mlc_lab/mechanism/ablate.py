@@ -11,10 +11,8 @@ from torch import Tensor
 
 from mlc_lab.base.randomness import stream
 from mlc_lab.core.trees import measure
-from mlc_lab.mechanism.estimates import CHOOSING, REPORTING, TRAINED, UNTRAINED, Tables, Tally
-from mlc_lab.mechanism.passes import Batch, Outcome, as_mask, sites_of
-from mlc_lab.mechanism.subjects import Subject
-from mlc_lab.mechanism.tokens import Case
+from mlc_lab.mechanism.findings import CHOOSING, REPORTING, TRAINED, UNTRAINED, EpisodeSums, Tables
+from mlc_lab.mechanism.passes import Batch, Case, PassResult, Subject, as_mask, sites_of
 from mlc_lab.models.architecture import Architecture
 
 KINDS = ("no operator", "unary operator", "binary operator", "nested operators")
@@ -48,16 +46,16 @@ class _Lesions:
         self._means = _mean_outputs(subject, network)
         self.heads = [Head(site, i) for site, mean in self._means.items() for i in range(len(mean))]
 
-    def right_cases(self, half: str) -> tuple[list[Case], dict[str, Tally]]:
+    def right_cases(self, half: str) -> tuple[list[Case], dict[str, EpisodeSums]]:
         """Those that the intact network answers rightly, and its accuracy on each kind."""
-        right, accuracy = [], defaultdict[str, Tally](Tally)
+        right, accuracy = [], defaultdict[str, EpisodeSums](EpisodeSums)
         for batch in self._subject.batches(self._network, self._subject.half(half)):
             for case, is_right in zip(batch.cases, batch.run().right, strict=True):
                 accuracy[kind_of(case)].add(case.episode_index, is_right)
                 right += [case] if is_right else []
         return right, accuracy
 
-    def without(self, batch: Batch, heads_by_row: Sequence[Sequence[Head]]) -> Outcome:
+    def without(self, batch: Batch, heads_by_row: Sequence[Sequence[Head]]) -> PassResult:
         def replace(site: str, outputs: Tensor) -> Tensor:
             count = outputs.shape[1]
             gone = [[(site, i) in heads for i in range(count)] for heads in heads_by_row]
@@ -69,9 +67,9 @@ class _Lesions:
 
     def lost(
         self, cases: Sequence[Case], draws: Sequence[Callable[[Case], Sequence[Head]]]
-    ) -> dict[str, Tally]:
+    ) -> dict[str, EpisodeSums]:
         """By kind, the share of these right answers that go wrong, as a mean over the draws."""
-        lost = defaultdict[str, Tally](Tally)
+        lost = defaultdict[str, EpisodeSums](EpisodeSums)
         for batch in self._subject.batches(self._network, cases):
             right = [self.without(batch, list(map(draw, batch.cases))).right for draw in draws]
             for case, own in zip(batch.cases, zip(*right, strict=True), strict=True):
@@ -102,7 +100,7 @@ def ablate(subject: Subject) -> Tables:
 
 def _choose(subject: Subject, lesions: _Lesions, tables: Tables) -> dict[str, list[Head]]:
     """For each kind, the heads that cost most when each is taken away alone."""
-    lost = defaultdict[tuple[str, Head], Tally](Tally)
+    lost = defaultdict[tuple[str, Head], EpisodeSums](EpisodeSums)
     chance_left = defaultdict[tuple[str, Head], float](float)
     right, _ = lesions.right_cases(CHOOSING)
     for batch in subject.batches(subject.network, right):
@@ -125,7 +123,7 @@ def _choose(subject: Subject, lesions: _Lesions, tables: Tables) -> dict[str, li
 
 def _lost_at_random(
     lesions: _Lesions, cases: Sequence[Case], chosen: Mapping[str, Sequence[Head]], seed: int
-) -> dict[str, Tally]:
+) -> dict[str, EpisodeSums]:
     """Each query draws its own heads, so that the interval covers the luck of the draw."""
 
     def draw(number: int, case: Case) -> list[Head]:
@@ -134,7 +132,7 @@ def _lost_at_random(
         return rng.sample([head for head in lesions.heads if head not in taken], len(taken))
 
     if len(lesions.heads) == 1:
-        return defaultdict(Tally)
+        return defaultdict(EpisodeSums)
     return lesions.lost(cases, [partial(draw, number) for number in range(_RANDOM_DRAWS)])
 
 

@@ -8,22 +8,17 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.core.episodes import Episode
-from mlc_lab.core.limits import MAX_INSPECTED_TOKENS, check_source
-from mlc_lab.evaluation.model_spec import ModelSpec
-from mlc_lab.evaluation.scoring import as_seen_by
+from mlc_lab.core.episodes import MAX_INSPECTED_TOKENS, Episode, check_source
+from mlc_lab.evaluation.scoring import ModelSpec, as_seen_by
 from mlc_lab.mechanism.ablate import ablate
 from mlc_lab.mechanism.attention import attention
 from mlc_lab.mechanism.attribute import attribute, pair_groups
 from mlc_lab.mechanism.decode import decode
-from mlc_lab.mechanism.estimates import Tables
-from mlc_lab.mechanism.passes import Batch, sites_of
+from mlc_lab.mechanism.findings import Address, Piece, Store, Tables
+from mlc_lab.mechanism.inspector import first_run, untrained_twin
+from mlc_lab.mechanism.passes import Batch, Subject, cases_of, sites_of
 from mlc_lab.mechanism.patch import patch
-from mlc_lab.mechanism.store import Address, Piece, Store
-from mlc_lab.mechanism.subjects import Subject
-from mlc_lab.mechanism.tokens import cases_of
-from mlc_lab.mechanism.untrained import first_run, untrained_twin
-from mlc_lab.models.learner import NetworkLearner
+from mlc_lab.models.decoding import NetworkLearner
 
 _FEWEST_EPISODES = 4
 

@@ -9,16 +9,14 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from mlc_lab.mechanism.estimates import TRAINED, UNTRAINED, Tables, Tally, best_of
-from mlc_lab.mechanism.passes import Batch, sites_of
-from mlc_lab.mechanism.subjects import Subject
-from mlc_lab.mechanism.tokens import ANSWER, QUERY, Case, Token
+from mlc_lab.mechanism.findings import TRAINED, UNTRAINED, EpisodeSums, Tables, best_of
+from mlc_lab.mechanism.passes import ANSWER, QUERY, Batch, Case, Subject, Token, sites_of
 from mlc_lab.models.architecture import Architecture
-from mlc_lab.models.sites import Layout
+from mlc_lab.models.layers import Layout
 
 UNIFORM = "uniform attention"
 
-_Tallies: TypeAlias = dict[str, dict[tuple[str, str], Tally]]
+_Tallies: TypeAlias = dict[str, dict[tuple[str, str], EpisodeSums]]
 """By question, and then by site and head."""
 
 
@@ -83,7 +81,7 @@ def _without_weights(network: Architecture) -> Architecture:
 
 def _measure(subject: Subject, network: Architecture, *, flatten: bool = False) -> _Tallies:
     """The share of each head's attention that falls where it should."""
-    tallies: _Tallies = {question: defaultdict(Tally) for question in QUESTIONS}
+    tallies: _Tallies = {question: defaultdict(EpisodeSums) for question in QUESTIONS}
 
     def count(batch: Batch, aims: "_Aims", name: str, pattern: Tensor) -> None:
         site = batch.sites[name]

@@ -9,10 +9,8 @@ from mlc_lab.base.errors import IncompleteError
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.examples import Example
 from mlc_lab.core.learner import OK, UNASKED, Answer
-from mlc_lab.evaluation.answering import score_in_turn
-from mlc_lab.evaluation.model_spec import ModelSpec, control
-from mlc_lab.evaluation.scoring import as_seen_by
-from mlc_lab.mechanism.estimates import ALL, Tables, Tally
+from mlc_lab.evaluation.scoring import ModelSpec, as_seen_by, control, score_in_turn
+from mlc_lab.mechanism.findings import ALL, EpisodeSums, Tables
 from mlc_lab.tasks.colours.ideal import is_of_training_prior
 
 NEEDED, RELATED, UNRELATED, UNKNOWN = GROUPS = (
@@ -57,8 +55,8 @@ def attribute(
     cap: int,
 ) -> Tables:
     """`groups` holds `pair_groups` of each episode. Nothing is chosen, so all episodes count."""
-    tables, by_group = Tables(), defaultdict[str, Tally](Tally)
-    needed, related = Tally(), Tally()
+    tables, by_group = Tables(), defaultdict[str, EpisodeSums](EpisodeSums)
+    needed, related = EpisodeSums(), EpisodeSums()
     for index, episode in enumerate(as_seen_by(spec.learner, episodes, spec.label)):
         answers = _answers(spec, episode, cap)
         for query, own, (whole, without) in zip(

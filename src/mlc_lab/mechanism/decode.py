@@ -9,10 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlc_lab.base.randomness import stream
-from mlc_lab.mechanism.estimates import CHOOSING, TRAINED, UNTRAINED, Tables, Tally, half_of
-from mlc_lab.mechanism.passes import sites_of
-from mlc_lab.mechanism.subjects import Subject
-from mlc_lab.mechanism.tokens import ANSWER, INPUT, QUERY, Token
+from mlc_lab.mechanism.findings import CHOOSING, TRAINED, UNTRAINED, EpisodeSums, Tables, half_of
+from mlc_lab.mechanism.passes import ANSWER, INPUT, QUERY, Subject, Token, sites_of
 from mlc_lab.models.architecture import Architecture
 
 SHUFFLED, COMMONEST = "shuffled labels", "commonest label"
@@ -73,8 +71,8 @@ class Samples(NamedTuple):
         is_choosing = np.array([half_of(index) == CHOOSING for index in self.episodes.tolist()])
         return self.where(is_choosing), self.where(~is_choosing)
 
-    def tally(self, guesses: NDArray[np.str_] | str) -> Tally:
-        tally = Tally()
+    def tally(self, guesses: NDArray[np.str_] | str) -> EpisodeSums:
+        tally = EpisodeSums()
         for episode, is_right in zip(self.episodes, self.labels == guesses, strict=True):
             tally.add(int(episode), float(is_right))
         return tally
@@ -96,7 +94,7 @@ def _ask(
     untrained: dict[str, Samples],
     seed: int,
 ) -> None:
-    tallies: dict[str, dict[str, Tally]] = {TRAINED: {}, UNTRAINED: {}, SHUFFLED: {}}
+    tallies: dict[str, dict[str, EpisodeSums]] = {TRAINED: {}, UNTRAINED: {}, SHUFFLED: {}}
     for site, samples in trained.items():
         fitting, testing = samples.halves()
         labels = fitting.labels.tolist()
@@ -170,7 +168,7 @@ def _commonest(samples: Samples) -> str:
     return str(Counter(samples.labels.tolist()).most_common(1)[0][0])
 
 
-def _fit_and_test(fitting: Samples, testing: Samples) -> Tally:
+def _fit_and_test(fitting: Samples, testing: Samples) -> EpisodeSums:
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler

@@ -1,4 +1,4 @@
-"""Reading and replacing the activations of one query, from Python."""
+"""Reading and replacing the activations of one query, in a network or its untrained start."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -9,16 +9,41 @@ import torch
 from torch import Tensor
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.core.conditions import Condition
+from mlc_lab.base.store import lineage
 from mlc_lab.core.episodes import Episode, Task
 from mlc_lab.core.examples import Words
 from mlc_lab.core.learner import CAPPED, OK, NoAnswer
+from mlc_lab.core.task import Condition
 from mlc_lab.loading.model_items import load_specs
-from mlc_lab.mechanism.passes import Batch, Edit, sites_of
-from mlc_lab.mechanism.tokens import Case, Token
-from mlc_lab.mechanism.untrained import untrained_twin
+from mlc_lab.mechanism.passes import Batch, Case, Edit, Token, sites_of
 from mlc_lab.models.architecture import Architecture
-from mlc_lab.models.learner import NetworkLearner
+from mlc_lab.models.decoding import NetworkLearner
+from mlc_lab.training.config import DatasetConfig, TrainConfig
+from mlc_lab.training.plan import Plan
+
+# The network that a checkpoint started from, as a control for what training added.
+
+
+def first_run(training: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The record of the run that began with random weights, behind any `--init-from`."""
+    return lineage(training)[-1]
+
+
+def untrained_twin(network: Architecture, training: Mapping[str, Any], seed: int) -> Architecture:
+    """With the first run's seed and planting. `seed` serves where no seed is on record."""
+    run = first_run(training)
+    recipe = TrainConfig(
+        plant_heads=bool(run.get("planted_heads")),
+        carry_tokens=bool(run.get("train_config", {}).get("carry_tokens")),
+    )
+    kind = type(network)
+    plan = Plan(kind.__name__, kind, network.config, recipe, DatasetConfig(), run.get("seed", seed))
+    with torch.random.fork_rng(devices=[]):
+        twin, _ = plan.initial_network(network.vocabulary)
+    return twin.to(network.device).eval()
+
+
+# Reading and replacing the activations of one query, from Python.
 
 
 class Activation(NamedTuple):

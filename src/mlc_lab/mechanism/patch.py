@@ -9,20 +9,33 @@ import torch
 from torch import Tensor
 
 from mlc_lab.base.randomness import stream
-from mlc_lab.mechanism.estimates import (
+from mlc_lab.mechanism.findings import (
     REPORTING,
     TRAINED,
     UNTRAINED,
+    EpisodeSums,
     Tables,
-    Tally,
     best_of,
     half_of,
 )
-from mlc_lab.mechanism.passes import Batch, Outcome, as_mask, in_batches, sites_of
-from mlc_lab.mechanism.subjects import Subject
-from mlc_lab.mechanism.tokens import ANSWER, INPUT, MARK, OUTPUT, PAIR, QUERY, Case, Token
+from mlc_lab.mechanism.passes import (
+    ANSWER,
+    INPUT,
+    MARK,
+    OUTPUT,
+    PAIR,
+    QUERY,
+    Batch,
+    Case,
+    PassResult,
+    Subject,
+    Token,
+    as_mask,
+    in_batches,
+    sites_of,
+)
 from mlc_lab.models.architecture import Architecture
-from mlc_lab.tasks.colours.counterfactuals import CHANGES, Twin, twin_of
+from mlc_lab.tasks.colours.variants import TWIN_CHANGES, Twin, twin_of
 
 WORD, CHANGED, STEPS = "word in query", "changed outputs", "answer"
 _MARKED = {"support", "sorted_support"}
@@ -48,7 +61,7 @@ _HEADLINES = {
 
 Place: TypeAlias = tuple[str, str]
 """A site and a group of tokens."""
-_Tallies: TypeAlias = dict[tuple[str, str], dict[Place, Tally]]
+_Tallies: TypeAlias = dict[tuple[str, str], dict[Place, EpisodeSums]]
 """By measure and series."""
 _NO_PLACE = ("", "")
 
@@ -90,15 +103,15 @@ class _Patcher:
             for case, new in zip(cases, wanted, strict=True)
         ]
 
-    def at(self, place: Place) -> Outcome:
+    def at(self, place: Place) -> PassResult:
         site, group = place
         return self._moving({site: [[g == group for g in row] for row in self._group_rows[site]]})
 
-    def everything(self) -> Outcome:
+    def everything(self) -> PassResult:
         groups = self._group_rows.items()
         return self._moving({site: [[True] * len(row) for row in rows] for site, rows in groups})
 
-    def at_random(self, place: Place, seed: int) -> Outcome:
+    def at_random(self, place: Place, seed: int) -> PassResult:
         """As many tokens of the same site, from outside the group and the answer."""
         site, group = place
         chosen = []
@@ -109,7 +122,7 @@ class _Patcher:
             chosen.append([i in drawn for i in range(len(row))])
         return self._moving({site: chosen})
 
-    def record(self, tallies: _Tallies, series: str, place: Place, outcome: Outcome) -> None:
+    def record(self, tallies: _Tallies, series: str, place: Place, outcome: PassResult) -> None:
         steps = outcome.steps_right.tolist()
         for case, right, first in zip(self._cases, steps, self._first_changes, strict=True):
             for measure, follows in zip(MEASURES, (all(right), right[first]), strict=True):
@@ -119,7 +132,7 @@ class _Patcher:
         rows = zip(self._batch.tokens(layout), self._cases, self._twins, strict=True)
         return [[group_of(token, case, twin) for token in row] for row, case, twin in rows]
 
-    def _moving(self, chosen: Mapping[str, Sequence[Sequence[bool]]]) -> Outcome:
+    def _moving(self, chosen: Mapping[str, Sequence[Sequence[bool]]]) -> PassResult:
         def move(site: str, states: Tensor) -> Tensor:
             mask = as_mask(chosen[site], states.shape[1], states.device)
             return torch.where(mask[..., None], self._donated[site], states)
@@ -132,8 +145,8 @@ class _Patcher:
 
 def patch(subject: Subject) -> Tables:
     tables = Tables()
-    for change in CHANGES:
-        tallies: _Tallies = defaultdict(lambda: defaultdict(Tally))
+    for change in TWIN_CHANGES:
+        tallies: _Tallies = defaultdict(lambda: defaultdict(EpisodeSums))
         twins = _twins(subject, change)
         cases = [case for case in subject.cases if _answer_moves(case, twins)]
         _try_every_place(subject, cases, twins, tallies)

@@ -2,8 +2,7 @@
 
 from mlc_lab.core.learner import Answer
 from mlc_lab.models.architecture import Architecture, ModelConfig, TrainingEpisode
-from mlc_lab.models.attention import HookPoint
-from mlc_lab.models.sites import Site
+from mlc_lab.models.layers import HookPoint, Site
 from mlc_lab.models.symbols import padded
 
 __all__ = [

@@ -11,13 +11,12 @@ from torch import Tensor, nn
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import Settings
-from mlc_lab.core.episodes import Task
+from mlc_lab.core.episodes import Task, Vocabulary
 from mlc_lab.core.examples import Example, Words
 from mlc_lab.core.learner import Answer
 from mlc_lab.core.trees import Node
-from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.models.devices import send
-from mlc_lab.models.sites import Site
+from mlc_lab.models.layers import Site
 from mlc_lab.models.symbols import SourceSymbols, TargetSymbols
 
 

@@ -18,11 +18,11 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.utils.hub import cached_file
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.provenance import file_hash
+from mlc_lab.base.store import file_hash
 from mlc_lab.core.examples import Words
 from mlc_lab.learners.language.learner import Request
+from mlc_lab.learners.language.prompts import LanguageSettings
 from mlc_lab.learners.language.replies import Reply, open_reasoning
-from mlc_lab.learners.language.settings import LanguageSettings
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
 # The tests show that padding changes none of their replies. Others, such as GPT-Neo and RWKV,
@@ -136,8 +136,9 @@ class LocalModel:
         context = stated or self.tokenizer.model_max_length
         for_reply = 0 if self._config.is_encoder_decoder else self._settings.token_limit
         if len(ids) + for_reply > context:
+            reply = f" and max_tokens {for_reply}" if for_reply else ""
             raise UserError(
-                f"A prompt of {len(ids)} tokens{f' and max_tokens {for_reply}' * bool(for_reply)} "
+                f"A prompt of {len(ids)} tokens{reply} "
                 f"cannot fit the model's context of {context}. Shorten the prompt or the support, "
                 "or lower --max-tokens."
             )

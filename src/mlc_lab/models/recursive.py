@@ -16,31 +16,21 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mlc_lab.core.episodes import Task
+from mlc_lab.core.episodes import Task, Vocabulary
 from mlc_lab.core.examples import Words
 from mlc_lab.core.learner import Answer
-from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.models import recursion
 from mlc_lab.models.architecture import Architecture, TrainingEpisode, to_device
-from mlc_lab.models.attention import additive_mask
-from mlc_lab.models.parse_targets import (
+from mlc_lab.models.layers import Site, additive_mask, attention_sites
+from mlc_lab.models.recursion import Reading, Span, Step, Template, best_readings
+from mlc_lab.models.recursive_layers import (
     IGNORED,
     MOST_ARGUMENTS,
     OUTSIDE,
     OWN_COLOUR,
+    PADDING,
     ROLES,
     Hints,
-    hints_of,
-    mean_loss,
-    roles_of,
-    split_of,
-    steps_of,
-    summed_loss,
-)
-from mlc_lab.models.readings import Reading, best_readings
-from mlc_lab.models.recursion import Span, Step, Template
-from mlc_lab.models.recursive_layers import (
-    PADDING,
     Reader,
     RecursiveConfig,
     StepBlock,
@@ -48,15 +38,20 @@ from mlc_lab.models.recursive_layers import (
     Supports,
     SupportStates,
     by_use,
+    hints_of,
     is_output,
+    mean_loss,
+    roles_of,
     slot_scores,
+    split_of,
+    steps_of,
+    summed_loss,
     supports_of,
 )
 from mlc_lab.models.relational import (
     Block,
     words_of,
 )
-from mlc_lab.models.sites import Site, attention_sites
 from mlc_lab.models.symbols import padded
 
 # Spans up to this length go through a step apart from the longer ones, to spare padding.
@@ -275,7 +270,7 @@ class Recursive(Architecture):
 def _gumbel_noise(number: int) -> Float[Tensor, "key role"]:
     """None for the first reading. With it, taking the highest score draws a sample."""
     drawn = np.random.RandomState(number).gumbel(size=(_NOISE_KEYS, ROLES))
-    return torch.from_numpy(drawn * bool(number)).float()
+    return torch.from_numpy(drawn if number else np.zeros_like(drawn)).float()
 
 
 def _template_loss(read: SupportStates, batch: TrainingBatch) -> Float[Tensor, ""]:

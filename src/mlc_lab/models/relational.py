@@ -12,15 +12,19 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from mlc_lab.base.settings import unrecorded_default
-from mlc_lab.core.episodes import Task
+from mlc_lab.core.episodes import Task, Vocabulary
 from mlc_lab.core.examples import Words
-from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.models.architecture import Architecture, ModelConfig
-from mlc_lab.models.attention import HookPoint, KeysValues, MultiHeadAttention, additive_mask
 from mlc_lab.models.devices import on_cpu, send
-from mlc_lab.models.packing import WIDTH_STEP, Packing
-from mlc_lab.models.sites import Site, attention_sites
-from mlc_lab.models.symbols import TargetSymbols, padded
+from mlc_lab.models.layers import (
+    HookPoint,
+    KeysValues,
+    MultiHeadAttention,
+    Site,
+    additive_mask,
+    attention_sites,
+)
+from mlc_lab.models.symbols import WIDTH_STEP, Packing, TargetSymbols, padded
 
 SUPPORT_INPUT, SUPPORT_OUTPUT, _QUERY_INPUT, _ANSWER = _SIDES = range(4)
 _PADDING = -1

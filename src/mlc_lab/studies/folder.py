@@ -11,8 +11,8 @@ from filelock import FileLock, Timeout
 
 from mlc_lab.base import atomic, store
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.provenance import own_code_hash
 from mlc_lab.base.settings import differences
+from mlc_lab.base.store import own_code_hash
 from mlc_lab.base.user_code import USER_CODE
 from mlc_lab.evaluation.results import STUDY_RECORD
 from mlc_lab.studies.study import RUNS, Measurement, Outcome

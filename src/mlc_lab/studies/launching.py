@@ -17,9 +17,9 @@ import torch
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.workers import worker_pool
-from mlc_lab.experiments.parallel import start_worker, with_messages
+from mlc_lab.experiments.standard import start_worker, with_messages
 from mlc_lab.studies import folder
-from mlc_lab.studies.study import Job, Request, Study, StudyConfig
+from mlc_lab.studies.study import Job, Study, StudyConfig, StudyRequest
 from mlc_lab.training.hardware import tune_process
 
 _DAY_IN_MINUTES = 24 * 60
@@ -43,7 +43,7 @@ class Order(NamedTuple):
 
     kind: type[Study]
     config: StudyConfig
-    request: Request
+    request: StudyRequest
 
     def study(self) -> Study:
         return self.kind(self.config, self.request)

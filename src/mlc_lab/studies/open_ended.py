@@ -15,24 +15,28 @@ from pydantic import Field
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings
-from mlc_lab.core.episodes import Episode
+from mlc_lab.core.episodes import Episode, Vocabulary
 from mlc_lab.core.examples import Example, Words
 from mlc_lab.core.learner import OK
-from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.models import decoding
 from mlc_lab.models.architecture import Architecture, to_device
+from mlc_lab.models.decoding import NetworkLearner
 from mlc_lab.models.devices import choose_device
-from mlc_lab.models.learner import NetworkLearner
-from mlc_lab.report.images import image_files
-from mlc_lab.report.plots.palette import COLOURS
-from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Request, Study, StudyConfig
+from mlc_lab.reporting.style import COLOURS, image_files
+from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Study, StudyConfig, StudyRequest
 from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, trained_network
-from mlc_lab.tasks.colours.biases import OPEN_ENDED_BIASES, OPEN_ENDED_TASK, open_ended_marks
-from mlc_lab.tasks.colours.human_study import draw_naming, few_shot_episode, few_shot_namings
-from mlc_lab.tasks.colours.people import People, fit_lapse
+from mlc_lab.tasks.colours.people import (
+    OPEN_ENDED_BIASES,
+    OPEN_ENDED_TASK,
+    People,
+    draw_naming,
+    few_shot_episode,
+    few_shot_namings,
+    fit_lapse,
+    open_ended_marks,
+)
 from mlc_lab.tasks.files.datasets import content_hash
-from mlc_lab.tasks.mixtures.distributions import whole_distribution
-from mlc_lab.tasks.mixtures.streams import Mixture, Part
+from mlc_lab.tasks.mixtures.streams import Mixture, Part, whole_distribution
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus, load_corpus
 from mlc_lab.training.plan import make_plan
@@ -40,13 +44,13 @@ from mlc_lab.training.plan import make_plan
 _LIKELIHOOD = "log_likelihood"
 
 
-class Arm(Settings):
+class TuningArm(Settings):
     open_ended_share: float = Field(ge=0, le=1)
     """Of the episodes. The others are the dataset's."""
 
 
 class OpenEndedConfig(StudyConfig):
-    arms: dict[str, Arm] = Field(min_length=1)
+    arms: dict[str, TuningArm] = Field(min_length=1)
     init_from: str = "transformer_human"
     train: TrainConfig
     dataset: DatasetConfig = DatasetConfig(condition="algebraic+biases")
@@ -82,7 +86,7 @@ class OpenEndedStudy(Study):
     config: OpenEndedConfig
     flags = ("data", "init_from")
 
-    def __init__(self, config: OpenEndedConfig, request: Request) -> None:
+    def __init__(self, config: OpenEndedConfig, request: StudyRequest) -> None:
         super().__init__(config, request)
         if request.data is None:
             raise UserError("This study needs the participants' answers. Give --data data_human.")

@@ -1,34 +1,131 @@
-"""Running a study's jobs into a folder, from where an earlier start stopped."""
+"""Running a study's jobs into a folder, and summarising them over seeds."""
 
 import json
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
+from scipy import optimize, stats
+
 from mlc_lab.base.errors import UserError, suggest
-from mlc_lab.base.provenance import own_code_hash, package_versions
+from mlc_lab.base.store import own_code_hash, package_versions
 from mlc_lab.base.user_code import USER_CODE, names_a_class
+from mlc_lab.evaluation.kinds import STORED_DIGITS
 from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.studies import folder, launching
-from mlc_lab.studies.kinds import as_begun, read_study
-from mlc_lab.studies.study import Job, Mean, Outcome, Request, Study
-from mlc_lab.studies.summary import run_rows, summarise
+from mlc_lab.studies.study import (
+    DIVERGED,
+    Job,
+    Mean,
+    Outcome,
+    Study,
+    StudyConfig,
+    StudyRequest,
+    as_begun,
+    read_study,
+)
+
+# From each seed's measurements to means, with intervals that take the seed as the unit.
+
+_POWER = 0.8
+
+
+def run_rows(outcomes: Mapping[Job, Outcome]) -> list[dict[str, object]]:
+    return [
+        {
+            **{"arm": job.arm, "seed": job.seed, "split": split, "metric": metric},
+            **{"value": round(value, STORED_DIGITS), "steps": outcome.steps},
+            **{"seconds": round(outcome.seconds, 1), "cpu_seconds": round(outcome.cpu_seconds, 1)},
+        }
+        for job, outcome in outcomes.items()
+        for split, metric, value in outcome.measurements
+    ]
+
+
+def summarise(outcomes: Mapping[Job, Outcome], config: StudyConfig) -> list[Mean]:
+    values: dict[tuple[str, str], dict[str, dict[Job, float]]] = defaultdict(dict)
+    for job, outcome in outcomes.items():
+        for split, metric, value in outcome.measurements:
+            values[split, metric].setdefault(job.arm, {})[job] = value
+    published = {(p.arm, p.split, p.metric): p.value for p in config.published}
+    means = []
+    for (split, metric), by_arm in values.items():
+        for arm, by_job in by_arm.items():
+            other = config.baselines.get(arm, config.baseline)
+            baseline = {job.seed: v for job, v in by_arm.get(other or "", {}).items()}
+            own = list(by_job.values())
+            leads = [v - baseline[job.seed] for job, v in by_job.items() if job.seed in baseline]
+            is_compared = bool(leads) and arm != other and metric != DIVERGED.metric
+            low, high = seed_interval(own)
+            lead_low, lead_high = seed_interval(leads) if is_compared else (None, None)
+            means.append(
+                Mean(
+                    *(arm, split, metric),
+                    seeds=len(own),
+                    mean=round(fmean(own), STORED_DIGITS),
+                    sd=round(stdev(own), STORED_DIGITS) if own[1:] else None,
+                    ci_low=low,
+                    ci_high=high,
+                    lead=round(fmean(leads), STORED_DIGITS) if is_compared else None,
+                    lead_ci_low=lead_low,
+                    lead_ci_high=lead_high,
+                    published=published.get((arm, split, metric)),
+                    steps=round(fmean(outcomes[job].steps for job in by_job)),
+                    cpu_seconds=round(fmean(outcomes[job].cpu_seconds for job in by_job), 1),
+                    baseline=other if is_compared else None,
+                    detectable_lead=detectable_lead(leads) if is_compared else None,
+                )
+            )
+    return means
+
+
+def seed_interval(values: Sequence[float]) -> tuple[float, float] | tuple[None, None]:
+    """Student's 95% interval for the mean. It knows no bounds, so it may pass 0 or 1.
+
+    >>> seed_interval([0.1, 0.2, 0.3]), seed_interval([0.5])
+    ((-0.048414, 0.448414), (None, None))
+    """
+    if len(values) < 2:
+        return None, None
+    reach = float(stats.t.ppf(0.975, len(values) - 1)) * stdev(values) / len(values) ** 0.5
+    return round(fmean(values) - reach, STORED_DIGITS), round(fmean(values) + reach, STORED_DIGITS)
+
+
+def detectable_lead(leads: Sequence[float]) -> float | None:
+    """The true lead whose interval would lie above 0 in 80% of studies of this size and spread.
+
+    Leads that all agree, as when every run scores 0, tell nothing of the spread.
+
+    >>> detectable_lead([-0.1, -0.1, 0, 0.1, 0.1]), detectable_lead([0.5]), detectable_lead([0, 0])
+    (0.1682, None, None)
+    """
+    if len(set(leads)) < 2:
+        return None
+    freedom = len(leads) - 1
+    critical = stats.t.ppf(0.975, freedom)
+    shift = optimize.brentq(lambda s: stats.nct.sf(critical, freedom, s) - _POWER, 0, 20)
+    return round(float(shift * stdev(leads) / len(leads) ** 0.5), STORED_DIGITS)
+
+
+# Running a study's jobs into a folder, from where an earlier start stopped.
 
 _log = logging.getLogger(__name__)
 
 
-class Findings(NamedTuple):
+class StudyFindings(NamedTuple):
     headlines: list[Mean]
     notes: list[str]
 
 
 def run_study(
     name: str | Path,
-    request: Request,
+    request: StudyRequest,
     *,
     arms: Sequence[str] = (),
     seeds: Sequence[int] = (),
@@ -37,7 +134,7 @@ def run_study(
     resume: bool = False,
     command: Sequence[str] = (),
     launch: launching.Launch | None = None,
-) -> Findings:
+) -> StudyFindings:
     """Several processes may be given the same study and folder, and then share its jobs."""
     if earlier := as_begun(name, folder.recorded_config(request.out_dir)):
         _log.warning(
@@ -89,10 +186,10 @@ def run_study(
         **study.files(outcomes, means),
     }
     folder.publish(request.out_dir, record, files)
-    return Findings(list(filter(study.is_headline, means)), record["notes"])
+    return StudyFindings(list(filter(study.is_headline, means)), record["notes"])
 
 
-def _check_flags(kind: type[Study], request: Request) -> None:
+def _check_flags(kind: type[Study], request: StudyRequest) -> None:
     for field in fields(request):
         is_general = field.name in ("out_dir", "device")
         if not is_general and field.name not in kind.flags and getattr(request, field.name):

@@ -1,15 +1,58 @@
-"""What every kind of study is: a config of arms and seeds, and a way to run one of each."""
+"""What every kind of study is: a config of arms and seeds, and a way to run one of them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, product
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from pkgutil import resolve_name
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeAlias
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, JsonValue, NonNegativeInt
 
-from mlc_lab.base.settings import Settings, unrecorded_default
+from mlc_lab.base import paths
+from mlc_lab.base.errors import UserError, naming, suggest
+from mlc_lab.base.settings import (
+    Settings,
+    merged,
+    nested,
+    read_config,
+    unrecorded_default,
+    validate,
+)
+from mlc_lab.core.episodes import Episode, Vocabulary
+from mlc_lab.core.task import Condition
 from mlc_lab.evaluation.results import STUDY_RUNS
+from mlc_lab.experiments import Drawing
+from mlc_lab.tasks.colours.family import COLOURS
+from mlc_lab.tasks.family import Family
+from mlc_lab.tasks.files.datasets import BENCHMARK
+from mlc_lab.tasks.mixtures.items import read_mixture
+
+# A grid of settings, written as lists of values under dotted keys.
+
+Grid: TypeAlias = dict[str, Annotated[list[JsonValue], Field(min_length=1)]]
+
+
+def points(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:
+    """Every combination of the values, as nested changes, by a label.
+
+    >>> points({"train.epochs": [1, 2]})
+    {'train.epochs=1': {'train': {'epochs': 1}}, 'train.epochs=2': {'train': {'epochs': 2}}}
+    """
+    return {
+        label: merged(*(nested(key.split("."), value) for key, value in own.items()))
+        for label, own in combinations(grid).items()
+    }
+
+
+def combinations(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:
+    """Every combination of the values, under the keys as they are written, by a label."""
+    found = (dict(zip(grid, values, strict=True)) for values in product(*grid.values()))
+    return {" ".join(f"{key}={value}" for key, value in own.items()): own for own in found}
+
+
+# What every kind of study is: a config of arms and seeds, and a way to run one of each.
 
 RUNS = STUDY_RUNS
 
@@ -49,7 +92,7 @@ class StudyConfig(Settings):
 
 
 @dataclass(frozen=True)
-class Request:
+class StudyRequest:
     """The flags of the same names."""
 
     out_dir: Path
@@ -122,9 +165,9 @@ class Study(ABC):
 
     Config: ClassVar[type[StudyConfig]]
     flags: ClassVar[tuple[str, ...]] = ()
-    """The fields of `Request` that it reads, besides `out_dir` and `device`."""
+    """The fields of `StudyRequest` that it reads, besides `out_dir` and `device`."""
 
-    def __init__(self, config: StudyConfig, request: Request) -> None:
+    def __init__(self, config: StudyConfig, request: StudyRequest) -> None:
         self.config, self.request = config, request
 
     def tasks(self) -> Sequence[str]:
@@ -159,3 +202,101 @@ class Study(ABC):
 
     def notes(self) -> list[str]:
         return list(self.config.notes)
+
+
+# The tests of a study whose networks answer sampled episodes.
+
+_TEST_SEED = 0
+
+
+class TestedOnEpisodes(StudyConfig):
+    tests: list[dict[str, Any]] = Field(min_length=1)
+    """Written as the items of a mixture, without weights."""
+    episodes: int = Field(default=100, ge=1)
+    training_data: list[str] = Field(default=[BENCHMARK])
+    """The tests leave out the grammars of these datasets."""
+    task: str | None = unrecorded_default(None)
+
+    def drawing(self, family: Family) -> Drawing:
+        if family is not COLOURS:
+            return Drawing()
+        datasets = self.training_data
+        return Drawing(training_data=datasets) if datasets else Drawing(exclude="none")
+
+
+def sample_tests(
+    config: TestedOnEpisodes, vocabulary: Vocabulary, family: Family = COLOURS, stream: str = ""
+) -> dict[Condition, list[Episode]]:
+    with naming("The tests"):
+        items = read_mixture([{"weight": 1, **test} for test in config.tests], family)
+        if any(item.data_dir for item in items):
+            raise UserError("A test is sampled, and cannot be a data_dir. Use mlc-score.")
+    conditions = [Condition(stream or config.kind, item.name, item.design) for item in items]
+    samples = family.draw(
+        conditions, config.episodes, _TEST_SEED, config.drawing(family), vocabulary
+    )
+    return {condition: sample.episodes for condition, sample in samples.items()}
+
+
+# Study configs, built in or a user's, and the kind of study that each describes.
+
+_FOLDER = "configs/studies"
+# By name, since they import torch and `--list` should not wait for that.
+_KINDS = {
+    "episodes": "mlc_lab.studies.episodes.study:EpisodesStudy",
+    "open_ended": "mlc_lab.studies.open_ended:OpenEndedStudy",
+    "splits": "mlc_lab.studies.splits.study:SplitsStudy",
+    "support": "mlc_lab.studies.support.study:SupportStudy",
+    "transfer": "mlc_lab.studies.transfer:TransferStudy",
+}
+
+
+def built_in() -> dict[str, str]:
+    """What each is about, by name."""
+    files = sorted((paths.shipped_root() / _FOLDER).glob("*.json"))
+    return {file.stem: read_config(file).get("about", "") for file in files}
+
+
+def read_study(
+    name: str | Path, *, quick: bool = False, changes: Mapping[str, Any] | None = None
+) -> tuple[type[Study], StudyConfig]:
+    path = _find(name)
+    source, values = paths.portable(path), read_config(path)
+    kind = str(values.get("kind"))
+    if kind not in _KINDS:
+        raise UserError(f"{source}: 'kind' is {values.get('kind')!r}. {suggest(kind, _KINDS)}")
+    study: type[Study] = resolve_name(_KINDS[kind])
+    config = validate(study.Config, values, source)
+    if quick and not config.when_quick():
+        raise UserError(f"{source} has no 'quick' settings. Add them, or drop --quick.")
+    # Beside a smoke run's numbers, published ones and notes on scale would only mislead.
+    smaller = {"published": [], "notes": [], **config.when_quick()} if quick else {}
+    values = merged(values, smaller, changes or {})
+    config = validate(study.Config, values, source)
+    with naming(source):
+        config = config.resolved()
+    named = {"baseline": [config.baseline], "baselines": chain(*config.baselines.items())}
+    for key, arms in named.items():
+        for arm in arms:
+            if arm is not None and arm not in config.arms:
+                raise UserError(
+                    f"{source}: {key!r} has {arm!r}, which is no arm. {suggest(arm, config.arms)}"
+                )
+    return study, config
+
+
+def as_begun(name: str | Path, recorded: Mapping[str, Any]) -> Path | None:
+    """Release 1.0's config of a built-in study, if a folder recorded that and not today's."""
+    path, folder = _find(name), paths.shipped_root() / _FOLDER
+    earlier = folder / "1.0" / path.name
+    if path.resolve().parent != folder.resolve() or not earlier.is_file():
+        return None
+    return earlier if recorded.get("recipe") == read_config(earlier)["recipe"] else None
+
+
+def _find(name: str | Path) -> Path:
+    # Files only: a folder of results may well have its study's name.
+    for candidate in (name, f"{name}.json"):
+        if (path := paths.find(candidate, _FOLDER)) and path.is_file():
+            return path
+    raise UserError(f"There is no study or config file {name}. {suggest(str(name), built_in())}")

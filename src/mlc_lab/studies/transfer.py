@@ -6,36 +6,124 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 from pydantic import Field
 
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import naming
-from mlc_lab.base.provenance import own_code_hash
+from mlc_lab.base.store import own_code_hash
 from mlc_lab.base.text import read_text
-from mlc_lab.core.conditions import Condition
 from mlc_lab.core.learner import Learner
-from mlc_lab.evaluation.episode_scores import Marks, by_model_and_condition
-from mlc_lab.evaluation.model_spec import IDEALS
+from mlc_lab.core.task import YES, Condition
+from mlc_lab.evaluation.intervals import difference_interval
+from mlc_lab.evaluation.kinds import STORED_DIGITS
+from mlc_lab.evaluation.overlap import mark
 from mlc_lab.evaluation.results import finished_predictions
-from mlc_lab.evaluation.scoring import score
+from mlc_lab.evaluation.scoring import IDEALS, score
+from mlc_lab.evaluation.summaries import Marks, by_model_and_condition
 from mlc_lab.evaluation.tables import as_csv
-from mlc_lab.evaluation.trained_on import mark
+from mlc_lab.models.decoding import NetworkLearner
 from mlc_lab.models.devices import choose_device
-from mlc_lab.models.learner import NetworkLearner
-from mlc_lab.report.images import image_files
+from mlc_lab.reporting.style import image_files
 from mlc_lab.studies.folder import run_lock
-from mlc_lab.studies.sampled_tests import TestedOnEpisodes, sample_tests
-from mlc_lab.studies.study import RUNS, Job, Mean, Measurement, Outcome, Request, Study
+from mlc_lab.studies.study import (
+    RUNS,
+    Job,
+    Mean,
+    Measurement,
+    Outcome,
+    Study,
+    StudyRequest,
+    TestedOnEpisodes,
+    sample_tests,
+)
 from mlc_lab.studies.training import train_to_the_end, trained_network, write_result
-from mlc_lab.studies.transfer_cells import Cell
-from mlc_lab.studies.transfer_figure import transfer_figure
 from mlc_lab.tasks.files.datasets import content_hash
-from mlc_lab.tasks.mixtures.distributions import whole_distribution
+from mlc_lab.tasks.mixtures.streams import whole_distribution
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus, load_corpus
 from mlc_lab.training.plan import Plan, make_plan
+
+# The rows of `transfer.csv`, whose intervals count both episodes and seeds.
+
+
+class TransferCell(NamedTuple):
+    arm: str
+    test: str
+    trained_on: str
+    episodes: int
+    accuracy: float
+    ci_low: float
+    ci_high: float
+    change: float | None = None
+    change_ci_low: float | None = None
+    change_ci_high: float | None = None
+
+    @staticmethod
+    def of(
+        arm: str, test: str, trained_on: str, own: Marks, baseline: Marks | None
+    ) -> "TransferCell":
+        score = own.score()
+        assert score is not None
+        numbers = [score.value, score.low, score.high]
+        if baseline:
+            leads = [own.right[episode] - baseline.right[episode] for episode in own.asked]
+            ends = difference_interval(leads, [*own.asked.values()], [own.seeds, baseline.seeds])
+            numbers += [sum(leads) / score.queries, *ends]
+        return TransferCell(
+            arm, test, trained_on, score.episodes, *(round(n, STORED_DIGITS) for n in numbers)
+        )
+
+
+# The matrix of what was trained on against what was tested.
+
+
+def transfer_figure(cells: Sequence[TransferCell], baseline: str | None) -> Figure:
+    arms = list(dict.fromkeys(cell.arm for cell in cells))
+    tests = list(dict.fromkeys(cell.test for cell in cells))
+    figure = Figure(figsize=(3 + 0.62 * len(tests), 2.6 + 0.5 * len(arms)), layout="constrained")
+    axes = figure.subplots()
+    changes = np.full((len(arms), len(tests)), np.nan)
+    for cell in cells:
+        row, column = arms.index(cell.arm), tests.index(cell.test)
+        # The parent and the ideal learner stand for reference, and are no arms.
+        change = None if cell.arm.startswith("(") else cell.change
+        label, is_clear = f"{cell.accuracy:.0%}", False
+        if (
+            change is not None
+            and cell.change_ci_low is not None
+            and cell.change_ci_high is not None
+        ):
+            changes[row, column] = 100 * change
+            label = f"{round(100 * change):+d}".replace("+0", "0")
+            is_clear = cell.change_ci_low > 0 or cell.change_ci_high < 0
+        axes.text(
+            *(column, row, label),
+            ha="center",
+            va="center",
+            weight="bold" if is_clear else "normal",
+            color="white" if abs(change or 0) > 0.55 else "black",
+        )
+        if cell.trained_on == YES:
+            axes.add_patch(Rectangle((column - 0.46, row - 0.45), 0.92, 0.9, fill=False, lw=1.5))
+    image = axes.imshow(changes, cmap="RdBu", vmin=-100, vmax=100, aspect="auto")
+    plain = {"parse_math": False}
+    axes.set_xticks(range(len(tests)), tests, rotation=35, ha="right", **plain)
+    axes.set_yticks(range(len(arms)), arms, **plain)
+    axes.set(xlabel="Tested on", ylabel="Trained on")
+    axes.set_title(
+        "Accuracy in %, or its change in points. Boxed: trained on. Bold: its interval excludes 0.",
+        fontsize=9,
+    )
+    figure.colorbar(image, label=f"Change from {baseline}" if baseline else "Change", pad=0.015)
+    return figure
+
+
+# Does training on a failure cure it, or only move the edge? Each arm is a mixture.
 
 _RIGHT = "right.json"
 _PARENT = "(parent)"
@@ -55,7 +143,7 @@ class TransferStudy(Study):
     config: TransferConfig
     flags = ("init_from", "task")
 
-    def __init__(self, config: TransferConfig, request: Request) -> None:
+    def __init__(self, config: TransferConfig, request: StudyRequest) -> None:
         super().__init__(config, request)
         self._device = choose_device(request.device)
         self._start = make_plan(
@@ -148,7 +236,9 @@ class TransferStudy(Study):
                 atomic.write_text(path, json.dumps(score_it()))
         return _read_right(path)
 
-    def _cell(self, arm: str, test: Condition, by_arm: Mapping[str, Sequence[Right]]) -> Cell:
+    def _cell(
+        self, arm: str, test: Condition, by_arm: Mapping[str, Sequence[Right]]
+    ) -> TransferCell:
         asked, baseline = self._asked[test.label], self.config.baseline
         marks = {
             name: Marks.pooled([seed[test.label] for seed in seeds], asked)
@@ -156,7 +246,7 @@ class TransferStudy(Study):
             if name in (arm, baseline)
         }
         usual = marks.get(baseline) if baseline and arm != baseline else None
-        return Cell.of(arm, test.label, self._trained_on(arm, test), marks[arm], usual)
+        return TransferCell.of(arm, test.label, self._trained_on(arm, test), marks[arm], usual)
 
     def _trained_on(self, arm: str, test: Condition) -> str:
         if arm != _PARENT and arm not in self.config.arms:

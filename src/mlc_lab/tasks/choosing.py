@@ -1,15 +1,428 @@
-"""What `--task` means."""
+"""What `--task` means, and a user's task as the rest of the product needs it."""
 
+import inspect
+import json
+import logging
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from random import Random
+from typing import Annotated, Any, TypeAlias
 
-from mlc_lab.base.errors import UserError, suggest
-from mlc_lab.base.user_code import names_a_class
-from mlc_lab.core.family import TaskFamily
+import numpy as np
+from pydantic import Field, JsonValue, StrictFloat, StrictInt
+
+from mlc_lab.base.errors import UserError, naming, suggest
+from mlc_lab.base.randomness import stream
+from mlc_lab.base.settings import Settings, plain, validate
+from mlc_lab.base.user_code import fingerprint, import_class, names_a_class, running
+from mlc_lab.core.episodes import Episode, Vocabulary, check_experiment
+from mlc_lab.core.examples import Example
+from mlc_lab.core.learner import OK, SHORTCUT_PREFIX, Answer, plain_error_type
+from mlc_lab.core.task import (
+    BATTERY,
+    Condition,
+    Sample,
+    SamplingDesign,
+    TaskFamily,
+    check_name,
+    check_sweep_name,
+)
+from mlc_lab.core.trees import Measures
+from mlc_lab.tasks.colours.designs.design import DesignOptions, last_given
+from mlc_lab.tasks.colours.designs.sampling import Drawing, Sampling
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.edits import Edits
-from mlc_lab.tasks.family import Family
-from mlc_lab.tasks.sampled_family import SampledFamily
+from mlc_lab.tasks.family import Cells, Definition, Family
+from mlc_lab.tasks.files.episode_files import as_read_back
+
+# A `TaskFamily` as the rest of the product needs it, with all that it gives checked.
+
+STEPS = "steps"
+_log = logging.getLogger(__name__)
+_EPISODES_TRIED = 20
+_EPISODES_FOR_A_VOCABULARY = 1000
+_PLAIN_DATA = {"sweeps", "probes", "training_ranges"}
+_METHODS = ("determined", "measures", "error_type", STEPS)
+_LARGEST_EXACT_FLOAT = 2**53
+_Number = StrictInt | StrictFloat
+
+
+class _Declared(Settings):
+    sweeps: dict[str, Annotated[list[JsonValue], Field(min_length=1)]] = Field(default={})
+    probes: dict[str, dict[str, JsonValue]] = Field(default={})
+    training_ranges: dict[str, tuple[_Number, _Number]] = Field(default={})
+    vocabulary: Vocabulary | None = None
+    ideal: Any = None
+    shortcuts: dict[Annotated[str, Field(pattern=r"^\w+$")], Any] = Field(default={})
+
+
+@dataclass(frozen=True, eq=False)
+class _Parameters:
+    """The design of a condition: the arguments of `sample` that are not left at their defaults."""
+
+    given: Mapping[str, JsonValue]
+    family: "SampledFamily"
+    longest_output = 0
+
+    def record(self) -> dict[str, Any]:
+        ranges = {name: [*ends] for name, ends in self.family.declared.training_ranges.items()}
+        return {**self.family.record, "parameters": dict(self.given), "training_ranges": ranges}
+
+
+class SampledFamily(Family):
+    def __init__(self, own: Any, identity: Mapping[str, Any], reference: str | None = None) -> None:
+        self._own, self._reference = own, reference
+        self.name, self.record = identity["name"], {"task": dict(identity)}
+        if not callable(getattr(own, "sample", None)):
+            raise UserError(f"{self.name} has no method sample(self, rng), so it is no task.")
+        given = {key: getattr(own, key) for key in _Declared.model_fields if hasattr(own, key)}
+        given |= {key: plain(given[key]) for key in given.keys() & _PLAIN_DATA}
+        _warn_of_misspellings(own)
+        declared = self.declared = validate(_Declared, given, f"The task {self.name}")
+        learners = {SHORTCUT_PREFIX + name: own for name, own in declared.shortcuts.items()}
+        learners = {"ideal": declared.ideal} | learners if declared.ideal else learners
+        self.controls = {name: partial(_as_learner, name, own) for name, own in learners.items()}
+        self.usual_controls = list(learners)
+        with naming(f"The task {self.name}"):
+            self._defaults, self._takes_any = _parameters_of(own.sample)
+            for name in self.controls:
+                self.controls[name]()
+            self._check_takes([*declared.sweeps, *declared.training_ranges])
+            self.probe_conditions(self.probe_names)
+            for name, (low, high) in declared.training_ranges.items():
+                if low > high:
+                    raise UserError(f"Its training range of {name} runs backwards. Swap its ends.")
+
+    @staticmethod
+    def imported(reference: str) -> "SampledFamily":
+        kind = import_class(reference)
+        own = _call(kind, f"{kind.__name__}()", kind)
+        code, files = fingerprint(kind, own)
+        identity = {"name": kind.__name__, "sha256": code, **files}
+        return SampledFamily(own, identity, reference)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A new process cannot find the class of a user's file unless it imports that again."""
+        if self._reference is None:
+            return super().__reduce_ex__(protocol)
+        return SampledFamily.imported, (self._reference,)
+
+    @property
+    def probe_names(self) -> list[str]:
+        return list(self.declared.probes)
+
+    @property
+    def sweep_names(self) -> list[str]:
+        return list(self.declared.sweeps)
+
+    def ordinary(self, overrides: Sequence[DesignOptions] = ()) -> SamplingDesign:
+        return self._design({}, overrides)
+
+    def probe_conditions(
+        self, probes: Sequence[str | Definition], overrides: Sequence[DesignOptions] = ()
+    ) -> list[Condition]:
+        cap, conditions = last_given(overrides, "decoder_cap"), {}
+        for probe in probes:
+            name = self._known("probe", probe, self.declared.probes)
+            check_name(name)
+            design = self._design(self.declared.probes[name], overrides)
+            conditions[name] = Condition(BATTERY, name, design, cap)
+        return list(conditions.values())
+
+    def sweep_cells(
+        self,
+        name: str,
+        overrides: Sequence[DesignOptions] = (),
+        definition: Definition | None = None,
+        max_len: int | None = None,
+    ) -> Cells:
+        values = self.declared.sweeps[self._known("sweep", definition or name, self.sweep_names)]
+        check_sweep_name(name)
+        if max_len is not None:
+            raise self._only_for_colours("--max-len")
+        if len({*map(str, values)}) < len(values):
+            raise UserError(f"The sweep {name!r} of {self.name} has a value twice. Drop one.")
+        cap = last_given(overrides, "decoder_cap")
+        cells = [Condition(name, str(v), self._design({name: v}, overrides), cap) for v in values]
+        for cell in cells:
+            check_name(cell.label)
+        ends = self.declared.training_ranges.get(name)
+        return Cells(
+            cells,
+            {
+                "about": name.replace("_", " ").capitalize(),
+                "training_range": [*ends] if ends else None,
+            },
+        )
+
+    def draw(
+        self,
+        conditions: Sequence[Condition],
+        episodes: int,
+        seed: int,
+        drawing: Drawing,
+        vocabulary: Vocabulary,
+    ) -> dict[Condition, Sample]:
+        if replace(drawing, overrides=None) != Drawing():
+            raise self._only_for_colours("Each of --sampler, --exclude and --training-data")
+        samples, pairs = {}, 0
+        for condition in conditions:
+            design, drawn = condition.design, []
+            assert isinstance(design, _Parameters)
+            self._try_out(design)
+            is_cell = condition.experiment in self.declared.sweeps
+            prefix = f"{condition.experiment}_" * is_cell + condition.label
+            for index in range(episodes):
+                # The cells of a sweep share their streams, so that little else differs in them.
+                names = condition.experiment, "" if is_cell else condition.label, index
+                rng, name = stream(seed, "test", *names), f"{prefix}_{index + 1:04}"
+                drawn.append(replace(self.episode(rng, design, name, twice=True), drawn_by=self))
+                pairs += len(drawn[-1].support) + len(drawn[-1].queries)
+                check_experiment(episodes * len(conditions), pairs)
+            samples[condition] = Sample(drawn, design.record())
+        return samples
+
+    def source(
+        self, name: str, design: SamplingDesign, split: str, sampling: Sampling
+    ) -> "_Stream":
+        assert isinstance(design, _Parameters)
+        self._try_out(design)
+        return _Stream(name, design, split)
+
+    def vocabulary_for(self, designs: Iterable[SamplingDesign]) -> Vocabulary:
+        if self.declared.vocabulary:
+            return self.declared.vocabulary
+        # A network refuses a token that it lacks, so those of the tests are taken in too.
+        tests = self.probe_conditions(self.probe_names)
+        tests += [cell for name in self.sweep_names for cell in self.sweep_cells(name).conditions]
+        counts = dict.fromkeys((test.design for test in tests), _EPISODES_FOR_A_VOCABULARY // 10)
+        words, colours = set[str](), set[str]()
+        for design, count in (counts | dict.fromkeys(designs, _EPISODES_FOR_A_VOCABULARY)).items():
+            assert isinstance(design, _Parameters)
+            for index in range(count):
+                episode = self.episode(stream(0, "tokens", index), design, f"trial_{index + 1}")
+                words |= episode.words()
+                colours |= episode.colours()
+        return Vocabulary(tuple(sorted(words)), tuple(sorted(colours)))
+
+    def episode(self, rng: Random, design: _Parameters, name: str, twice: bool = False) -> Episode:
+        where = f"{self.name}.sample({', '.join(['rng', *_as_arguments(design.given)])})"
+        where += f", for the episode {name},"
+        again = deepcopy(rng) if twice else None
+        episode = _call(self._own, where, self._own.sample, rng, **deepcopy(design.given))
+        if not isinstance(episode, Episode):
+            raise UserError(f"{where} gave {episode!r:.80}. Return Episode.from_pairs(...).")
+        if again and episode != _call(self._own, where, self._own.sample, again, **design.given):
+            raise UserError(
+                f"{where} gave two different episodes from the same rng, so no result could be "
+                "repeated. Take every random choice from rng, and not from random or numpy."
+            )
+        if episode.condition:
+            raise UserError(
+                f"{where} gave it a condition, but that is the test's to name. Make the difference "
+                "a parameter with a probe or a sweep, or one of the measures."
+            )
+        with naming(where.removesuffix(",")):
+            episode = as_read_back(replace(episode, id=name), f"{self.name}'s episode {name}")
+        shown = {pair.input for pair in episode.support}
+        for query in episode.queries:
+            if query.input in shown:
+                raise UserError(
+                    f"{where} put the query {' '.join(query.input)!r} into its support, where a "
+                    "learner could look it up. Draw the queries from other inputs."
+                )
+        return episode
+
+    def determined(self, episode: Episode) -> list[bool | None]:
+        verdicts = [self._ask("determined", episode, query) for query in episode.queries]
+        for verdict in verdicts:
+            if not isinstance(verdict, bool | np.bool_ | None):
+                raise self._gave("determined", episode, verdict, "True, False or None")
+        return [None if verdict is None else bool(verdict) for verdict in verdicts]
+
+    def analyse(self, episode: Episode, answers: Sequence[Answer]) -> list[dict[str, object]]:
+        return [
+            {**self._facts(episode, query), "error_type": self._error(episode, query, answer)}
+            for query, answer in zip(episode.queries, answers, strict=True)
+        ]
+
+    def columns(self, episodes: Iterable[Episode]) -> dict[str, str]:
+        kinds: dict[str, set[type]] = {}
+        for facts in (self._facts(e, query) for e in episodes for query in e.queries):
+            for name, value in facts.items():
+                is_huge = isinstance(value, int) and abs(value) > _LARGEST_EXACT_FLOAT
+                kinds.setdefault(name, set()).add(float if is_huge else type(value))
+        for name in kinds.keys() & Measures._fields:
+            if kinds.pop(name) != {int}:
+                raise UserError(f"{self.name}.measures must give whole numbers for {name!r}.")
+        return {
+            name: "Int64" if own == {int} else "str" if str in own else "Float64"
+            for name, own in kinds.items()
+        }
+
+    def _facts(self, episode: Episode, query: Example) -> dict[str, object]:
+        given = self._ask("measures", episode, query) or {}
+        facts: dict[str, object] = {}
+        for name, value in given.items() if isinstance(given, Mapping) else [(None, None)]:
+            value = value.item() if isinstance(value, np.generic) else value
+            is_plain = isinstance(value, int | float | str | None)
+            if not (is_plain and isinstance(name, str) and name.isidentifier() and name != STEPS):
+                raise self._gave("measures", episode, given, "a dict such as {'depth': 2}")
+            if value is not None:
+                facts[name] = int(value) if isinstance(value, bool) else value
+        if steps := self._ask(STEPS, episode, query):
+            try:
+                lines = [(int(depth), _text(part), _text(out)) for depth, part, out in steps]
+            except (TypeError, ValueError):
+                raise self._gave(
+                    STEPS, episode, steps, "a list of (depth, input, output)"
+                ) from None
+            facts[STEPS] = json.dumps(lines, ensure_ascii=False)
+        return facts
+
+    def _error(self, episode: Episode, query: Example, answer: Answer) -> str:
+        if answer.is_right(query.output):
+            return ""
+        kind = self._ask("error_type", episode, query, answer.words) if answer.status == OK else ""
+        if kind and not (isinstance(kind, str) and kind.isidentifier()):
+            raise self._gave("error_type", episode, kind, "None, or a name such as 'wrong_order'")
+        return kind or plain_error_type(answer, query.output)
+
+    def _ask(self, method: str, episode: Episode, *arguments: object) -> Any:
+        if not hasattr(self._own, method):
+            return None
+        where = f"{self.name}.{method}, on {episode.where},"
+        return _call(self._own, where, getattr(self._own, method), episode, *arguments)
+
+    def _gave(self, method: str, episode: Episode, value: object, wanted: str) -> UserError:
+        return UserError(
+            f"{self.name}.{method}, on {episode.where}, gave {value!r:.80}. Return {wanted}."
+        )
+
+    def _try_out(self, design: _Parameters) -> None:
+        first, *others = (
+            self.episode(stream(0, "trial", index), design, f"trial_{index + 1}", twice=True)
+            for index in range(_EPISODES_TRIED)
+        )
+        if all((e.support, e.queries) == (first.support, first.queries) for e in others):
+            raise UserError(
+                f"{self.name}.sample ignores its rng: the episodes trial_1 to "
+                f"trial_{_EPISODES_TRIED} are all the same. Take its random choices from rng. To "
+                "score one fixed episode, give it as a file or a list."
+            )
+
+    def _design(
+        self, own: Mapping[str, JsonValue], overrides: Sequence[DesignOptions]
+    ) -> _Parameters:
+        given = dict(own)
+        for layer in overrides:
+            for key in layer.model_dump(exclude_defaults=True).keys() - {"params", "decoder_cap"}:
+                raise self._only_for_colours(f"The option {key!r}")
+            for key in sorted(layer.params.keys() & own.keys()):
+                raise UserError(
+                    f"This test sets {key} itself, and another value would mislabel it. Drop that."
+                )
+            given |= plain(layer.params)
+        self._check_takes(given)
+        try:
+            json.dumps(given, allow_nan=False)
+        except (TypeError, ValueError):
+            raise UserError(
+                f"Results cannot record the parameters {given!r:.80}. Give numbers, text, True, "
+                "False, None, or lists of these."
+            ) from None
+        usual = self._defaults
+        changed = {
+            k: v for k, v in given.items() if k not in usual or repr(plain(usual[k])) != repr(v)
+        }
+        return _Parameters(dict(sorted(changed.items())), self)
+
+    def _check_takes(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self._defaults and not self._takes_any:
+                remedy = suggest(name, self._defaults) if self._defaults else "It takes none."
+                raise UserError(f"{self.name}.sample has no parameter {name!r}. {remedy}")
+
+    def _known(self, kind: str, name: object, known: Iterable[str]) -> str:
+        if not isinstance(name, str):
+            raise self._only_for_colours(f"A {kind} from a file or a definition")
+        if name not in known:
+            remedy = suggest(name, known) if known else f"Give its class some under {kind}s."
+            raise UserError(f"The task {self.name} has no {kind} {name!r}. {remedy}")
+        return name
+
+    def _only_for_colours(self, what: str) -> UserError:
+        return UserError(f"{what} is for the colours, and not for the task {self.name}. Drop it.")
+
+
+@dataclass(frozen=True)
+class _Stream:
+    name: str
+    design: _Parameters
+    split: str
+    longest, has_designed = None, True
+
+    def at(self, seed: int, position: int) -> Episode:
+        rng = stream(seed, "mixture", self.split, self.name, position)
+        return self.design.family.episode(rng, self.design, f"{self.split}_{position + 1}")
+
+    def anywhere(self, rng: Random) -> Episode:
+        return self.design.family.episode(rng, self.design, self.split)
+
+
+def _call(owner: object, where: str, function: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+    try:
+        with running(owner if isinstance(owner, type) else type(owner)):
+            return function(*args, **kw)
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = getattr(getattr(function, "__code__", None), "co_filename", None)
+        frame = next((f for f in reversed(frames) if f.filename == own), frames[-1])
+        raise UserError(
+            f"{where} raised {type(error).__name__}: {error} "
+            f"({Path(frame.filename).name}, line {frame.lineno})."
+        ) from error
+
+
+def _parameters_of(sample: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
+    """Their defaults, and whether it takes any others."""
+    parameters = list(inspect.signature(sample).parameters.values())
+    named = [p for p in parameters[1:] if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    if not parameters or any(p.default is p.empty for p in named):
+        raise UserError(
+            "sample must take rng first, and have a default for each other parameter, as in "
+            "sample(self, rng, length=3)."
+        )
+    return {p.name: p.default for p in named}, any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _warn_of_misspellings(own: object) -> None:
+    lacking = [name for name in (*_Declared.model_fields, *_METHODS) if not hasattr(own, name)]
+    for name in (name for name in dir(own) if not name.startswith("_")):
+        for meant in get_close_matches(name, lacking, n=1, cutoff=0.85):
+            _log.warning("A task's %r has no effect. Did you mean %r?", name, meant)
+
+
+def _as_learner(name: str, learner: Any) -> Any:
+    if isinstance(learner, type) or not callable(getattr(learner, "answer", None)):
+        raise UserError(f"Its {name} must be an object with answer(self, support, queries).")
+    return learner
+
+
+def _as_arguments(parameters: Mapping[str, object]) -> list[str]:
+    return [f"{name}={value!r}" for name, value in parameters.items()]
+
+
+def _text(tokens: str | Iterable[str]) -> str:
+    return tokens if isinstance(tokens, str) else " ".join(tokens)
+
+
+# What `--task` means.
 
 TaskChoice: TypeAlias = str | TaskFamily | Family | None
 """A built-in name, `file.py:Class`, `module:Class`, or the family itself. None is the colours."""

@@ -13,10 +13,9 @@ from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.core.episodes import Episode
+from mlc_lab.core.episodes import Episode, Vocabulary
 from mlc_lab.core.examples import Example, Words
 from mlc_lab.core.learner import NoAnswer
-from mlc_lab.core.vocabulary import Vocabulary
 
 _UNARY: Mapping[str, Callable[..., Words]] = {
     "copy": lambda x: x,
@@ -44,23 +43,23 @@ Meanings: TypeAlias = Mapping[str, str]
 """The function behind each name."""
 
 
-class Step(NamedTuple):
+class EditStep(NamedTuple):
     depth: int
     input: Words
     output: Words
 
 
-def parse(words: Words, meanings: Meanings) -> list[Step] | None:
+def parse(words: Words, meanings: Meanings) -> list[EditStep] | None:
     """The outermost step first. None if these meanings do not fit the input's commas.
 
     >>> parse(("dax", "wif", "A", "B", ",", "C"), {"dax": "append", "wif": "reverse"})[0].output
     ('B', 'A', 'C')
     """
 
-    def read(start: int, depth: int) -> list[Step] | None:
+    def read(start: int, depth: int) -> list[EditStep] | None:
         if start == len(words) or words[start] not in meanings:
             end = next((i for i in range(start, len(words)) if words[i] not in SYMBOLS), len(words))
-            return [Step(depth, words[start:end], words[start:end])] if end > start else None
+            return [EditStep(depth, words[start:end], words[start:end])] if end > start else None
         function, end = meanings[words[start]], start
         arguments, below = [], []
         for number in range(1 + (function in _BINARY)):
@@ -71,7 +70,7 @@ def parse(words: Words, meanings: Meanings) -> list[Step] | None:
             end += 1 + len(steps[0].input)
             arguments.append(steps[0].output)
             below += steps
-        return [Step(depth, words[start:end], FUNCTIONS[function](*arguments)), *below]
+        return [EditStep(depth, words[start:end], FUNCTIONS[function](*arguments)), *below]
 
     steps = read(0, 0)
     return steps if steps and steps[0].input == words else None
@@ -106,7 +105,7 @@ def _votes(support: Sequence[Example], words: Words) -> Counter[Words]:
     return Counter(filter(None, (_output(words, meanings) for meanings in every)))
 
 
-class Ideal:
+class IdealEditor:
     """The output that most of the meanings which fit the support give.
 
     That is the most probable one: all meanings are equally likely, and the inputs that an episode
@@ -134,7 +133,7 @@ class Edits:
     probes = MappingProxyType({"new_pair": {"new_pair": True}})
     training_ranges = MappingProxyType({"nesting": (1, 2), "length": (2, 4), "functions": (4, 4)})
     vocabulary = Vocabulary((*NAMES, *SYMBOLS, COMMA), SYMBOLS)
-    ideal = Ideal()
+    ideal = IdealEditor()
     shortcuts = MappingProxyType({"copy": Copy()})
 
     def sample(
@@ -183,7 +182,7 @@ class Edits:
         votes = _votes(episode.support, query.input)
         return len(votes) == 1 if votes else None
 
-    def steps(self, episode: Episode, query: Example) -> list[Step]:
+    def steps(self, episode: Episode, query: Example) -> list[EditStep]:
         return parse(query.input, _meanings_of(episode)) or []
 
     def measures(self, episode: Episode, query: Example) -> dict[str, int]:

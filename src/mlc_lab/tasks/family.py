@@ -4,14 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from mlc_lab.core.conditions import Condition, Design, Sample
-from mlc_lab.core.episodes import Episode
+from mlc_lab.core.episodes import Episode, Vocabulary
 from mlc_lab.core.learner import Answer
-from mlc_lab.core.sources import Source
-from mlc_lab.core.vocabulary import Vocabulary
-from mlc_lab.tasks.colours.designs.drawing import Drawing
-from mlc_lab.tasks.colours.designs.option_merging import Options
-from mlc_lab.tasks.colours.designs.sampling import Sampling
+from mlc_lab.core.task import Condition, Sample, SamplingDesign, Source
+from mlc_lab.tasks.colours.designs.design import DesignOptions
+from mlc_lab.tasks.colours.designs.sampling import Drawing, Sampling
 
 Definition: TypeAlias = Mapping[str, Any]
 """A probe or a sweep, as users write it."""
@@ -41,18 +38,18 @@ class Family(ABC):
     def sweep_names(self) -> Sequence[str]: ...
 
     @abstractmethod
-    def ordinary(self, overrides: Sequence[Options] = ()) -> Design: ...
+    def ordinary(self, overrides: Sequence[DesignOptions] = ()) -> SamplingDesign: ...
 
     @abstractmethod
     def probe_conditions(
-        self, probes: Sequence[str | Definition], overrides: Sequence[Options] = ()
+        self, probes: Sequence[str | Definition], overrides: Sequence[DesignOptions] = ()
     ) -> list[Condition]: ...
 
     @abstractmethod
     def sweep_cells(
         self,
         name: str,
-        overrides: Sequence[Options] = (),
+        overrides: Sequence[DesignOptions] = (),
         definition: Definition | None = None,
         max_len: int | None = None,
     ) -> Cells: ...
@@ -69,11 +66,11 @@ class Family(ABC):
         """The first episodes of each condition, to test on."""
 
     @abstractmethod
-    def source(self, name: str, design: Design, split: str, sampling: Sampling) -> Source:
+    def source(self, name: str, design: SamplingDesign, split: str, sampling: Sampling) -> Source:
         """Episodes to train on, from streams that no test uses."""
 
     @abstractmethod
-    def vocabulary_for(self, designs: Iterable[Design]) -> Vocabulary:
+    def vocabulary_for(self, designs: Iterable[SamplingDesign]) -> Vocabulary:
         """The tokens that a new network needs, to train on these."""
 
     @abstractmethod

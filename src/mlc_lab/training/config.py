@@ -8,7 +8,7 @@ from pydantic import Field, JsonValue, NonNegativeInt, model_validator
 
 from mlc_lab.base import paths
 from mlc_lab.base.settings import Settings, unrecorded_default
-from mlc_lab.core.limits import MAX_EPISODES, MAX_TRAINING_BATCH
+from mlc_lab.core.episodes import MAX_EPISODES, MAX_TRAINING_BATCH
 from mlc_lab.tasks.files.datasets import BENCHMARK
 
 SUPERVISED = "supervised"

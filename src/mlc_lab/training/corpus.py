@@ -13,15 +13,13 @@ from typing import Any, NamedTuple, overload
 from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError, naming
-from mlc_lab.core.episodes import Episode
-from mlc_lab.core.limits import check_source
-from mlc_lab.core.sources import Longest, Stored
-from mlc_lab.core.vocabulary import Vocabulary, case_matches
+from mlc_lab.core.episodes import Episode, Vocabulary, case_matches, check_source
+from mlc_lab.core.task import Longest, Stored
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.colours.designs.sampling import Sampling
 from mlc_lab.tasks.colours.family import COLOURS
-from mlc_lab.tasks.colours.samplers.exclusion import Exclusion
-from mlc_lab.tasks.colours.tally import Tally
+from mlc_lab.tasks.colours.samplers.episodes import Exclusion
+from mlc_lab.tasks.colours.structure import Tally
 from mlc_lab.tasks.family import Family
 from mlc_lab.tasks.files.datasets import (
     BENCHMARK,
@@ -30,10 +28,16 @@ from mlc_lab.tasks.files.datasets import (
     is_benchmark,
     load_split,
 )
-from mlc_lab.tasks.files.episode_text import format_episode
-from mlc_lab.tasks.mixtures.distributions import Component, dataset_distribution, distribution_of
-from mlc_lab.tasks.mixtures.items import Item, read_mixture
-from mlc_lab.tasks.mixtures.streams import Mixture, about_item, open_mixture
+from mlc_lab.tasks.files.episode_files import format_episode
+from mlc_lab.tasks.mixtures.items import MixtureItem, read_mixture
+from mlc_lab.tasks.mixtures.streams import (
+    Component,
+    Mixture,
+    about_item,
+    dataset_distribution,
+    distribution_of,
+    open_mixture,
+)
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 
 _EPISODES_TALLIED = 1000
@@ -186,7 +190,7 @@ def _load_mixture(
 
 
 def _mixture_hash(
-    items: Sequence[Item], datasets: Iterable[_Dataset], aside: Sequence[Episode]
+    items: Sequence[MixtureItem], datasets: Iterable[_Dataset], aside: Sequence[Episode]
 ) -> str:
     contents = [
         (item.share, (item.name, item.design.record()) if item.design else None) for item in items

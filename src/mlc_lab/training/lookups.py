@@ -12,10 +12,9 @@ from statistics import fmean
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
-from mlc_lab.core.episodes import Episode
-from mlc_lab.core.vocabulary import Vocabulary
+from mlc_lab.core.episodes import Episode, Vocabulary
 from mlc_lab.tasks.colours.family import COLOURS
-from mlc_lab.tasks.colours.levels import ALL_LEVELS, LOOKUP_LEVELS, level_episode
+from mlc_lab.tasks.colours.practice import ALL_LEVELS, LOOKUP_LEVELS, level_episode
 from mlc_lab.tasks.files.datasets import is_benchmark
 from mlc_lab.training.config import SUPERVISED, TrainConfig
 from mlc_lab.training.corpus import Corpus

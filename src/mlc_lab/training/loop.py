@@ -1,29 +1,131 @@
-"""The one training loop."""
+"""The one training loop, with its batches and its reasons to stop."""
 
+import signal
+import sys
+import threading
 import time
-from collections.abc import Callable, Generator, Mapping
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from mlc_lab.base import atomic
-from mlc_lab.training.batches import prepared_batches
-from mlc_lab.training.hardware import join_cluster, usual_workers
-from mlc_lab.training.objectives import Turn
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.user_code import WithUserModules
+from mlc_lab.training.hardware import Cluster, join_cluster, usual_workers
+from mlc_lab.training.objectives import Objective, Turn
 from mlc_lab.training.plan import Plan
-from mlc_lab.training.run import Run
-from mlc_lab.training.run_files import RunFiles
-from mlc_lab.training.stopping import Stopper, watching_for_stop
+from mlc_lab.training.run import Run, RunFiles
+from mlc_lab.training.stream import EpisodeStream
+
+# Reasons to stop a run before its end.
+
+
+@dataclass
+class Stopper:
+    max_minutes: float | None
+    signal_number: int | None = None
+    _start: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_out_of_time(self) -> bool:
+        minutes = (time.monotonic() - self._start) / 60
+        return self.max_minutes is not None and minutes >= self.max_minutes
+
+
+@contextmanager
+def watching_for_stop(max_minutes: float | None) -> Iterator[Stopper]:
+    """Turn Ctrl-C and SIGTERM into a request, which the loop honours between two steps."""
+    stopper = Stopper(max_minutes)
+
+    def request_stop(number: int, _frame: object) -> None:
+        stopper.signal_number = number
+
+    may_handle = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if may_handle else ()
+    former = {number: signal.signal(number, request_stop) for number in numbers}
+    try:
+        yield stopper
+    finally:
+        for number, handler in former.items():
+            signal.signal(number, handler)
+
+
+# Preparing each step's tensors, ahead of time in workers if there are any.
+
+# Named, since the process's own default is spawn inside a study's worker, which is slow to start.
+_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+
+
+class _Pools(Dataset[list[Any] | UserError]):
+    """An item is the steps of a whole pool, or each worker would build every pool."""
+
+    def __init__(self, stream: EpisodeStream, objective: Objective, steps: range) -> None:
+        self._stream, self._objective = stream, objective
+        size = stream.steps_per_pool
+        self._steps = steps
+        into_pool = (steps.start - stream.first_step) % size
+        self._firsts = range(steps.start - into_pool, steps.stop, size)
+
+    def __getstate__(self) -> object:
+        return WithUserModules(vars(self))
+
+    def __len__(self) -> int:
+        return len(self._firsts)
+
+    def __getitem__(self, index: int) -> list[Any] | UserError:
+        prepare = self._objective.prepare
+        first = self._firsts[index]
+        pool = (s for s in range(first, first + self._firsts.step) if s in self._steps)
+        try:
+            return [prepare(self._stream.batch(s), Turn(s)) for s in pool]
+        except UserError as error:
+            # Raised in a worker, it would come back with a traceback in its message.
+            return error
+
+
+def prepared_batches(
+    stream: EpisodeStream, objective: Objective, cluster: Cluster, steps: range, workers: int
+) -> Generator[Any, None, None]:
+    """Close it, to end the workers."""
+    loader = DataLoader(
+        _Pools(stream, objective, steps),
+        batch_size=None,
+        num_workers=workers,
+        multiprocessing_context=_START_METHOD if workers else None,
+        worker_init_fn=_ignore_stop_signals,
+        pin_memory=cluster.device.type == "cuda",
+    )
+    pools: Any = iter(loader)
+    try:
+        for pool in pools:
+            if isinstance(pool, UserError):
+                raise pool
+            yield from pool
+    finally:
+        # A traceback keeps them until Python exits, which sends them SIGTERM and waits for ever.
+        if workers:
+            pools._shutdown_workers()
+
+
+def _ignore_stop_signals(_worker: int) -> None:
+    # Terminals and schedulers signal every process; the trainer must be the one to react.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+
+# The one training loop.
 
 _STEPS_PER_RECORD = 25
 _SECONDS_BETWEEN_SAVES = 120
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainingOutcome:
     steps: int
     is_finished: bool
     signal_number: int | None
@@ -43,7 +145,7 @@ def train(
     max_minutes: float | None = None,
     workers: int | None = None,
     on_record: Callable[[Mapping[str, float]], None] = lambda record: None,
-) -> Outcome:
+) -> TrainingOutcome:
     """`max_steps` counts from the run's beginning, `max_minutes` from this call's first step."""
     workers = usual_workers(device) if workers is None else workers
     with join_cluster(device) as cluster, ExitStack() as stack:
@@ -61,7 +163,7 @@ def train(
             if run.step == total:
                 run.warn_if_loss_rose()
     history = run.history
-    return Outcome(
+    return TrainingOutcome(
         *(run.step, run.step == total, stopper.signal_number, history.records),
         *(cluster.is_leader, history.seconds, history.cpu_seconds),
     )

@@ -2,14 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from itertools import combinations, pairwise
+from random import Random
 from typing import Any, NamedTuple
 
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.randomness import stream
 from mlc_lab.core.episodes import Episode, Task
-from mlc_lab.models.architecture import Architecture
+from mlc_lab.models.architecture import Architecture, TrainingEpisode
+from mlc_lab.models.contract import blaming, check_losses
+from mlc_lab.tasks.colours.samplers.inputs import parses_to_teach
 from mlc_lab.training.config import TrainConfig
 
 __all__ = ["Objective", "Setup"]
@@ -106,3 +113,79 @@ class NextTokenLoss(Objective):
 
 def _at_least_float(logits: Tensor) -> Tensor:
     return logits.float() if logits.element_size() < 4 else logits
+
+
+# Running a batch in groups of similar length: the same loss, with less padding.
+#
+# Sorting whole batches by length saves as much, but each step then sees one length alone, which
+# changes what the network learns.
+
+
+class InLengthGroups(Objective):
+    def __init__(self, supervised: NextTokenLoss, groups: int) -> None:
+        self._supervised, self._groups = supervised, groups
+
+    def prepare(self, episodes: Sequence[Episode], turn: Turn) -> list[Supervised]:
+        ordered = sorted(episodes, key=_steps)
+        cuts = least_padding([*map(_steps, ordered)], self._groups)
+        groups = [self._supervised.prepare(ordered[a:b], turn) for a, b in pairwise(cuts)]
+        tokens = sum(group.tokens_per_process for group in groups)
+        return [group._replace(tokens_per_process=tokens) for group in groups]
+
+    def loss(self, network: Any, prepared: list[Supervised]) -> Float[Tensor, ""]:
+        return torch.stack([self._supervised.loss(network, group) for group in prepared]).sum()
+
+
+def least_padding(lengths: Sequence[int], groups: int) -> tuple[int, ...]:
+    """Where to cut lengths that are in ascending order.
+
+    >>> least_padding([1, 2, 2, 9, 10], 2), least_padding([3, 3], 2)
+    ((0, 3, 5), (0, 2))
+    """
+    rises = [at for at in range(1, len(lengths)) if lengths[at] > lengths[at - 1]]
+    ways = ((0, *cuts, len(lengths)) for cuts in combinations(rises, min(groups - 1, len(rises))))
+    return min(ways, key=lambda cuts: sum((b - a) * lengths[b - 1] for a, b in pairwise(cuts)))
+
+
+def _steps(episode: Episode) -> int:
+    return max(len(query.output) for query in episode.queries) + 1
+
+
+# The objective of an architecture that brings its own losses, and may learn from the parse.
+
+
+class OwnLosses(Objective):
+    def __init__(self, encoder: Architecture, free_steps: int, seed: int) -> None:
+        self._encoder, self._free_steps, self._seed = encoder, free_steps, seed
+        self._name = type(encoder).__name__
+        self._latest: dict[str, Tensor] = {}
+
+    def prepare(self, episodes: Sequence[Episode], turn: Turn) -> Any:
+        rng = stream(self._seed, "free steps", turn.step, turn.rank)
+        own = episodes[turn.rank :: turn.processes]
+        taught = [self._as_taught(episode, rng) for episode in own]
+        with blaming(f"{self._name}.make_training_batch"):
+            return self._encoder.make_training_batch(taught)
+
+    def loss(self, network: Callable[..., Any], prepared: Any) -> Float[Tensor, ""]:
+        with blaming(f"{self._name}.losses"):
+            losses: dict[str, Tensor] = network(prepared)
+        check_losses(self._name, losses)
+        self._latest = {name: loss.detach() for name, loss in losses.items()}
+        return torch.stack(list(losses.values())).sum()
+
+    def measures(self) -> dict[str, Tensor]:
+        return self._latest
+
+    def _as_taught(self, episode: Episode, rng: Random) -> TrainingEpisode:
+        if not self._encoder.learns_from_parse:
+            return TrainingEpisode(episode.support, episode.queries, {})
+        pairs, grammar = episode.support + episode.queries, episode.grammar
+        if grammar is None or not grammar.gives(pairs):
+            raise UserError(
+                f"{self._name} learns from the parse, and {episode.where} has "
+                "no grammar that gives its pairs. Train on episodes with their grammars, under the "
+                'condition "algebraic".'
+            )
+        parses = parses_to_teach(grammar, pairs, self._free_steps, rng)
+        return TrainingEpisode(episode.support, episode.queries, parses)

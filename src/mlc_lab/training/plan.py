@@ -8,12 +8,12 @@ from typing import Any
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, naming, suggest
-from mlc_lab.base.provenance import file_hash
 from mlc_lab.base.settings import Settings, merged, nested, read_settings, validate
-from mlc_lab.base.user_code import training_code
-from mlc_lab.core.vocabulary import Vocabulary
+from mlc_lab.base.store import file_hash
+from mlc_lab.base.user_code import import_class, training_code
+from mlc_lab.core.episodes import Vocabulary
 from mlc_lab.loading.registered import locate_checkpoint
-from mlc_lab.models import registry
+from mlc_lab.models import checkpoints
 from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.checkpoints import (
     Checkpoint,
@@ -27,12 +27,52 @@ from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.family import Family
 from mlc_lab.tasks.files.datasets import is_benchmark, is_sampled_by_us
 from mlc_lab.tasks.mixtures.items import ORDINARY, read_mixture
-from mlc_lab.training import objective_names
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus
-from mlc_lab.training.length_groups import InLengthGroups
-from mlc_lab.training.objectives import NextTokenLoss, Objective, Setup
-from mlc_lab.training.own_losses import OwnLosses
+from mlc_lab.training.grpo import PolicyLoss
+from mlc_lab.training.maml import MetaLossOnEpisodes, MetaOptions
+from mlc_lab.training.objectives import InLengthGroups, NextTokenLoss, Objective, OwnLosses, Setup
+from mlc_lab.training.rewards import Reward
+
+# From an objective's name, or a user's `file.py:Class`, to the objective.
+
+
+def _grpo(setup: Setup) -> Objective:
+    config, network = setup.config.grpo, setup.network
+    assert config is not None
+    batching = NextTokenLoss(setup.encoder, share_support=setup.config.share_support)
+    return PolicyLoss(network, batching, config, Reward(config.reward, setup.primitives))
+
+
+def _maml(setup: Setup) -> Objective:
+    options = validate(MetaOptions, setup.config.objective_options, "objective_options")
+    return MetaLossOnEpisodes(setup.supervised, options, setup.seed)
+
+
+BUILT_IN: dict[str, Callable[[Setup], Objective]] = {
+    "supervised": lambda setup: setup.supervised,
+    "grpo": _grpo,
+    "maml": _maml,
+}
+
+
+def look_up(name: str) -> Callable[[Setup], Objective]:
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    if ":" not in name:
+        raise UserError(
+            f"There is no objective {name!r}. {suggest(name, BUILT_IN)} "
+            "Name your own as file.py:Class."
+        )
+    found = import_class(name)
+    if not issubclass(found, Objective):
+        raise UserError(f"{name} must be a subclass of mlc_lab.training.objectives.Objective.")
+    if found.__abstractmethods__:
+        raise UserError(f"{name} must define {' and '.join(sorted(found.__abstractmethods__))}.")
+    return found
+
+
+# What a training run is: everything that its weights depend on.
 
 
 @dataclass(frozen=True)
@@ -100,7 +140,7 @@ class Plan:
                 supervised = InLengthGroups(supervised, train.length_groups)
         if self.wrap_loss and not train.grpo:
             return self.wrap_loss(supervised)
-        make = objective_names.look_up(train.objective_name)
+        make = look_up(train.objective_name)
         with blaming(f"{train.objective_name}(setup)"):
             return make(Setup(start, encoder, supervised, train, self.seed, corpus.primitives))
 
@@ -126,7 +166,7 @@ def make_plan(
         parent = Parent.at(path)
         model_name = model_name or parent_architecture or _built_in_name(parent)
     model_name = model_name or "mlc_transformer"
-    entry = registry.look_up(model_name)
+    entry = checkpoints.look_up(model_name)
     if parent:
         _check_same_architecture(parent, model_name)
     with naming("--set"):
@@ -194,7 +234,7 @@ def _dataset_for(family: Family, config: DatasetConfig) -> DatasetConfig:
 
 
 def _check_recipe_fits(train: TrainConfig, kind: type[Architecture], parent: Parent | None) -> None:
-    objective_names.look_up(train.objective_name)
+    look_up(train.objective_name)
     if train.grpo and not kind.defines("next_token_logits"):
         raise UserError(
             f"GRPO samples answers token by token, which {kind.__name__} does not do. "
@@ -213,7 +253,9 @@ def _check_recipe_fits(train: TrainConfig, kind: type[Architecture], parent: Par
         )
 
 
-def _model_values(entry: registry.Entry, file: str | None, parent: Parent | None) -> dict[str, Any]:
+def _model_values(
+    entry: checkpoints.Entry, file: str | None, parent: Parent | None
+) -> dict[str, Any]:
     kind, name = entry.architecture.Config, file or entry.model_config_file
     values = (read_settings(kind, name) if name else kind.model_construct()).model_dump()
     if file or not parent:
@@ -225,7 +267,7 @@ def _model_values(entry: registry.Entry, file: str | None, parent: Parent | None
 
 def _built_in_name(parent: Parent) -> str:
     name = parent.checkpoint.architecture
-    if name not in registry.BUILT_IN:
+    if name not in checkpoints.BUILT_IN:
         raise UserError(
             f"{parent.path} holds the architecture {name}, which is not built in. "
             "Say where it is with --model_name file.py:Class. "
@@ -236,7 +278,7 @@ def _built_in_name(parent: Parent) -> str:
 
 def _check_same_architecture(parent: Parent, model_name: str) -> None:
     theirs = parent.checkpoint.architecture
-    if theirs != model_name and not registry.BUILT_IN.keys().isdisjoint((theirs, model_name)):
+    if theirs != model_name and not checkpoints.BUILT_IN.keys().isdisjoint((theirs, model_name)):
         raise UserError(
             f"{paths.portable(parent.path)} holds {theirs}, not {model_name}. "
             "Change --model_name or --init-from."

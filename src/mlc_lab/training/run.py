@@ -1,36 +1,103 @@
 """A run in progress: its trainer, its history and its best weights, and how they are saved."""
 
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.provenance import package_versions
-from mlc_lab.core.conditions import Condition
+from mlc_lab.base.settings import differences
+from mlc_lab.base.store import check_format_version, package_versions
 from mlc_lab.core.episodes import Episode
+from mlc_lab.core.task import Condition
 from mlc_lab.evaluation.overlap import stored_episodes
 from mlc_lab.evaluation.scoring import score
+from mlc_lab.models import checkpoints
 from mlc_lab.models.architecture import Architecture
 from mlc_lab.models.checkpoints import Checkpoint, all_finite, write_checkpoint
-from mlc_lab.models.contract import check_contract
+from mlc_lab.models.contract import check_contract, check_size
+from mlc_lab.models.decoding import NetworkLearner
 from mlc_lab.models.devices import keep_recurrent_layers_unmixed
-from mlc_lab.models.learner import NetworkLearner
-from mlc_lab.models.sizes import check_size
-from mlc_lab.tasks.colours.tally import describe_tally
+from mlc_lab.tasks.colours.structure import describe_tally
 from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.corpus import load_corpus
 from mlc_lab.training.hardware import Cluster
 from mlc_lab.training.lookups import Lookups, levels_of, starts_with_lookups
 from mlc_lab.training.plan import Plan
-from mlc_lab.training.run_files import RunFiles
 from mlc_lab.training.stream import EpisodeStream
 from mlc_lab.training.trainer import DivergedError, Trainer
+
+# The files of a training run: the checkpoint, the state for resuming, and the log.
+
+STATE_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunFiles:
+    checkpoint: Path
+
+    def _beside(self, ending: str) -> Path:
+        # Not `with_suffix`, under which run.1 and run.2 would share their files.
+        return self.checkpoint.with_name(self.checkpoint.name.removesuffix(".pt") + ending)
+
+    @property
+    def state(self) -> Path:
+        return self._beside(".state")
+
+    @property
+    def log(self) -> Path:
+        return self._beside(".log.jsonl")
+
+    @property
+    def curve(self) -> Path:
+        return self._beside(".loss.png")
+
+    @property
+    def tensorboard(self) -> Path:
+        return self._beside(".tensorboard")
+
+    def earlier_state(self, *, resume: bool) -> dict[str, Any] | None:
+        """The state to go on from, or None for a new run. Raises rather than overwrite one."""
+        if resume and self.state.exists():
+            state = checkpoints.read(self.state)
+            check_format_version(state.get("format_version"), STATE_FORMAT_VERSION, self.state)
+            return state
+        if resume and self.checkpoint.exists():
+            raise UserError(
+                f"{self.checkpoint} exists, but {self.state}, which --resume needs, does not. To "
+                "train these weights further, give them to --init-from with another --fn_out_model."
+            )
+        for path in (self.checkpoint, self.state):
+            if path.exists():
+                raise UserError(
+                    f"{path} exists. Give --resume to go on with that run, or choose another "
+                    "--fn_out_model or --dir_model."
+                )
+        return None
+
+    def check_unchanged(self, was: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        if changes := differences(was, now):
+            raise UserError(
+                f"Cannot resume {self.checkpoint}: {'; '.join(changes)}. Restore the earlier "
+                "setting, or start a new run under another --fn_out_model."
+            )
+
+    def write_state(self, state: Mapping[str, Any]) -> None:
+        checkpoints.write(self.state, {"format_version": STATE_FORMAT_VERSION, **state})
+
+    def write_log(self, records: Sequence[Mapping[str, float]]) -> None:
+        atomic.write_text(self.log, "".join(json.dumps(record) + "\n" for record in records))
+
+
+# A run in progress: its trainer, its history and its best weights, and how they are saved.
 
 _PARTS_OF_A_RUN = 10
 _FEWEST_EPISODES_IN_A_PART = 100

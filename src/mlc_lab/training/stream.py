@@ -1,19 +1,57 @@
 """The episodes of each training step, as a function of the seed and the step alone."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from random import Random
 
 from mlc_lab.base.randomness import stream
 from mlc_lab.core.episodes import Episode
-from mlc_lab.core.examples import Example
-from mlc_lab.core.sources import Longest, Source
-from mlc_lab.tasks.colours.biased_targets import target_under
+from mlc_lab.core.examples import MAX_OUTPUT_TOKENS, Example
+from mlc_lab.core.task import Longest, Source
 from mlc_lab.tasks.colours.datasets_grammar import Parameters
-from mlc_lab.tasks.colours.drills import drill
+from mlc_lab.tasks.colours.people import target_under
+from mlc_lab.tasks.colours.practice import drill
 from mlc_lab.tasks.colours.samplers.pairs import PairDrawer, Wanted
 from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.corpus import Corpus
-from mlc_lab.training.curriculum import FULL_SIZE, Stage
+
+# Growing episodes from three short pairs to their full size.
+
+_FIRST_SIZE = 3
+_FIRST_REPEATS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """A point in the curriculum, from 0 at its start to 1 at its end.
+
+    >>> [Stage(progress, longest=8).size(14) for progress in (0, 0.5, 1)]
+    [3, 8, 14]
+    """
+
+    progress: float
+    longest: int
+    """The most tokens on either side of a pair in the data."""
+
+    def size(self, full: int) -> int:
+        return min(full, round(_FIRST_SIZE + (full - _FIRST_SIZE) * self.progress))
+
+    def pick(self, pairs: Sequence[Example], count: int, rng: Random) -> list[Example]:
+        """Pairs in random order: short enough for this stage, or else the shortest that remain."""
+        limit = self.size(self.longest)
+        shuffled = rng.sample(pairs, len(pairs))
+        shuffled.sort(key=lambda pair: max(limit, len(pair.input), len(pair.output)))
+        return rng.sample(shuffled[:count], count)
+
+    def repeats(self, support: Sequence[Example], rng: Random) -> list[Example]:
+        """Support pairs to ask as queries, as looking an answer up is the first thing to learn."""
+        return rng.sample(support, round(min(len(support), _FIRST_REPEATS) * (1 - self.progress)))
+
+
+FULL_SIZE = Stage(progress=1, longest=MAX_OUTPUT_TOKENS)
+
+
+# The episodes of each training step, as a function of the seed and the step alone.
 
 _BATCHES_SORTED_TOGETHER = 16
 _TRIES_FOR_A_DRILL = 10

@@ -19,17 +19,22 @@ from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 
 MARK, _MARK_END = "<answer>", "</answer>"
 
-_QUOTED_REQUEST = re.compile(rf"{MARK}\W{{0,4}}and\W{{0,4}}{_MARK_END}")
-_THOUGHT = r"(?:\w+:)?(?:think|thinking|thought|reasoning)[>\]▷]"
-_THOUGHT_STARTS = re.compile(rf"(?i)[<\[◁]{_THOUGHT}|<\|channel\|?>\s*(?:analysis|thought)")
+_QUOTED_REQUEST = re.compile(rf"{MARK}\W{{1,4}}and\W{{1,4}}{_MARK_END}")
+_THOUGHT = r"(?:\w+:)?(?:think|thinking|thought|reasoning)[>\]▷|]>?"
+_THOUGHT_STARTS = re.compile(
+    rf"(?i)(?:[<\[◁]|<\|(?:start|begin_of)_){_THOUGHT}|<\|channel\|?>\s*(?:analysis|thought)"
+)
 _THOUGHT_ENDS = re.compile(
-    rf"(?i)[<\[◁]/{_THOUGHT}|<channel\|>|<\|channel\|>\s*final\s*<\|message\|>"
+    rf"(?i)(?:[<\[◁]/|<\|end_(?:of_)?){_THOUGHT}|<channel\|>|<\|channel\|>\s*final\s*<\|message\|>"
 )
 _LABEL_ENDS = re.compile(r"[:\N{FULLWIDTH COLON}→⇒]|[-=]>")
 # Only what cannot change the meaning. `<s>`, `~~`, `?` and most symbols may take an answer back.
+_TAGS = re.compile(
+    r"<(?!s>|del>|strike>)(\w+)>(?=.{0,2000}</\1>)|</\w+>|```\w*\n|<[|\uff5c][^\s<>]{1,40}>"
+)
 _MARKUP = re.compile(
-    r"<(?!s>|del>|strike>)[^\s<>]+>|\\(?:boxed|text\w*|math\w+|[;, ()\[\]])|(?<!~)~(?!~)"
-    r"""|[*`"'“”${}\[\],\N{FULLWIDTH COMMA}、]|[.!。](?![^\W_]|\.)"""
+    r"\\(?:boxed|text\w*|math\w+|[;,()\[\]]|$)|(?<!~)~(?!~)|^_+|_+$|[.!。](?![^\W_]|\.)"
+    r"""|[*`"'\u2018-\u201e«»「」${}\[\],\N{FULLWIDTH COMMA}、]"""
 )
 
 
@@ -47,6 +52,7 @@ class OutputTokens:
         # A wrong colour is an answer too, though these episodes may lack it.
         if folded <= {colour.casefold() for colour in DEFAULT_VOCABULARY.colours}:
             self._exact |= {c for c in DEFAULT_VOCABULARY.colours if c.casefold() not in folded}
+        self._takes_numbers = bool(folded) and all(token.isdecimal() for token in folded)
         self._by_letters: dict[str, str | None] = {}
         for token in self._exact:
             letters = token.casefold()
@@ -64,8 +70,16 @@ class OutputTokens:
         tokens = [*map(self._spelt, self._bare(text))]
         return tuple(filter(None, tokens)) if all(tokens) else ()
 
+    def in_mark(self, text: str) -> Words:
+        """Give whatever tokens a mark holds. A sign that stands alone there is one of them."""
+        has_lone_sign = any(
+            len(p) == 1 and not (p.isalnum() or self._spelt(p)) for p in text.split()
+        )
+        return (not has_lone_sign and self.alone_in(text)) or tuple(text.split())
+
     def _spelt(self, token: str) -> str | None:
-        return token if token in self._exact else self._by_letters.get(token.casefold())
+        is_known = token in self._exact or (self._takes_numbers and token.isdecimal())
+        return token if is_known else self._by_letters.get(token.casefold())
 
     def _bare(self, text: str) -> list[str]:
         """Split the text, without its markup. A sign that is an output token is no markup."""
@@ -73,8 +87,8 @@ class OutputTokens:
         def blank(markup: re.Match[str]) -> str:
             return markup[0] if markup[0] in self._exact else " "
 
-        pieces = (p if self._spelt(p) else _MARKUP.sub(blank, p) for p in text.split())
-        return " ".join(pieces).split()
+        pieces = _TAGS.sub(blank, text).split()
+        return " ".join(p if self._spelt(p) else _MARKUP.sub(blank, p) for p in pieces).split()
 
 
 def asks_for_mark(template: str) -> bool:
@@ -87,7 +101,13 @@ def in_mark(answer: Words, template: str) -> str:
 
 
 def without_reasoning(reply: str) -> str:
-    return _THOUGHT_STARTS.split(_THOUGHT_ENDS.split(reply)[-1])[0]
+    """A chat template may have opened the reasoning, and the token limit may have ended it."""
+    *ended, last = _THOUGHT_ENDS.split(reply)
+    said = ""
+    for part in ended:
+        before, *thought = _THOUGHT_STARTS.split(part)
+        said = f"{said}{before}\n" if thought else ""
+    return said + _THOUGHT_STARTS.split(last)[0]
 
 
 def open_reasoning(text: str) -> str:
@@ -100,8 +120,8 @@ def open_reasoning(text: str) -> str:
     return found[0] if found else ""
 
 
-def text_of(reply: object) -> str:
-    """Give the text of a reply that may be a chat message, or a chat that the model ends.
+def text_of(reply: object) -> str | None:
+    """Give the text of a reply that may be a chat message or a chat. None if the model gave none.
 
     >>> text_of([{"role": "assistant", "content": [{"text": "RED"}]}, {"role": "tool"}])
     'RED'
@@ -109,11 +129,12 @@ def text_of(reply: object) -> str:
     match reply:
         case str(text) | {"content": str(text)}:
             return text
-        case {"content": None} | []:
-            return ""
+        case None | {"content": None} | []:
+            return None
         case {"content": [*parts]} if all(isinstance(part, Mapping) for part in parts):
-            return "".join(part.get("text", "") for part in parts)
-        case [*earlier, {"role": role}] if role != "assistant":
+            said = (part for part in parts if part.get("type") in (None, "text", "output_text"))
+            return "".join(part.get("text") or "" for part in said)
+        case [*earlier, {"role": "system" | "user" | "tool"}]:
             return text_of(earlier)
         case [*_, {} as message]:
             return text_of(message)
@@ -140,16 +161,22 @@ def read_answer(
     >>> read_answer(Reply(text), (), ("dax", "fep"), OutputTokens(["RED"]), cap=8).words
     ('RED', 'RED')
     """
-    said, status = _said(reply.text), UNREADABLE
+    said, status = re.sub(r"(?i)</?answer>", lambda m: m[0].lower(), _said(reply.text)), UNREADABLE
     marked, is_closed = _last_mark(said)
     if marked is not None:
-        words = tokens.alone_in(marked) or tuple(marked.split())
-    elif not (words := listed_answer(said)):
+        words = tokens.in_mark(marked)
+        # Such a mark may be one that the reply only speaks of.
+        if said.count(MARK) > 1 and not tokens.appear_in(marked):
+            words, status = (), AMBIGUOUS
+    elif words := listed_answer(said):
+        words = tokens.in_mark(" ".join(words))
+    else:
         inputs = {*query, *(word for pair in support for word in pair.input)}
-        lines = filter(tokens.appear_in, said.splitlines())
+        lines = [*filter(tokens.appear_in, said.splitlines())]
         readings = [_read_line(line, query, inputs, tokens) for line in lines]
         words = readings[-1] if readings else ()
-        if words and {*readings} - {words, ()}:
+        is_a_column = len(lines) > 1 and all(len(tokens.alone_in(own)) == 1 for own in lines[-2:])
+        if words and (is_a_column or {*readings} - {words, ()}):
             words, status = (), AMBIGUOUS
     if len(words) > cap:
         return Answer(words[:cap], CAPPED, reply.text)

@@ -18,8 +18,8 @@ import openai
 from mlc_lab.base.errors import UserError
 from mlc_lab.core.examples import Words
 from mlc_lab.learners.language.learner import Request
+from mlc_lab.learners.language.prompts import LanguageSettings
 from mlc_lab.learners.language.replies import Reply, without_reasoning
-from mlc_lab.learners.language.settings import LanguageSettings
 
 _OPENAI = "https://api.openai.com/v1"
 # Each has had its retries. A server that is down would otherwise cost them for every query.
@@ -219,7 +219,7 @@ def _reply_in(body: Any) -> Reply:
         if isinstance(content, list):
             content = "".join(part.get("text", "") for part in content)
         thought = message.get("reasoning_content") or message.get("reasoning")
-        text = f"<think>{thought}</think>" * bool(thought) + content
+        text = f"<think>{thought}</think>{content}" if thought else content
         if error := choice.get("error") or body.get("error"):
             raise ValueError(f"the server sent an error with its reply: {error}")
         if reason not in _FINISHED + _OUT_OF_TOKENS:

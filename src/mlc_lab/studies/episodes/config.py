@@ -1,24 +1,99 @@
-"""The config of such a study, and the training plans of its arms."""
+"""The config of a study on episodes, the training plans of its arms, and what they cost."""
 
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
+import torch
 from pydantic import Field, NonNegativeInt, model_validator
 
 from mlc_lab.base.errors import UserError, naming
 from mlc_lab.base.settings import Settings, merged, read_settings, unrecorded_default, validate
-from mlc_lab.evaluation.defaults import SUITE_EPISODES
-from mlc_lab.evaluation.model_spec import is_reference
-from mlc_lab.models import registry
-from mlc_lab.models.architecture import ModelConfig
-from mlc_lab.studies.grid import Grid, combinations
-from mlc_lab.studies.sampled_tests import TestedOnEpisodes
-from mlc_lab.studies.tuning import check_seeds_apart
+from mlc_lab.evaluation.kinds import SUITE_EPISODES
+from mlc_lab.evaluation.scoring import is_reference
+from mlc_lab.models import checkpoints
+from mlc_lab.models.architecture import Architecture, ModelConfig
+from mlc_lab.models.devices import keep_recurrent_layers_unmixed
+from mlc_lab.studies.study import Grid, TestedOnEpisodes, combinations
+from mlc_lab.studies.training import check_seeds_apart
 from mlc_lab.tasks.family import Family
 from mlc_lab.training.config import DatasetConfig, TrainConfig
+from mlc_lab.training.corpus import Corpus
+from mlc_lab.training.hardware import Cluster
+from mlc_lab.training.objectives import Turn
 from mlc_lab.training.plan import Plan, by_config, make_plan
+from mlc_lab.training.stream import EpisodeStream
+from mlc_lab.training.trainer import Trainer
+
+# What a recipe costs, and how it is cut to a given length.
+
+_FEWEST_STEPS_IN_AN_EPOCH = 100
+_MOST_FOR_WARM_UP, _MOST_FOR_CURRICULUM = 1 / 10, 1 / 3
+_PLACES_TIMED, _STEPS_AT_A_PLACE = 4, 16
+
+
+class EpisodeCost(NamedTuple):
+    """Of one episode."""
+
+    seconds: float
+    cpu_seconds: float
+
+
+def of_length(plan: Plan, episodes: int) -> Plan:
+    """To within half a batch in each epoch. The drills keep their place in the run."""
+    train = plan.train
+    steps = max(1, round(episodes / train.batch_size))
+    epochs = max(1, min(train.epochs, steps // _FEWEST_STEPS_IN_AN_EPOCH))
+    scale = steps / train.total_steps
+    shorter = {
+        "epochs": epochs,
+        "episodes_per_epoch": round(steps / epochs) * train.batch_size,
+        "warmup_episodes": min(train.warmup_episodes, int(_MOST_FOR_WARM_UP * episodes)),
+        "curriculum_episodes": min(train.curriculum_episodes, int(_MOST_FOR_CURRICULUM * episodes)),
+        "drill_episodes": tuple(round(scale * count) for count in train.drill_episodes),
+    }
+    return replace(plan, train=train.model_copy(update=shorter))
+
+
+def episodes_within(cpu_seconds: float, plan: Plan, corpus: Corpus, device: torch.device) -> int:
+    """A rough timing gives the run's shape, and a longer one, spread over that run, its length."""
+    draft = of_length(plan, round(cpu_seconds / rough_cost(plan, corpus, device).cpu_seconds))
+    middles = [(place + 0.5) / _PLACES_TIMED for place in range(_PLACES_TIMED)]
+    firsts = [int(share * draft.train.total_steps) // _STEPS_AT_A_PLACE for share in middles]
+    steps = [first * _STEPS_AT_A_PLACE + i for first in firsts for i in range(_STEPS_AT_A_PLACE)]
+    return max(1, round(cpu_seconds / _timed(draft, corpus, device, steps).cpu_seconds))
+
+
+def rough_cost(plan: Plan, corpus: Corpus, device: torch.device) -> EpisodeCost:
+    # Sorting would draw many batches for these few.
+    unsorted = replace(plan, train=plan.train.model_copy(update={"sort_by_length": False}))
+    middle = plan.train.total_steps // 2
+    return _timed(unsorted, corpus, device, [middle, middle + 1])
+
+
+def _timed(plan: Plan, corpus: Corpus, device: torch.device, steps: list[int]) -> EpisodeCost:
+    network: Architecture = plan.initial_network(corpus.vocabulary)[0]
+    keep_recurrent_layers_unmixed(network)
+    stream = EpisodeStream(corpus, plan.train, plan.dataset.condition, plan.seed)
+    objective = plan.objective(network, corpus)
+    trainer = Trainer(network, objective, plan.train, Cluster(device), plan.seed)
+
+    def take(step: int) -> None:
+        trainer.step(objective.prepare(stream.batch(step), Turn(step))).item()
+
+    take(steps[-1] + 1)  # The first step pays for what later ones reuse.
+    start = time.perf_counter(), time.process_time()
+    for step in steps:
+        take(step)
+    count = len(steps) * plan.train.batch_size
+    # Windows counts CPU time in ticks, and may count none.
+    cpu_seconds = max(time.process_time() - start[1], 1e-3)
+    return EpisodeCost((time.perf_counter() - start[0]) / count, cpu_seconds / count)
+
+
+# The config of such a study, and the training plans of its arms.
 
 _LENGTH_KEYS = {"epochs", "episodes_per_epoch"}
 _SMOKE_RUN = {
@@ -125,7 +200,7 @@ class EpisodesConfig(TestedOnEpisodes):
 
     def plan(self, arm: Arm, setting: Mapping[str, Any], family: Family) -> Plan:
         """At the recipe's own length."""
-        entry = registry.look_up(arm.model_name)
+        entry = checkpoints.look_up(arm.model_name)
         with naming("grid (a key of one architecture belongs in that arm's own grid)"):
             own = by_config(setting, entry.architecture.Config)
             if self.match and (lengths := sorted(_LENGTH_KEYS & own["train"].keys())):

@@ -1,38 +1,59 @@
 """Each arm is a network. All are trained from random weights and tested on the same episodes."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from math import ceil
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+import numpy as np
+from matplotlib.figure import Figure
+
 from mlc_lab import experiments
 from mlc_lab.base.errors import UserError, naming
-from mlc_lab.core.conditions import Condition
 from mlc_lab.core.episodes import Episode
-from mlc_lab.evaluation.defaults import THRESHOLD
-from mlc_lab.evaluation.episode_scores import model_of
+from mlc_lab.core.task import Condition
+from mlc_lab.evaluation.kinds import THRESHOLD
 from mlc_lab.evaluation.results import STUDY_RESULT, Result
+from mlc_lab.evaluation.summaries import model_of
 from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.models.architecture import ModelConfig
 from mlc_lab.models.devices import choose_device
-from mlc_lab.report.contents import gather
-from mlc_lab.report.images import image_files
-from mlc_lab.report.latex import latex_table
-from mlc_lab.report.profile import Profile
-from mlc_lab.report.sections import results_of_run
-from mlc_lab.report.writing import write_report
-from mlc_lab.studies.episodes.config import EpisodesConfig, changed
-from mlc_lab.studies.episodes.costs import episodes_within, of_length, rough_cost
-from mlc_lab.studies.episodes.figures import arms_figure, arms_table, series_figure
+from mlc_lab.reporting.contents import gather
+from mlc_lab.reporting.page import write_report
+from mlc_lab.reporting.profile import Profile
+from mlc_lab.reporting.sections import results_of_run
+from mlc_lab.reporting.style import COLOURS, image_files, model_styles
+from mlc_lab.reporting.tables import Table, latex_table
+from mlc_lab.studies.episodes.config import (
+    EpisodesConfig,
+    changed,
+    episodes_within,
+    of_length,
+    rough_cost,
+)
 from mlc_lab.studies.folder import digest, finish_runs
-from mlc_lab.studies.sampled_tests import sample_tests
-from mlc_lab.studies.study import DIVERGED, Job, Mean, Measurement, Outcome, Request, Study
-from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, unless_diverged, write_result
-from mlc_lab.studies.tuning import Tuning
+from mlc_lab.studies.study import (
+    DIVERGED,
+    Job,
+    Mean,
+    Measurement,
+    Outcome,
+    Study,
+    StudyRequest,
+    sample_tests,
+)
+from mlc_lab.studies.training import (
+    CHECKPOINT,
+    Tuning,
+    train_to_the_end,
+    unless_diverged,
+    write_result,
+)
 from mlc_lab.tasks.choosing import load_task
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.files.datasets import content_hash
@@ -40,6 +61,98 @@ from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.corpus import Corpus, load_corpus
 from mlc_lab.training.lookups import levels_of, starts_with_lookups
 from mlc_lab.training.plan import Plan
+
+# The arms' accuracies: in a table, and for each seed by arm and along lines of arms.
+
+_MOST_COLUMNS = 4
+_NOTE_HEIGHT = 0.17
+
+
+def _by_test(outcomes: Mapping[Job, Outcome]) -> dict[str, dict[tuple[str, str], list[float]]]:
+    """The seeds' percentages, by the arm and by what else was changed for scoring."""
+    found: dict[str, dict[tuple[str, str], list[float]]] = defaultdict(lambda: defaultdict(list))
+    for job, outcome in outcomes.items():
+        for test, metric, value in outcome.measurements:
+            found[test][job.arm, metric.removeprefix("accuracy")].append(100 * value)
+    return found
+
+
+def arms_table(means: Sequence[Mean]) -> Table:
+    tests = list(dict.fromkeys(mean.split for mean in means))
+    rows: dict[str, dict[str, Mean]] = defaultdict(dict)
+    for mean in means:
+        rows[mean.arm + mean.metric.removeprefix("accuracy")][mean.split] = mean
+
+    def cell(mean: Mean | None) -> str:
+        spread = f" ({100 * mean.sd:.1f})" if mean and mean.sd is not None else ""
+        return f"{100 * mean.mean:.1f}{spread}" if mean else ""
+
+    def line(name: str, own: Mapping[str, Mean]) -> list[str]:
+        first = next(iter(own.values()))
+        costs = str(first.seeds), f"{first.cpu_seconds / 60:.1f}"
+        return [name, *(cell(own.get(test)) for test in tests), *costs]
+
+    header = ["Arm", *tests, "Seeds", "CPU minutes"]
+    return Table("arms", "", header, [line(*row) for row in rows.items()])
+
+
+def arms_figure(outcomes: Mapping[Job, Outcome], queries: str, notes: Sequence[str]) -> Figure:
+    tests = _by_test(outcomes)
+    rows = list(dict.fromkeys(row for arms in tests.values() for row in arms))
+    height = 1.4 + 0.3 * len(rows) + _NOTE_HEIGHT * len(notes)
+    figure = Figure(figsize=(3 + 1.7 * len(tests), height), layout="constrained")
+    panels = figure.subplots(1, max(1, len(tests)), sharey=True, squeeze=False)[0]
+    for axes, (test, arms) in zip(panels, tests.items(), strict=False):
+        for row, seeds in arms.items():
+            axes.barh(rows.index(row), fmean(seeds), color=COLOURS[5])
+            # Apart, or equal scores would show as one seed.
+            offsets = np.linspace(-0.5, 0.5, len(seeds) + 2)[1:-1]
+            axes.plot(seeds, rows.index(row) + offsets, "k.", clip_on=False)
+        axes.set_title(test, fontsize=10, parse_math=False)
+        axes.set(xlim=(0, 100), xticks=(0, 50, 100))
+    panels[0].set_yticks(range(len(rows)), map("".join, rows), parse_math=False)
+    panels[0].invert_yaxis()
+    label = f"{queries} right, %. A bar is the mean, and a dot a seed."
+    figure.supxlabel("\n".join([label, *notes]), size=10, parse_math=False)
+    return figure
+
+
+def series_figure(
+    outcomes: Mapping[Job, Outcome],
+    points: Mapping[str, tuple[str, str]],
+    x_label: str,
+    queries: str,
+    notes: Sequence[str],
+) -> Figure:
+    tests, places = _by_test(outcomes), list(dict.fromkeys(place for _, place in points.values()))
+    columns = max(1, min(len(tests), _MOST_COLUMNS))
+    rows = max(1, ceil(len(tests) / columns))
+    height = 1.2 + 2.2 * rows + _NOTE_HEIGHT * len(notes)
+    figure = Figure(figsize=(1 + 2.6 * columns, height), layout="constrained")
+    for number, (test, arms) in enumerate(tests.items(), start=1):
+        axes = figure.add_subplot(rows, columns, number)
+        lines: dict[str, dict[int, list[float]]] = defaultdict(dict)
+        for (arm, change), seeds in arms.items():
+            if arm in points:
+                lines[points[arm][0] + change][places.index(points[arm][1])] = seeds
+        for line, style in model_styles(lines).items():
+            xs, colour = sorted(lines[line]), style.colour
+            means = [fmean(lines[line][x]) for x in xs]
+            axes.plot(xs, means, color=colour, marker=style.marker, label=line, clip_on=False)
+            for x, seeds in lines[line].items():
+                axes.plot([x] * len(seeds), seeds, ".", color=colour, alpha=0.5, clip_on=False)
+        axes.set_xticks(range(len(places)), places, parse_math=False)
+        axes.set_title(test, fontsize=10, parse_math=False)
+        axes.set_ylim(0, 100)
+        if number == 1 and lines:
+            for text in figure.legend(loc="outside upper center", ncols=len(lines)).get_texts():
+                text.set_parse_math(False)
+    figure.supxlabel("\n".join([x_label, *notes]), size=10, parse_math=False)
+    figure.supylabel(f"{queries} right, %", size=10)
+    return figure
+
+
+# Each arm is a network. All are trained from random weights and tested on the same episodes.
 
 _ACCURACY = "accuracy"
 _MATCHED_WITHIN = 0.2
@@ -63,7 +176,7 @@ class EpisodesStudy(Study):
     config: EpisodesConfig
     flags = ("task",)
 
-    def __init__(self, config: EpisodesConfig, request: Request) -> None:
+    def __init__(self, config: EpisodesConfig, request: StudyRequest) -> None:
         super().__init__(config, request)
         self._device = choose_device(request.device)
         self._family = load_task(request.task or config.task)
@@ -101,7 +214,7 @@ class EpisodesStudy(Study):
             for label, each in seconds.items():
                 left = self._tunings[arm].runs_left(label) if arm in self._tunings else 0
                 total, tuning = total + left * each, tuning + left
-        more = f"Before them, {tuning} more choose the settings. " * bool(tuning)
+        more = f"Before them, {tuning} more choose the settings. " if tuning else ""
         scoring = "its tests" if self._tests else f"the {self.config.suite} suite"
         rough = f"{total / 3600:.1f} hours" if total > 5400 else f"{total / 60:.1f} minutes"
         return (
@@ -175,7 +288,7 @@ class EpisodesStudy(Study):
     def _candidates_of(self, name: str) -> dict[str, _Candidate]:
         arm, found = self.config.arms[name], {}
         for label, setting in self.config.settings_of(name).items():
-            with naming(f"The arm {name!r}" + f" with {label}" * bool(label)):
+            with naming(f"The arm {name!r} with {label}" if label else f"The arm {name!r}"):
                 plan = self.config.plan(arm, setting, self._family)
                 others = (changed(plan.model, changes) for changes in arm.also_scored.values())
                 found[label] = _Candidate(plan, _try_out(plan, [plan.model, *others]))

@@ -20,10 +20,12 @@ from torch import Tensor
 from mlc_lab.core.episodes import Task
 from mlc_lab.core.examples import Words
 from mlc_lab.models.architecture import TrainingEpisode
-from mlc_lab.models.parse_targets import IGNORED, OUTSIDE, OWN_COLOUR, summed_loss
 from mlc_lab.models.recursion import Span, Template
 from mlc_lab.models.recursive import Recursive
 from mlc_lab.models.recursive_layers import (
+    IGNORED,
+    OUTSIDE,
+    OWN_COLOUR,
     PADDING,
     RecursiveConfig,
     Supports,
@@ -31,6 +33,7 @@ from mlc_lab.models.recursive_layers import (
     by_use,
     is_output,
     slot_scores,
+    summed_loss,
     supports_of,
 )
 from mlc_lab.models.relational import words_of
@@ -46,7 +49,7 @@ Templates: TypeAlias = Mapping[tuple[int, int], Mapping[Template, float]]
 """Their chances, by task and word."""
 
 
-class Split(NamedTuple):
+class Cut(NamedTuple):
     """The search tries only these: a word with an argument on either side, or two arguments."""
 
     head: int
@@ -61,7 +64,7 @@ class Split(NamedTuple):
 
 class Way(NamedTuple):
     span: Span
-    split: Split
+    split: Cut
     word: int
     template: Template
     arguments: tuple[tuple[Span, Words], ...]
@@ -76,7 +79,7 @@ class Asked:
 
 
 class Search:
-    def __init__(self, splits: Mapping[Span, Mapping[Split, float]], templates: Templates) -> None:
+    def __init__(self, splits: Mapping[Span, Mapping[Cut, float]], templates: Templates) -> None:
         self._splits, self._templates = splits, templates
         self._ways, self._steps = cache(self._find_ways), cache(self._find_steps)
         self._chance = cache(lambda span, output: sum(self._ways(span, output).values()))
@@ -105,10 +108,10 @@ class Search:
 
     def _find_steps(
         self, span: Span
-    ) -> list[tuple[Split, int, list[Span], list[tuple[Template, float]]]]:
+    ) -> list[tuple[Cut, int, list[Span], list[tuple[Template, float]]]]:
         """Each split, with the templates that use all its arguments, and the chance of both."""
         steps = []
-        splits = self._splits[span] if span.words[1:] else {Split(1, ()): 1.0}
+        splits = self._splits[span] if span.words[1:] else {Cut(1, ()): 1.0}
         for split, of_split in splits.items():
             word = span.words[split.head - 1] if split.head else _CONCATENATION
             fitting = [
@@ -245,7 +248,7 @@ class AnswersOnly(Recursive):
     @torch.no_grad()
     def _split_chances(
         self, read: SupportStates, spans: Sequence[Span]
-    ) -> dict[Span, dict[Split, float]]:
+    ) -> dict[Span, dict[Cut, float]]:
         if not spans:
             return {}
         states, pointer = self._point(read, spans)
@@ -256,14 +259,14 @@ class AnswersOnly(Recursive):
         is_cut = torch.arange(of_cuts.shape[1], device=self.device) < lengths[:, None] - 1
         cuts, heads = of_cuts.where(is_cut, -torch.inf).softmax(1), pointer.softmax(1)
         heads = heads + _LEAST_CHANCE
-        chances: dict[Span, dict[Split, float]] = {}
+        chances: dict[Span, dict[Cut, float]] = {}
         for span, of_head, of_cut in zip(spans, heads.tolist(), cuts.tolist(), strict=True):
             words, own = span.words, chances.setdefault(span, {})
             for at in range(len(words)):
                 sides = tuple(filter(None, (words[:at], words[at + 1 :])))
-                own[Split(at + 1, sides)] = of_head[at + 1]
+                own[Cut(at + 1, sides)] = of_head[at + 1]
                 if at:
-                    own[Split(0, (words[:at], words[at:]))] = of_head[0] * of_cut[at - 1]
+                    own[Cut(0, (words[:at], words[at:]))] = of_head[0] * of_cut[at - 1]
         return chances
 
     def _split_loss(self, read: SupportStates, ways: Sequence[Way]) -> Float[Tensor, ""]:

@@ -8,10 +8,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from mlc_lab.core.episodes import Task
-from mlc_lab.core.vocabulary import Vocabulary
+from mlc_lab.core.episodes import Task, Vocabulary
 from mlc_lab.models.architecture import Architecture, TrainingEpisode
-from mlc_lab.models.parse_targets import IGNORED, MOST_ARGUMENTS, hints_of, mean_loss
+from mlc_lab.models.recursive_layers import IGNORED, MOST_ARGUMENTS, hints_of, mean_loss
 from mlc_lab.models.relational import Relational, RelationalBatch
 from mlc_lab.models.transformer import SUPPORT_OWNER, Sources, Transformer
 

@@ -11,14 +11,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from mlc_lab.core.episodes import Task
+from mlc_lab.core.episodes import Task, Vocabulary
 from mlc_lab.core.examples import Example
 from mlc_lab.core.learner import CAPPED, Answer
 from mlc_lab.core.trees import Node
-from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.models.architecture import TrainingEpisode
-from mlc_lab.models.attention import additive_mask
-from mlc_lab.models.parse_targets import IGNORED, mean_loss
+from mlc_lab.models.layers import additive_mask
+from mlc_lab.models.recursive_layers import IGNORED, mean_loss
 from mlc_lab.models.relational import (
     EncodedSupport,
     Relational,

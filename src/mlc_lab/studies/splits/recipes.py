@@ -7,12 +7,11 @@ from pydantic import Field, NonNegativeInt
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import Settings, merged, unrecorded_default, validate
-from mlc_lab.models import registry
+from mlc_lab.models import checkpoints
 from mlc_lab.models.architecture import ModelConfig
-from mlc_lab.studies.grid import Grid, points
 from mlc_lab.studies.splits.neighbours import MAMLConfig
-from mlc_lab.studies.study import StudyConfig
-from mlc_lab.studies.tuning import check_seeds_apart
+from mlc_lab.studies.study import Grid, StudyConfig, points
+from mlc_lab.studies.training import check_seeds_apart
 from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
 from mlc_lab.training.config import GRPOConfig, TrainConfig
 
@@ -67,7 +66,7 @@ class Recipe(Settings):
     """Settings to choose among on the dev set."""
 
     def model(self, train: TrainConfig) -> ModelConfig:
-        kind = registry.look_up(self.model_name).architecture.Config
+        kind = checkpoints.look_up(self.model_name).architecture.Config
         values = {"additional_context": False, **self.models.get(self.model_name, {})}
         return validate(kind, values | ({} if train.use_dropout else {"dropout": 0.0}), "models")
 
@@ -108,7 +107,7 @@ def _check_has_effect(own: Mapping[str, Any], recipe: Recipe, arm: str) -> None:
     """An arm whose settings were passed over would pass for a null result."""
     for name in recipe.models:
         if name != recipe.model_name and ":" not in name:
-            registry.look_up(name)
+            checkpoints.look_up(name)
     readers = {
         "maml": ["maml"],
         "grpo": ["grpo"],
@@ -134,7 +133,7 @@ def _check(recipe: Recipe, model: ModelConfig, split: FixedSplit, arm: str) -> N
     sees_support = (
         model.additional_context
         or getattr(model, "memory", False)
-        or recipe.model_name not in registry.BUILT_IN
+        or recipe.model_name not in checkpoints.BUILT_IN
     )
     problems = {
         f"{method} needs 'parent', the supervised training to start from": (

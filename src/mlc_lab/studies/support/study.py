@@ -1,36 +1,216 @@
 """The experiment: regress two sprites from a part of the cube, and test on all of it."""
 
+import io
 import logging
+import math
+import zipfile
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from jaxtyping import Bool, Float, UInt8
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
 from torch import nn
 
 from mlc_lab.base import atomic
-from mlc_lab.base.errors import naming
+from mlc_lab.base.errors import UserError, naming
 from mlc_lab.evaluation.tables import Row, as_csv, read_csv
 from mlc_lab.models.devices import choose_device
-from mlc_lab.report.images import image_files
-from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Request, Study
-from mlc_lab.studies.support import figures
-from mlc_lab.studies.support.config import SupportConfig
-from mlc_lab.studies.support.coverage import check_compositional_support
-from mlc_lab.studies.support.networks import build_network, count_parameters
-from mlc_lab.studies.support.regression import Progress, fit, predict, r_squared
-from mlc_lab.studies.support.sprites import SLOTS, draw_scenes, draw_sprites
-from mlc_lab.studies.support.sufficiency import check_sufficient_support
-from mlc_lab.studies.support.supports import (
+from mlc_lab.reporting.style import COLOURS, image_files
+from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Study, StudyRequest
+from mlc_lab.studies.support.checks import (
+    SupportVerdict,
+    check_compositional_support,
+    check_sufficient_support,
+)
+from mlc_lab.studies.support.networks import (
+    BACK_ANCHOR,
+    FRONT_ANCHORS,
+    SLOTS,
+    Composition,
     Latents,
+    Progress,
+    Scenes,
+    SupportConfig,
+    build_network,
     composition_of,
+    count_parameters,
+    draw_scenes,
+    draw_sprites,
+    fit,
     generator,
+    predict,
+    r_squared,
+    relative_errors,
     sample_cube,
     sample_support,
 )
-from mlc_lab.studies.support.verdicts import Verdict
-from mlc_lab.studies.support.views import Views, look_at
+
+# What the figures show of one trained network, so that they can be drawn without its weights.
+
+# In steps of 0.05, which meet the anchors.
+_GRID = 21
+_TRAINING_IMAGES, _CUBE_IMAGES = 3, 8
+
+
+class Views(NamedTuple):
+    true: UInt8[np.ndarray, "point row column channel"]
+    predicted: UInt8[np.ndarray, "point row column channel"]
+    is_in_distribution: Bool[np.ndarray, " point"]
+    errors: Float[np.ndarray, "back_x front_x"]
+
+    def write(self, path: Path) -> None:
+        content = io.BytesIO()
+        np.savez_compressed(content, **self._asdict())
+        atomic.write_bytes(path, content.getvalue())
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            with path.open("rb") as file, np.load(file) as arrays:
+                return cls(**arrays)
+        except (OSError, EOFError, ValueError, TypeError, zipfile.BadZipFile):
+            raise UserError(
+                f"{path} is missing or damaged. Remove its folder, and that run starts anew."
+            ) from None
+
+
+def look_at(
+    network: nn.Module, compose: Composition, held_out: Latents, cube: Latents, cube_images: Scenes
+) -> Views:
+    """The examples are taken by their place in the sets, never by how well they came out."""
+    resolution = cube_images.shape[-1]
+    spread = torch.linspace(0, len(held_out) - 1, _TRAINING_IMAGES).long()
+    examples, plane = torch.cat([held_out[spread], cube[:_CUBE_IMAGES]]), _plane()
+    true = draw_scenes(plane, compose, resolution)
+    return Views(
+        true=_as_pixels(draw_scenes(examples, compose, resolution)),
+        predicted=_as_pixels(predict(network, examples)),
+        is_in_distribution=np.arange(len(examples)) < _TRAINING_IMAGES,
+        errors=relative_errors(predict(network, plane), true, cube_images).view(_GRID, -1).numpy(),
+    )
+
+
+def _plane() -> Latents:
+    """Both sprites move from left to right, with their other latents at the first anchors."""
+    latents = torch.tensor([FRONT_ANCHORS[0], BACK_ANCHOR]).repeat(_GRID, _GRID, 1, 1)
+    xs = torch.linspace(0, 1, _GRID)
+    latents[:, :, 0, 0], latents[:, :, 1, 0] = xs, xs[:, None]
+    return latents.flatten(0, 1)
+
+
+def _as_pixels(images: Scenes) -> UInt8[np.ndarray, "point row column channel"]:
+    return (255 * images.clamp(0, 1)).round().byte().permute(0, 2, 3, 1).numpy()
+
+
+# The supports, the images, the errors and the scores of the support study.
+
+_SPLITS = {"in_distribution": "In distribution", "cube": "Whole cube"}
+_COLUMNS = 3
+_ERROR_RANGE = (1e-3, 3.0)
+
+
+def scores_figure(means: Sequence[Mean]) -> Figure:
+    arms = list(dict.fromkeys(mean.arm for mean in means))
+    figure = Figure(figsize=(9, 1.3 + 0.35 * len(arms)), layout="constrained")
+    panels = figure.subplots(1, len(_SPLITS), sharey=True)
+    for axes, (split, title) in zip(panels, _SPLITS.items(), strict=True):
+        _draw_scores(axes, [mean for mean in means if mean.split == split], arms)
+        axes.set(title=title, xlabel="R²")
+    panels[0].set_yticks(range(len(arms)), arms)
+    panels[0].set_ylim(len(arms) - 0.5, -0.5)
+    legend = panels[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def supports_figure(
+    supports: Mapping[str, Float[np.ndarray, "point slot latent"]], verdicts: Mapping[str, str]
+) -> Figure:
+    figure, panels = _planes(list(supports), height=3.2)
+    for axes, (arm, latents) in zip(panels, supports.items(), strict=True):
+        front, back = latents[:, :, 0].T
+        axes.scatter(front, back, s=2, color=COLOURS[0], linewidths=0, rasterized=True)
+        axes.set_title(f"{arm}\n{verdicts[arm]}", fontsize="small")
+        axes.set(xlim=(0, 1), ylim=(0, 1))
+    figure.suptitle("Training points, by two of their ten latents")
+    return figure
+
+
+def errors_figure(errors: Mapping[str, Float[np.ndarray, "back_x front_x"]]) -> Figure:
+    figure, panels = _planes(list(errors), height=2.7)
+    scale = LogNorm(*_ERROR_RANGE)
+    for axes, plane in zip(panels, errors.values(), strict=True):
+        xs = np.linspace(0, 1, len(plane))
+        mesh = axes.pcolormesh(xs, xs, plane, norm=scale, cmap="magma", rasterized=True)
+    label = "Squared error / variance of the cube's images"
+    figure.colorbar(mesh, ax=panels, label=label, extend="both", aspect=30, format="{x:g}")
+    figure.suptitle("Error, with the other latents fixed")
+    return figure
+
+
+def images_figure(views: Mapping[str, Views]) -> Figure:
+    figure = Figure(figsize=(8.5, 0.5 + 1.15 * len(views)), layout="compressed")
+    is_seen = next(iter(views.values())).is_in_distribution
+    groups = (is_seen, ~is_seen)
+    widths = [int(group.sum()) for group in groups]
+    rows = figure.subplots(len(views), len(groups), width_ratios=widths, squeeze=False)
+    for row, (arm, view) in zip(rows, views.items(), strict=True):
+        for axes, group in zip(row, groups, strict=True):
+            axes.imshow(_sheet(view.true[group], view.predicted[group]), interpolation="nearest")
+            axes.set(xticks=[], yticks=[], frame_on=False)
+        side = view.true.shape[1]
+        row[0].set_yticks([side / 2, 1.5 * side + 1], ["true", "predicted"], fontsize="small")
+        row[0].tick_params(length=0)
+        row[0].set_ylabel(arm.replace("_", "\n", 1), rotation=0, ha="right", va="center", size=9)
+    for axes, title in zip(rows[0], _SPLITS.values(), strict=True):
+        axes.set_title(title)
+    return figure
+
+
+def _draw_scores(axes: Axes, means: Sequence[Mean], arms: Sequence[str]) -> None:
+    rows = [arms.index(mean.arm) - 0.15 for mean in means]
+    label = f"Mean of {means[0].seeds} seeds, with 95% interval" if means[0].seeds > 1 else "1 seed"
+    axes.plot([m.mean for m in means], rows, "o", color=COLOURS[0], markersize=4, label=label)
+    for row, mean in zip(rows, means, strict=True):
+        if mean.ci_low is not None and mean.ci_high is not None:
+            axes.hlines(row, mean.ci_low, mean.ci_high, color=COLOURS[0])
+    if quoted := [
+        (m.published, arms.index(m.arm) + 0.15) for m in means if m.published is not None
+    ]:
+        label = "Published, at another scale"
+        axes.plot(*zip(*quoted, strict=True), "x", color=COLOURS[1], markersize=5, label=label)
+    for row in range(1, len(arms)):
+        axes.axhline(row - 0.5, color="#DDDDDD", linewidth=0.5)
+    axes.grid(axis="x", alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _planes(arms: Sequence[str], height: float) -> tuple[Figure, list[Axes]]:
+    """A panel for each arm, with the two sprites' x on its axes."""
+    columns, rows = min(len(arms), _COLUMNS), math.ceil(len(arms) / _COLUMNS)
+    figure = Figure(figsize=(1 + 2.7 * columns, 0.4 + height * rows), layout="constrained")
+    panels = [figure.add_subplot(rows, columns, place + 1) for place in range(len(arms))]
+    for axes, arm in zip(panels, arms, strict=True):
+        axes.set(xlabel="Front x", ylabel="Back x", aspect="equal")
+        axes.set(xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
+        axes.set_title(arm, fontsize="small")
+    return figure, panels
+
+
+def _sheet(
+    *rows: UInt8[np.ndarray, "point row column channel"],
+) -> UInt8[np.ndarray, "height width channel"]:
+    framed = np.pad(np.stack(rows), [(0, 0), (0, 0), (0, 1), (0, 1), (0, 0)], constant_values=255)
+    return np.vstack([np.hstack(list(row)) for row in framed])
+
+
+# The experiment: regress two sprites from a part of the cube, and test on all of it.
 
 _STATE, _CHECKS, _VIEWS = "training.state", "checks.csv", "views.npz"
 _POINTS_SHOWN = 1500
@@ -41,7 +221,7 @@ class SupportStudy(Study):
     Config = SupportConfig
     config: SupportConfig
 
-    def __init__(self, config: SupportConfig, request: Request) -> None:
+    def __init__(self, config: SupportConfig, request: StudyRequest) -> None:
         super().__init__(config, request)
         self._device = choose_device(request.device)
 
@@ -74,10 +254,10 @@ class SupportStudy(Study):
         errors = {arm: np.mean([v.errors for v in own], axis=0) for arm, own in views.items()}
         verdicts = {arm: _in_words([row for row in checks if row["arm"] == arm]) for arm in views}
         drawn = {
-            "r2": figures.scores_figure(means),
-            "supports": figures.supports_figure(supports, verdicts),
-            "images": figures.images_figure({arm: own[0] for arm, own in views.items()}),
-            "errors": figures.errors_figure(errors),
+            "r2": scores_figure(means),
+            "supports": supports_figure(supports, verdicts),
+            "images": images_figure({arm: own[0] for arm, own in views.items()}),
+            "errors": errors_figure(errors),
         }
         files = {_CHECKS: as_csv(checks)}
         for name, figure in drawn.items():
@@ -109,7 +289,7 @@ class SupportStudy(Study):
 
     def _check(self, job: Job, train: Latents, cube: Latents) -> None:
         settings = self.config.checks
-        verdicts: dict[str, Verdict[Any]] = {
+        verdicts: dict[str, SupportVerdict[Any]] = {
             "compositional": check_compositional_support(train, cube, tolerance=settings.distance),
             "sufficient": check_sufficient_support(
                 train,

@@ -5,15 +5,21 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from mlc_lab.core.conditions import IN_RANGE, NO, PARTLY, UNKNOWN, YES
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.examples import Example
+from mlc_lab.core.task import IN_RANGE, NO, PARTLY, UNKNOWN, YES
 from mlc_lab.core.trees import measure
 from mlc_lab.tasks.colours.datasets_grammar import Parameters
 from mlc_lab.tasks.colours.designs.wide_prior import WidePrior
-from mlc_lab.tasks.colours.grammar.grammars import Grammar, NoParseError, TooLongError, shape
-from mlc_lab.tasks.colours.grammar.prior import has_synonyms, is_usual
-from mlc_lab.tasks.colours.grammar.rules import Rule
+from mlc_lab.tasks.colours.grammar.grammars import (
+    Grammar,
+    NoParseError,
+    Rule,
+    TooLongError,
+    has_synonyms,
+    is_usual,
+    shape,
+)
 
 _ORDINARY: Mapping[str, Any] = {"support": {}, "query": {}}
 

@@ -5,10 +5,14 @@ from typing import Annotated, Any, Self, TypeAlias
 from pydantic import BeforeValidator, Field, model_validator
 
 from mlc_lab.base.settings import Settings
+from mlc_lab.core.episodes import (
+    MAX_SAMPLED_PAIRS,
+    MAX_SAMPLED_RULES,
+    MAX_SAMPLED_SLOTS,
+    Vocabulary,
+)
 from mlc_lab.core.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS
-from mlc_lab.core.limits import MAX_SAMPLED_PAIRS, MAX_SAMPLED_RULES, MAX_SAMPLED_SLOTS
 from mlc_lab.core.trees import Measures
-from mlc_lab.core.vocabulary import Vocabulary
 
 DEFAULT_VOCABULARY = Vocabulary(
     words=("dax", "lug", "wif", "zup", "fep", "blicket", "kiki", "tufa", "gazzer"),

@@ -10,9 +10,8 @@ from itertools import combinations, groupby, product
 from mlc_lab.core.examples import Words
 from mlc_lab.core.learner import OK, Answer, plain_error_type
 from mlc_lab.core.trees import Node
-from mlc_lab.tasks.colours.grammar.families import Template
-from mlc_lab.tasks.colours.grammar.grammars import Grammar
-from mlc_lab.tasks.colours.grammar.rules import Rule, is_variable
+from mlc_lab.tasks.colours.grammar.grammars import Grammar, Rule, is_variable
+from mlc_lab.tasks.colours.grammar.hypotheses import Template
 
 ERROR_TYPES = (
     *("swapped_arguments", "wrong_primitive", "rule_ignored", "wrong_repeat_count"),

@@ -12,28 +12,26 @@ from types import MappingProxyType
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
-from mlc_lab.core import conditions as core
-from mlc_lab.core.conditions import MAX_DECODER_CAP, Condition, Sample
-from mlc_lab.core.episodes import Episode
+from mlc_lab.core import task as core
+from mlc_lab.core.episodes import Episode, Vocabulary
 from mlc_lab.core.examples import Example
 from mlc_lab.core.learner import Answer
-from mlc_lab.core.sources import Longest, Source
+from mlc_lab.core.task import MAX_DECODER_CAP, Condition, Longest, Sample, Source
 from mlc_lab.core.trees import Measures, Node, constituent_score, measure
-from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.tasks.colours.designs.built_in import built_in_probes, built_in_sweeps
-from mlc_lab.tasks.colours.designs.design import Design, design_of
-from mlc_lab.tasks.colours.designs.drawing import Drawing
-from mlc_lab.tasks.colours.designs.option_merging import Options, resolve
-from mlc_lab.tasks.colours.designs.probes import probe_conditions, read_probes
-from mlc_lab.tasks.colours.designs.sampling import (
-    ConditionSampler,
-    Sampling,
+from mlc_lab.tasks.colours.designs.conditions import (
+    built_in_probes,
+    built_in_sweeps,
+    probe_conditions,
+    read_probes,
+    read_sweep,
+    sweep_conditions,
 )
-from mlc_lab.tasks.colours.designs.sweeps import read_sweep, sweep_conditions
+from mlc_lab.tasks.colours.designs.design import Design, DesignOptions, design_of, resolve
+from mlc_lab.tasks.colours.designs.sampling import ConditionSampler, Drawing, Sampling
 from mlc_lab.tasks.colours.errors import error_type
-from mlc_lab.tasks.colours.grammar.families import form_of
 from mlc_lab.tasks.colours.grammar.grammars import Grammar, Interpreter, NoParseError, TooLongError
+from mlc_lab.tasks.colours.grammar.hypotheses import form_of
 from mlc_lab.tasks.colours.ideal import Ideal, IdealOpen, Oracle, determined
 from mlc_lab.tasks.family import Cells, Definition, Family
 
@@ -59,11 +57,11 @@ class Colours(Family):
     def sweep_names(self) -> list[str]:
         return list(built_in_sweeps())
 
-    def ordinary(self, overrides: Sequence[Options] = ()) -> Design:
+    def ordinary(self, overrides: Sequence[DesignOptions] = ()) -> Design:
         return resolve([], overrides)
 
     def probe_conditions(
-        self, probes: Sequence[str | Definition], overrides: Sequence[Options] = ()
+        self, probes: Sequence[str | Definition], overrides: Sequence[DesignOptions] = ()
     ) -> list[Condition]:
         built_in = read_probes(built_in_probes())
         own = read_probes([probe for probe in probes if not isinstance(probe, str)])
@@ -76,7 +74,7 @@ class Colours(Family):
     def sweep_cells(
         self,
         name: str,
-        overrides: Sequence[Options] = (),
+        overrides: Sequence[DesignOptions] = (),
         definition: Definition | None = None,
         max_len: int | None = None,
     ) -> Cells:
@@ -95,11 +93,13 @@ class Colours(Family):
     ) -> dict[Condition, Sample]:
         return drawing.sample(conditions, episodes, seed, vocabulary)
 
-    def source(self, name: str, design: core.Design, split: str, sampling: Sampling) -> Source:
+    def source(
+        self, name: str, design: core.SamplingDesign, split: str, sampling: Sampling
+    ) -> Source:
         assert isinstance(design, Design)
         return Sampled(name, design, split, sampling)
 
-    def vocabulary_for(self, designs: Iterable[core.Design]) -> Vocabulary:
+    def vocabulary_for(self, designs: Iterable[core.SamplingDesign]) -> Vocabulary:
         return DEFAULT_VOCABULARY
 
     def determined(self, episode: Episode) -> list[bool | None]:

@@ -6,16 +6,15 @@ from mlc_lab.core.episodes import Episode
 from mlc_lab.core.examples import Example, Words
 from mlc_lab.core.learner import CAPPED, OK, Answer, NoAnswer
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameters
-from mlc_lab.tasks.colours.grammar.families import Family, is_searchable
 from mlc_lab.tasks.colours.grammar.grammars import Grammar, NoParseError, TooLongError
-from mlc_lab.tasks.colours.grammar.hypotheses import OutOfBudgetError
+from mlc_lab.tasks.colours.grammar.hypotheses import GrammarFamily, OutOfBudgetError, is_searchable
 from mlc_lab.tasks.colours.grammar.induction import Fits, fitting_grammars
 
 
-def training_family() -> Family:
+def training_family() -> GrammarFamily:
     p = Parameters()
     colours = len(DEFAULT_VOCABULARY.colours)
-    return Family(p.nprims, p.nrules, colours, p.minlen_rules, p.maxlen_rules)
+    return GrammarFamily(p.nprims, p.nrules, colours, p.minlen_rules, p.maxlen_rules)
 
 
 class Ideal:

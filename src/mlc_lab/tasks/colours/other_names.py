@@ -11,11 +11,10 @@ from mlc_lab.base.errors import UserError, naming
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings, read_object, validate
 from mlc_lab.base.text import MIB, numbered_lines, read_text
-from mlc_lab.core.episodes import Episode
+from mlc_lab.core.episodes import Episode, Vocabulary
 from mlc_lab.core.examples import ARROW, Words, split_tokens
-from mlc_lab.core.vocabulary import Vocabulary
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.tasks.colours.grammar.rules import is_variable
+from mlc_lab.tasks.colours.grammar.grammars import is_variable
 
 FRESH = "fresh"
 MAX_WORD_LIST_BYTES = MIB

@@ -3,10 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from mlc_lab.core.episodes import Episode
-from mlc_lab.core.vocabulary import case_matches
-from mlc_lab.tasks.colours.grammar.grammars import Grammar
-from mlc_lab.tasks.colours.grammar.rules import Rule
+from mlc_lab.core.episodes import Episode, case_matches
+from mlc_lab.tasks.colours.grammar.grammars import Grammar, Rule
 
 
 def checked_rule(line: str) -> str:

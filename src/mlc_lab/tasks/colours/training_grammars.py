@@ -1,26 +1,42 @@
 """The grammars of training splits, which probes leave out and are compared with."""
 
 import logging
+import lzma
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from tqdm import tqdm
 
-from mlc_lab.base import paths
+from mlc_lab.base import atomic, paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.text import read_text
-from mlc_lab.core.vocabulary import Vocabulary, case_matches
-from mlc_lab.tasks.colours.grammar.grammars import Grammar, shape
-from mlc_lab.tasks.colours.grammar.prior import has_synonyms
-from mlc_lab.tasks.colours.grammar.rules import Rule
-from mlc_lab.tasks.colours.grammar_index import INDEX_FILE, read_index
-from mlc_lab.tasks.colours.samplers.exclusion import Exclusion, Strictness
+from mlc_lab.core.episodes import Vocabulary, case_matches
+from mlc_lab.tasks.colours.grammar.grammars import Grammar, Rule, has_synonyms, shape
+from mlc_lab.tasks.colours.samplers.episodes import Exclusion, Strictness
 from mlc_lab.tasks.files.datasets import BENCHMARK, check_is_for_training, is_unbuilt, load_split
-from mlc_lab.tasks.files.episode_text import MAX_EPISODE_BYTES, parse_episode
+from mlc_lab.tasks.files.episode_files import MAX_EPISODE_BYTES, parse_episode
 from mlc_lab.tasks.files.splits import EpisodeFolder
+
+# A split's grammars in one small file, so that they are at hand without its episodes.
+#
+# The file is xz-compressed text: a grammar a line, with tabs between its rules.
+
+INDEX_FILE = "train_grammars.txt.xz"
+
+
+def write_index(path: Path, grammars: Iterable[Grammar]) -> None:
+    lines = ("\t".join(map(str, grammar.rules)) + "\n" for grammar in grammars)
+    atomic.write_bytes(path, lzma.compress("".join(lines).encode()))
+
+
+def read_index(path: Path) -> Iterator[Grammar]:
+    return (Grammar.from_rules(line.split("\t")) for line in read_text(path).splitlines())
+
+
+# The grammars of training splits, which probes leave out and are compared with.
 
 _log = logging.getLogger(__name__)
 

@@ -1,27 +1,228 @@
-"""Finding a dataset by name, and building the benchmark's training split on first use."""
+"""Writing a sampled dataset, finding one by name, and building the benchmark's on first use."""
 
 import hashlib
+import json
 import logging
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from filelock import FileLock
+from tqdm import tqdm
 
-from mlc_lab.base import paths
+from mlc_lab.base import atomic, paths
 from mlc_lab.base.errors import UserError
+from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import read_object
+from mlc_lab.base.workers import worker_pool
 from mlc_lab.core.episodes import Episode
-from mlc_lab.tasks.files.episode_text import format_episode
-from mlc_lab.tasks.files.generation import DatasetPlan, write_splits
+from mlc_lab.tasks.colours.datasets_grammar import (
+    TRAINING_EPISODES,
+    VALIDATION_EPISODES,
+    Parameters,
+)
+from mlc_lab.tasks.colours.samplers.episodes import (
+    Drawn,
+    Excluded,
+    Exclusion,
+    check_constraints,
+    sample_episode,
+    share_redrawn,
+)
+from mlc_lab.tasks.colours.structure import Tally
+from mlc_lab.tasks.files.episode_files import DESIGNED, format_episode
 from mlc_lab.tasks.files.splits import DESCRIPTION_FILE, locate_split, open_split
+
+# Writing a sampled dataset to disk.
+
+_EPISODES_PER_JOB = 500
+_EPISODES_PER_LOG_LINE = 10_000
+_log = logging.getLogger(__name__)
+
+Draw: TypeAlias = Callable[[int], tuple[str, Drawn]]
+"""The episode with an index, after the name of the mixture's item if there is one."""
+
+
+@dataclass(frozen=True)
+class DatasetPlan:
+    """Everything that a dataset's bytes depend on."""
+
+    sampler: Literal["fast", "original"] = "fast"
+    seed: int = 0
+    training_episodes: int = TRAINING_EPISODES
+    validation_episodes: int = VALIDATION_EPISODES
+    training: Parameters = field(default_factory=Parameters)
+    validation: Parameters = field(default_factory=Parameters)
+
+    def check(self) -> None:
+        check_constraints(self.training)
+        check_constraints(self.validation)
+
+    def drawing(self, split: str, excluded: Excluded) -> Draw:
+        """By the fast sampler."""
+        parameters = self.training if split == "train" else self.validation
+
+        def draw(index: int) -> tuple[str, Drawn]:
+            rng = stream(self.seed, split, index)
+            return "", sample_episode(rng, parameters, excluded, is_first=not index)
+
+        return draw
+
+    def describe(self, redrawn: Mapping[str, int], tally: Tally) -> dict[str, Any]:
+        splits = {
+            "train": (self.training_episodes, self.training),
+            "val": (self.validation_episodes, self.validation),
+        }
+        return {"format_version": 1, "sampler": self.sampler, "seed": self.seed} | {
+            split: {
+                "episodes": count,
+                "share_redrawn": share_redrawn(redrawn[split], count),
+                **parameters.model_dump(),
+            }
+            for split, (count, parameters) in splits.items()
+        }
+
+
+def generate_dataset(
+    folder: Path, plan: DatasetPlan, *, workers: int = 1, overwrite: bool = False
+) -> dict[str, Any]:
+    """Write `train/`, `val/` and a description, all or nothing. Other files in `folder` stay."""
+    plan.check()
+    with atomic.sole_writer(folder / DESCRIPTION_FILE):
+        for name in ("train", "val", DESCRIPTION_FILE):
+            if (folder / name).exists() and not overwrite:
+                raise UserError(
+                    f"{folder / name} exists. Choose another --data_dir, or give --overwrite."
+                )
+        with atomic.new_folder(folder / "train") as train, atomic.new_folder(folder / "val") as val:
+            redrawn, tally = write_splits(plan, train, val, workers)
+            description = plan.describe(redrawn, tally)
+            description["train"]["came_out"] = tally.record()
+            # Before the splits take their places, which needs no space on the disk.
+            atomic.write_text(folder / DESCRIPTION_FILE, json.dumps(description, indent=2) + "\n")
+    return description
+
+
+def write_splits(
+    plan: DatasetPlan, train: Path, val: Path | None, workers: int = 1
+) -> tuple[Counter[str], Tally]:
+    """Returns how many grammars were redrawn for each split, and what came out for training."""
+    total = plan.validation_episodes + plan.training_episodes
+    redrawn, tally, done = Counter[str](), Tally(), 0
+    with tqdm(total=total, desc="Sampling", unit=" episodes", disable=None) as bar:
+        if plan.sampler == "original":
+            pieces = _write_original(plan, train, val)
+        else:
+            pieces = _write_fast(plan, train, val, workers)
+        for piece in pieces:
+            bar.update(count := piece.tally.items.total())
+            done += count
+            # A scheduler's log shows no bar.
+            if bar.disable and done % _EPISODES_PER_LOG_LINE < count:
+                _log.info("Sampled %d of %d episodes.", done, total)
+            redrawn[piece.split] += piece.redrawn
+            if piece.split == "train":
+                tally.absorb(piece.tally)
+    return redrawn, tally
+
+
+def original_episodes(plan: DatasetPlan) -> Iterator[tuple[str, int, Drawn]]:
+    """Split, index and episode, in the order in which the `original` sampler must draw them."""
+    from mlc_lab.tasks.colours.samplers.episodes import OriginalSampler
+
+    sampler = OriginalSampler(plan.seed)
+    grammars = []
+    for index in range(plan.validation_episodes):
+        drawn = sampler.episode(plan.validation, is_first=not index)
+        grammars.append(drawn.episode.grammar)
+        yield "val", index, drawn
+    excluded = Exclusion(filter(None, grammars))
+    for index in range(plan.training_episodes):
+        yield "train", index, sampler.episode(plan.training, excluded, is_first=not index)
+
+
+@dataclass
+class _Piece:
+    split: str
+    redrawn: int = 0
+    tally: Tally = field(default_factory=Tally)
+
+    def write(self, folder: Path | None, index: int, drawn: Drawn, item: str = "") -> "_Piece":
+        episode = drawn.episode
+        if folder:
+            name = f"{index + 1:06}{DESIGNED * episode.designed}.txt"
+            (folder / name).write_bytes(format_episode(episode).encode())
+        self.redrawn += drawn.redrawn
+        self.tally.count(episode, item)
+        return self
+
+
+def _write_original(plan: DatasetPlan, train: Path, val: Path | None) -> Iterator[_Piece]:
+    for split, index, drawn in original_episodes(plan):
+        yield _Piece(split).write(train if split == "train" else val, index, drawn)
+
+
+def _write_fast(plan: DatasetPlan, train: Path, val: Path | None, workers: int) -> Iterator[_Piece]:
+    grammars = []
+    if plan.validation_episodes:
+        draw = plan.drawing("val", ())
+        for index in range(plan.validation_episodes):
+            _, drawn = draw(index)
+            grammars.append(drawn.episode.grammar)
+            yield _Piece("val").write(val, index, drawn)
+    yield from _write_training(plan, train, Exclusion(filter(None, grammars)), workers)
+
+
+def _write_training(
+    plan: DatasetPlan, folder: Path, excluded: Exclusion, workers: int
+) -> Iterator[_Piece]:
+    write = _job_writer(plan, folder, excluded)
+    everything = range(plan.training_episodes)
+    # The first alone, so that constraints which nothing meets never reach the workers.
+    yield write(everything[:1])
+    jobs = [everything[i : i + _EPISODES_PER_JOB] for i in everything[1::_EPISODES_PER_JOB]]
+    if workers == 1 or len(jobs) <= 1:
+        yield from map(write, jobs)
+        return
+    with worker_pool(workers, partial(_start_worker, plan, folder, excluded), "--workers") as pool:
+        yield from pool.map(_write_in_worker, jobs)
+
+
+def _job_writer(plan: DatasetPlan, folder: Path, excluded: Exclusion) -> Callable[[range], _Piece]:
+    draw = plan.drawing("train", excluded)
+
+    def write(indices: range) -> _Piece:
+        piece = _Piece("train")
+        for index in indices:
+            item, drawn = draw(index)
+            piece.write(folder, index, drawn, item)
+        return piece
+
+    return write
+
+
+# Once for a worker and not for each job: opening a mixture's dataset takes time in its size.
+_worker_writer: Callable[[range], _Piece]
+
+
+def _start_worker(plan: DatasetPlan, folder: Path, excluded: Exclusion) -> None:
+    global _worker_writer
+    _worker_writer = _job_writer(plan, folder, excluded)
+
+
+def _write_in_worker(indices: range) -> _Piece:
+    return _worker_writer(indices)
+
+
+# Finding a dataset by name, and building the benchmark's training split on first use.
 
 BENCHMARK = "data_algebraic"
 KEYS_FILE = "train_keys.npy"
 """Beside the benchmark's `val/`: the `content_key` of each of its training episodes."""
 BENCHMARK_PLAN = DatasetPlan(sampler="original", seed=0)
-
-_log = logging.getLogger(__name__)
 
 
 def load_split(dataset: str | Path, split: str, *, by_condition: bool = False) -> Sequence[Episode]:

@@ -10,13 +10,12 @@ from typing import overload
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, naming
-from mlc_lab.base.provenance import check_format_version
 from mlc_lab.base.settings import read_object
+from mlc_lab.base.store import check_format_version
 from mlc_lab.base.table_files import PARQUET
 from mlc_lab.base.text import read_text, stored, suffix_of
 from mlc_lab.core.episodes import Episode
-from mlc_lab.tasks.files.episode_lines import as_read_back, read_lines
-from mlc_lab.tasks.files.episode_text import has_headings, read_episode
+from mlc_lab.tasks.files.episode_files import as_read_back, has_headings, read_episode, read_lines
 from mlc_lab.tasks.pairs.pair_files import MAX_PAIR_FILE_BYTES, items_by_line
 
 FORMAT_VERSION = 2

@@ -11,16 +11,18 @@ from pydantic import Field
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.settings import Settings, find_config, read_json, read_object, validate
-from mlc_lab.core.conditions import Design, check_name
-from mlc_lab.tasks.colours.designs.built_in import built_in_probes, built_in_sweeps
-from mlc_lab.tasks.colours.designs.option_merging import Options, resolve
-from mlc_lab.tasks.colours.designs.probes import (
+from mlc_lab.core.task import SamplingDesign, check_name
+from mlc_lab.tasks.colours.designs.conditions import (
     Probe,
+    built_in_probes,
+    built_in_sweeps,
+    cells_for_training,
     probe_conditions,
     read_probe_file,
     read_probes,
+    read_sweep,
 )
-from mlc_lab.tasks.colours.designs.sweeps import cells_for_training, read_sweep
+from mlc_lab.tasks.colours.designs.design import DesignOptions, resolve
 from mlc_lab.tasks.colours.designs.wide_prior import WidePrior
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.family import Family
@@ -47,17 +49,17 @@ class _Written(Settings):
 
 
 @dataclass(frozen=True)
-class Item:
+class MixtureItem:
     """One cell of a sweep is one item. Each has a design or a dataset."""
 
     name: str
     share: float
-    design: Design | None = None
+    design: SamplingDesign | None = None
     data_dir: str | None = None
     family: Family = COLOURS
 
 
-def read_mixture_file(name: str | Path, family: Family = COLOURS) -> list[Item]:
+def read_mixture_file(name: str | Path, family: Family = COLOURS) -> list[MixtureItem]:
     """A dataset config that holds a mixture, or the bare list."""
     path = find_config(name)
     content = read_json(path)
@@ -69,7 +71,7 @@ def read_mixture_file(name: str | Path, family: Family = COLOURS) -> list[Item]:
         return read_mixture(content, family)
 
 
-def read_mixture(written: object, family: Family = COLOURS) -> list[Item]:
+def read_mixture(written: object, family: Family = COLOURS) -> list[MixtureItem]:
     """
     >>> mixture = [{"weight": 2, "default": True},
     ...            {"weight": 2, "sweep": "length_x", "values": [9, 10]}]
@@ -78,7 +80,7 @@ def read_mixture(written: object, family: Family = COLOURS) -> list[Item]:
     """
     if not isinstance(written, list) or not written:
         raise UserError('A mixture is a list of items, as in [{"weight": 1, "default": true}].')
-    items: dict[str, Item] = {}
+    items: dict[str, MixtureItem] = {}
     for number, values in enumerate(written, start=1):
         subject = f"Item {number} of the mixture, {json.dumps(values, default=str)[:80]}"
         item = validate(_Written, _with_probe_nested(values), subject)
@@ -93,7 +95,7 @@ def read_mixture(written: object, family: Family = COLOURS) -> list[Item]:
     return [replace(item, share=item.share / total) for item in items.values() if item.share]
 
 
-def _named(parts: list[Item], name: str | None) -> list[Item]:
+def _named(parts: list[MixtureItem], name: str | None) -> list[MixtureItem]:
     if name is None:
         return parts
     check_name(name)
@@ -110,14 +112,14 @@ def _with_probe_nested(values: object) -> object:
     return {key: value for key, value in values.items() if key not in probe} | {"probe": probe}
 
 
-def _read(item: _Written, number: int, family: Family) -> list[Item]:
+def _read(item: _Written, number: int, family: Family) -> list[MixtureItem]:
     given = item.model_dump(exclude_none=True)
     _check_keys_go_together(given)
     if item.data_dir:
         check_is_for_training(item.data_dir)
-        return [Item(paths.portable(item.data_dir), item.weight, data_dir=item.data_dir)]
+        return [MixtureItem(paths.portable(item.data_dir), item.weight, data_dir=item.data_dir)]
     options = {key: given[key] for key in _OPTION_KEYS if key in given}
-    layers = [Options(**options)]
+    layers = [DesignOptions(**options)]
     changes = ", ".join(
         f"{side} {key} {value}".removeprefix("params ")
         for side, values in options.items()
@@ -134,7 +136,7 @@ def _read(item: _Written, number: int, family: Family) -> list[Item]:
     else:
         designs = {"" if changes else "default": family.ordinary(layers)}
     return [
-        Item(
+        MixtureItem(
             ", ".join(filter(None, (name, changes))),
             item.weight / len(designs),
             design,
@@ -161,11 +163,11 @@ def _check_keys_go_together(given: Mapping[str, object]) -> None:
 
 
 def _cells(
-    name: str, item: _Written, layers: Sequence[Options], family: Family
-) -> dict[str, Design]:
+    name: str, item: _Written, layers: Sequence[DesignOptions], family: Family
+) -> dict[str, SamplingDesign]:
     if family is COLOURS:
         known = read_object(Path(item.file).expanduser()) if item.file else built_in_sweeps()
-        cells: Mapping[str, Design] = cells_for_training(
+        cells: Mapping[str, SamplingDesign] = cells_for_training(
             read_sweep(known, name), name, layers, every=bool(item.values)
         )
     else:
@@ -180,10 +182,10 @@ def _cells(
 def _probe(
     probe: str | Mapping[str, Any],
     file: str | None,
-    layers: Sequence[Options],
+    layers: Sequence[DesignOptions],
     number: int,
     family: Family,
-) -> dict[str, Design]:
+) -> dict[str, SamplingDesign]:
     if family is not COLOURS:
         return {c.label: c.design for c in family.probe_conditions([probe], layers) if c.design}
     definitions: Sequence[object]

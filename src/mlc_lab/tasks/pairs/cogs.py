@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from mlc_lab.core.examples import Words
-from mlc_lab.tasks.pairs.item_trees import Tree
+from mlc_lab.core.trees import Tree
 
 STRUCTURAL_CASES = frozenset({"obj_pp_to_subj_pp", "cp_recursion", "pp_recursion"})
 

@@ -11,10 +11,10 @@ from typing import Literal
 
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.randomness import stream
+from mlc_lab.core.episodes import Vocabulary
 from mlc_lab.core.examples import Example
-from mlc_lab.core.vocabulary import Vocabulary
+from mlc_lab.core.trees import Tree
 from mlc_lab.tasks.pairs import cogs, scan
-from mlc_lab.tasks.pairs.item_trees import Tree
 from mlc_lab.tasks.pairs.pair_files import ADD_A_HEADER, Item, items_by_line, other_sides
 
 GENERATED = {"add_jump": scan.add_jump, "length": scan.length, "around_right": scan.around_right}
@@ -138,7 +138,7 @@ class FixedSplit:
         unseen = [tokens - own for tokens, own in zip(_tokens(tested), known, strict=True)]
         affected = sum(bool({*i} & unseen[0] or {*o} & unseen[1]) for i, o in tested)
         names = sorted(unseen[0]) + sorted(unseen[1])
-        shown = f" ({' '.join(names[:8])}{' …' * (len(names) > 8)})" * bool(names)
+        shown = f" ({' '.join(names[:8])}{' …' if names[8:] else ''})" if names else ""
         inputs = {pair.input for pair in trained}
         dev = f", {len(self.dev)} in the dev set" if self.dev else ""
         return (

@@ -19,7 +19,7 @@ from mlc_lab.base.table_files import (
 )
 from mlc_lab.base.text import MIB, numbered_lines, read_text, suffix_of
 from mlc_lab.core.examples import Example, make_example, split_tokens
-from mlc_lab.tasks.files.episode_text import parse_pair
+from mlc_lab.tasks.files.episode_files import parse_pair
 
 MAX_PAIR_FILE_BYTES = 256 * MIB
 ADD_A_HEADER = "Add a header that names the columns input and output."
@@ -35,7 +35,10 @@ _LOOSER_NAMES = {
     "output": ("trg", "query", "answer", "completion", "response", "parse", "program", "sql", "mr"),
 }
 _NAME_ENDING = re.compile(r"( ?(text|sentence|sequence|seq|string|token))?s?$")
-_LIST_IN_A_CELL = re.compile(r"""\[\s*+(('[^']*+'|"[^"]*+")[\s,]*+)++\]""")
+# As Python, numpy and R print a list of texts or of numbers.
+_LIST_IN_A_CELL = re.compile(
+    r"""(\[|c?\()(np\.str_\()?['"].*[])]|\[[-\d.,\s]*+(?<! )\]""", re.DOTALL
+)
 
 _MARKER = re.compile(r"\b(IN|OUT)\s*:", re.IGNORECASE)
 _PAIR_LINE = re.compile(r'^[^\S\n]*"?IN\s*:.*OUT\s*:', re.IGNORECASE | re.MULTILINE)
@@ -60,7 +63,11 @@ def read_items(path: Path) -> list[Item]:
 
 def items_by_line(path: Path) -> dict[int, Item]:
     text = "" if suffix_of(path) == PARQUET else read_text(path, MAX_PAIR_FILE_BYTES)
-    if _PAIR_LINE.search(text):
+    marked = len(_PAIR_LINE.findall(text))
+    if marked and (
+        2 * marked >= sum(bool(own.strip(",;")) for _, own in numbered_lines(text))
+        or not {"\t", ","} & {*text[:200]}
+    ):
         items = _from_lines(text, path)
     elif _holds_one_side(text, path):
         files = _both_sides(path)
@@ -150,6 +157,8 @@ def _unnamed_records(path: Path) -> list[Record]:
                 "or add a header that names the columns input and output. For a file of each "
                 "side, name the two as train.src and train.tgt are."
             )
+    if lines[1:] and lines[0].cells in (["0", "1"], ["0", "1", "2"]):
+        raise UserError(f"{path}, line 1 might be the header that pandas makes up. {ADD_A_HEADER}")
     if lines and all(len(cells) == 3 for _, cells in lines):
         if all(cells[0].isdecimal() for _, cells in lines):
             raise UserError(f"The first column of {path} might number its rows. {ADD_A_HEADER}")

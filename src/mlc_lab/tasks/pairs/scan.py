@@ -6,7 +6,7 @@ from itertools import product
 from typing import NamedTuple
 
 from mlc_lab.core.examples import Example, Words
-from mlc_lab.tasks.pairs.item_trees import Tree
+from mlc_lab.core.trees import Tree
 
 ACTIONS = {"walk": "I_WALK", "look": "I_LOOK", "run": "I_RUN", "jump": "I_JUMP"}
 TURNS = {"left": "I_TURN_LEFT", "right": "I_TURN_RIGHT"}

@@ -1,12 +1,24 @@
-"""How the episodes of a probe, a cell or an item of a mixture are sampled."""
+"""How a condition's episodes are sampled, from layers of options of which the later win."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import product
+from typing import Any, Literal
 
-from mlc_lab.core.conditions import Condition
-from mlc_lab.tasks.colours.datasets_grammar import Parameters
-from mlc_lab.tasks.colours.designs.entries import Planting
+from pydantic import Field
+
+from mlc_lab.base.errors import UserError, naming, suggest
+from mlc_lab.base.settings import Settings, validate
+from mlc_lab.core.episodes import MAX_SAMPLED_PAIRS
+from mlc_lab.core.examples import MAX_INPUT_TOKENS, Words
+from mlc_lab.core.task import Condition
+from mlc_lab.tasks.colours.datasets_grammar import EPISODE_WIDE, Parameters
+from mlc_lab.tasks.colours.designs.entries import Planting, parse_entry, placeholders
 from mlc_lab.tasks.colours.designs.wide_prior import WidePrior
+from mlc_lab.tasks.colours.grammar.grammars import Rule, is_variable
+from mlc_lab.tasks.colours.samplers.episodes import check_constraints
+
+# How the episodes of a probe, a cell or an item of a mixture are sampled.
 
 _PLAIN_OPTIONS = ("mode", "depth", "host_arity", "only_bare", "hold_out_bare", "demonstrations")
 
@@ -49,3 +61,188 @@ class Design:
 def design_of(condition: Condition) -> Design:
     assert isinstance(condition.design, Design)
     return condition.design
+
+
+# From layers of options, of which the later win, to a design.
+
+
+class DesignOptions(Settings):
+    """One layer: a probe's options, a sweep's, a cell's, or those of the command line."""
+
+    params: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    support: dict[str, Any] = {}  # noqa: RUF012
+    query: dict[str, Any] = {}  # noqa: RUF012
+    host_arity: Literal[1, 2] | None = None
+    hold_out_bare: bool | None = None
+    decoder_cap: int | None = Field(default=None, ge=1)
+
+
+class _SupportOptions(Settings):
+    only_bare: bool = False
+    demonstrations: int | None = Field(default=None, ge=1, le=MAX_SAMPLED_PAIRS)
+
+
+class _QueryOptions(Settings):
+    mode: Literal["construct", "filter"] = "construct"
+    templates: list[str] = Field(default=[], min_length=1)
+    depth: int = Field(default=0, ge=0, lt=MAX_INPUT_TOKENS)
+
+
+_OWN_KEYS = {
+    "params": (),
+    "support": _SupportOptions.model_fields,
+    "query": _QueryOptions.model_fields,
+}
+
+
+def last_given(layers: Sequence[DesignOptions], key: str) -> Any:
+    return next((v for layer in reversed(layers) if (v := getattr(layer, key)) is not None), None)
+
+
+def resolve(entries: Sequence[object], layers: Sequence[DesignOptions]) -> Design:
+    """
+    >>> layers = DesignOptions(params={"maxlen_input": 5}), DesignOptions(query={"maxlen": 12})
+    >>> design = resolve([], layers)
+    >>> design.support.input_lengths[-1], design.query.input_lengths[-1]
+    (5, 12)
+    """
+    sides = merge(layers)
+    own = {
+        side: {k: sides[side].pop(k) for k in _OWN_KEYS[side] if k in sides[side]} for side in sides
+    }
+    support, query = (validate(Parameters, sides[side], side) for side in ("support", "query"))
+    shown = validate(_SupportOptions, own["support"], "support")
+    asked = validate(_QueryOptions, own["query"], "query")
+    for side, parameters in (("support", support), ("query", query)):
+        with naming(side):
+            check_constraints(parameters, any_rule_shapes=bool(entries))
+    if not entries:
+        idle = [*own["support"], *own["query"]]
+        idle += [key for key in ("host_arity", "hold_out_bare") if last_given(layers, key)]
+        if idle:
+            raise UserError(
+                f"{idle[0]} applies to entries, and there are none. Add one, or drop it."
+            )
+        return Design(support, query)
+    rules = tuple(map(parse_entry, entries))
+    planting = Planting(
+        rules,
+        host_arity=last_given(layers, "host_arity"),
+        mode=asked.mode,
+        templates=tuple(_parse_template(template, rules) for template in asked.templates),
+        depth=asked.depth,
+        only_bare=shown.only_bare,
+        hold_out_bare=bool(last_given(layers, "hold_out_bare")),
+        demonstrations=shown.demonstrations,
+    )
+    _check_planting(planting, support, query)
+    return Design(support, query, planting)
+
+
+def merge(layers: Sequence[DesignOptions]) -> dict[str, dict[str, Any]]:
+    sides: dict[str, dict[str, Any]] = {"support": {}, "query": {}}
+    shared: dict[str, Any] = {}
+    for layer, name in product(layers, _OWN_KEYS):
+        values = _one_sided(getattr(layer, name), name)
+        _share(shared, values)
+        if name in sides:
+            sides[name] |= values
+        else:
+            # An episode-wide key under params settles what the two sides said of it.
+            settled = values.keys() & EPISODE_WIDE
+            for side, own in sides.items():
+                sides[side] = {k: v for k, v in (own | values).items() if k not in settled}
+    _check_sides_agree(sides["support"], sides["query"])
+    return {side: own | shared for side, own in sides.items()}
+
+
+def _share(shared: dict[str, Any], values: Mapping[str, Any]) -> None:
+    """Take over the episode-wide keys. Asking fewer queries lowers an earlier `min_nquery`."""
+    shared |= {key: value for key, value in values.items() if key in EPISODE_WIDE}
+    fewest, wanted = shared.get("min_nquery"), values.get("nquery")
+    if type(fewest) is type(wanted) is int and "min_nquery" not in values:
+        shared["min_nquery"] = min(fewest, wanted)
+
+
+def _check_sides_agree(support: Mapping[str, Any], query: Mapping[str, Any]) -> None:
+    for key in EPISODE_WIDE:
+        if key in support and key in query and support[key] != query[key]:
+            raise UserError(
+                f"{key} is {support[key]!r} for the support and {query[key]!r} for the queries, "
+                "but they share one episode and its grammar. Give it once, under params."
+            )
+
+
+def _one_sided(values: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """With `minlen` and `maxlen` spelt out for each side, so that a later layer's win too."""
+    known = [*Parameters.model_fields, *_OWN_KEYS[name]]
+    for key in values:
+        if key not in known:
+            homes = [other for other, keys in _OWN_KEYS.items() if key in keys]
+            homes += ["options"] * (key in DesignOptions.model_fields)
+            remedy = f"It belongs under {homes[0]}." if homes else suggest(key, known)
+            raise UserError(f"{name}: Unknown key {key!r}. {remedy}")
+    both = {key: values[key] for key in ("minlen", "maxlen") if key in values}
+    spelt = {f"{key}_{side}": value for key, value in both.items() for side in ("input", "output")}
+    return spelt | {key: value for key, value in values.items() if key not in both}
+
+
+def _parse_template(template: str, entries: Sequence[Rule]) -> Words:
+    tokens = tuple(template.split())
+    named = [*placeholders(entries, "f"), *placeholders(entries, "p")]
+    for token in tokens:
+        if not is_variable(token) and token not in named:
+            known = [*named, "u1", "u2", "x1", "x2"]
+            raise UserError(f"The template {template!r} has {token!r}. {suggest(token, known)}")
+    variables = list(filter(is_variable, tokens))
+    if not tokens or len(set(variables)) < len(variables):
+        raise UserError(
+            f"The template {template!r} is empty or repeats a variable. Write it as 'u1 f1 u2'."
+        )
+    return tokens
+
+
+def _check_planting(planting: Planting, support: Parameters, query: Parameters) -> None:
+    lefts = [entry.pattern for entry in planting.entries]
+    asked = planting.templates or [entry.pattern for entry in planting.operators] or lefts
+    shortest = min(map(len, asked)) + planting.depth
+    longest_entry = max(planting.entries, key=lambda entry: len(entry.pattern))
+    held_out = planting.primitives[0] if planting.hold_out_bare and planting.primitives else None
+    problems = {
+        "hold_out_bare asks a lone primitive, which cannot have the queries' "
+        f"{query.describe_pairs()}. Set these for the support alone.": (
+            held_out
+            and not (
+                1 in query.input_lengths
+                and len(held_out.template) in query.output_lengths
+                and all(0 in values for values in query.measure_ranges.values())
+            )
+        ),
+        "Two entries have the same left side. Drop one.": len(set(lefts)) < len(lefts),
+        "only_bare and hold_out_bare apply to an entry for a primitive, such as "
+        '["p1", "c1 c2"]. Add one.': (
+            (planting.only_bare or planting.hold_out_bare) and not planting.primitives
+        ),
+        "only_bare shows a primitive alone, and hold_out_bare never does. Drop one.": (
+            planting.only_bare and planting.hold_out_bare
+        ),
+        "demonstrations applies to an entry for an operator. Add one.": (
+            planting.demonstrations and not planting.operators
+        ),
+        "hold_out_bare asks one query, the lone primitive. Drop templates, depth and "
+        "demonstrations.": (
+            planting.hold_out_bare
+            and (planting.templates or planting.depth or planting.demonstrations)
+        ),
+        f"At depth {planting.depth} the shortest template needs {shortest} tokens, and the "
+        f"queries' maxlen_input is {query.input_lengths[-1]}. Raise it.": (
+            shortest > query.input_lengths[-1]
+        ),
+        f"The support must show '{longest_entry}', and its maxlen_input is "
+        f"{support.input_lengths[-1]}. Raise it.": (
+            len(longest_entry.pattern) > support.input_lengths[-1] and not planting.demonstrations
+        ),
+    }
+    for message, is_the_case in problems.items():
+        if is_the_case:
+            raise UserError(message)

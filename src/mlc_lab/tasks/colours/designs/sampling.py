@@ -1,37 +1,81 @@
-"""From conditions to episodes."""
+"""From conditions to episodes, under the choices that hold for a whole command."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import count
+from pathlib import Path
 from random import Random
 from typing import Any, Literal
 
 from tqdm import tqdm
 
-from mlc_lab.base.errors import naming
+from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.randomness import stream
-from mlc_lab.core.conditions import BATTERY, Condition, Sample
-from mlc_lab.core.episodes import Episode
-from mlc_lab.core.limits import check_experiment
-from mlc_lab.core.vocabulary import Vocabulary
-from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.tasks.colours.designs.design import design_of
+from mlc_lab.base.settings import validate
+from mlc_lab.core.episodes import Episode, Vocabulary, check_count, check_experiment
+from mlc_lab.core.task import BATTERY, Condition, Sample
+from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameters
+from mlc_lab.tasks.colours.designs.design import DesignOptions, design_of
 from mlc_lab.tasks.colours.designs.entries import check_room, plant
-from mlc_lab.tasks.colours.designs.plain_episodes import plain_episode
-from mlc_lab.tasks.colours.designs.planted_episodes import Misreadings, PlantedEpisode, Standards
-from mlc_lab.tasks.colours.designs.population import common_population
-from mlc_lab.tasks.colours.grammar.rules import Rule
-from mlc_lab.tasks.colours.samplers.conflicts import check_vocabulary
-from mlc_lab.tasks.colours.samplers.fast_sampler import sample_grammar
-from mlc_lab.tasks.colours.samplers.pairs import Effort, PairDrawer, Wanted
-from mlc_lab.tasks.colours.samplers.rejection import (
+from mlc_lab.tasks.colours.designs.planting import (
+    Misreadings,
+    PlantedEpisode,
+    Standards,
+    plain_episode,
+)
+from mlc_lab.tasks.colours.grammar.grammars import Grammar, Rule
+from mlc_lab.tasks.colours.samplers.episodes import (
     Drawn,
     Excluded,
+    Exclusion,
     ShortfallError,
+    Strictness,
+    check_vocabulary,
     first_admissible,
+    sample_grammar,
     share_redrawn,
 )
+from mlc_lab.tasks.colours.samplers.pairs import Effort, PairDrawer, Wanted
+from mlc_lab.tasks.colours.training_grammars import TrainingGrammars
+from mlc_lab.tasks.files.datasets import BENCHMARK
+
+# The grammars that can meet every cell of a sweep, so that its curve keeps one population.
+
+_POPULATION_PILOT = 200
+_LEAST_SHARE = 0.05
+
+
+class Population:
+    def __init__(self, cells: tuple[Parameters, ...]) -> None:
+        # The cell that failed last is asked first: the order changes only the time.
+        self._cells = list(reversed(cells))
+        self._known: dict[Hashable, bool] = {}
+
+    def __contains__(self, grammar: Grammar) -> bool:
+        # Lengths and counts depend on neither names nor the order within a right side.
+        key = tuple((rule.variables, *sorted(rule.template)) for rule in grammar.operators)
+        if key not in self._known:
+            drawer = PairDrawer(stream(0), grammar)
+            unmet = next((c for c in self._cells if not drawer.has(c, c.fewest_queries)), None)
+            self._cells.sort(key=lambda cell: cell is not unmet)
+            self._known[key] = unmet is None
+        return self._known[key]
+
+
+@lru_cache(maxsize=16)
+def common_population(cells: tuple[Parameters, ...], vocabulary: Vocabulary) -> Population | None:
+    """None if too few grammars are in it. A fixed pilot decides, whatever the seed."""
+    population, rng = Population(cells), stream(0, "pilot")
+    members = 0
+    for _ in range(_POPULATION_PILOT):
+        members += sample_grammar(rng, cells[0], vocabulary) in population
+        if members >= _LEAST_SHARE * _POPULATION_PILOT:
+            return population
+    return None
+
+
+# From conditions to episodes.
 
 _PILOT_GRAMMARS, _PILOT_PAIRS, _PILOT_DRAWS = 60, 25, 100_000
 
@@ -167,3 +211,46 @@ class ConditionSampler:
             if effort.draws > _PILOT_DRAWS:
                 break
         return {entry: sorted(names) for entry, names in told.items()}
+
+
+# The choices that hold for all the probes or cells of one command.
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """How the episodes of probes and sweeps are drawn: the flags of the same names."""
+
+    sampler: Literal["fast", "original"] = "fast"
+    exclude: Strictness = "exact"
+    training_data: Sequence[str | Path] = (BENCHMARK,)
+    overrides: Mapping[str, Any] | None = None
+    """The last layer of options, as in `{"query": {"nquery": 4}, "decoder_cap": 20}`."""
+
+    def __post_init__(self) -> None:
+        choices = {"sampler": ("fast", "original"), "exclude": ("exact", "structure", "none")}
+        for key, known in choices.items():
+            if (value := getattr(self, key)) not in known:
+                raise UserError(f"{key} is {value!r}. {suggest(value, known)}")
+        if isinstance(self.training_data, str | Path):
+            object.__setattr__(self, "training_data", [self.training_data])
+        if not self.training_data and self.exclude != "none":
+            raise UserError("training_data is empty. Name a dataset, or set exclude to 'none'.")
+
+    @property
+    def layers(self) -> list[DesignOptions]:
+        return [validate(DesignOptions, self.overrides or {}, "The overrides")]
+
+    @cached_property
+    def training(self) -> TrainingGrammars:
+        return TrainingGrammars.of(self.training_data)
+
+    def sample(
+        self, conditions: Sequence[Condition], episodes: int, seed: int, vocabulary: Vocabulary
+    ) -> dict[Condition, Sample]:
+        check_count("episodes", episodes)
+        excluded: Exclusion | tuple[()] = ()
+        if self.exclude != "none":
+            excluded = self.training.exclusion(self.exclude, vocabulary)
+        return sample_conditions(
+            conditions, episodes, Sampling(seed, self.sampler, vocabulary, excluded)
+        )

@@ -14,10 +14,14 @@ from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings
 from mlc_lab.core.examples import Words
 from mlc_lab.tasks.colours.designs.entries import parse_entry
-from mlc_lab.tasks.colours.grammar.grammars import Grammar
-from mlc_lab.tasks.colours.grammar.prior import SINGLE_TOKEN_PROBABILITY, is_usual
-from mlc_lab.tasks.colours.grammar.rules import Rule, number_variables
-from mlc_lab.tasks.colours.samplers.rejection import ShortfallError
+from mlc_lab.tasks.colours.grammar.grammars import (
+    SINGLE_TOKEN_PROBABILITY,
+    Grammar,
+    Rule,
+    is_usual,
+    number_variables,
+)
+from mlc_lab.tasks.colours.samplers.episodes import ShortfallError
 
 _ARITY_CHANCES = {1: 0.3, 2: 0.4, 3: 0.3}
 _LENGTH_CHANCES = {1: 0.2, 2: 0.35, 3: 0.3, 4: 0.15}

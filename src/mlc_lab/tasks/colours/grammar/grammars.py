@@ -1,16 +1,196 @@
-"""A grammar: ordered rules that give each input one parse and one output."""
+"""A grammar: ordered rewrite rules that give each input one parse and one output, and their
+prior.
+"""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate, groupby, permutations, product
 from math import factorial, prod
+from random import Random
+from typing import NamedTuple
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.core.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Example, Span, Words
+from mlc_lab.core.examples import (
+    ARROW,
+    MAX_INPUT_TOKENS,
+    MAX_OUTPUT_TOKENS,
+    Example,
+    Span,
+    Words,
+    split_tokens,
+)
 from mlc_lab.core.trees import Node
-from mlc_lab.tasks.colours.grammar.rules import Rule, number_variables
+
+# Rewrite rules, and how one matches an input.
+
+_VARIABLE = re.compile(r"[ux][0-9]*")
+SLOT = re.compile(r"\[\s*+([^\[\]\s]*+)\s*+\]")
+
+
+def is_variable(token: str) -> bool:
+    return _VARIABLE.fullmatch(token) is not None
+
+
+def number_variables(variables: Sequence[str]) -> list[str]:
+    """
+    >>> number_variables(["x", "u7", "x"])
+    ['x1', 'u1', 'x2']
+    """
+    kinds = [variable[0] for variable in variables]
+    return [f"{kind}{kinds[: i + 1].count(kind)}" for i, kind in enumerate(kinds)]
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """A rewrite from a pattern of words to an output template.
+
+    >>> rule = Rule.parse("u1 fep x1 -> [x1] RED [u1]")
+    >>> rule.pattern, rule.variables, rule.slots
+    (('u1', 'fep', 'x1'), ('u1', 'x1'), (1, 'RED', 0))
+    """
+
+    pattern: Words
+    template: Words
+    variables: Words = field(init=False, compare=False, repr=False)
+    words: Words = field(init=False, compare=False, repr=False)
+    """The pattern's literal words: a primitive, or operators."""
+    slots: tuple[int | str, ...] = field(init=False, compare=False, repr=False)
+    """The template, with each variable as its index in `variables`."""
+
+    def __post_init__(self) -> None:
+        variables = tuple(filter(is_variable, self.pattern))
+        if not self.pattern or not self.template:
+            raise self._invalid("needs something on both sides of the arrow")
+        if len(self.pattern) > MAX_INPUT_TOKENS or len(self.template) > MAX_OUTPUT_TOKENS:
+            raise self._invalid(
+                f"passes the limit of {MAX_INPUT_TOKENS} tokens on its left or "
+                f"{MAX_OUTPUT_TOKENS} on its right"
+            )
+        if len(set(variables)) < len(variables):
+            raise self._invalid("repeats a variable on its left; number them apart, as in u1, u2")
+        if len(self.pattern) == len(variables) == 1:
+            raise self._invalid("would apply to itself for ever; add a word to its left side")
+        object.__setattr__(self, "variables", variables)
+        object.__setattr__(self, "words", tuple(t for t in self.pattern if t not in variables))
+        object.__setattr__(self, "slots", tuple(map(self._slot, self.template)))
+
+    def _slot(self, token: str) -> int | str:
+        if token in self.variables:
+            raise self._invalid(f"has a bare {token} on its right; write [{token}]")
+        if "[" not in token and "]" not in token:
+            return token
+        if token != f"[{token[1:-1]}]" or token[1:-1] not in self.variables:
+            raise self._invalid(f"has {token} on its right, which is no variable of its left side")
+        return self.variables.index(token[1:-1])
+
+    def _invalid(self, reason: str) -> UserError:
+        return UserError(f"The rule '{str(self)[:200]}' {reason}.")
+
+    @staticmethod
+    @lru_cache(maxsize=2**14)  # A dataset repeats a few thousand rules.
+    def parse(text: str) -> "Rule":
+        sides = ARROW.split(text)
+        if len(sides) != 2:
+            shown = text.strip()[:200]
+            raise UserError(f"The rule {shown!r} needs one arrow, as in 'dax -> RED'.")
+        return Rule(split_tokens(sides[0]), split_tokens(SLOT.sub(r" [\1] ", sides[1])))
+
+    def __str__(self) -> str:
+        return f"{' '.join(self.pattern)} -> {' '.join(self.template)}"
+
+    @property
+    def is_primitive(self) -> bool:
+        return not self.variables
+
+    @property
+    def is_operator(self) -> bool:
+        return bool(self.variables and self.words)
+
+    @property
+    def is_concatenation(self) -> bool:
+        return not self.words
+
+    @property
+    def colours(self) -> Words:
+        return tuple(slot for slot in self.slots if isinstance(slot, str))
+
+    def match(self, words: Words) -> list[Span] | None:
+        """What each variable takes, if the pattern covers all of `words`.
+
+        >>> Rule.parse("x1 f x2 -> [x2] [x1]").match(("a", "f", "b", "f", "c"))
+        [(0, 3), (4, 5)]
+        """
+        spare = len(words) - len(self.pattern)
+        if spare < 0:
+            return None
+        # Placing each run of words as far right as it fits gives the leftmost x the longest
+        # span, with no backtracking. `shift` is how many spare tokens lie left of the run.
+        spans: list[Span] = []
+        shift = spare
+        for literals, singles, closing_x, is_first in _runs(self.pattern):
+            next_shift = shift
+            if is_first:
+                if shift and closing_x is None:
+                    return None
+                shift = 0
+            while not _stand_at(literals, words, shift):
+                if not shift or closing_x is None:
+                    return None
+                shift -= 1
+            if closing_x is not None:
+                spans.append((closing_x + shift, closing_x + next_shift + 1))
+            for position in singles:
+                spans.append((position + shift, position + shift + 1))
+        spans.reverse()
+        return spans
+
+    def rename(self, words: Mapping[str, str], colours: Mapping[str, str]) -> "Rule":
+        left = (t if t in self.variables else words.get(t, t) for t in self.pattern)
+        right = (
+            colours.get(token, token) if isinstance(slot, str) else token
+            for token, slot in zip(self.template, self.slots, strict=True)
+        )
+        return Rule.parse(f"{' '.join(left)} -> {' '.join(right)}")
+
+
+class _Run(NamedTuple):
+    """A stretch of a pattern up to an x, or to the pattern's end."""
+
+    literals: list[tuple[int, str]]
+    singles: list[int]
+    closing_x: int | None
+    is_first: bool
+
+
+@lru_cache(maxsize=2**12)
+def _runs(pattern: Words) -> list[_Run]:
+    """The pattern cut after each x, from right to left."""
+    runs: list[_Run] = []
+    literals: list[tuple[int, str]] = []
+    singles: list[int] = []
+    for position, token in enumerate(pattern):
+        if not is_variable(token):
+            literals.append((position, token))
+        elif token[0] == "u":
+            singles.insert(0, position)
+        else:
+            runs.append(_Run(literals, singles, position, is_first=not runs))
+            literals, singles = [], []
+    runs.append(_Run(literals, singles, None, is_first=not runs))
+    return runs[::-1]
+
+
+def _stand_at(literals: list[tuple[int, str]], words: Words, shift: int) -> bool:
+    for position, word in literals:  # noqa: SIM110 (a generator here slows sampling markedly)
+        if words[position + shift] != word:
+            return False
+    return True
+
+
+# A grammar: ordered rules that give each input one parse and one output.
 
 MOST_ORDERS = 40_320
 _LONGEST_PART_WORTH_KEEPING = 12
@@ -229,3 +409,95 @@ class Interpreter:
             children.append(self._node(words[left:right], start + left, copies, sizes[index]))
         output_spans = tuple((at, at + size) for at in output_starts)
         return Node(rule, tuple(children), (start, start + len(words)), output_spans)
+
+
+# The distribution of grammars that networks are meta-trained on.
+
+UNARY_PROBABILITY = 0.5
+SINGLE_TOKEN_PROBABILITY = 0.5
+STOP_PROBABILITY = 0.6
+
+CONCATENATION = Rule(("u1", "x1"), ("[u1]", "[x1]"))
+_HUMAN_STUDY_SHAPES = frozenset(
+    {"u1 f1 -> [u1] [u1] [u1]", "u1 f1 u2 -> [u1] [u2] [u1]", "x1 f1 x2 -> [x2] [x1]"}
+)
+
+
+def sample_operator(rng: Random, word: str, fewest_slots: int, most_slots: int) -> Rule:
+    arity = 1 if rng.random() < UNARY_PROBABILITY else 2
+    kinds = ["u" if rng.random() < SINGLE_TOKEN_PROBABILITY else "x" for _ in range(arity)]
+    variables = number_variables(kinds)
+    slots = grow_slots(rng, variables, fewest_slots, most_slots)
+    rng.shuffle(slots)
+    return operator_rule(word, variables, slots)
+
+
+def grow_slots(rng: Random, variables: Sequence[str], fewest: int, most: int) -> list[str]:
+    """A right side before it is shuffled. The `original` sampler relies on this order of draws."""
+    slots = list(variables)
+    while len(slots) < most and not (len(slots) >= fewest and rng.random() < STOP_PROBABILITY):
+        slots.append(rng.choice(variables))
+    return slots
+
+
+def operator_rule(word: str, variables: Sequence[str], slots: Sequence[str]) -> Rule:
+    """
+    >>> print(operator_rule("fep", ["u1", "x1"], ["x1", "u1"]))
+    u1 fep x1 -> [x1] [u1]
+    """
+    left = " ".join([variables[0], word, *variables[1:]])
+    return Rule.parse(f"{left} -> [{'] ['.join(slots)}]")
+
+
+def assemble(words: Sequence[str], colours: Sequence[str], operators: Sequence[Rule]) -> Grammar:
+    primitives = (Rule.parse(f"{w} -> {c}") for w, c in zip(words, colours, strict=True))
+    return Grammar((*primitives, *operators, CONCATENATION))
+
+
+def count_unary(operators: Sequence[Rule]) -> int:
+    return sum(len(rule.variables) == 1 for rule in operators)
+
+
+def is_usual(rule: Rule) -> bool:
+    """Whether the prior has rules of this form. It says nothing of a long right side.
+
+    >>> [is_usual(Rule.parse(r)) for r in ("x1 f u1 -> [u1] [x1]", "x1 f u1 -> [u1] [u1]")]
+    [True, False]
+    """
+    if rule.is_primitive:
+        return len(rule.pattern) == len(rule.template) == 1
+    if rule.is_concatenation:
+        return shape(rule) == shape(CONCATENATION)
+    is_infix = rule.words == rule.pattern[1:2] and len(rule.pattern) <= 3
+    return is_infix and len(rule.slots) > 1 and {*rule.slots} == {*range(len(rule.variables))}
+
+
+def has_synonyms(rules: Sequence[Rule]) -> bool:
+    meanings = [rule.template for rule in rules if rule.is_primitive]
+    return len(set(meanings)) < len(meanings)
+
+
+def has_human_study_rules(grammar: Grammar) -> bool:
+    return _HUMAN_STUDY_SHAPES.issubset(map(shape, grammar.operators))
+
+
+ANY_INPUT = " X"
+ANY_PRIMITIVE = " U"
+"""The two symbols that inputs grow from. The space keeps them apart from every word."""
+
+
+def input_expansions(grammar: Grammar) -> list[Words]:
+    """What `ANY_INPUT` may become, each as likely as the others."""
+    phrases = (rule.pattern for rule in grammar.rules if len(rule.pattern) > 1)
+    return [(ANY_PRIMITIVE,), *map(as_frame, phrases)]
+
+
+def as_frame(pattern: Words) -> Words:
+    """The pattern with the symbol that each variable grows from."""
+    symbols = {"u": ANY_PRIMITIVE, "x": ANY_INPUT}
+    return tuple(symbols[token[0]] if is_variable(token) else token for token in pattern)
+
+
+def lone_words(grammar: Grammar) -> list[str]:
+    """What `ANY_PRIMITIVE` may become, each as likely as the others."""
+    return [rule.pattern[0] for rule in grammar.rules if len(rule.pattern) == 1]

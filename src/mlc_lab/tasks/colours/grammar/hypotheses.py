@@ -1,30 +1,247 @@
-"""A grammar that is known only as far as some examples have needed, and how it grows.
+"""Families of grammars, and a grammar that is known only as far as some examples have needed."""
 
-Outputs are strings here, with a character for each colour. A method that grows a hypothesis
-yields once for each way, with the change in place, and takes the change back before the next.
-"""
-
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
 from itertools import combinations, permutations, product
+from math import factorial, prod
+from typing import NamedTuple, TypeAlias
 
 from mlc_lab.core.examples import MAX_OUTPUT_TOKENS, Words
-from mlc_lab.tasks.colours.grammar.families import (
-    DEPARTURE_CHANCE,
-    TRAINING_FORMS,
-    Family,
-    Form,
-    Template,
-    arity,
-    form_chance,
-)
-from mlc_lab.tasks.colours.grammar.open_parses import (
-    CONCATENATED,
-    OpenParser,
-    Operator,
-    Orders,
-    Tree,
-)
+from mlc_lab.tasks.colours.grammar import grammars
+from mlc_lab.tasks.colours.grammar.grammars import Grammar, Rule, number_variables
+
+# Families of grammars, with a prior on each: what a search for fitting grammars ranges over.
+
+Form: TypeAlias = str
+"""A left side, as a letter for each token: `u`, `x`, or `f` for an operator."""
+Template: TypeAlias = tuple[int | str, ...]
+
+TRAINING_FORMS = ("uf", "xf", "ufu", "ufx", "xfu", "xfx")
+MOST_RULES = 7
+"""Orders of precedence are held as bits, one for each permutation."""
+DEPARTURE_CHANCE = 0.05
+
+
+def _forms_up_to(arguments: int) -> Iterator[Form]:
+    for count in range(1, arguments + 1):
+        for kinds, at in product(product("ux", repeat=count), range(count + 1)):
+            yield "".join((*kinds[:at], "f", *kinds[at:]))
+
+
+@dataclass(frozen=True, slots=True)
+class GrammarFamily:
+    """Grammars with up to so many primitives and rules. All but `departures` are as in training."""
+
+    nprims: int
+    nrules: int
+    ncolours: int
+    minlen_rules: int
+    maxlen_rules: int
+    is_open: bool = False
+    """Its prior favours short grammars. Otherwise it is the training prior, of one size."""
+    departures: int = 0
+    """Entries that may be odd in the ways below. A primitive is odd if it shares its colour."""
+    odd_forms: tuple[Form, ...] = ()
+    odd_slots: int = 0
+    odd_colours: int = 0
+    """Colours on an odd rule's right side, which may also drop variables."""
+    odd_width: int = 1
+    """Colours of an odd primitive."""
+
+    def widened(self) -> "GrammarFamily":
+        return replace(
+            self,
+            nprims=max(6, self.nprims),
+            nrules=max(5, self.nrules),
+            is_open=True,
+            departures=1,
+            odd_forms=tuple(form for form in _forms_up_to(3) if form not in TRAINING_FORMS),
+            odd_slots=16,
+            odd_colours=1,
+            odd_width=3,
+        )
+
+    def is_usual(self, form: Form, template: Template) -> bool:
+        return (
+            form in TRAINING_FORMS
+            and self.minlen_rules <= len(template) <= self.maxlen_rules
+            and set(template) == set(range(arity(form)))
+        )
+
+    def count_departures(self, grammar: Grammar) -> int:
+        meanings = [rule.template for rule in grammar.primitives if len(rule.template) == 1]
+        odd_rules = sum(not self.is_usual(form_of(rule), rule.slots) for rule in grammar.operators)
+        return odd_rules + len(grammar.primitives) - len(set(meanings))
+
+    def holds(self, grammar: Grammar) -> bool:
+        """For a family of one size."""
+        sizes = len(grammar.primitives), len(grammar.operators)
+        is_sized = sizes == (self.nprims, self.nrules)
+        return is_sized and is_searchable(grammar) and not self.count_departures(grammar)
+
+    def extended_to(self, grammar: Grammar) -> "GrammarFamily":
+        """With just enough more to hold the grammar."""
+        operators = grammar.operators
+        forms = dict.fromkeys([*self.odd_forms, *map(form_of, operators)])
+        return replace(
+            self,
+            nprims=max(self.nprims, len(grammar.primitives)),
+            nrules=max(self.nrules, len(operators)),
+            departures=max(self.departures, self.count_departures(grammar)),
+            odd_forms=tuple(form for form in forms if form not in TRAINING_FORMS),
+            odd_slots=max([self.odd_slots, *(len(rule.slots) for rule in operators)]),
+            odd_colours=max([self.odd_colours, *(len(rule.colours) for rule in operators)]),
+            odd_width=max([self.odd_width, *(len(rule.slots) for rule in grammar.primitives)]),
+        )
+
+    def template_chance(self, variables: int, template: Template) -> float:
+        """Under the training prior, given the left side."""
+        return _template_chance(variables, template, self.minlen_rules, self.maxlen_rules)
+
+    def odd_template_chance(self, variables: int, template: Template) -> float:
+        """Each further slot is less likely, and a colour less likely than a variable."""
+        slot_chances = (
+            1 / variables if isinstance(s, int) else 0.25 / self.ncolours for s in template
+        )
+        return float(prod(0.5 * chance for chance in slot_chances))
+
+
+def is_searchable(grammar: Grammar) -> bool:
+    """Each word has one rule, primitives are single words, and concatenation comes last."""
+    words = [word for rule in grammar.rules for word in rule.words]
+    phrases = Grammar(tuple(rule for rule in grammar.rules if len(rule.pattern) > 1))
+    last = Grammar(phrases.rules[len(grammar.operators) :])
+    return (
+        len(set(words)) == len(words)
+        and len(grammar.operators) <= MOST_RULES
+        and len(phrases.rules) == len(grammar.operators) + len(last.rules)
+        and (not last.rules or last.exact_key() == {grammars.CONCATENATION})
+    )
+
+
+def form_of(rule: Rule) -> Form:
+    """
+    >>> form_of(Rule.parse("u1 fep x1 -> [x1]"))
+    'ufx'
+    """
+    return "".join(token[0] if token in rule.variables else "f" for token in rule.pattern)
+
+
+def arity(form: Form) -> int:
+    return len(form) - form.count("f")
+
+
+def form_chance(form: Form) -> float:
+    kinds = {
+        "u": grammars.SINGLE_TOKEN_PROBABILITY,
+        "x": 1 - grammars.SINGLE_TOKEN_PROBABILITY,
+        "f": 1,
+    }
+    chance = float(prod(kinds[letter] for letter in form))
+    if form not in TRAINING_FORMS:
+        return DEPARTURE_CHANCE * chance / len(form) * 0.5 ** arity(form)
+    unary = grammars.UNARY_PROBABILITY
+    return chance * (unary if arity(form) == 1 else 1 - unary)
+
+
+@lru_cache(maxsize=2**12)
+def _template_chance(variables: int, template: Sequence[int], fewest: int, most: int) -> float:
+    size, counts = len(template), Counter(template).values()
+    growing = (1 - grammars.STOP_PROBABILITY) ** (size - max(fewest, variables))
+    length = growing * (grammars.STOP_PROBABILITY if size < most else 1)
+    added = size - variables
+    contents = factorial(added) / prod(factorial(n - 1) for n in counts) / variables**added
+    return float(length * contents * prod(map(factorial, counts)) / factorial(size))
+
+
+# Parsing while the order of the rules is still open.
+
+CONCATENATED = -1
+
+
+class Operator(NamedTuple):
+    """A rule's left side. Rules are numbered as a search meets them."""
+
+    number: int
+    form: Form
+    words: Words
+
+
+Roles: TypeAlias = Mapping[str, Operator | None]
+"""The operator that each word belongs to, or None for a primitive."""
+Tree: TypeAlias = "str | tuple[int, tuple[Tree, ...]]"
+"""A primitive, or a rule's number with its arguments."""
+Orders: TypeAlias = int
+"""A set of orders of precedence, with a bit for each permutation of the rules' numbers."""
+
+
+@cache
+def precedences(rules: int) -> list[list[Orders]]:
+    """The orders in which one rule is before another, or is that other."""
+    ranks = list(permutations(range(rules)))
+    return [
+        [sum((rank[a] <= rank[b]) << bit for bit, rank in enumerate(ranks)) for b in range(rules)]
+        for a in range(rules)
+    ]
+
+
+def all_orders(rules: int) -> Orders:
+    return precedences(rules)[0][0] if rules else 1
+
+
+@lru_cache(maxsize=2**12)
+def as_rule(form: Form, words: Words) -> Rule:
+    """A rule with this left side, to match with."""
+    variables, operators = iter(number_variables(form.replace("f", ""))), iter(words)
+    return Rule(tuple(next(operators if letter == "f" else variables) for letter in form), ("",))
+
+
+class OpenParser:
+    def __init__(self, rules: int) -> None:
+        self._before, self._any = precedences(rules), all_orders(rules)
+        self._known: dict[object, list[tuple[Tree, Orders]]] = {}
+        self.steps = 0
+
+    def parses(self, words: Words, roles: Roles) -> list[tuple[Tree, Orders]]:
+        """Each parse that the input can have, with the orders under which it has that one."""
+        own_roles = tuple(map(roles.__getitem__, words))
+        found = self._known.get((words, own_roles))
+        if found is None:
+            found = self._known[words, own_roles] = self._parse(words, own_roles, roles)
+            self.steps += 1 + len(found)
+        return found
+
+    def _parse(
+        self, words: Words, own_roles: tuple[Operator | None, ...], roles: Roles
+    ) -> list[tuple[Tree, Orders]]:
+        if len(words) == 1:
+            return [] if own_roles[0] else [(words[0], self._any)]
+        matching = {
+            operator.number: spans
+            for operator in dict.fromkeys(own_roles)
+            if operator and (spans := as_rule(operator.form, operator.words).match(words))
+        }
+        found: list[tuple[Tree, Orders]] = []
+        for number, spans in (matching or {CONCATENATED: [(0, 1), (1, len(words))]}).items():
+            first = self._any
+            for other in matching:
+                first &= self._before[number][other]
+            arguments = [self.parses(words[start:end], roles) for start, end in spans]
+            for choice in product(*arguments):
+                orders = first
+                for _, needed in choice:
+                    orders &= needed
+                if orders:
+                    found.append(((number, tuple(tree for tree, _ in choice)), orders))
+        return found
+
+
+# A grammar that is known only as far as some examples have needed, and how it grows.
+#
+# Outputs are strings here, with a character for each colour. A method that grows a hypothesis
+# yields once for each way, with the change in place, and takes the change back before the next.
 
 UNSEEN = "\0"
 """Stands for a colour that the examples do not show."""
@@ -53,7 +270,7 @@ class Hypothesis:
 
 
 class Grower:
-    def __init__(self, family: Family, parser: OpenParser, budget: int) -> None:
+    def __init__(self, family: GrammarFamily, parser: OpenParser, budget: int) -> None:
         self._family, self._parser = family, parser
         self._limit, self._steps = parser.steps + budget, 0
 

@@ -8,11 +8,69 @@ from functools import cached_property, lru_cache
 from math import exp, log
 
 from mlc_lab.core.examples import Example, Words
-from mlc_lab.tasks.colours.grammar.families import TRAINING_FORMS, Family, Form
-from mlc_lab.tasks.colours.grammar.hypotheses import UNSEEN, Grower, Hypothesis, OutOfBudgetError
-from mlc_lab.tasks.colours.grammar.input_chance import InputChance
-from mlc_lab.tasks.colours.grammar.open_parses import OpenParser, all_orders
-from mlc_lab.tasks.colours.grammar.rules import is_variable
+from mlc_lab.tasks.colours.grammar.grammars import CONCATENATION, is_variable
+from mlc_lab.tasks.colours.grammar.hypotheses import (
+    TRAINING_FORMS,
+    UNSEEN,
+    Form,
+    GrammarFamily,
+    Grower,
+    Hypothesis,
+    OpenParser,
+    Operator,
+    OutOfBudgetError,
+    Roles,
+    all_orders,
+    as_rule,
+)
+
+# The chance of drawing some inputs, given the rules' left sides.
+
+
+class InputChance:
+    """Of the draws themselves: the rejection of long and repeated pairs is not accounted for."""
+
+    def __init__(self, inputs: Sequence[Words]) -> None:
+        self._inputs = inputs
+        self._known: dict[object, float] = {}
+
+    def log_chance(self, roles: Roles, primitives: int, rules: int) -> float:
+        expansion, primitive = 1 / (rules + 2), 1 / primitives
+
+        def chance(words: Words) -> float:
+            own_roles = tuple(map(roles.__getitem__, words))
+            key = words, tuple(role and role[1:] for role in own_roles), primitives, rules
+            if key not in self._known:
+                total = primitive if own_roles == (None,) else 0.0
+                for pattern in _patterns(own_roles):
+                    total += fill(pattern, words)
+                self._known[key] = expansion * total
+            return self._known[key]
+
+        def fill(pattern: Words, words: Words) -> float:
+            if len(words) < len(pattern) or not pattern:
+                return float(not words and not pattern)
+            first, rest = pattern[0], pattern[1:]
+            if not is_variable(first):
+                return fill(rest, words[1:]) if words[0] == first else 0.0
+            if first[0] == "u":
+                return 0.0 if roles[words[0]] else primitive * fill(rest, words[1:])
+            cuts = range(1, len(words) - len(rest) + 1) if rest else [len(words)]
+            return sum(
+                right * chance(words[:cut]) for cut in cuts if (right := fill(rest, words[cut:]))
+            )
+
+        return sum(log(max(chance(words), 1e-300)) for words in self._inputs)
+
+
+def _patterns(roles: Sequence[Operator | None]) -> Iterator[Words]:
+    yield CONCATENATION.pattern
+    for operator in dict.fromkeys(roles):
+        if operator:
+            yield as_rule(operator.form, operator.words).pattern
+
+
+# Every grammar of a family that fits a support, and what those grammars say of a query.
 
 # In steps of the search, so that an answer is the same on every machine.
 SUPPORT_BUDGET = 150_000
@@ -23,16 +81,15 @@ MOST_WORDS = 100
 
 class Fits:
     """
-    >>> from mlc_lab.tasks.colours.grammar.families import Family
     >>> support = [Example(("a",), ("A",)), Example(("b",), ("B",)),
     ...            Example(("a", "f", "a"), ("A", "A"))]
-    >>> fits = Fits(support, Family(2, 1, 6, 2, 8))
+    >>> fits = Fits(support, GrammarFamily(2, 1, 6, 2, 8))
     >>> fits.agree_on(("b", "f", "b")), fits.agree_on(("a", "f", "b"))
     (True, False)
     """
 
     def __init__(
-        self, support: Iterable[Example], family: Family, budget: int = SUPPORT_BUDGET
+        self, support: Iterable[Example], family: GrammarFamily, budget: int = SUPPORT_BUDGET
     ) -> None:
         pairs, self._family = set(support), family
         words = {word for pair in pairs for word in pair.input}
@@ -151,7 +208,7 @@ class Fits:
 # The cells of a sweep share their supports, and the ideal learner follows the search for what is
 # determined.
 @lru_cache(maxsize=1024)
-def fitting_grammars(support: frozenset[Example], family: Family) -> Fits:
+def fitting_grammars(support: frozenset[Example], family: GrammarFamily) -> Fits:
     return Fits(support, family)
 
 
@@ -191,7 +248,7 @@ def _easiest_first(support: set[Example]) -> list[Example]:
     return ordered
 
 
-def _possible_roles(inputs: Sequence[Words], family: Family) -> dict[str, list[Form | None]]:
+def _possible_roles(inputs: Sequence[Words], family: GrammarFamily) -> dict[str, list[Form | None]]:
     """A primitive, or an operator of any form for which each use of the word leaves room."""
     rooms: dict[str, tuple[int, int]] = {}
     for words in inputs:

@@ -10,10 +10,15 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.core.examples import MAX_OUTPUT_TOKENS, Example, Words
 from mlc_lab.core.trees import Node, measure
 from mlc_lab.tasks.colours.datasets_grammar import Parameters
-from mlc_lab.tasks.colours.grammar.grammars import Grammar, Interpreter, NoParseError, TooLongError
-from mlc_lab.tasks.colours.grammar.prior import ANY_PRIMITIVE, lone_words
-from mlc_lab.tasks.colours.samplers.constrained_sampler import aimed_inputs, can_aim
-from mlc_lab.tasks.colours.samplers.inputs import ANY_FRAME, input_sampler
+from mlc_lab.tasks.colours.grammar.grammars import (
+    ANY_PRIMITIVE,
+    Grammar,
+    Interpreter,
+    NoParseError,
+    TooLongError,
+    lone_words,
+)
+from mlc_lab.tasks.colours.samplers.inputs import ANY_FRAME, aimed_inputs, can_aim, input_sampler
 
 # Budgets count fruitless draws in a row, and not seconds, so that a seed gives the same episodes
 # on every machine.

@@ -1,1 +1,0 @@
-"""Drawing on given axes. Nothing here computes or saves."""

@@ -1,0 +1,225 @@
+"""What a report says: its verdicts, tables and failures, before any of it is drawn."""
+
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tqdm import tqdm
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.task import VALIDATION
+from mlc_lab.evaluation.identity import seed_warnings
+from mlc_lab.evaluation.kinds import ALL, DETERMINED, Kind
+from mlc_lab.evaluation.results import Result, is_inspection
+from mlc_lab.evaluation.scoring import is_reference
+from mlc_lab.evaluation.summaries import by_model_and_condition, model_of, seed_groups
+from mlc_lab.evaluation.tables import Frame, Row
+from mlc_lab.reporting import mechanism
+from mlc_lab.reporting.chapters import Chapter, chapter_of, episode_warnings
+from mlc_lab.reporting.labels import Labels
+from mlc_lab.reporting.mechanism import Inspection
+from mlc_lab.reporting.profile import Profile, profile_of
+from mlc_lab.reporting.sections import Answers, group_into_sections, load
+from mlc_lab.reporting.style import mark_of, token_styles
+from mlc_lab.reporting.verdicts import JudgedScore, ordinary_conditions
+from mlc_lab.tasks.choosing import STEPS
+
+# Wrong answers to browse, as plain data for the page's script.
+
+_LONGEST_REPLY = 2000
+
+
+class Failures:
+    def __init__(self, per_condition: int) -> None:
+        self._per_condition = per_condition
+        self._cases: list[dict[str, Any]] = []
+        # The cells of a sweep share their supports, which the page then holds once.
+        self._supports: dict[tuple[Any, ...], int] = {}
+        self._colours: set[str] = set()
+        self._tests: set[tuple[str, str, str, str]] = set()
+
+    def add(
+        self,
+        title: str,
+        episodes: Mapping[str, Sequence[Episode]],
+        rows: Frame,
+        models: Collection[str],
+        has_steps: bool = False,
+    ) -> None:
+        for model, conditions in by_model_and_condition(rows).items():
+            for condition, own in conditions.items() if model in models else ():
+                by_id = {episode.id: episode for episode in episodes[condition]}
+                for row in self._choose(own):
+                    self._add(title, by_id[row["episode"]], row, has_steps)
+
+    def has(self, model: str, title: str, condition: str, queries: str) -> bool:
+        return (model_of(model), title, condition, queries) in self._tests
+
+    def as_data(self) -> dict[str, Any]:
+        tokens = token_styles(self._colours)
+        return {
+            "cases": self._cases,
+            "supports": list(self._supports),
+            "tokens": list(tokens.items()),
+        }
+
+    def _choose(self, rows: Frame) -> list[Row]:
+        """Determined queries first, and then as many kinds of error and episodes as can be."""
+        wrong = rows[~rows["correct"]]
+        # The page's script reads these as their file has them.
+        as_text = wrong["determined"].astype("Int64").astype("str").fillna("")
+        waiting: list[Any] = wrong.assign(determined=as_text).to_dict("records")
+        chosen: list[Row] = []
+
+        def likeness(row: Row) -> tuple[object, ...]:
+            repeats = (sum(row[k] == c[k] for c in chosen) for k in ("error_type", "episode"))
+            return row["determined"] != "1", *repeats
+
+        while waiting and len(chosen) < self._per_condition:
+            places = range(len(waiting))
+            chosen.append(waiting.pop(min(places, key=lambda place: likeness(waiting[place]))))
+        return chosen
+
+    def _add(self, title: str, episode: Episode, row: Row, has_steps: bool) -> None:
+        support = tuple((" ".join(pair.input), " ".join(pair.output)) for pair in episode.support)
+        rules = tuple(map(str, episode.grammar.rules)) if episode.grammar else ()
+        typed = {" ".join(q.input).casefold(): q.input for q in episode.queries}
+        steps = episode.parse_steps(typed[row["input"].casefold()])
+        parse = [(depth, " ".join(span), " ".join(output)) for depth, span, output in steps]
+        if has_steps and row[STEPS]:
+            parse = json.loads(row[STEPS])
+        self._colours.update(episode.colours(), f"{row['target']} {row['prediction']}".split())
+        self._colours.update(colour for *_, output in parse for colour in output.split())
+        for queries in (ALL,) if row["determined"] == "0" else (ALL, DETERMINED):
+            self._tests.add((model_of(row["model"]), title, row["condition"], queries))
+        keys = ("condition", "episode", "input", "target", "prediction", "status", "determined")
+        self._cases.append(
+            {
+                **{key: row[key] for key in keys},
+                "model": model_of(row["model"]),
+                "label": row["model"],
+                "mark": mark_of(row["model"]),
+                "test": title,
+                "error": row["error_type"] or "other",
+                "reply": row["reply"][-_LONGEST_REPLY:],
+                "support": self._supports.setdefault((support, rules), len(self._supports)),
+                "parse": parse,
+            }
+        )
+
+
+# What a report says: its verdicts, tables and failures, before any of it is drawn.
+
+# A chapter with one of these as its anchor would take that element's place in the page's script.
+_IDS_OF_THE_PAGE = (
+    *("verdicts", "failures", "learners", "data", "case", "position", "previous", "next"),
+    *("pick-model", "pick-test", "pick-condition", "pick-error"),
+    *("profile", "edges", "choices", "terms", "sources"),
+)
+
+
+@dataclass(frozen=True)
+class Contents:
+    threshold: float
+    learners: Sequence[str]
+    models: Mapping[str, Mapping[str, Any]]
+    """What `run.json` says of each label, those of the controls too."""
+    results: Sequence[Result]
+    inspections: Sequence[Inspection]
+    failures: Failures
+    incomplete: Sequence[tuple[str, str]]
+    """Each model that has not finished an experiment, with its name."""
+    warnings: Sequence[str]
+    queries: str = DETERMINED
+    chapters: Sequence[Chapter] = ()
+    profiles: Sequence[Profile] = ()
+    """One for each task."""
+    other: "Contents | None" = None
+    """The same on the other choice of queries, unless nothing tells them apart."""
+
+    def baselines(self, chapter: Chapter) -> dict[str, JudgedScore]:
+        """Each model's outcome in the largest validation of that chapter's task that has it."""
+        own = [c for c in self.chapters if c.section.task == chapter.section.task]
+        validations = [c for c in own if c.section.kind is Kind.BENCHMARK]
+        validations.sort(key=lambda c: c.section.run["settings"][VALIDATION]["episodes"])
+        return {m: own for c in validations for m, own in c.tests[0].outcomes.items()}
+
+
+def gather(
+    results: Sequence[Result],
+    threshold: float,
+    failures: int,
+    left_out: Sequence[str] = (),
+    queries: str = DETERMINED,
+) -> Contents:
+    labels, browsed, names = Labels(results), Failures(failures), set(_IDS_OF_THE_PAGE)
+    named = [label for label in labels.models if not is_reference(label)]
+    named = named or list(labels.models)
+    learners = list(seed_groups(named))
+    answered: dict[str, Answers] = {}
+    sections = group_into_sections([result for result in results if not is_inspection(result)])
+    for section in tqdm(sections, "Reading", leave=False, disable=None):
+        episodes, rows = load(section, labels)
+        if len(rows):
+            answered[_claim_name(section.title, names)] = Answers(section, labels, episodes, rows)
+            has_steps = all(STEPS in r.run.get("columns", ()) for r in section.results)
+            browsed.add(section.title, episodes, rows, named, has_steps)
+    inspected = group_into_sections(list(filter(is_inspection, results)))
+    merged = [
+        mechanism.merge(section.results, labels, section.title, _claim_name(section.title, names))
+        for section in inspected
+    ]
+    inspections = [inspection for inspection in merged if inspection.accuracies]
+    if not answered and not inspections:
+        raise UserError("No model has finished in these folders. Run their commands again.")
+    incomplete = [
+        (labels.of(result, label), result.run["experiment"])
+        for result in results
+        for label in result.run.get("incomplete", ())
+    ]
+    warnings = [*left_out, *labels.warnings]
+    warnings += [f"{model}: {said}." for model, said in seed_warnings(labels.models).items()]
+    warnings += [
+        f"{model}, in {section.title}: {said}."
+        for section in (*sections, *inspected)
+        for model, said in episode_warnings(section, labels)
+    ]
+    shared = Contents(
+        threshold, learners, labels.models, results, inspections, browsed, incomplete, warnings
+    )
+    is_known = any(answers.judged_on(DETERMINED) != ALL for answers in answered.values())
+    choices = dict.fromkeys([queries, DETERMINED, ALL] if is_known else [ALL])
+    ordinary = ordinary_conditions(list(answered.values()))
+    chosen, *other = (_judged(shared, answered, ordinary, own, names) for own in choices)
+    return replace(chosen, other=other[0] if other else None)
+
+
+def _judged(
+    contents: Contents,
+    answered: Mapping[str, Answers],
+    ordinary: Sequence[tuple[Answers, str]],
+    queries: str,
+    names: set[str],
+) -> Contents:
+    standard = contents.learners, queries, contents.threshold
+    bar = tqdm(answered.items(), "Verdicts", leave=False, disable=None)
+    chapters = [chapter_of(answers, name, ordinary, *standard) for name, answers in bar]
+    by_task: dict[str, list[Chapter]] = {}
+    for chapter in chapters:
+        by_task.setdefault(repr(chapter.section.task), []).append(chapter)
+    taken = names - {"profile"}
+    profiles = [
+        profile_of(own, _claim_name("profile", taken), *standard) for own in by_task.values()
+    ]
+    return replace(contents, queries=queries, chapters=chapters, profiles=profiles)
+
+
+def _claim_name(title: str, taken: set[str]) -> str:
+    name = re.sub(r"[^A-Za-z0-9-]+", "_", title).strip("_").lower() or "sweep"
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name

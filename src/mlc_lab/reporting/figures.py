@@ -1,0 +1,324 @@
+"""The figure of each kind of experiment, and the one that opens the README."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from math import ceil
+from textwrap import fill
+from typing import Any, NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.task import IN_RANGE, YES
+from mlc_lab.evaluation.kinds import Kind, as_numbers, task_of
+from mlc_lab.evaluation.results import Result
+from mlc_lab.evaluation.scoring import CONTROLS, IDEALS, is_shortcut
+from mlc_lab.evaluation.summaries import Summary, model_of
+from mlc_lab.reporting.episode_figures import INCHES_PER_LINE, draw_episode
+from mlc_lab.reporting.plots import (
+    Point,
+    draw_accuracies,
+    draw_by_condition,
+    draw_curves,
+    draw_grid,
+    mark_training_range,
+)
+from mlc_lab.reporting.style import (
+    COLOURS,
+    add_legend,
+    add_legend_below,
+    labelled_artists,
+    mark_of,
+    model_styles,
+)
+
+# The figure of each kind of experiment, from its summaries and its `run.json`.
+
+ON_ALL_QUERIES = "Exact answers, on all queries"
+
+
+class Scores(NamedTuple):
+    points: Sequence[Point]
+    measure: str
+    """What they are, and on which queries."""
+
+
+def experiment_figure(
+    run: Mapping[str, Any], summaries: Sequence[Summary], scores: Scores | None = None
+) -> Figure:
+    """Without `scores`, it draws the summaries' own, which are on all queries."""
+    pooled = {(s.model, s.condition) for s in summaries if s.seed_sd is not None}
+    summaries = [
+        s
+        for s in summaries
+        if s.model == model_of(s.model) or (model_of(s.model), s.condition) not in pooled
+    ]
+    kind = Kind.of(run)
+    if scores is None and kind is Kind.CHANGES:
+        scores = Scores(points(summaries, "consistency"), "Same answers, on all queries")
+    scores = scores or Scores(points(summaries), ON_ALL_QUERIES)
+    scores = scores._replace(points=_controls_last(scores.points))
+    if kind is Kind.SWEEP:
+        return (_grid if run["design"]["sweep"].get("grid") else _sweep)(run, summaries, scores)
+    if kind is Kind.CHANGES:
+        return by_condition(scores, kind.title)
+    if kind not in (Kind.BENCHMARK, Kind.PEOPLE):
+        return by_condition(scores, f"{kind.title}: {_size(summaries)}", within_training(summaries))
+    figure = Figure(figsize=(6, 1.1 + 0.3 * len(scores.points)), layout="constrained")
+    axes = figure.subplots()
+    draw_accuracies(axes, scores.points)
+    unit = "namings" if kind is Kind.PEOPLE else "episodes"
+    title = f"{kind.title}: {summaries[0].episodes:,} {unit}"
+    axes.set(title=title, xlabel=f"{scores.measure} (95% interval)")
+    return figure
+
+
+def within_training(summaries: Sequence[Summary]) -> list[str]:
+    """The conditions that every network trained on, by the marks that the tables show."""
+    marks = [(s.condition, s.trained_on in (YES, IN_RANGE)) for s in summaries if s.trained_on]
+    return [c for c in dict(marks) if (c, False) not in marks]
+
+
+def _controls_last(marks: Sequence[Point]) -> list[Point]:
+    return sorted(marks, key=lambda point: point.model in CONTROLS or is_shortcut(point.model))
+
+
+def points(summaries: Sequence[Summary], measure: str = "accuracy") -> list[Point]:
+    prefix = measure.removesuffix("accuracy") if measure.endswith("accuracy") else f"{measure}_"
+    keys = measure, f"{prefix}ci_low", f"{prefix}ci_high"
+    return [
+        Point(s.model, s.condition, *(getattr(s, key) for key in keys))
+        for s in summaries
+        if getattr(s, measure) is not None
+    ]
+
+
+def by_condition(
+    scores: Scores, title: str, shaded: Sequence[str] = (), rows: Sequence[str] = ()
+) -> Figure:
+    marks = scores.points
+    styles = model_styles(point.model for point in marks)
+    learners = sum(not style.is_control for style in styles.values())
+    count = len({*rows, *(point.condition for point in marks)})
+    figure = Figure(figsize=(7, 1.6 + count * max(0.24, 0.1 * learners)), layout="constrained")
+    axes = figure.subplots()
+    draw_by_condition(axes, marks, styles, shaded, rows)
+    axes.set_title(title, parse_math=False)
+    axes.set_xlabel(f"{scores.measure} (95% interval)")
+    add_legend_below(figure, axes, columns=4)
+    return figure
+
+
+def _sweep(run: Mapping[str, Any], summaries: Sequence[Summary], scores: Scores) -> Figure:
+    sweep, cells = run["design"]["sweep"], run["settings"]
+    styles = model_styles(point.model for point in scores.points)
+    values = as_numbers(list(cells))
+    frequencies = {label: cell.get("rules_like_it_in_training") for label, cell in cells.items()}
+    by_frequency = len(set(frequencies.values())) > 1 and None not in frequencies.values()
+    sizes = {cell.get("support", {}).get("nsupport") for cell in cells.values()}
+    # A determined query has no unseen word.
+    by_seen_words = len(sizes) > 1 and scores.measure == ON_ALL_QUERIES
+    panels = 2 if by_frequency or by_seen_words else 1
+    figure = Figure(figsize=(3 + 3.2 * panels, 4), layout="constrained")
+    first, *others = figure.subplots(1, panels, sharey=True, squeeze=False)[0]
+
+    def draw(axes: Axes, marks: Sequence[Point]) -> None:
+        places = values or {label: float(index) for index, label in enumerate(cells)}
+        draw_curves(axes, marks, styles, places)
+        about = sweep["about"] or run["experiment"]
+        axes.set_xlabel(about.replace(" (", "\n(") if len(about) > 50 else about, parse_math=False)
+        if not values:
+            axes.set_xticks(list(places.values()), list(places), parse_math=False)
+        elif sweep["training_range"]:
+            low, high = sweep["training_range"]
+            gap = min([1, *(b - a for a, b in pairwise(sorted({low, high, *values.values()})))])
+            mark_training_range(axes, low, high, gap, "task" if task_of(run) else "benchmark")
+
+    draw(first, scores.points)
+    first.set_ylabel(fill(f"{scores.measure} (95% interval)", 36))
+    if by_frequency:
+        _draw_against_frequency(others[0], scores.points, frequencies)
+    elif by_seen_words:
+        draw(others[0], points(summaries, "seen_accuracy"))
+        first.set_title("All queries", fontsize="medium")
+        others[0].set_title("Queries whose words are all in the support", fontsize="medium")
+    figure.suptitle(f"{run['experiment']}: {_size(summaries)}", parse_math=False)
+    add_legend_below(figure, first, columns=2 + panels)
+    return figure
+
+
+def _draw_against_frequency(
+    axes: Axes, marks: Sequence[Point], frequencies: Mapping[str, int]
+) -> None:
+    for model, style in model_styles(point.model for point in marks).items():
+        look: dict[str, Any] = {"color": style.colour, "clip_on": False, "gid": mark_of(model)}
+        for point in (p for p in marks if p.model == model and not style.is_control):
+            x = frequencies[point.condition]
+            axes.vlines(x, point.low, point.high, alpha=0.4, **look)
+            axes.plot(x, point.value, style.marker, ms=4, **look)
+    for count in set(frequencies.values()):
+        labels = ", ".join(label for label, own in frequencies.items() if own == count)
+        axes.annotate(
+            labels,
+            (count, 1),
+            (0, 7),
+            textcoords="offset points",
+            ha="center",
+            fontsize="small",
+            parse_math=False,
+        )
+    axes.set_xscale("symlog", linthresh=100, linscale=0.5)
+    axes.set_xlim(-30, 2 * max(frequencies.values()))
+    axes.set_xlabel("Rules of that shape in training")
+    axes.grid(axis="y", alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _grid(run: Mapping[str, Any], summaries: Sequence[Summary], scores: Scores) -> Figure:
+    styles = model_styles(point.model for point in scores.points)
+    models = [m for m, style in styles.items() if not style.is_control or m in IDEALS] or [*styles]
+    columns = max(1, min(len(models), 3))
+    rows = max(1, ceil(len(models) / columns))
+    figure = Figure(figsize=(1.6 + 2.6 * max(columns, 2), 0.8 + 2.3 * rows), layout="constrained")
+    up, across = run["design"]["sweep"]["grid"]
+    for place, model in enumerate(models, start=1):
+        axes = figure.add_subplot(rows, columns, place, gid=mark_of(model))
+        draw_grid(axes, [p for p in scores.points if p.model == model], list(run["settings"]))
+        axes.set_title(model, fontsize="medium", parse_math=False)
+        axes.set_xlabel(across, parse_math=False)
+        axes.set_ylabel(up, parse_math=False)
+    title = f"{run['experiment']}: {_size(summaries)}\n{scores.measure}"
+    figure.suptitle(title, fontsize="medium", parse_math=False)
+    return figure
+
+
+def _size(summaries: Sequence[Summary]) -> str:
+    counts = sorted({summary.episodes for summary in summaries})
+    return f"{counts[0]}{f' to {counts[-1]}' if counts[1:] else ''} episodes each"
+
+
+# The figure of a benchmark analysis, from the rows of its tables.
+
+Rows = Sequence[Mapping[str, Any]]
+
+TABLES = ("overlap", "distributions", "accuracy_by_group")
+"""The files, without `.csv`, whose rows `structure_figure` takes."""
+
+_OVERLAPS = {
+    "exact": "Grammar, exactly",
+    "structure_ordered": "Structure, with order",
+    "structure_unordered": "Structure, in any order",
+    "query_parse_shape": "A query's parse shape",
+}
+_FEATURES = {"input_length": "Input tokens", "output_length": "Output tokens", "nesting": "Nesting"}
+
+
+def structure_figure(overlap: Rows, distributions: Rows, accuracies: Rows) -> Figure:
+    figure = Figure(figsize=(10, 6.6), layout="constrained")
+    top, bottom = figure.subfigures(2, 1, height_ratios=(3, 2), squeeze=False)[:, 0]
+    left, right = top.subplots(1, 2)
+    _draw_overlap(left, overlap)
+    marks = [
+        Point(
+            row["model"],
+            f"{row['by'].replace('_', ' ')} {row['group']}",
+            *(float(row[k]) for k in ("accuracy", "ci_low", "ci_high")),
+        )
+        for row in accuracies
+    ]
+    if marks:
+        draw_by_condition(right, marks, model_styles(point.model for point in marks))
+        right.set(title="Validation accuracy", xlabel="Queries answered exactly, with 95% interval")
+        add_legend(right, labelled_artists(right), fontsize="small", loc="upper left")
+    panels = bottom.subplots(1, len(_FEATURES))
+    for axes, (feature, label) in zip(panels, _FEATURES.items(), strict=True):
+        _draw_distribution(axes, [row for row in distributions if row["feature"] == feature])
+        axes.set_xlabel(label)
+    panels[0].set_ylabel("Share of pairs")
+    panels[0].legend(frameon=False, fontsize="small")
+    return figure
+
+
+def _draw_overlap(axes: Axes, overlap: Rows) -> None:
+    rows = [row for row in overlap if int(row["of"])]
+    shares = [int(row["seen"]) / int(row["of"]) for row in rows]
+    bars = axes.barh([_OVERLAPS[row["by"]] for row in rows], shares, height=0.5, color=COLOURS[0])
+    axes.bar_label(
+        bars,
+        [f"{int(row['seen']):,} of {int(row['of']):,}" for row in rows],
+        padding=3,
+        fontsize="small",
+    )
+    axes.set(title="How new is validation?", xlabel="Also found in training", xlim=(0, 1.3))
+    axes.set_xticks([0, 0.25, 0.5, 0.75, 1])
+    axes.invert_yaxis()
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _draw_distribution(axes: Axes, rows: Rows) -> None:
+    splits = list(dict.fromkeys((row["dataset"], row["split"]) for row in rows))
+    for index, (dataset, split) in enumerate(splits):
+        own = [row for row in rows if (row["dataset"], row["split"]) == (dataset, split)]
+        width = 0.8 / len(splits)
+        xs = [int(row["value"]) - 0.4 + width * (index + 0.5) for row in own]
+        label = split if dataset == splits[0][0] else f"{split}, --against"
+        axes.bar(xs, [float(row["share"]) for row in own], width, color=COLOURS[index], label=label)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+# The picture that opens the README: an episode, and a score that does not tell the whole story.
+
+_PROBES = ("swap_span", "keep_right", "prefix_repeat", "rotate_three", "prim_w3")
+_LEFT_OUT = ("oracle", "ideal", "nearest", "word_by_word")
+_WIDTH, _PLOTS_HEIGHT = 10.5, 3.3
+
+
+def overview_figure(validation: Result, length: Result, battery: Result) -> Figure:
+    def marks(result: Result) -> list[Point]:
+        return [point for point in points(result.summaries) if point.model not in _LEFT_OUT]
+
+    episode = _small_example(validation.episodes()["validation"])
+    lines = len(episode.support) + 2
+    figure = Figure(figsize=(_WIDTH, lines * INCHES_PER_LINE + _PLOTS_HEIGHT), layout="constrained")
+    top, bottom = figure.subfigures(
+        2, 1, height_ratios=(lines * INCHES_PER_LINE, _PLOTS_HEIGHT), squeeze=False
+    )[:, 0]
+    axes = top.add_axes((0, 0, 1, 1))
+    right, _ = draw_episode(axes, episode, queries=2)
+    margin = (_WIDTH / INCHES_PER_LINE - right) / 2
+    axes.set(xlim=(-margin, right + margin), ylim=(lines - 1, -1))
+    axes.axis("off")
+
+    benchmark, longer, odd = bottom.subplots(1, 3, width_ratios=(3, 4, 4))
+    styles = model_styles(point.model for point in marks(length))
+    draw_by_condition(benchmark, [p._replace(condition=p.model) for p in marks(validation)], styles)
+    benchmark.set(title="Many pass the benchmark,", xlabel="Exact answers")
+    draw_curves(
+        longer, marks(length), styles, {cell: float(cell) for cell in length.run["settings"]}
+    )
+    mark_training_range(longer, *length.run["design"]["sweep"]["training_range"])
+    longer.set(title="but few on longer inputs", xlabel="Tokens in the query")
+    chosen = sorted(
+        (p for p in marks(battery) if p.condition in _PROBES),
+        key=lambda p: _PROBES.index(p.condition),
+    )
+    draw_by_condition(odd, chosen, styles, within_training(battery.summaries))
+    odd.set(title="or on rules of another shape", xlabel="Exact answers")
+    add_legend_below(figure, longer, columns=4)
+    return figure
+
+
+def _small_example(episodes: Sequence[Episode]) -> Episode:
+    """The first whose rules are short, with two queries of middling length."""
+    for episode in episodes:
+        assert episode.grammar is not None
+        nested = [q for q in episode.queries if len(q.input) in (4, 5) and len(q.output) <= 6]
+        is_short = max(len(rule.slots) for rule in episode.grammar.rules) <= 3
+        if is_short and len(nested) >= 2 and max(len(p.input) for p in episode.support) <= 5:
+            return Episode(episode.support, tuple(nested[:2]), episode.grammar)
+    return episodes[0]

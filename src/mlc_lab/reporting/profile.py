@@ -1,0 +1,457 @@
+"""The profile: each learner's score on a few abilities, its edge in each sweep, and a sentence."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from itertools import takewhile
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.core.task import BATTERY, IN_RANGE, NO, PARTLY, UNKNOWN, YES
+from mlc_lab.evaluation.consistency import UNCHANGED
+from mlc_lab.evaluation.intervals import accuracy_interval
+from mlc_lab.evaluation.kinds import (
+    ABILITIES,
+    BENCHMARK,
+    DEPTH,
+    LENGTH,
+    PROFILE_VARIANTS,
+    QUICK,
+    STANDARD_TESTS,
+    UNDER_CHANGES,
+    VERSION,
+    Ability,
+    Kind,
+    as_numbers,
+)
+from mlc_lab.evaluation.scoring import IDEALS, is_shortcut
+from mlc_lab.evaluation.summaries import Marks, Score, model_of
+from mlc_lab.evaluation.tables import Frame
+from mlc_lab.reporting.chapters import Chapter
+from mlc_lab.reporting.figures import Scores, by_condition
+from mlc_lab.reporting.plots import Point
+from mlc_lab.reporting.sections import MIXED, QUERIES, Answers, counted
+from mlc_lab.reporting.tables import Table, with_interval
+from mlc_lab.reporting.verdicts import JudgedScore, judge
+from mlc_lab.tasks.colours.coverage import is_same_design
+from mlc_lab.tasks.colours.designs.design import design_of
+from mlc_lab.tasks.colours.family import COLOURS
+
+NOT_TESTED = "not tested"
+
+
+class _Part(NamedTuple):
+    """One learner in one condition."""
+
+    chapter: Chapter
+    condition: str
+    outcome: JudgedScore
+
+
+class Standing(NamedTuple):
+    """One learner on one ability."""
+
+    model: str
+    ability: str
+    score: Score | None
+    verdict: str
+    conditions: int
+    of_conditions: int
+    judged_on: str = ""
+    trained_on: str | None = None
+    note: str = ""
+    """How it departs from the standard list."""
+    weakest: _Part | None = None
+
+
+class Edge(NamedTuple):
+    model: str
+    sweep: str
+    edge: str | None
+    """The last cell that holds before any fails, from the start of the training range."""
+    fails_from: str | None
+    first_cell: str
+    judged_on: str
+
+
+@dataclass(frozen=True)
+class Profile:
+    task: str
+    name: str
+    """Safe as a file name."""
+    abilities: Sequence[Ability]
+    learners: Sequence[str]
+    standings: Mapping[str, Sequence[Standing]]
+    """For each learner and control, in the order of the abilities."""
+    edges: Sequence[Edge]
+    is_quick: bool
+    judged_on: str
+    help: Mapping[str, Sequence[str]]
+    """What each learner had beyond inputs and outputs."""
+
+    @property
+    def ideal(self) -> list[Standing | None]:
+        return self._best([model for model in IDEALS[::-1] if model in self.standings])
+
+    @property
+    def shortcut(self) -> list[Standing | None]:
+        return self._best(list(filter(is_shortcut, self.standings)))
+
+    @property
+    def sentences(self) -> dict[str, str]:
+        return {model: _sentence(model, self.standings[model]) for model in self.learners}
+
+    @property
+    def ranking(self) -> str:
+        columns = zip(*(self.standings[model] for model in self.learners), strict=True)
+        shared = [
+            [own.score.value for own in column if own.score]
+            for column in columns
+            if all(own.score and not own.note for own in column)
+        ]
+        if len(self.learners) < 2 or len(shared) < 2:
+            return ""
+        means = zip(self.learners, map(fmean, zip(*shared, strict=True)), strict=True)
+        order = [f"{model} ({mean:.1%})" for model, mean in sorted(means, key=lambda m: -m[1])]
+        return (
+            f"By the mean of the {len(shared)} abilities that all were tested on in full, the "
+            f"order is {', '.join(order)}. It is no test of a difference."
+        )
+
+    def _best(self, models: Sequence[str]) -> list[Standing | None]:
+        columns = (
+            [self.standings[m][place] for m in models] for place in range(len(self.abilities))
+        )
+        return [
+            max(
+                (own for own in column if own.score),
+                key=lambda own: (own.conditions, own.score and own.score.value),
+                default=None,
+            )
+            for column in columns
+        ]
+
+
+def profile_of(
+    chapters: Sequence[Chapter], name: str, learners: Sequence[str], queries: str, threshold: float
+) -> Profile:
+    """From the chapters of one task."""
+    task = chapters[0].section.task
+    listed = list(_abilities_of_task(chapters)) if task else ABILITIES
+    models = dict.fromkeys(m for c in chapters for test in c.tests for m in test.outcomes)
+    own = [model for model in learners if model in models]
+    standings = {m: [_standing(m, a, chapters, queries, threshold) for a in listed] for m in models}
+    bases = {s.judged_on for group in standings.values() for s in group if s.score}
+    bases = bases or {chapter.judged_on for chapter in chapters}
+    return Profile(
+        task["name"] if task else COLOURS.name,
+        name,
+        listed,
+        own,
+        standings,
+        [edge for chapter in chapters for model in own if (edge := _edge(chapter, model))],
+        any(chapter.section.run.get("design", {}).get(QUICK) for chapter in chapters),
+        bases.pop() if len(bases) == 1 else MIXED,
+        {model: _help_given(model, chapters[0].answers.labels.models) for model in own},
+    )
+
+
+def _abilities_of_task(chapters: Sequence[Chapter]) -> Iterator[Ability]:
+    yield BENCHMARK
+    runs = [chapter.section.run for chapter in chapters]
+    ranges = {
+        name: ends
+        for run in runs
+        for settings in run["settings"].values()
+        for name, ends in settings.get("training_ranges", {}).items()
+    }
+    declared = [run["design"][STANDARD_TESTS] for run in runs if STANDARD_TESTS in run["design"]]
+    # Folders before release 1.2 list only the tests that they ran.
+    ran = [{run["experiment"]: run["settings"]} for run in runs]
+    found = defaultdict[str, dict[str, None]](dict)
+    for tests in declared or ran:
+        for experiment, labels in tests.items():
+            found[experiment] |= dict.fromkeys(labels)
+    for experiment, cells in found.items():
+        if experiment == BATTERY:
+            yield Ability("Probes", "The task's probes", {BATTERY: [*cells]})
+        elif (values := as_numbers([*cells])) and (ends := ranges.get(experiment)):
+            beyond = [cell for cell in cells if not ends[0] <= values[cell] <= ends[1]]
+            if beyond:
+                about = "The cells of that sweep outside the task's training range"
+                yield Ability(f"New {experiment}", about, {experiment: beyond})
+
+
+def _standing(
+    model: str, ability: Ability, chapters: Sequence[Chapter], queries: str, threshold: float
+) -> Standing:
+    wanted = [(e, label) for e, labels in ability.conditions.items() for label in labels]
+    parts = [part for key in wanted if (part := _part(model, *key, chapters))]
+    if not parts:
+        return Standing(model, ability.name, None, NOT_TESTED, 0, len(wanted))
+    notes = []
+    if ability is UNDER_CHANGES:
+        chapter = parts[0].chapter
+        parts = [part for part in parts if part.chapter is chapter]
+        if (variants := chapter.section.run["design"]["variants"]) != PROFILE_VARIANTS:
+            notes.append(f"variants: {variants}, not {PROFILE_VARIANTS}")
+    if len(parts) < len(wanted):
+        notes.append(f"only {len(parts)} of its {len(wanted)} conditions")
+
+    def mean(answers_of: Callable[[Answers], Answers]) -> Score | None:
+        tested = [(answers_of(part.chapter.answers), part.condition) for part in parts]
+        if ability is UNDER_CHANGES:
+            own = tested[0][0]
+            return _mean([(own.places(UNCHANGED), _under_every_change(own, model, queries))])
+        return _mean([(a.places(c), counted(a.rows_of(model, c), queries)) for a, c in tested])
+
+    has_unread = any(part.chapter.answers.at_best for part in parts)
+    score, best = (
+        mean(lambda own: own),
+        mean(lambda own: own.at_best or own) if has_unread else None,
+    )
+    verdict = judge(score, threshold, best)
+    if verdict != judge(score, threshold):
+        notes.append(verdict.why)
+    bases = {part.outcome.judged_on for part in parts}
+    return Standing(
+        *(model, ability.name, score, verdict.word, len(parts), len(wanted)),
+        bases.pop() if len(bases) == 1 else MIXED,
+        _training_of([part.outcome.trained_on for part in parts]),
+        "; ".join(notes),
+        min(parts, key=lambda part: part.outcome.shown.value),
+    )
+
+
+def _part(model: str, experiment: str, label: str, chapters: Sequence[Chapter]) -> _Part | None:
+    """Find the standard test. Of several, take the largest, whatever the folders' order."""
+    parts = (
+        _Part(chapter, label, outcome)
+        for chapter in chapters
+        if chapter.section.experiment == experiment
+        for test in chapter.tests
+        if test.condition == label and (outcome := test.outcomes.get(model))
+        if outcome.score and is_standard(chapter, label)
+    )
+    return max(parts, key=lambda part: part.outcome.overall.queries, default=None)
+
+
+def is_standard(chapter: Chapter, label: str) -> bool:
+    """A built-in name with other parameters, or on other episodes, is another test."""
+    section = chapter.section
+    if section.kind in (Kind.BENCHMARK, Kind.CHANGES):
+        return section.is_on_the_benchmark
+    if section.kind not in (Kind.PROBES, Kind.SWEEP):
+        return False
+    settings, declared = section.run["settings"][label], section.run["design"].get(STANDARD_TESTS)
+    if section.task:
+        return not declared or declared[section.experiment][label] == settings["parameters"]
+    built_in = _built_in(section.experiment).get(label)
+    return bool(built_in and is_same_design(built_in, settings))
+
+
+@cache
+def _built_in(experiment: str) -> dict[str, dict[str, Any]]:
+    with suppress(UserError):
+        conditions = (
+            COLOURS.probe_conditions(COLOURS.probe_names)
+            if experiment == BATTERY
+            else COLOURS.sweep_cells(experiment).conditions
+        )
+        return {condition.label: design_of(condition).record() for condition in conditions}
+    return {}
+
+
+def _under_every_change(answers: Answers, model: str, queries: str) -> Frame:
+    """A mean over the changes would give 86% to a learner that no renaming leaves right."""
+    before, scored = counted(answers.rows_of(model, UNCHANGED), queries), answers.scored
+    keys = ["model", "episode", "input"]
+    failed = before.set_index(keys).index.isin(scored[~scored["correct"]].set_index(keys).index)
+    return before.assign(correct=~failed)
+
+
+def _mean(conditions: Sequence[tuple[Mapping[str, int], Frame]]) -> Score | None:
+    """Each condition weighs the same. Episodes of one place may share a grammar, so form a unit."""
+    right, asked = defaultdict[int, float](float), defaultdict[int, float](float)
+    strays, count = defaultdict[str, list[float]](list), 0
+    for places, rows in conditions:
+        marks = Marks.of(rows)
+        total = sum(marks.asked.values())
+        count += total
+        for episode, own in marks.asked.items():
+            right[places[episode]] += marks.right[episode] / total
+            asked[places[episode]] += own / total
+        for label, accuracy in zip(rows["model"].unique(), marks.seeds, strict=False):
+            strays[label].append(accuracy - fmean(marks.seeds))
+    if len(conditions) == 1:
+        return marks.score()
+    units, seeds = sorted(asked), list(map(fmean, strays.values()))
+    ends = accuracy_interval([right[u] for u in units], [asked[u] for u in units], seeds)
+    value = round(sum(right.values()) / len(conditions), 12)
+    return Score(len(units), count, value, round(ends[0], 4), round(ends[1], 4))
+
+
+def _training_of(marks: Sequence[str | None]) -> str | None:
+    found = set(marks)
+    if len(found) == 1:
+        return marks[0]
+    if found <= {YES, IN_RANGE}:
+        return IN_RANGE
+    return UNKNOWN if found <= {NO, UNKNOWN, None} else PARTLY
+
+
+def _edge(chapter: Chapter, model: str) -> Edge | None:
+    values, ends = chapter.section.values, chapter.section.training_range
+    outcomes = {t.condition: t.outcomes[model] for t in chapter.tests if model in t.outcomes}
+    if not values:
+        return None
+    cells = sorted(
+        (c for c in outcomes if not ends or values[c] >= ends[0]), key=values.__getitem__
+    )
+    if not cells:
+        return None
+    failed = next((cell for cell in cells if outcomes[cell].verdict.word == "fails"), None)
+    before = takewhile(lambda cell: cell != failed, cells)
+    held = [cell for cell in before if outcomes[cell].verdict.word == "holds"]
+    edge = held[-1] if held else None
+    return Edge(model, chapter.section.title, edge, failed, cells[0], chapter.judged_on)
+
+
+def _sentence(model: str, standings: Sequence[Standing]) -> str:
+    failed = {own.ability for own in standings if own.verdict == "fails"}
+
+    def named(own: Standing) -> str:
+        name = "the " * (own.ability == BENCHMARK.name) + own.ability[0].lower() + own.ability[1:]
+        remarks = [f"{own.score.value:.0%}"] if own.score else []
+        if own.ability == DEPTH.name and {LENGTH.name, DEPTH.name} <= failed:
+            remarks.append("which length alone may explain")
+        remarks += [own.note] if own.note else []
+        return f"{name} ({', '.join(remarks)})" if remarks else name
+
+    verbs = {
+        "fails": "fails",
+        "holds": "holds",
+        "unclear": "is unclear",
+        NOT_TESTED: "was not tested",
+    }
+    clauses = [
+        f"{verb} on {_listed(names)}"
+        for word, verb in verbs.items()
+        if (names := [named(own) for own in standings if own.verdict == word])
+    ]
+    if BENCHMARK.name in failed and len(failed) > 1:
+        clauses[0] += ", though a learner that fails the benchmark says little by failing the rest"
+    return f"{model} {'; it '.join(clauses)}."
+
+
+def _listed(names: Sequence[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}" if names[1:] else names[0]
+
+
+def _help_given(model: str, models: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """In a word or two each. Its caveats say more."""
+    short = {
+        "hand-initialised heads": "hand-initialised heads",
+        "planted heads": "hand-initialised heads",  # As older result folders have it.
+        "learned from the parse": "taught the parse",
+        "free steps": "free steps",
+        "readings": "search at test time",
+    }
+    own = (record for label, record in models.items() if model in (label, model_of(label)))
+    caveats = " ".join(caveat for record in own for caveat in record.get("caveats", ()))
+    return [*dict.fromkeys(name for phrase, name in short.items() if phrase in caveats)]
+
+
+# The profile as rows, tables and a figure.
+
+PROFILE_COLUMNS = (
+    *("model", "ability", "accuracy", "ci_low", "ci_high", "verdict", "judged_on", "trained_on"),
+    *("conditions", "of_conditions", "queries", "note", "task", "version", "quick"),
+)
+_SIGNS: dict[str | None, str] = {YES: "*", IN_RANGE: "*", PARTLY: "+"}
+
+
+def profile_rows(profiles: Sequence[Profile]) -> list[dict[str, object]]:
+    def row(profile: Profile, own: Standing) -> dict[str, object]:
+        _, queries, accuracy, low, high = own.score or (None,) * 5
+        cells = own._asdict() | {"accuracy": accuracy, "ci_low": low, "ci_high": high}
+        cells |= {"queries": queries, "task": profile.task, "quick": int(profile.is_quick)}
+        cells["version"] = VERSION if profile.task == COLOURS.name else None
+        return {column: cells[column] for column in PROFILE_COLUMNS}
+
+    return [row(p, own) for p in profiles for group in p.standings.values() for own in group]
+
+
+def title_of(profile: Profile) -> str:
+    which = f", version {VERSION}" if profile.task == COLOURS.name else f" on {profile.task}"
+    return ("Quick profile" if profile.is_quick else "Profile") + which
+
+
+def note_below(profile: Profile) -> str:
+    lines = [
+        f"On {QUERIES[profile.judged_on]}, with 95% intervals.",
+        "*: trained on these; +: on some; !: not the standard conditions.",
+        *(f"{model}: {', '.join(given)}." for model, given in profile.help.items() if given),
+    ]
+    return "\n".join(lines)
+
+
+def profile_table(profile: Profile) -> Table:
+    def cell(own: Standing | None) -> str:
+        if not own or not own.score:
+            return NOT_TESTED
+        signs = _SIGNS.get(own.trained_on, "") + ("!" if own.note else "")
+        return with_interval(*own.score[2:]) + signs
+
+    columns: list[tuple[str, Sequence[Standing | None]]]
+    columns = [(model, profile.standings[model]) for model in profile.learners]
+    controls = ("ideal", profile.ideal), ("best shortcut", profile.shortcut)
+    columns += [(name, own) for name, own in controls if any(own)]
+    header = [title_of(profile), *(name for name, _ in columns)]
+    rows = [
+        [ability.name, *(cell(own[place]) for _, own in columns)]
+        for place, ability in enumerate(profile.abilities)
+    ]
+    return Table("profile", title_of(profile), header, rows, judged_on=profile.judged_on)
+
+
+def edge_table(profile: Profile) -> Table:
+    def cell(own: Edge | None) -> str:
+        if not own:
+            return "not run"
+        held = [f"holds at {own.edge}"] if own.edge else []
+        if not own.edge and own.fails_from != own.first_cell:
+            held = [f"unclear at {own.first_cell}"]
+        return "; ".join([*held, f"fails at {own.fails_from}"] if own.fails_from else held)
+
+    edges = {(edge.sweep, edge.model): edge for edge in profile.edges}
+    rows = [
+        [sweep, *(cell(edges.get((sweep, model))) for model in profile.learners)]
+        for sweep in dict.fromkeys(edge.sweep for edge in profile.edges)
+    ]
+    header, data = ["sweep", *profile.learners], [edge._asdict() for edge in profile.edges]
+    caption = "Edges: in each sweep, the last cell that holds before the first that fails"
+    return Table("edges", caption, header, rows, len(header), profile.judged_on, data)
+
+
+def profile_figure(profile: Profile) -> Figure:
+    shown = [
+        *(profile.standings[model] for model in profile.learners),
+        profile.ideal,
+        profile.shortcut,
+    ]
+    points = [
+        Point(own.model, own.ability, *own.score[2:])
+        for column in zip(*shown, strict=True)
+        for own in {own and own.model: own for own in column}.values()
+        if own and own.score
+    ]
+    order = [*profile.learners, *profile.standings]
+    points.sort(key=lambda point: order.index(point.model))
+    scores = Scores(points, f"Exact answers, on {QUERIES[profile.judged_on]}")
+    return by_condition(scores, title_of(profile), rows=[a.name for a in profile.abilities])

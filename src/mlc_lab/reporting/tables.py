@@ -1,0 +1,106 @@
+"""Tables for people to read: on the page, in a terminal, or as LaTeX."""
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+# Tables for people to read, on the page, in LaTeX or in a terminal.
+
+
+class Table(NamedTuple):
+    name: str
+    caption: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int = 1
+    judged_on: str = "all"
+    """The queries that its numbers are on, or empty if they are no accuracies."""
+    data: Sequence[Mapping[str, object]] | None = None
+    """For its CSV file, where the cells hold several numbers each."""
+
+
+def score_columns(score: Sequence[float] | None, prefix: str) -> dict[str, object]:
+    names = ("episodes", "queries", "score", "ci_low", "ci_high")
+    return {prefix + name: score and score[index] for index, name in enumerate(names)}
+
+
+def percent(share: float | str | None, digits: int = 1) -> str:
+    return "" if share is None or share == "" else f"{float(share):.{digits}%}"
+
+
+def interval(low: float | str, high: float | str) -> str:
+    return f"{percent(low)} to {percent(high)}"
+
+
+def with_interval(value: float | None, low: float | None, high: float | None) -> str:
+    return (
+        ""
+        if value is None or low is None or high is None
+        else f"{value:.1%} ({100 * low:.1f} to {100 * high:.1f})"
+    )
+
+
+# Tables as LaTeX, which needs the booktabs package.
+
+_ESCAPES = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # At the start of a row, these would be read as part of the line break before it.
+    "[": "{[}",
+    "*": "{*}",
+    "\n": " ",
+}
+_GREEK_NAME = re.compile(r"GREEK (?:SMALL|CAPITAL) LETTER (?:FINAL )?(\w+)")
+# Mathematics has a command for each Greek letter that is unlike a Latin one.
+_LIKE_LATIN = dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True))  # noqa: RUF001
+_ACUTE = "\N{COMBINING ACUTE ACCENT}"
+# Of the Latin letters and signs up to U+017E, those that LaTeX's default fonts lack.
+_NOT_IN_DEFAULT_FONTS = "«»ÐÞðþĄąĐđĘęĦħĮįĸĿŀŉŊŋŦŧŲų"
+_OTHER_CHARACTERS = (
+    r"% A character that the font lacks is shown as its code point. With XeLaTeX or LuaLaTeX, "
+    "choose a font that has it.\n"
+    r"\providecommand{\mlcchar}[2]{\ifnum0\ifdefined\Uchar\iffontchar\font"
+    r'"#1 1\fi\fi=1 #2\else[U+#1]\fi}%'
+)
+
+
+def _spelt(character: str) -> str:
+    """So that pdfLaTeX takes it without further packages."""
+    if character.isascii():
+        return _ESCAPES.get(character, character)
+    letter, *marks = list(unicodedata.normalize("NFD", character))
+    greek = _GREEK_NAME.fullmatch(unicodedata.name(letter, ""))
+    if greek and "\u0391" <= letter <= "\u03c9" and marks in ([], [_ACUTE]):
+        name = greek[1].replace("LAMDA", "LAMBDA")
+        name = name.title() if letter.isupper() else "var" * ("FINAL" in greek[0]) + name.lower()
+        symbol = rf"\mathrm{{{_LIKE_LATIN[letter]}}}" if letter in _LIKE_LATIN else rf"\{name}"
+        return rf"$\acute{{{symbol}}}$" if marks else f"${symbol}$"
+    is_latin = "\xa0" <= character <= "\u017e" and character not in _NOT_IN_DEFAULT_FONTS
+    if is_latin or character in "\N{EN DASH}\N{EM DASH}\N{HORIZONTAL ELLIPSIS}":
+        return character
+    return rf"\mlcchar{{{ord(character):04X}}}{{{character}}}"
+
+
+def latex_table(table: Table, note: str = "") -> str:
+    r"""
+    >>> print(latex_table(Table("name", "A caption", ["$x_"], [["50%"]])).splitlines()[2])
+    \$x\_ \\
+    """
+
+    def line(cells: Sequence[str]) -> str:
+        texts = (unicodedata.normalize("NFC", cell) for cell in cells)
+        return " & ".join("".join(map(_spelt, text)) for text in texts) + r" \\"
+
+    columns = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
+    top = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(table.header), r"\midrule"]
+    span = rf"\multicolumn{{{len(table.header)}}}{{l}}"
+    notes = ("".join(map(_spelt, own)) for own in unicodedata.normalize("NFC", note).splitlines())
+    below = [rf"{span}{{\footnotesize {own}}} \\" for own in notes]
+    text = "\n".join([*top, *map(line, table.rows), r"\bottomrule", *below, r"\end{tabular}", ""])
+    return f"{_OTHER_CHARACTERS}\n{text}" if r"\mlcchar{" in text else text

@@ -1,0 +1,327 @@
+"""An episode of one grammar, with or without planted entries."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import combinations
+from typing import NamedTuple, TypeAlias
+
+from mlc_lab.core.episodes import Episode
+from mlc_lab.core.examples import Example
+from mlc_lab.core.trees import Node
+from mlc_lab.tasks.colours.datasets_grammar import Parameters
+from mlc_lab.tasks.colours.designs import entries
+from mlc_lab.tasks.colours.designs.design import Design
+from mlc_lab.tasks.colours.designs.entries import Planted, Planting, is_lone
+from mlc_lab.tasks.colours.grammar.grammars import (
+    Grammar,
+    Interpreter,
+    NoParseError,
+    Rule,
+    TooLongError,
+    as_frame,
+)
+from mlc_lab.tasks.colours.samplers.episodes import ShortfallError, cut
+from mlc_lab.tasks.colours.samplers.inputs import ANY_FRAME
+from mlc_lab.tasks.colours.samplers.pairs import PairDrawer, Wanted
+
+# Whether a pair tells a planted rule from the rules that are nearly the same.
+
+_SOME_COLOUR = "\0"
+
+
+class Witness:
+    """Judges pairs for one rule of one grammar.
+
+    >>> grammar = Grammar.from_rules(["a -> A", "b -> B", "u1 f u2 -> [u2] [u1]"])
+    >>> witness = Witness(grammar, grammar.rules[-1])
+    >>> witness.misreadings
+    ['u1 and u2 exchanged', 'the operator as a primitive']
+    >>> witness.rules_out(Example(("a", "f", "a"), ("A", "A")), "u1 and u2 exchanged")
+    False
+    """
+
+    def __init__(self, grammar: Grammar, rule: Rule) -> None:
+        self._rule, self._interpreter = rule, Interpreter(grammar)
+        self._misread = {name: Interpreter(other) for name, other in _misreadings(grammar, rule)}
+        self.misreadings = list(self._misread)
+
+    def is_telling(self, pair: Example, misreadings: Collection[str]) -> bool:
+        """It uses the rule, and each of these misreadings gets it wrong."""
+        if any(word not in pair.input for word in self._rule.words):
+            return False
+        if not all(self.rules_out(pair, misreading) for misreading in misreadings):
+            return False
+        nodes = self._interpreter.parse(pair.input).walk()
+        return any(node.rule == self._rule and node.output_spans for node in nodes)
+
+    def rules_out(self, pair: Example, misreading: str) -> bool:
+        try:
+            output = self._misread[misreading].interpret(pair.input)
+        except (NoParseError, TooLongError):
+            return True
+        if len(output) != len(pair.output):
+            return True
+        changes = {
+            (one, other) for one, other in zip(output, pair.output, strict=True) if one != other
+        }
+        return len(changes) > 1 or any(colour != _SOME_COLOUR for colour, _ in changes)
+
+
+def _misreadings(grammar: Grammar, rule: Rule) -> Iterator[tuple[str, Grammar]]:
+    def with_rule(other: Rule) -> Grammar:
+        return Grammar(tuple(other if r == rule else r for r in grammar.rules))
+
+    for one, other in combinations(rule.variables, 2):
+        swap = {f"[{one}]": f"[{other}]", f"[{other}]": f"[{one}]"}
+        template = tuple(map(swap.get, rule.template, rule.template))
+        yield f"{one} and {other} exchanged", with_rule(Rule(rule.pattern, template))
+    for variable in rule.variables:
+        if variable[0] == "x":
+            single = "u" + "0" * max(map(len, rule.variables))
+            pattern = tuple(single if token == variable else token for token in rule.pattern)
+            template = tuple(f"[{single}]" if t == f"[{variable}]" else t for t in rule.template)
+            yield f"{variable} as a single token", with_rule(Rule(pattern, template))
+    primitives = {r.pattern[0] for r in grammar.rules if len(r.pattern) == 1}
+    if operators := [word for word in dict.fromkeys(rule.words) if word not in primitives]:
+        as_primitives = (Rule((word,), (_SOME_COLOUR,)) for word in operators)
+        others = (r for r in grammar.rules if r != rule)
+        yield "the operator as a primitive", Grammar((*as_primitives, *others))
+
+
+# An episode of one grammar in which nothing is planted.
+
+# Short inputs run out, so a support is a random part of as many pairs as a usual episode has.
+_SPARE_PAIRS = 10
+
+
+def plain_episode(drawer: PairDrawer, design: Design) -> Episode:
+    support, query = design.support, design.query
+    if design.nested_around is not None:
+        return _nested(drawer, design, design.nested_around)
+    if support.admits_the_same_pairs_as(query):
+        return cut(
+            drawer.grammar, _shuffled(drawer, support, support.nsupport + query.nquery), query
+        )
+    shown = draw_support(drawer, support)
+    asked = drawer.take(Wanted(query), query.nquery, used=shown)
+    return Episode(tuple(shown), enough_queries(asked, query), drawer.grammar)
+
+
+def draw_support(
+    drawer: PairDrawer,
+    parameters: Parameters,
+    keeps: Callable[[Example], bool] | None = None,
+    used: Sequence[Example] = (),
+    spare: int = _SPARE_PAIRS,
+) -> list[Example]:
+    pairs = drawer.take(Wanted(parameters, keeps=keeps), parameters.nsupport + spare, used)
+    drawer.rng.shuffle(pairs)
+    return _enough_support(pairs, parameters)
+
+
+def enough_queries(pairs: Sequence[Example], parameters: Parameters) -> tuple[Example, ...]:
+    if len(pairs) < parameters.fewest_queries:
+        remedy = "Set min_nquery lower, or widen" if pairs else "Widen"
+        raise ShortfallError(
+            f"had {'too few' if pairs else 'no'} queries outside the support, where "
+            f"{parameters.fewest_queries} are needed with {parameters.describe_pairs()}. "
+            f"{remedy} these limits"
+        )
+    return tuple(pairs)
+
+
+def _enough_support(pairs: list[Example], parameters: Parameters) -> list[Example]:
+    if len(pairs) < parameters.nsupport:
+        raise ShortfallError(
+            f"had too few pairs for nsupport {parameters.nsupport} with "
+            f"{parameters.describe_pairs()}. Lower nsupport, or widen these limits"
+        )
+    return pairs[: parameters.nsupport]
+
+
+def _shuffled(
+    drawer: PairDrawer, parameters: Parameters, count: int, used: Sequence[Example] = ()
+) -> list[Example]:
+    pairs = drawer.take(Wanted(parameters), count, used)
+    drawer.rng.shuffle(pairs)
+    return pairs
+
+
+def _nested(drawer: PairDrawer, design: Design, usual_size: int) -> Episode:
+    """The queries are the same at every size, and each support starts with the smaller ones."""
+    support, query = design.support, design.query
+    if support.admits_the_same_pairs_as(query):
+        pairs = _shuffled(drawer, support, usual_size + query.nquery)
+        asked, shown = pairs[: query.nquery], pairs[query.nquery :]
+    else:
+        asked = drawer.take(Wanted(query), query.nquery)
+        shown = _shuffled(drawer, support, usual_size + _SPARE_PAIRS, asked)
+    shown += drawer.take(Wanted(support), max(0, support.nsupport - len(shown)), asked + shown)
+    return Episode(
+        tuple(_enough_support(shown, support)), enough_queries(asked, query), drawer.grammar
+    )
+
+
+# An episode of one grammar with planted entries, in which support and queries are fair.
+
+_TELLING_PAIRS = 2
+_WAYS_OF_NESTING = 2
+
+Misreadings: TypeAlias = Mapping[Rule, Sequence[str]]
+"""For each entry, the misreadings that a telling pair must rule out."""
+
+
+class Standards(NamedTuple):
+    support: Misreadings
+    query: Misreadings
+
+
+class PlantedEpisode:
+    """The pairs that one planted grammar offers, and the episode made of them."""
+
+    def __init__(self, drawer: PairDrawer, planted: Planted, design: Design) -> None:
+        assert design.planting is not None
+        self._drawer, self._planted, self._design = drawer, planted, design
+        self._planting: Planting = design.planting
+        self.witnesses = {e: Witness(planted.grammar, rule) for e, rule in planted.rules.items()}
+
+    def draw(self, standards: Standards) -> Episode:
+        planting, query = self._planting, self._design.query
+        lone = [self._alone(entry) for entry in planting.primitives]
+        if planting.hold_out_bare:
+            support = self._support(lone, standards.support)
+            support.remove(lone[0])
+            return Episode(tuple(support), (lone[0],), self._planted.grammar)
+        wanted = self.queries(standards.query)
+        demonstrated = []
+        if planting.demonstrations:
+            demonstrated = self._drawer.take(wanted, planting.demonstrations)
+        elif planting.depth and not is_lone(asked_entries(planting)[0]):
+            demonstrated, wanted = self._show_precedence(wanted)
+        support = self._support(lone + demonstrated, standards.support)
+        queries = self._drawer.take(wanted, query.nquery, used=support)
+        try:
+            return Episode(tuple(support), enough_queries(queries, query), self._planted.grammar)
+        except ShortfallError as shortfall:
+            note = "A query must also fit a template at its depth, and be diagnostic"
+            raise ShortfallError(f"{shortfall}. {note}") from None
+
+    def queries(self, misreadings: Misreadings) -> Wanted:
+        planting, planted, parameters = self._planting, self._planted, self._design.query
+        asked = asked_entries(planting)
+        rules, depth = [planted.rules[entry] for entry in asked], planting.depth
+        is_about_operators = not is_lone(asked[0])
+        forms = [tuple(map(planted.words.get, form, form)) for form in planting.templates]
+        if not forms and (is_about_operators or depth):
+            forms = [rule.pattern for rule in rules]
+
+        def is_deep_enough(tree: Node) -> bool:
+            shallowest = entries.shallowest_use(tree, rules)
+            if shallowest is None:
+                return False
+            return shallowest >= depth if planting.templates or not forms else shallowest == depth
+
+        def keeps(pair: Example) -> bool:
+            if len(pair.input) == 1 or not any(self._tells(e, pair, misreadings) for e in asked):
+                return False
+            tree = self._drawer.interpreter.parse(pair.input)
+            if not is_deep_enough(tree):
+                return False
+            nodes = list(entries.levels(tree))[depth]
+            return not forms or any(entries.fits(n, pair.input, f) for n in nodes for f in forms)
+
+        frames: Sequence[tuple[str, ...]] = ANY_FRAME
+        if forms and planting.mode == "construct":
+            longest, rng = parameters.input_lengths[-1], self._drawer.rng
+            frames = entries.frames(forms, depth, planted.grammar, rules, longest, rng)
+        return Wanted(parameters, frames, keeps, is_deep_enough if is_about_operators else None)
+
+    def uses_in_support(self, entry: Rule, misreadings: Misreadings) -> Wanted:
+        frames = ANY_FRAME if is_lone(entry) else [as_frame(self._planted.rules[entry].pattern)]
+        return Wanted(
+            self._design.support,
+            frames,
+            lambda pair: self._may_be_shown(pair) and self._tells(entry, pair, misreadings),
+        )
+
+    def _show_precedence(self, wanted: Wanted) -> tuple[list[Example], Wanted]:
+        """A pair for each way of nesting that queries use: nothing else tells which rule wins."""
+        shown: list[Example] = []
+        frames = []
+        for frame in self._drawer.rng.sample(wanted.frames, len(wanted.frames)):
+            alike = replace(wanted, parameters=self._design.support, frames=[frame])
+            found = self._drawer.take(alike, 1, shown)
+            shown += found
+            frames += [frame] * len(found)
+            if len(frames) == _WAYS_OF_NESTING:
+                break
+        if not frames:
+            raise ShortfallError(
+                f"had no diagnostic pair at depth {self._planting.depth} with "
+                f"{self._design.support.describe_pairs()}, which the support needs to show the "
+                "rules' order. Lower depth, or widen the support's limits"
+            )
+        return shown, replace(wanted, frames=frames)
+
+    def _support(self, fixed: list[Example], misreadings: Misreadings) -> list[Example]:
+        """An ordinary support, in which as few pairs as possible give way to those it must have."""
+        ordinary = draw_support(self._drawer, self._design.support, self._may_be_shown)
+        needed = list(fixed)
+        for entry in self._planting.entries:
+            count = self._telling_pairs_needed(entry)
+            have = [
+                p for p in dict.fromkeys(needed + ordinary) if self._tells(entry, p, misreadings)
+            ]
+            wanted = self.uses_in_support(entry, misreadings)
+            have += self._drawer.take(wanted, max(0, count - len(have)), needed + ordinary)
+            if len(have) < count:
+                raise ShortfallError(
+                    f"had no {count} diagnostic support pairs for '{entry}' with "
+                    f"{self._design.support.describe_pairs()}. Widen these limits, or "
+                    "move the entry up if an earlier one matches all that it does"
+                )
+            needed += have[:count]
+        needed = list(dict.fromkeys(needed))
+        if len(needed) > len(ordinary):
+            raise ShortfallError(
+                f"needed {len(needed)} support pairs to show the entries. Raise nsupport"
+            )
+        others = [pair for pair in ordinary if pair not in needed]
+        support = needed + others[: len(ordinary) - len(needed)]
+        self._drawer.rng.shuffle(support)
+        return support
+
+    def _telling_pairs_needed(self, entry: Rule) -> int:
+        planting = self._planting
+        if not is_lone(entry):
+            return 0 if planting.demonstrations else _TELLING_PAIRS
+        if planting.only_bare:
+            return 1
+        is_held_out = planting.hold_out_bare and entry == planting.primitives[0]
+        return _TELLING_PAIRS + is_held_out
+
+    def _may_be_shown(self, pair: Example) -> bool:
+        planting, rules = self._planting, self._planted.rules
+        bare = [rules[entry].pattern[0] for entry in planting.primitives if planting.only_bare]
+        if len(pair.input) > 1 and any(word in pair.input for word in bare):
+            return False
+        if planting.demonstrations:
+            nodes = self._drawer.interpreter.parse(pair.input).walk()
+            return {n.rule for n in nodes}.isdisjoint(rules[entry] for entry in planting.operators)
+        return True
+
+    def _tells(self, entry: Rule, pair: Example, misreadings: Misreadings) -> bool:
+        return self.witnesses[entry].is_telling(pair, misreadings.get(entry, ()))
+
+    def _alone(self, entry: Rule) -> Example:
+        rule = self._planted.rules[entry]
+        return Example(rule.pattern, rule.template)
+
+
+def asked_entries(planting: Planting) -> list[Rule]:
+    """The entries that queries are about: the operators, unless the templates name none."""
+    named = {token for template in planting.templates for token in template}
+    only_primitives = any(e.pattern[0] in named for e in planting.primitives) and not any(
+        token[0] == "f" for token in named
+    )
+    return planting.primitives if only_primitives or not planting.operators else planting.operators
