@@ -98,13 +98,12 @@ GUIDES = {
 
 
 # Each way to install and each Python, though not each pair of them, which takes twice as long.
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "is_this_python", "guides"),
     [
-        ("clone", False, ["write-a-probe"]),
-        ("wheel", True, ["write-a-probe", "test-a-learner"]),
-        ("git", False, ["look-inside"]),
+        pytest.param("clone", False, ["write-a-probe"], marks=pytest.mark.release),
+        pytest.param("wheel", True, ["write-a-probe", "test-a-learner"], marks=pytest.mark.slow),
+        pytest.param("git", False, ["look-inside"], marks=pytest.mark.release),
     ],
 )
 def test_the_readme_and_the_guides_work_as_typed(root, source, is_this_python, guides):

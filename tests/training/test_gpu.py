@@ -126,7 +126,7 @@ def architecture_for(recipe):
     return next(named, "mlc_transformer")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_trains_on_the_pretend_gpu(gpu, training, recipe):
     is_tuning = TrainConfig(**read_config(find_config(recipe))).grpo
