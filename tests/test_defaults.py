@@ -132,6 +132,14 @@ def test_no_shipped_network_reads_a_position_that_it_never_trained(name):
     assert model.answer(episode.support, long) == before
 
 
+def test_relational_does_not_collapse_one_word_past_its_training():
+    lengths = {"minlen_input": 9, "maxlen_input": 9}
+    probe = {"name": "nine", "options": {"query": lengths}}
+    assert (
+        mlc_lab.evaluate(["relational"], mlc_lab.sample(15, probe=probe)).summary.accuracy[0] > 0.3
+    )
+
+
 @pytest.mark.parametrize("name", ["recursive", "relational", "transformer"])
 def test_ask_reads_a_query_as_evaluate_does(name):
     model = mlc_lab.load(name)

@@ -120,6 +120,7 @@ class Relational(Architecture):
         self._first_word = self.target.size
         self._shared = vocabulary.colours if config.shared_symbols else ()
         self._sizes = (self._first_word + 1, len(_SIDES), config.positions, config.positions)
+        self._last_start = config.positions - 1
         self.embeddings = nn.ModuleList(nn.Embedding(size, config.width) for size in self._sizes)
         for weight in self.embeddings.parameters():
             nn.init.normal_(weight, std=0.5)
@@ -177,6 +178,10 @@ class Relational(Architecture):
             moved = (likeness < _UNMOVED_LIKENESS).nonzero()
             trained.append(int(moved.max()) + 1 if len(moved) else self.config.positions)
         self._sizes = (symbols, sides, trained[0], trained[1])
+        if trained[1] < self.config.positions:
+            # `from_end` counts from 1, so it tells the longest side. Only answers, which open with
+            # a mark, have trained the start after that side's last.
+            self._last_start = trained[1] - 2
 
     def sites(self) -> dict[str, Site]:
         """The same blocks read the support and then the query, so each point has two names."""
@@ -192,6 +197,10 @@ class Relational(Architecture):
         return sites
 
     def _embed(self, tokens: Tokens) -> Tensor:
+        starts = tokens.from_start.where(
+            tokens.side == _ANSWER, tokens.from_start.clamp(max=self._last_start)
+        )
+        tokens = tokens._replace(from_start=starts)
         # Clamping is what gives every word the same embedding.
         features = zip(self.embeddings, self._sizes, tokens[: len(self._sizes)], strict=True)
         parts = [e(ids.clamp(0, size - 1)) for e, size, ids in features]
