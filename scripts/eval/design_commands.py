@@ -160,7 +160,7 @@ def _assignment(text: str) -> tuple[str, object]:
     return key, value
 
 
-# What mlc-battery and mlc-sweep do. Their own files hold the probes and sweeps.
+# The commands
 
 # A file that had one of these names before they were built in keeps its own sweep.
 _SWEEPS_SINCE_1_0 = {"length_x_long", "length_y_long", "length_by_nesting"}

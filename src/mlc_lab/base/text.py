@@ -15,8 +15,6 @@ import json5
 
 from mlc_lab.base.errors import UserError
 
-# Reading the text files that users write.
-
 MIB = 2**20
 MAX_FILE_BYTES = 1024 * MIB
 

@@ -124,7 +124,7 @@ def _give_new_modules_to_their_scopes() -> None:
             owner.modules[name] = module
 
 
-# Importing and running a class that a user names as `file.py:Class` or `module:Class`.
+# Importing a user's class, and running it
 
 USER_CODE = "hash of your own code"
 

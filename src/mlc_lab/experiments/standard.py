@@ -107,7 +107,7 @@ def with_messages(step: Callable[[], _T]) -> tuple[_T, list[tuple[int, str]]]:
     return done, [(record.levelno, record.getMessage()) for record in said.buffer]
 
 
-# The standard suite: every behavioural test, at a size that can give a verdict.
+# The suite
 
 _log = logging.getLogger(__name__)
 

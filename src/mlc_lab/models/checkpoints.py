@@ -211,7 +211,7 @@ def _missing_methods(kind: type[Architecture]) -> set[str]:
     return {*kind.__abstractmethods__, *(name for name in needed if not kind.defines(name))}
 
 
-# A checkpoint: weights, with all that is needed to use them and to say where they came from.
+# The checkpoint
 
 FORMAT_VERSION = 1
 _HUMAN_LIKE = ("algebraic_noise", "algebraic+biases")

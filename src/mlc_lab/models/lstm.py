@@ -148,7 +148,7 @@ def start_orthogonal(network: nn.Module) -> None:
                     forget.fill_(name.startswith("bias_hh"))
 
 
-# The LSTM with an episodic memory of Lake (2019), and by its settings that of Conklin et al.
+# The network
 
 _NO_PAIR = -1
 

@@ -166,7 +166,7 @@ def bias_table(rows: Sequence[Row]) -> Table:
     return Table("biases", "Answers that show a human bias", header, body, 2, judged_on="")
 
 
-# What a report says of one experiment, on one choice of queries.
+# The chapter
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,7 @@ class Failures:
         )
 
 
-# What a report says: its verdicts, tables and failures, before any of it is drawn.
+# The contents
 
 # A chapter with one of these as its anchor would take that element's place in the page's script.
 _IDS_OF_THE_PAGE = (

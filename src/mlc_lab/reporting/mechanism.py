@@ -216,7 +216,7 @@ def _shifts(series: Mapping[str, str]) -> Iterator[float]:
     return (0.5 * ((index + 0.5) / len(series) - 0.5) for index in range(len(series)))
 
 
-# Level 3 of the report: the findings of `mlc-inspect`, with correlation and cause kept apart.
+# The findings
 
 CONTROL_ONLY = "shown against its control only"
 

@@ -45,8 +45,6 @@ from mlc_lab.evaluation.tables import Frame, Row, format_csv
 from mlc_lab.reporting.labels import Labels
 from mlc_lab.tasks.colours.family import COLOURS
 
-# Result folders, merged into one section for each set of episodes.
-
 
 @dataclass
 class Section:

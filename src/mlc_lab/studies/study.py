@@ -52,7 +52,7 @@ def combinations(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]
     return {" ".join(f"{key}={value}" for key, value in own.items()): own for own in found}
 
 
-# What every kind of study is: a config of arms and seeds, and a way to run one of each.
+# The study
 
 RUNS = STUDY_RUNS
 

@@ -123,7 +123,7 @@ def transfer_figure(cells: Sequence[TransferCell], baseline: str | None) -> Figu
     return figure
 
 
-# Does training on a failure cure it, or only move the edge? Each arm is a mixture.
+# The study
 
 _RIGHT = "right.json"
 _PARENT = "(parent)"

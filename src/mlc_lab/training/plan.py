@@ -72,7 +72,7 @@ def look_up(name: str) -> Callable[[Setup], Objective]:
     return found
 
 
-# What a training run is: everything that its weights depend on.
+# The plan
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ class RunFiles:
         atomic.write_text(self.log, "".join(json.dumps(record) + "\n" for record in records))
 
 
-# A run in progress: its trainer, its history and its best weights, and how they are saved.
+# The run
 
 _PARTS_OF_A_RUN = 10
 _FEWEST_EPISODES_IN_A_PART = 100

@@ -51,7 +51,7 @@ class Stage:
 FULL_SIZE = Stage(progress=1, longest=MAX_OUTPUT_TOKENS)
 
 
-# The episodes of each training step, as a function of the seed and the step alone.
+# The stream
 
 _BATCHES_SORTED_TOGETHER = 16
 _TRIES_FOR_A_DRILL = 10

@@ -130,7 +130,7 @@ def build_optimisers(
     return optimisers
 
 
-# A network with its optimisers: one step of training, and the state that resuming needs.
+# The trainer
 
 # Early on the average covers only the last tenth of the steps, or it would lag far behind.
 _EARLY_SHARE = 0.1

@@ -152,7 +152,7 @@ def series_figure(
     return figure
 
 
-# Each arm is a network. All are trained from random weights and tested on the same episodes.
+# The study
 
 _ACCURACY = "accuracy"
 _MATCHED_WITHIN = 0.2

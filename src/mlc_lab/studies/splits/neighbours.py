@@ -114,7 +114,7 @@ def kernel(features: Any, *, normalised: bool) -> Callable[[slice], Any]:
     return lambda rows: (features[rows] @ transposed).toarray()
 
 
-# Each training pair's most similar others, and drawing one of them.
+# Neighbours
 
 _CELLS_AT_ONCE = 4_000_000
 _Tables = tuple[NDArray[np.int32], NDArray[np.float32]]

@@ -152,7 +152,7 @@ class PermutedScan(_GrowingSupports):
         return Episode(support, queries, designed=True).rename({}, rng.choice(self._meanings))
 
 
-# How each method trains on one fixed split.
+# The plans
 
 
 class Planner:

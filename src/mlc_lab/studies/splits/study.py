@@ -301,7 +301,7 @@ def _ready(split: FixedSplit, config: SplitsConfig) -> FixedSplit:
     return split.holding_out(config.held_out_pairs)
 
 
-# Training methods on fixed splits. Every arm runs through the one training loop.
+# The study
 
 _log = logging.getLogger(__name__)
 

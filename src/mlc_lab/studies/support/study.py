@@ -210,7 +210,7 @@ def _sheet(
     return np.vstack([np.hstack(list(row)) for row in framed])
 
 
-# The experiment: regress two sprites from a part of the cube, and test on all of it.
+# The study
 
 _STATE, _CHECKS, _VIEWS = "training.state", "checks.csv", "views.npz"
 _POINTS_SHOWN = 1500

@@ -36,7 +36,7 @@ def read_index(path: Path) -> Iterator[Grammar]:
     return (Grammar.from_rules(line.split("\t")) for line in read_text(path).splitlines())
 
 
-# The grammars of training splits, which probes leave out and are compared with.
+# The grammars of a split
 
 _log = logging.getLogger(__name__)
 

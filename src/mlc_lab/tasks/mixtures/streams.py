@@ -78,7 +78,7 @@ def _plain(name: str, parameters: Parameters) -> Component:
     return {"name": name, "share": 1.0, **Design(parameters, parameters).record()}
 
 
-# A mixture: weighted sources of episodes, streamed into training or written as a dataset.
+# Mixtures
 
 
 class Part(NamedTuple):

@@ -190,7 +190,7 @@ def _stand_at(literals: list[tuple[int, str]], words: Words, shift: int) -> bool
     return True
 
 
-# A grammar: ordered rules that give each input one parse and one output.
+# Grammars
 
 MOST_ORDERS = 40_320
 _LONGEST_PART_WORTH_KEEPING = 12

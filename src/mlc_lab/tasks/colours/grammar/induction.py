@@ -70,7 +70,7 @@ def _patterns(roles: Sequence[Operator | None]) -> Iterator[Words]:
             yield as_rule(operator.form, operator.words).pattern
 
 
-# Every grammar of a family that fits a support, and what those grammars say of a query.
+# The search
 
 # In steps of the search, so that an answer is the same on every machine.
 SUPPORT_BUDGET = 150_000
