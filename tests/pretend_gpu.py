@@ -223,7 +223,9 @@ def autocast_dtype():
 
 
 def attention(function, args, kwargs):
-    dtype = autocast_dtype()
+    dtype, mask = autocast_dtype(), args[3] if len(args) > 3 else kwargs.get("attn_mask")
+    if mask is not None and mask.shape[-1] != args[1].shape[-2]:
+        raise RuntimeError("(*bias): last dimension must be contiguous")
     if (dtype or args[0].dtype) in HALVES and torch.backends.cuda.cudnn_sdp_enabled():
         usage.cudnn_attention += 1
     return by_cpu_kernel(function, args, kwargs, dtype)

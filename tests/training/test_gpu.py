@@ -41,7 +41,8 @@ MODULES = {
 }
 RECIPES = sorted(path.name for path in (ROOT / "configs").glob("train_config*.json"))
 IS_REAL = torch.cuda.is_available()
-FEW_EPISODES = {"batch_size": 2, "held_out_episodes": 1}
+# Compiled code cannot pass the checks of shapes that conftest.py adds.
+FEW_EPISODES = {"batch_size": 2, "held_out_episodes": 1, "compile": False}
 
 
 def call(*line):

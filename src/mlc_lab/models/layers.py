@@ -61,9 +61,9 @@ class Attend(nn.Module):
                     queries.float(), keys.float(), values.float(), mask, dropout
                 ).bfloat16()
         else:
-            read = functional.scaled_dot_product_attention(
-                queries, keys, values, mask.to(queries.dtype), dropout
-            )
+            # CUDA's kernel broadcasts a mask along every axis but the last.
+            mask = mask.to(queries.dtype).expand(-1, -1, -1, keys.shape[2]).contiguous()
+            read = functional.scaled_dot_product_attention(queries, keys, values, mask, dropout)
         heads: Tensor = self.heads(read)
         return heads
 
