@@ -153,7 +153,7 @@ def test_a_built_in_study_keeps_the_settings_that_began_its_folder(root, monkeyp
         Path(name, "runs.csv").unlink()
         study(command)
         assert Path(name, "runs.csv").read_text() == before
-    assert f"release 1.0's settings of {name}" in caplog.text
+    assert "settings that release 1.0.0 gave it" in caplog.text
 
 
 @first_release

@@ -162,9 +162,6 @@ def _assignment(text: str) -> tuple[str, object]:
 
 # The commands
 
-# A file that had one of these names before they were built in keeps its own sweep.
-_SWEEPS_SINCE_1_0 = {"length_x_long", "length_y_long", "length_by_nesting"}
-
 
 def run_battery(built_in: Sequence[Any], args: argparse.Namespace) -> None:
     from mlc_lab import experiments
@@ -247,7 +244,7 @@ def chosen_sweep(built_in: Mapping[str, Any], args: argparse.Namespace) -> dict[
 
 def _own_sweeps(built_in: Mapping[str, Any], args: argparse.Namespace) -> dict[str, Any]:
     own = read_sweep_file(args.sweep_file)
-    for taken in own.keys() & built_in.keys() - _SWEEPS_SINCE_1_0:
+    for taken in own.keys() & built_in.keys():
         raise UserError(f"2 sweeps are named {taken!r}. Rename the one in {args.sweep_file}.")
     return own
 

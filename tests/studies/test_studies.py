@@ -21,7 +21,6 @@ from mlc_lab.studies.study import (
     Outcome,
     StudyConfig,
     StudyRequest,
-    as_begun,
     built_in,
     read_study,
 )
@@ -302,11 +301,6 @@ def test_a_detectable_lead_shows_in_four_of_five_studies(seeds):
 def test_bad_input_is_refused_before_anything_is_written(refusal, changes, flags, message):
     assert message in refusal(study, *arguments(**changes), *flags)
     assert not Path("out").exists()
-
-
-def test_no_present_study_is_mistaken_for_that_of_release_1_0():
-    for name in built_in():
-        assert as_begun(name, read_study(name)[1].model_dump(mode="json")) is None
 
 
 def test_the_built_in_studies_are_listed_and_valid(capsys):

@@ -386,8 +386,8 @@ def shipped_network(model, vocabulary):
     return kind(read_settings(kind.Config, file), vocabulary)
 
 
-def inner_names(network, **options):
-    inner = set(map(id, inner_matrices(network, **options)))
+def inner_names(network):
+    inner = set(map(id, inner_matrices(network)))
     return [name for name, weight in network.named_parameters() if id(weight) in inner]
 
 
@@ -396,9 +396,9 @@ def test_muons_matrices_do_not_depend_on_the_number_of_tokens(model):
     usual = shipped_network(model, DEFAULT_VOCABULARY)
     as_wide = shipped_network(model, with_colours(usual.config.width - 3))
     assert as_wide.target.size == as_wide.config.width
-    assert inner_names(as_wide) == inner_names(usual) == inner_names(usual, by_size=True)
+    assert inner_names(as_wide) == inner_names(usual)
     if model == "mlc_transformer":
-        assert (len(inner_names(as_wide)), len(inner_names(as_wide, by_size=True))) == (48, 6)
+        assert len(inner_names(as_wide)) == 48
 
 
 class Bare(Architecture):
@@ -417,17 +417,16 @@ def test_muon_tells_the_readout_of_any_architecture():
     assert inner_names(Mine(ModelConfig(), with_colours(29))) == ["middle.weight"]
 
 
-def test_a_run_that_found_its_readout_by_size_goes_on_in_that_way(train_arguments, monkeypatch):
-    """As release 1.0.0 began it. The vocabulary makes the readout as long as the width."""
-    monkeypatch.setattr("mlc_lab.training.corpus._vocabulary", lambda *_: as_wide)
-    colours = (*DEFAULT_VOCABULARY.colours, *with_colours(13).colours)[:13]
-    as_wide = replace(DEFAULT_VOCABULARY, colours=colours)
+def test_a_run_that_gave_muon_other_weights_goes_on_and_says_so(
+    train_arguments, monkeypatch, caplog
+):
+    """Release 1.0.0 did, if the vocabulary made the readout as long as the width."""
     with monkeypatch.context() as patch:
-        patch.setattr(optimisers, "inner_matrices", lambda n, **_: inner_matrices(n, by_size=True))
-        train(train_arguments("whole", epochs=1))
+        patch.setattr(optimisers, "inner_matrices", lambda network: inner_matrices(network)[1:])
         train([*train_arguments("broken", epochs=1), "--max-steps=2"])
     train([*train_arguments("broken", epochs=1), "--resume"])
-    assert_same_run("whole", "broken")
+    assert "its optimisers start anew" in caplog.text
+    assert read_checkpoint(Path("runs/broken.pt")).training["finished"]
 
 
 @pytest.mark.parametrize(

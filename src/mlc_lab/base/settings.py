@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, get_args
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, naming, suggest
@@ -22,11 +22,6 @@ class Settings(BaseModel):
 SettingsT = TypeVar("SettingsT", bound=Settings)
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-
-
-def unrecorded_default(default: Any, **limits: Any) -> Any:
-    """A key that records leave out at its default, so that runs begun without it can go on."""
-    return Field(default=default, exclude_if=lambda value: value == default, **limits)
 
 
 def find_config(name: str | Path) -> Path:

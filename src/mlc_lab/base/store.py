@@ -53,6 +53,38 @@ def lineage(training: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     return runs
 
 
+# Settings that came after format 1, at the values that its records imply by lacking them.
+_LATER_SETTINGS: Mapping[str, object] = {
+    **dict.fromkeys(("small_support_share", "free_steps"), 0),
+    **dict.fromkeys(("lookups", "decoder_layers", "grid", "task"), None),
+    **dict.fromkeys(("rule_levels", "drill_unary", "compile", "shared_symbols"), False),
+    **dict.fromkeys(("start_mark", "input_feeding", "variational_dropout"), False),
+    **dict.fromkeys(("orthogonal_weights", "norm_first", "small_embeddings"), False),
+    **{"tied_readout": False, "decoder_positions": True, "length_groups": 1, "match": None},
+    **{"directions": "summed", "decoder_start": "last_context", "attention": "dot_product"},
+    **{"inner_loss": "per_token", "episodes_from": "all_commands", "swap_share": 0.5},
+    "objective_options": {},
+}
+
+
+def as_first_recorded(record: Any) -> Any:
+    """Drop the later settings that change nothing, so that records of any release compare equal.
+
+    >>> as_first_recorded({"train": {"epochs": 2, "compile": False, "free_steps": 8}})
+    {'train': {'epochs': 2, 'free_steps': 8}}
+    """
+    if type(record) is tuple:
+        return tuple(map(as_first_recorded, record))
+    if not isinstance(record, dict):
+        return record
+    return {
+        # A study's `models` have always been recorded as the user wrote them.
+        key: value if key == "models" else as_first_recorded(value)
+        for key, value in record.items()
+        if (key, value) not in _LATER_SETTINGS.items()
+    }
+
+
 def check_format_version(found: object, newest: int, path: Path) -> None:
     if not isinstance(found, int):
         raise UserError(f"{path} has no format version, so mlc-lab did not write it.")

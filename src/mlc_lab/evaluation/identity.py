@@ -9,7 +9,7 @@ from itertools import combinations
 from typing import Any, TypeAlias
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.store import lineage
+from mlc_lab.base.store import as_first_recorded, lineage
 from mlc_lab.evaluation.kinds import task_of
 from mlc_lab.evaluation.summaries import model_of, seed_groups
 
@@ -60,7 +60,7 @@ def why_not_seeds(one: Record, other: Record) -> str | None:
         return "are the same checkpoint"
     if _is_checkpoint(one) != _is_checkpoint(other):
         return "are a checkpoint and another kind of learner"
-    kinds = _kind(one), _kind(other)
+    kinds = as_first_recorded((_kind(one), _kind(other)))
     keys = sorted(key for key in kinds[0] | kinds[1] if kinds[0].get(key) != kinds[1].get(key))
     if keys:
         return f"differ in {', '.join(keys)}"

@@ -1,11 +1,9 @@
 """The names in `configs/models.json`, and the language models among the items of `--models`."""
 
 import hashlib
-import logging
 import pickle
 import zipfile
 from collections.abc import Mapping
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,7 +14,6 @@ from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings, read_object, validate
-from mlc_lab.evaluation.results import PROGRESS, read_run
 from mlc_lab.evaluation.scoring import CONTROLS, ModelSpec
 from mlc_lab.evaluation.summaries import model_of
 from mlc_lab.learners.language.learner import STORE_FILE, Backend, LanguageLearner, ReplyStore
@@ -100,7 +97,6 @@ def locate_checkpoint(item: str, registry: Registry | None = None) -> tuple[Path
 
 # An `hf:` or `openai:` item, as a model spec.
 
-_log = logging.getLogger(__name__)
 
 
 def language_settings(
@@ -123,14 +119,6 @@ def template_of(settings: LanguageSettings) -> str:
     return PLAIN_TEMPLATE if is_plain else read_template(settings.prompt)
 
 
-def _had_plain_prompt(out_dir: Path, label: str) -> bool:
-    """If so, the command that made the folder must go on with it, and pay for no reply again."""
-    for folder in (out_dir / PROGRESS, out_dir):
-        with suppress(UserError, LookupError):
-            return bool(read_run(folder)["models"][label]["prompt"] == PLAIN_TEMPLATE)
-    return False
-
-
 def replies_file(options: LanguageOptions, out_dir: Path) -> Path:
     return Path(options.replies or out_dir / STORE_FILE).expanduser()
 
@@ -146,9 +134,6 @@ def load_language_model(
     seed: int,
 ) -> ModelSpec:
     template = template_of(settings)
-    if not (settings.prompt or settings.constrain) and _had_plain_prompt(out_dir, label):
-        _log.info("%s keeps the plain prompt, which it has in %s.", label, out_dir)
-        template = PLAIN_TEMPLATE
     if model_of(label) != label:
         # Labels such as mine@1 ask for samples of their own.
         seed = stream(seed, label.removeprefix(model_of(label))).getrandbits(32)

@@ -10,7 +10,6 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mlc_lab.base.settings import unrecorded_default
 from mlc_lab.core.episodes import Task, Vocabulary
 from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.devices import keep_recurrent_layers_unmixed, on_cpu, send
@@ -30,15 +29,15 @@ class LSTMConfig(ModelConfig):
     decoder_attention: bool = True
 
     # Where the LSTM of Conklin et al. (2021) differs from Lake's.
-    decoder_layers: int | None = unrecorded_default(None, ge=1)
+    decoder_layers: int | None = Field(default=None, ge=1)
     """None is as many as `layers`."""
-    start_mark: bool = unrecorded_default(False)
-    directions: Literal["summed", "concatenated"] = unrecorded_default("summed")
-    decoder_start: Literal["last_context", "final_states"] = unrecorded_default("last_context")
-    attention: Literal["dot_product", "additive"] = unrecorded_default("dot_product")
-    input_feeding: bool = unrecorded_default(False)
-    variational_dropout: bool = unrecorded_default(False)
-    orthogonal_weights: bool = unrecorded_default(False)
+    start_mark: bool = False
+    directions: Literal["summed", "concatenated"] = "summed"
+    decoder_start: Literal["last_context", "final_states"] = "last_context"
+    attention: Literal["dot_product", "additive"] = "dot_product"
+    input_feeding: bool = False
+    variational_dropout: bool = False
+    orthogonal_weights: bool = False
     """With a forget bias of 1."""
 
     def model_post_init(self, context: object) -> None:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.settings import unrecorded_default
 from mlc_lab.core.episodes import Task
 from mlc_lab.core.examples import Example, Words
 from mlc_lab.core.trees import Node
@@ -161,7 +160,7 @@ _FARTHEST_FROM_HEAD = 3
 
 class RecursiveConfig(RelationalConfig):
     positions: int = Field(default=8, ge=2)
-    shared_symbols: Literal[False] = unrecorded_default(False)
+    shared_symbols: Literal[False] = False
     step_width: int = Field(default=64, ge=4, multiple_of=4)
     step_layers: int = Field(default=2, ge=1)
     step_positions: int = Field(default=4, ge=1)

@@ -11,7 +11,6 @@ from jaxtyping import Float, Int
 from pydantic import Field
 from torch import Tensor, nn
 
-from mlc_lab.base.settings import unrecorded_default
 from mlc_lab.core.episodes import Task, Vocabulary
 from mlc_lab.core.examples import Words
 from mlc_lab.models.architecture import Architecture, ModelConfig
@@ -42,7 +41,7 @@ class RelationalConfig(ModelConfig):
     feedforward_width: int = Field(default=192, ge=1)
     positions: int = Field(default=64, ge=2)
     """Later positions in an example share the last embedding, or the last that was trained."""
-    shared_symbols: bool = unrecorded_default(False)
+    shared_symbols: bool = False
     """A word that is also an output token is that token, so that it can be copied."""
 
     def model_post_init(self, context: object) -> None:

@@ -10,7 +10,6 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.settings import unrecorded_default
 from mlc_lab.core.episodes import Task, Vocabulary
 from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.devices import on_cpu, send
@@ -44,11 +43,11 @@ class TransformerConfig(ModelConfig):
     """True is the published way. False lets answering, too, encode a support only once."""
 
     # Where the Transformers of Conklin et al. (2021) and Csordás et al. (2021) differ.
-    norm_first: bool = unrecorded_default(False)
-    decoder_positions: bool = unrecorded_default(True)
-    small_embeddings: bool = unrecorded_default(False)
+    norm_first: bool = False
+    decoder_positions: bool = True
+    small_embeddings: bool = False
     """Tokens and positions both start at 1 / √width of their usual size."""
-    tied_readout: bool = unrecorded_default(False)
+    tied_readout: bool = False
 
     def model_post_init(self, context: object) -> None:
         if self.width % self.heads:

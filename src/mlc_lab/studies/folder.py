@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from mlc_lab.base import atomic, store
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import differences
-from mlc_lab.base.store import own_code_hash
+from mlc_lab.base.store import as_first_recorded, own_code_hash
 from mlc_lab.base.user_code import USER_CODE
 from mlc_lab.evaluation.results import STUDY_RECORD
 from mlc_lab.studies.study import RUNS, Measurement, Outcome
@@ -30,8 +30,7 @@ def claim(folder: Path, record: Mapping[str, Any], *, overwrite: bool, resume: b
     """
     files: list[str] = []
     with _guard(folder):
-        if (folder / _RECORD).exists():
-            earlier = store.read_manifest(folder / _RECORD, FORMAT_VERSION, ["jobs"], _REMEDY)
+        if earlier := read_record(folder):
             outdated, files = dict(_outdated(folder, earlier, record)), earlier.get("files", [])
             if not resume and (runs := _runs_in(folder)):
                 if not overwrite:
@@ -51,12 +50,12 @@ def claim(folder: Path, record: Mapping[str, Any], *, overwrite: bool, resume: b
         atomic.write_text(folder / _RECORD, store.manifest_text(manifest))
 
 
-def recorded_config(folder: Path) -> Mapping[str, Any]:
-    """Empty, unless the folder holds a study."""
+def read_record(folder: Path) -> Mapping[str, Any]:
+    """Give the record of the study that the folder holds, or an empty one."""
     if not (folder / _RECORD).is_file():
         return {}
-    config = store.read_manifest(folder / _RECORD, FORMAT_VERSION, (), _REMEDY).get("config")
-    return config if isinstance(config, dict) else {}
+    record = store.read_manifest(folder / _RECORD, FORMAT_VERSION, ["jobs", "versions"], _REMEDY)
+    return {"begun_by": record["versions"]["mlc-lab"], **record}
 
 
 def publish(folder: Path, record: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
@@ -77,7 +76,7 @@ def finish_runs(runs: Mapping[Path, Callable[[], Outcome]]) -> dict[Path, Outcom
 
 def digest(settings: object) -> str:
     """For the name of a run that several others build on."""
-    return hashlib.sha256(repr(settings).encode()).hexdigest()[:12]
+    return hashlib.sha256(repr(as_first_recorded(settings)).encode()).hexdigest()[:12]
 
 
 def run_lock(run: Path) -> FileLock:
@@ -125,7 +124,7 @@ def _outdated(
             continue
         # Release 1.0.0 kept no such hash. Its runs get the note on other code instead.
         was = {USER_CODE: now["jobs"][series].get(USER_CODE), **earlier["jobs"][series]}
-        if changes := differences(was, now["jobs"][series], f"{series}: "):
+        if changes := differences(*as_first_recorded((was, now["jobs"][series])), f"{series}: "):
             yield run, "; ".join(changes[:3])
         elif run.name not in seeds:
             yield run, f"it has {run.name.replace('_', ' ')}, which this one lacks"

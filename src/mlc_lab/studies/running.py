@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from scipy import optimize, stats
 
 from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.settings import validate
 from mlc_lab.base.store import own_code_hash, package_versions
 from mlc_lab.base.user_code import USER_CODE, names_a_class
 from mlc_lab.evaluation.kinds import STORED_DIGITS
@@ -27,7 +28,7 @@ from mlc_lab.studies.study import (
     Study,
     StudyConfig,
     StudyRequest,
-    as_begun,
+    built_in,
     read_study,
 )
 
@@ -136,14 +137,15 @@ def run_study(
     launch: launching.Launch | None = None,
 ) -> StudyFindings:
     """Several processes may be given the same study and folder, and then share its jobs."""
-    if earlier := as_begun(name, folder.recorded_config(request.out_dir)):
-        _log.warning(
-            "%s was begun with release 1.0's settings of %s, and keeps them. For today's, choose "
-            "another --out-dir.",
-            *(request.out_dir, earlier.stem),
-        )
     changes = {"seeds": [*seeds]} if seeds else None
-    kind, config = read_study(earlier or name, quick=quick, changes=changes)
+    kind, config = read_study(name, quick=quick, changes=changes)
+    earlier, versions = folder.read_record(request.out_dir), package_versions()
+    # A release may change a built-in study, but the command that began a folder must finish it.
+    is_again = str(name) in built_in() and not overwrite and earlier.get("command") == [*command]
+    begun_by = earlier["begun_by"] if is_again else versions["mlc-lab"]
+    if begun_by != versions["mlc-lab"]:
+        _log.warning("%s keeps the settings that release %s gave it.", request.out_dir, begun_by)
+        config = validate(kind.Config, earlier["config"], request.out_dir)
     _check_flags(kind, request)
     config = config.model_copy(update={"arms": _chosen_arms(config.arms, arms)})
     launch = launch or launching.Launch()
@@ -160,7 +162,8 @@ def run_study(
         "command": list(command),
         "config": config.model_dump(mode="json", exclude={"quick"}),
         "notes": notes + study.notes(),
-        "versions": package_versions(),
+        "versions": versions,
+        "begun_by": begun_by,
         "jobs": {job.series: study.identity(job) for job in jobs},
     }
     record = json.loads(json.dumps(record))

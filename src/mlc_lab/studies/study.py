@@ -17,7 +17,6 @@ from mlc_lab.base.settings import (
     merged,
     nested,
     read_config,
-    unrecorded_default,
     validate,
 )
 from mlc_lab.core.episodes import Episode, Vocabulary
@@ -74,7 +73,7 @@ class StudyConfig(Settings):
     arms: dict[str, Any] = Field(min_length=1)
     baseline: str | None = None
     """The arm that the others are compared with."""
-    baselines: dict[str, str] = unrecorded_default({})
+    baselines: dict[str, str] = Field(default={})
     """For single arms, another to be compared with."""
     seeds: list[NonNegativeInt] = Field(default=[0, 1, 2], min_length=1)
     published: list[Published] = Field(default=[])
@@ -215,7 +214,7 @@ class TestedOnEpisodes(StudyConfig):
     episodes: int = Field(default=100, ge=1)
     training_data: list[str] = Field(default=[BENCHMARK])
     """The tests leave out the grammars of these datasets."""
-    task: str | None = unrecorded_default(None)
+    task: str | None = None
 
     def drawing(self, family: Family) -> Drawing:
         if family is not COLOURS:
@@ -283,15 +282,6 @@ def read_study(
                     f"{source}: {key!r} has {arm!r}, which is no arm. {suggest(arm, config.arms)}"
                 )
     return study, config
-
-
-def as_begun(name: str | Path, recorded: Mapping[str, Any]) -> Path | None:
-    """Release 1.0's config of a built-in study, if a folder recorded that and not today's."""
-    path, folder = _find(name), paths.shipped_root() / _FOLDER
-    earlier = folder / "1.0" / path.name
-    if path.resolve().parent != folder.resolve() or not earlier.is_file():
-        return None
-    return earlier if recorded.get("recipe") == read_config(earlier)["recipe"] else None
 
 
 def _find(name: str | Path) -> Path:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, JsonValue, NonNegativeInt, model_validator
 
 from mlc_lab.base import paths
-from mlc_lab.base.settings import Settings, unrecorded_default
+from mlc_lab.base.settings import Settings
 from mlc_lab.core.episodes import MAX_EPISODES, MAX_TRAINING_BATCH
 from mlc_lab.tasks.files.datasets import BENCHMARK
 
@@ -77,15 +77,15 @@ class TrainConfig(Settings):
 
     grpo: GRPOConfig | None = None
     # Left out of the record at their defaults, so that runs begun without them can be resumed.
-    small_support_share: float = unrecorded_default(0, ge=0, le=1)
+    small_support_share: float = Field(default=0, ge=0, le=1)
     objective: str = Field(default=SUPERVISED, exclude_if=lambda name: name in (SUPERVISED, "grpo"))
-    objective_options: dict[str, JsonValue] = unrecorded_default({})
-    free_steps: int = unrecorded_default(0, ge=0, le=1000)
-    lookups: bool | None = unrecorded_default(None)
-    rule_levels: bool = unrecorded_default(False)
-    drill_unary: bool = unrecorded_default(False)
-    length_groups: int = unrecorded_default(1, ge=1, le=3)
-    compile: bool = unrecorded_default(False)
+    objective_options: dict[str, JsonValue] = Field(default={})
+    free_steps: int = Field(default=0, ge=0, le=1000)
+    lookups: bool | None = None
+    rule_levels: bool = False
+    drill_unary: bool = False
+    length_groups: int = Field(default=1, ge=1, le=3)
+    compile: bool = False
 
     @model_validator(mode="before")
     @classmethod

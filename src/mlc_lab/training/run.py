@@ -15,7 +15,7 @@ from torch import Tensor
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import differences
-from mlc_lab.base.store import check_format_version, package_versions
+from mlc_lab.base.store import as_first_recorded, check_format_version, package_versions
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.task import Condition
 from mlc_lab.evaluation.overlap import stored_episodes
@@ -84,7 +84,7 @@ class RunFiles:
         return None
 
     def check_unchanged(self, was: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-        if changes := differences(was, now):
+        if changes := differences(as_first_recorded(was), as_first_recorded(now)):
             raise UserError(
                 f"Cannot resume {self.checkpoint}: {'; '.join(changes)}. Restore the earlier "
                 "setting, or start a new run under another --fn_out_model."

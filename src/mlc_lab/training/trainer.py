@@ -1,6 +1,7 @@
 """A network with its optimisers: one step of training, and the state that resuming needs."""
 
 import copy
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -84,16 +85,11 @@ def _over_tokens(network: Architecture) -> set[str]:
     return {name for name, weight in network.named_parameters() if weight.shape != shapes.get(name)}
 
 
-def inner_matrices(network: Architecture, *, by_size: bool = False) -> list[nn.Parameter]:
-    """Not the embeddings nor the readout, whose rows stand for tokens of unequal frequency.
-
-    `by_size` takes any matrix with a row for each output token for the readout.
+def inner_matrices(network: Architecture) -> list[nn.Parameter]:
+    """Give Muon's matrices. Rows of the embeddings and the readout stand for tokens of unequal
+    frequency, so those are left to Adam.
     """
-    weights = dict(network.named_parameters())
-    if by_size:
-        outer = {name for name, w in weights.items() if w.shape[:1] == (network.target.size,)}
-    else:
-        outer = _over_tokens(network)
+    weights, outer = dict(network.named_parameters()), _over_tokens(network)
     embeddings = {id(m.weight) for m in network.modules() if isinstance(m, nn.Embedding)}
     return [
         weight
@@ -113,9 +109,9 @@ def fits(optimisers: Sequence[Optimizer], states: Sequence[Mapping[str, Any]]) -
 
 
 def build_optimisers(
-    network: Architecture, config: TrainConfig, dtype: torch.dtype, *, by_size: bool = False
+    network: Architecture, config: TrainConfig, dtype: torch.dtype
 ) -> list[Optimizer]:
-    matrices = inner_matrices(network, by_size=by_size) if config.optimizer == "muon" else []
+    matrices = inner_matrices(network) if config.optimizer == "muon" else []
     taken = set(map(id, matrices))
     optimisers: list[Optimizer] = []
     if rest := [weight for weight in network.parameters() if id(weight) not in taken]:
@@ -134,6 +130,7 @@ def build_optimisers(
 
 # Early on the average covers only the last tenth of the steps, or it would lag far behind.
 _EARLY_SHARE = 0.1
+_log = logging.getLogger(__name__)
 _FEWEST_STEPS_TO_COMPILE = 500
 # Not cuDNN's, which torch prefers on an H100: it plans anew for each shape, and batches have many.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -260,10 +257,8 @@ class Trainer:
         self.averaged.load_state_dict(state["averaged"])
         self._objective.load_state_dict(state.get("objective", {}))
         if not fits(self._optimisers, state["optimisers"]):
-            # The run began under release 1.0.0, and goes on with the matrices that it gave Muon.
-            self._optimisers = build_optimisers(
-                self._network, self._config, self.dtype, by_size=True
-            )
+            _log.warning("The run gave Muon other weights, so its optimisers start anew.")
+            return
         for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
             optimiser.load_state_dict(saved)
 

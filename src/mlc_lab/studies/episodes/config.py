@@ -10,7 +10,7 @@ import torch
 from pydantic import Field, NonNegativeInt, model_validator
 
 from mlc_lab.base.errors import UserError, naming
-from mlc_lab.base.settings import Settings, merged, read_settings, unrecorded_default, validate
+from mlc_lab.base.settings import Settings, merged, read_settings, validate
 from mlc_lab.evaluation.kinds import SUITE_EPISODES
 from mlc_lab.evaluation.scoring import is_reference
 from mlc_lab.models import checkpoints
@@ -108,14 +108,14 @@ _SMOKE_RUN = {
 
 class Arm(Settings):
     model_name: str
-    model_config_file: str | None = unrecorded_default(None)
+    model_config_file: str | None = None
     model: dict[str, Any] = Field(default={})
     """Changes to `model_config_file`, which defaults to the architecture's own."""
     recipe: str | None = None
     train: dict[str, Any] = Field(default={})
     """Changes to `recipe`, which defaults to the architecture's own."""
     mixture: list[Any] = Field(default=[{"weight": 1, "default": True}])
-    grid: Grid = unrecorded_default({})
+    grid: Grid = Field(default={})
     also_scored: dict[str, dict[str, Any]] = Field(default={})
     """By name, further changes to the model config under which the same weights answer."""
     point: tuple[str, str] | None = None
@@ -139,17 +139,17 @@ class EpisodesConfig(TestedOnEpisodes):
     arms: dict[str, Arm] = Field(min_length=1)
     tests: list[dict[str, Any]] = Field(default=[])
     """In place of the standard suite."""
-    suite: Literal["full", "quick"] = unrecorded_default("full")
+    suite: Literal["full", "quick"] = "full"
     episodes: int = Field(default=SUITE_EPISODES, ge=1)
     for_all: dict[str, Any] = Field(default={})
     """Changes to every arm's recipe, which win over its own."""
-    match: Match | None = unrecorded_default(None)
-    grid: Grid = unrecorded_default({})
-    choose: bool = unrecorded_default(True)
+    match: Match | None = None
+    grid: Grid = Field(default={})
+    choose: bool = True
     """Whether the dev set chooses one setting of the grid, or each is an arm of its own."""
-    tuning_seeds: list[NonNegativeInt] = unrecorded_default([100], min_length=1)
-    dev: list[dict[str, Any]] = unrecorded_default([{"default": True}], min_length=1)
-    dev_episodes: int = unrecorded_default(100, ge=1)
+    tuning_seeds: list[NonNegativeInt] = Field(default=[100], min_length=1)
+    dev: list[dict[str, Any]] = Field(default=[{"default": True}], min_length=1)
+    dev_episodes: int = Field(default=100, ge=1)
     hold_out: list[str] = Field(default=[])
     """Given to each `prior` in the arms' mixtures that has none of its own."""
     x_label: str = ""

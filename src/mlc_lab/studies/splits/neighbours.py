@@ -22,7 +22,7 @@ from tqdm import trange
 
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.settings import Settings, unrecorded_default
+from mlc_lab.base.settings import Settings
 from mlc_lab.core.examples import Example, Words
 from mlc_lab.core.trees import Tree
 from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
@@ -125,7 +125,7 @@ Similarity = Callable[[slice], Any]
 class MAMLConfig(Settings):
     similarity: Literal["uniform", "levenshtein", "string", "tree"] = "levenshtein"
     inner_rate: float = Field(default=1e-3, ge=0)
-    inner_loss: Literal["per_token", "per_pair"] = unrecorded_default("per_token")
+    inner_loss: Literal["per_token", "per_pair"] = "per_token"
     """Conklin et al.'s is per pair: summed over a pair's tokens. It sets the unit of the rate."""
     neighbours: int = Field(default=100, ge=1, le=10_000)
     temperature: float = Field(default=1.0, gt=0)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeInt
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.settings import Settings, merged, unrecorded_default, validate
+from mlc_lab.base.settings import Settings, merged, validate
 from mlc_lab.models import checkpoints
 from mlc_lab.models.architecture import ModelConfig
 from mlc_lab.studies.splits.neighbours import MAMLConfig
@@ -31,9 +31,9 @@ class SplitsConfig(StudyConfig):
     for_all: dict[str, Any] = Field(default={})
     """Changes that come even after an arm's own, as a smoke run needs."""
     held_out_pairs: int = Field(default=300, ge=1)
-    dev_share: float = unrecorded_default(0, ge=0, le=0.5)
+    dev_share: float = Field(default=0, ge=0, le=0.5)
     """Of the test inputs, which then choose settings and are left out of the score."""
-    tuning_seeds: list[NonNegativeInt] = unrecorded_default([100], min_length=1)
+    tuning_seeds: list[NonNegativeInt] = Field(default=[100], min_length=1)
     most_pairs: int | None = Field(default=None, ge=10)
     """For a smoke run: only this many of each part of a split."""
 
@@ -60,9 +60,9 @@ class Recipe(Settings):
     grpo: GRPOConfig = GRPOConfig()
     curriculum_share: float = Field(default=0.5, ge=0, le=1)
     """Of the run, for the methods `curriculum` and `meta_training`."""
-    episodes_from: Literal["all_commands", "training_split"] = unrecorded_default("all_commands")
-    swap_share: float = unrecorded_default(0.5, gt=0, le=1)
-    grid: Grid | None = unrecorded_default(None)
+    episodes_from: Literal["all_commands", "training_split"] = "all_commands"
+    swap_share: float = Field(default=0.5, gt=0, le=1)
+    grid: Grid | None = None
     """Settings to choose among on the dev set."""
 
     def model(self, train: TrainConfig) -> ModelConfig:
