@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from mlc_lab.base.text import read_text
 from mlc_lab.evaluation.results import Result
-from mlc_lab.reporting.figures import experiment_figure, overview_figure, structure_figure
+from mlc_lab.reporting.figures import TABLES, experiment_figure, overview_figure, structure_figure
 from mlc_lab.reporting.mechanism import TITLES, analysis_figure
 from mlc_lab.reporting.plots import draw_accuracy_against_time
 from mlc_lab.reporting.style import save
@@ -34,13 +34,10 @@ def _figures(results: Path) -> Iterator[tuple[str, Figure]]:
         yield f"recursive_{name}", experiment_figure(result.run, result.summaries)
     yield "overview", overview_figure(suite["validation"], suite["length_x"], suite["battery"])
     analysis = Result(results / "benchmark_analysis")
-    tables = (
-        analysis.table(f"{name}.csv") for name in ("overlap", "distributions", "accuracy_by_group")
-    )
-    yield "structure", structure_figure(*tables)
+    yield "structure", structure_figure(*(analysis.frame(f"{name}.csv") for name in TABLES))
     inspected = Result(results / "mechanism")
     for name in TITLES:
-        yield name, analysis_figure(name, inspected.table(f"{name}.csv"))
+        yield name, analysis_figure(name, inspected.frame(f"{name}.csv"))
     yield "accuracy_against_time", _accuracy_against_time(results)
 
 

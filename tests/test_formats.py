@@ -111,7 +111,7 @@ def test_a_result_folder_opens_whole():
 def test_an_inspection_keeps_its_findings():
     findings = table_of(Result("inspection"), FINDINGS)
     assert len(findings) == 7
-    assert {row["model"] for row in findings} == {"r"}
+    assert {*findings["model"]} == {"r"}
 
 
 @pytest.mark.slow

@@ -67,8 +67,8 @@ def _print(result: "Result") -> None:
         _show(("between", "feature", "total variation"), distances, text_columns=2)
     keys = ("model", "by", "group", "episodes", "queries")
     accuracies = [
-        [*(r[key] for key in keys), percent(r["accuracy"]), interval(r["ci_low"], r["ci_high"])]
-        for r in result.table("accuracy_by_group.csv")
+        [*map(str, names), percent(accuracy), interval(low, high)]
+        for *names, accuracy, low, high in result.frame("accuracy_by_group.csv").to_numpy()
     ]
     _show((*keys, "accuracy", "95% interval"), accuracies, text_columns=3)
 

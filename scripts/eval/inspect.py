@@ -9,7 +9,7 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.evaluation import kinds
 from mlc_lab.reporting.tables import interval, percent
 
-from ..command_line import Parser, print_table, whole_number
+from ..command_line import Parser, add_task, print_table, whole_number
 from . import flags
 from .design_commands import read_sweep_file
 
@@ -21,6 +21,7 @@ def build_parser() -> Parser:
     parser = Parser(prog="mlc-inspect", description=__doc__)
     flags.add_learners(parser)
     flags.add_out_dir(parser, optional="required, except with --steps")
+    add_task(parser)
     add = parser.add_argument
     add(
         "--steps",
@@ -121,9 +122,11 @@ def _probes(args: argparse.Namespace) -> list[Any]:
 
 def _print_findings(result: "Result") -> None:
     from mlc_lab.evaluation.results import FINDINGS, notes_of, table_of, verdict
+    from mlc_lab.evaluation.tables import records
     from mlc_lab.reporting.mechanism import TITLES
 
-    findings = table_of(result, FINDINGS)
+    table = table_of(result, FINDINGS)
+    findings = [] if table is None else records(table)
     header = ("model", "condition", "question", "verdict", "share", "95% interval", "control")
     for analysis, title in TITLES.items():
         rows = [

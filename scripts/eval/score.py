@@ -31,8 +31,8 @@ def build_parser() -> Parser:
         flags.add_out_dir(command)
         flags.add_shuffle_support(command)
         flags.add_preview_as_dry_run(command)
-    add_task(validation)
     for command in (validation, consistency):
+        add_task(command)
         flags.add_validation(command, "the episodes")
         command.add_argument(
             "--episodes",
@@ -47,7 +47,7 @@ def build_parser() -> Parser:
         **flags.SEVERAL,
         metavar="NAME",
         help="some of rename, reorder, substitute, localism, synonym, remove and resample "
-        "(default: all)",
+        "(default: all that the task has)",
     )
     consistency.add_argument(
         "--variants",
@@ -93,11 +93,12 @@ def _run(args: argparse.Namespace) -> "Result":
     episodes = {"data": args.validation, "limit": args.episodes, "decoder_cap": args.decoder_cap}
     if args.experiment == "validation":
         return experiments.validation(args.models, args.out_dir, **episodes, **options)
-    changes = {"variants": args.variants} | ({"changes": args.changes} if args.changes else {})
+    changes = {"variants": args.variants, "changes": args.changes}
     return experiments.consistency(args.models, args.out_dir, **episodes, **changes, **options)
 
 
 def _print_comparison_with_people(result: "Result") -> None:
+    from mlc_lab.evaluation.tables import records
     from mlc_lab.reporting.chapters import bias_table
 
     files = result.run["more_files"]
@@ -112,8 +113,11 @@ def _print_comparison_with_people(result: "Result") -> None:
             "log_likelihood": ("log-likelihood", ".1f"),
         }
         rows = [
-            [row["model"], *(row[k] and format(float(row[k]), f) for k, (_, f) in formats.items())]
-            for row in result.table("people.csv")
+            [
+                row["model"],
+                *("" if row[k] is None else format(row[k], f) for k, (_, f) in formats.items()),
+            ]
+            for row in records(result.frame("people.csv"))
         ]
         print()
         print_table(["", *(name for name, _ in formats.values())], rows, text_columns=1)

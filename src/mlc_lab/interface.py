@@ -1,5 +1,6 @@
 """What `import mlc_lab` offers a notebook or a script. docs/guides/python.md shows each in use."""
 
+import inspect
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -23,9 +24,7 @@ from mlc_lab.experiments.running import Episodes, Options
 from mlc_lab.learners.language.prompts import LanguageOptions
 from mlc_lab.loading.model_items import Model, Models, load_specs
 from mlc_lab.tasks.choosing import TaskChoice, load_task
-from mlc_lab.tasks.colours.datasets_grammar import Parameters
 from mlc_lab.tasks.colours.designs.sampling import Drawing
-from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.family import Definition
 from mlc_lab.tasks.files.datasets import BENCHMARK
 
@@ -73,17 +72,9 @@ def sample(
 ) -> list[Episode]:
     """Ordinary episodes, or those that `mlc-battery` or `mlc-sweep` asks in each condition."""
     family = load_task(task)
-    for name in sorted(parameters.keys() - Parameters.model_fields) if family is COLOURS else ():
-        known = [
-            *Parameters.model_fields,
-            "episodes",
-            "seed",
-            "probe",
-            "sweep",
-            "vocabulary",
-            "task",
-        ]
-        raise UserError(f"sample has no parameter {name!r}. {suggest(name, known)}")
+    known = {*family.parameters, *inspect.signature(sample).parameters} - {"parameters"}
+    for name in sorted(parameters.keys() - known) if family.parameters else ():
+        raise UserError(f"sample has no parameter {name!r}. {suggest(name, sorted(known))}")
     if probe is not None and sweep is not None:
         raise UserError("Give probe or sweep, and not both. Add the lists of two calls instead.")
     drawing = drawing or Drawing()

@@ -273,13 +273,13 @@ def test_a_released_inspection_takes_a_new_model_and_keeps_its_findings(release)
     before = table_of(Result("inspection"), FINDINGS)
     asked = {"data": "dataset", "analyses": ["decode", "attribute"]}
     after = table_of(experiments.inspect(["new=lstm.pt"], "inspection", **asked), FINDINGS)
-    assert [row for row in after if row["model"] == "r"] == before
+    assert after[after["model"] == "r"].equals(before)
 
 
 def test_an_objects_analyses_are_never_reused(release):
     def findings(learner, folder):
         asked = {"data": "dataset", "analyses": ["attribute"], "episodes": 2, "queries": 2}
-        return table_of(experiments.inspect([learner], folder, **asked), "attribute_answers.csv")
+        return experiments.inspect([learner], folder, **asked).table("attribute_answers.csv")
 
     learner = Nearest()
     first = findings(learner, "out")

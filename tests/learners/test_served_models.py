@@ -368,9 +368,7 @@ def test_a_constrained_server_gets_a_schema_and_must_keep_to_it(mock, refusal):
     assert Result("c").summaries[0].strict_accuracy is None
 
 
-def test_only_a_prompt_that_asks_for_the_mark_has_a_strict_score_and_a_folder_keeps_its_prompt(
-    mock,
-):
+def test_only_a_prompt_that_asks_for_the_mark_has_a_strict_score(mock):
     register()
     score(out="marked")
     assert "between <answer> and </answer>" in mock.bodies[0]["messages"][0]["content"]
@@ -378,7 +376,7 @@ def test_only_a_prompt_that_asks_for_the_mark_has_a_strict_score_and_a_folder_ke
     assert marked.strict_accuracy == 0 < marked.accuracy
     score("--prompt=plain", episodes=2)
     asked = len(mock.bodies)
-    score(episodes=3)
+    score("--prompt=plain", episodes=3)
     prompts = [body["messages"][0]["content"] for body in mock.bodies[asked:]]
     assert len(prompts) == 10
     assert all(prompt.endswith("Reply with that output alone.") for prompt in prompts)

@@ -16,6 +16,7 @@ from mlc_lab.mechanism.inspector import untrained_twin
 from mlc_lab.mechanism.passes import Subject, cases_of
 from mlc_lab.mechanism.patch import patch
 from mlc_lab.models.decoding import NetworkLearner
+from mlc_lab.tasks.colours.family import COLOURS
 
 
 @pytest.fixture(scope="module")
@@ -26,10 +27,7 @@ def subject():
 
 
 def findings(tables):
-    def as_read(row):
-        return {key: "" if cell is None else str(cell) for key, cell in row.items()}
-
-    return {row["question"]: row | {"verdict": verdict(as_read(row))} for row in tables.findings}
+    return {row["question"]: row | {"verdict": verdict(row)} for row in tables.findings}
 
 
 def shares(tables, question, series):
@@ -107,7 +105,7 @@ def test_patching_moves_the_answer_from_where_the_meaning_is_and_from_nowhere_el
 
 def test_attribution_finds_the_pairs_that_are_looked_up():
     episodes = hand_built.episodes(16)
-    groups = [pair_groups(episode, 8) for episode in episodes]
+    groups = [pair_groups(episode, 8, COLOURS) for episode in episodes]
     tables = attribute(
         ModelSpec("net", NetworkLearner(hand_built.wired()), {}), episodes, groups, 8
     )

@@ -157,8 +157,10 @@ def test_figures_of_scores_hold_labels_as_typed(experiment):
 
 
 def test_the_figures_of_a_dataset_and_an_episode_hold_labels_as_typed(root, written):
-    tables = [list(read_csv(root / f"results/benchmark_analysis/{name}.csv")) for name in TABLES]
-    tables[-1] = [tables[-1][0] | {"model": model} for model in MODELS]
+    tables = [
+        experiments.Result(root / "results/benchmark_analysis").frame(f"{n}.csv") for n in TABLES
+    ]
+    tables[-1] = tables[-1][: len(MODELS)].assign(model=MODELS)
     assert_written_as_typed(structure_figure(*tables), *MODELS)
     episode = experiments.Result(written / "result").episodes()[f"@{MARKUP}"][0]
     figure = experiments.episode_figure(episode)
@@ -167,10 +169,10 @@ def test_the_figures_of_a_dataset_and_an_episode_hold_labels_as_typed(root, writ
 
 @pytest.mark.parametrize("analysis", TITLES)
 def test_the_figures_of_an_inspection_hold_labels_as_typed(root, analysis):
-    shipped = list(read_csv(root / f"results/mechanism/{analysis}.csv"))
-    first = next(r for r in shipped if analysis != "patch" or "whole" in r["question"])
-    row = first | {"model": MODELS[1], "condition": MARKUP, "site": MARKUP}
-    assert_written_as_typed(analysis_figure(analysis, [row]), MODELS[1])
+    shipped = experiments.Result(root / "results/mechanism").frame(f"{analysis}.csv")
+    first = shipped[shipped["question"].str.contains("whole" if analysis == "patch" else "")][:1]
+    row = first.assign(model=MODELS[1], condition=MARKUP, site=MARKUP)
+    assert_written_as_typed(analysis_figure(analysis, row), MODELS[1])
 
 
 def resave(path, change):
@@ -249,7 +251,7 @@ def test_side_tables_with_other_separators_are_named(root, folder, name, change)
 
 def test_findings_that_a_spreadsheet_changed_give_no_verdict(root):
     result = experiments.Result(shutil.copytree(root / "results/mechanism", "result"))
-    assert table_of(result, FINDINGS)
+    assert len(table_of(result, FINDINGS))
     resave(f"result/{FINDINGS}", rounded)
     with pytest.raises(UserError, match=r"findings\.csv has been edited"):
         table_of(experiments.Result("result"), FINDINGS)

@@ -103,7 +103,7 @@ def test_a_figure_draws_its_csv_and_shades_what_the_table_calls_trained_on(top, 
 
 
 def test_a_finding_without_an_untrained_network_has_a_mark_of_its_own():
-    marks = [mark_of_finding({"verdict": "shown", "untrained_lead_low": x}) for x in ("0.1", "")]
+    marks = [mark_of_finding({"verdict": "shown", "untrained_lead_low": x}) for x in (0.1, None)]
     assert marks == ["shown", CONTROL_ONLY]
 
 

@@ -40,6 +40,8 @@ VALIDATION, BATTERY, CONSISTENCY, HUMAN = _NOT_SWEEPS = (
 )
 MECHANISM = "mechanism"
 """The names of experiments. A sweep's is its own."""
+STANDARD_TESTS = "standard_tests"
+"""A key of the design: by experiment and condition, the parameters that a task declares."""
 YES, IN_RANGE, PARTLY, NO, UNKNOWN = "yes", "in_range", "partly", "no", "unknown"
 """Whether training held a condition. docs/reference/mixtures.md defines them."""
 

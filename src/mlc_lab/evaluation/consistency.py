@@ -12,11 +12,10 @@ from mlc_lab.core.examples import Words
 from mlc_lab.core.learner import OK
 from mlc_lab.core.task import CONSISTENCY
 from mlc_lab.evaluation.summaries import Marks, Summary, by_model_and_condition
-from mlc_lab.evaluation.tables import Frame, as_csv
-from mlc_lab.tasks.colours.variants import COLOURS, PART, QUERY
+from mlc_lab.evaluation.tables import Frame
+from mlc_lab.tasks.changes import PART, QUERY, TOKENS_BACK
 
 EXPERIMENT, UNCHANGED = CONSISTENCY, "original"
-_TRUE_OR_FALSE = ("determined", "same", "always_right")
 
 
 class _Trial(NamedTuple):
@@ -48,13 +47,6 @@ def consistency_rows(rows: Frame, episodes: Mapping[str, Sequence[Episode]]) -> 
             for (episode, query), tried in trials.items():
                 table += (names | row for row in _compared(before[episode][query], tried, colours))
     return pandas.DataFrame(table).astype({"determined": "boolean"}).assign(**{ORIGINAL: ""})
-
-
-def as_file(table: Frame) -> bytes:
-    """`consistency.csv`, in which true is 1."""
-    written = table.drop(columns=ORIGINAL).astype(dict.fromkeys(_TRUE_OR_FALSE, "Int64"))
-    rows: list[Any] = written.to_dict("records")
-    return as_csv(rows)
 
 
 def _by_episode(rows: Frame) -> dict[str, list[Any]]:
@@ -109,7 +101,7 @@ def _trials(
         tags, own = zip(*group, strict=True)
         is_right = all(row.correct for row in own)
         if PART not in tags[0]:
-            back = json.loads(tags[0].get(COLOURS, "{}"))
+            back = json.loads(tags[0].get(TOKENS_BACK, "{}"))
             answer = tuple(back.get(colour, colour) for colour in _words(own[0], colours))
             yield _Trial(original.id, query, answer, own[0].status, is_right)
             continue

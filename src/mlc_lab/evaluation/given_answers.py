@@ -194,8 +194,7 @@ class GivenAnswers:
         self._check_covers(asked, by_key)
         found: dict[int, _Row] = {}
         for key, same in asked.items():
-            own = self._one_each(by_key[key], same)
-            found |= {id(query): row for query, row in zip(same, own, strict=True)}
+            found |= zip(map(id, same), self._one_each(by_key[key], same), strict=True)
         return [found[id(query)] for query in queries]
 
     def _check_covers(self, asked: dict[Any, list[_Query]], by_key: dict[Any, list[_Row]]) -> None:

@@ -6,14 +6,13 @@ An answer is decided by its learner (a model's `identity` in `run.json`), by the
 
 from collections.abc import Iterator, Mapping
 from itertools import combinations
-from typing import Any, TypeAlias
+from typing import Any
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.store import as_first_recorded, lineage
 from mlc_lab.evaluation.kinds import task_of
 from mlc_lab.evaluation.summaries import model_of, seed_groups
-
-Record: TypeAlias = Mapping[str, Any]
+from mlc_lab.evaluation.tables import Record
 
 COMPUTED_BY = "computed_by"
 """In the record of a model whose answers a later run has kept, if that run had other code."""

@@ -30,8 +30,6 @@ STORED_DIGITS = 6
 
 QUICK = "quick"
 """A key of the design, in the results of the quick suite."""
-STANDARD_TESTS = "standard_tests"
-"""A key of the design: by experiment and condition, the parameters that a task declares."""
 
 _FROM_ANYWHERE = (
     "Episodes from a dataset, a file, a list or a task. Beside a network's score stands whether "

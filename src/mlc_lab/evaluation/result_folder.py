@@ -41,7 +41,7 @@ from mlc_lab.evaluation.results import (
 )
 from mlc_lab.evaluation.scoring import columns_for
 from mlc_lab.evaluation.summaries import Summary
-from mlc_lab.evaluation.tables import Row, format_csv, read_csv, text_hash
+from mlc_lab.evaluation.tables import Record, format_csv, read_csv, text_hash
 from mlc_lab.tasks.files.episode_files import format_line, read_lines
 
 _READY = "ready"
@@ -102,11 +102,11 @@ class ResultFolder:
         self.run: dict[str, Any] = {"format_version": FORMAT_VERSION, **run}
         self._episodes = episodes
         self._columns = columns_for(chain(*episodes.values()), run.get("columns", ()))
-        self._rows: dict[tuple[str, str, str], list[Row]] = {}
+        self._rows: dict[tuple[str, str, str], list[Record]] = {}
         self._pieces = 0
         self._named = list(run["models"])
         self.is_replacing = False
-        self._resumed: list[Row] = []
+        self._resumed: list[Record] = []
         self._resume, self._unused = resume, set[str]()
         self.afresh = {m for m in self._named if not resume and may_have_changed(run, m)}
         """The models whose stored answers are never used, since a user's code is behind them."""
@@ -160,7 +160,7 @@ class ResultFolder:
         groups = self._episodes.items()
         return sum(not self.has(model, label, e) for label, group in groups for e in group)
 
-    def add(self, rows: Sequence[Row]) -> None:
+    def add(self, rows: Sequence[Record]) -> None:
         """All the rows of some episodes."""
         if rows:
             self._pieces += 1
@@ -264,7 +264,9 @@ class ResultFolder:
         was, now = earlier["models"], self.run["models"]
         return {m for m in was.keys() & now.keys() if was[m]["identity"] == now[m]["identity"]}
 
-    def _reusable(self, earlier: Mapping[str, Any], folder: Path, rows: Iterable[Row]) -> list[Row]:
+    def _reusable(
+        self, earlier: Mapping[str, Any], folder: Path, rows: Iterable[Record]
+    ) -> list[Record]:
         """Those whose learner, code and cap are this run's. A mended learner starts again."""
         now, was = self.run["settings"], earlier["settings"]
         same_caps = all(was[label]["decoder_cap"] == now[label]["decoder_cap"] for label in was)
@@ -313,7 +315,7 @@ class ResultFolder:
             if is_same_data and was["decoder_cap"] != settings["decoder_cap"]:
                 yield f"with decoder_cap {was['decoder_cap']}, not {settings['decoder_cap']}"
 
-    def _remember(self, rows: Iterable[Row]) -> None:
+    def _remember(self, rows: Iterable[Record]) -> None:
         for key, group in groupby(rows, _KEY):
             self._rows[key] = list(group)
 

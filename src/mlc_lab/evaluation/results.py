@@ -20,11 +20,11 @@ from mlc_lab.evaluation.scoring import parse_predictions
 from mlc_lab.evaluation.summaries import Summary, without_models
 from mlc_lab.evaluation.tables import (
     Frame,
-    Row,
-    format_csv,
+    Record,
     parse_csv,
-    parse_frame,
-    plausible_rows,
+    parse_table,
+    plausible,
+    records,
     unedited,
 )
 from mlc_lab.tasks.files.episode_files import read_lines
@@ -47,15 +47,6 @@ STUDY_RECORD, STUDY_RUNS, STUDY_RESULT = "study.json", "runs", "result"
 """A study's folder has a result folder in that of each run."""
 
 
-_COUNTS = ("episodes", "queries", "determined_queries", "seen_queries", "seeds")
-_NAMES = ("experiment", "model", "condition", "trained_on")
-_SUMMARY = {
-    name: "Int64" if name in _COUNTS else "Float64"
-    for name in Summary._fields
-    if name not in _NAMES
-}
-
-
 class Result:
     """A result folder. `predictions` and `summary` are DataFrames of its two main files.
 
@@ -75,21 +66,19 @@ class Result:
     @cached_property
     def summaries(self) -> list[Summary]:
         try:
-            return list(map(Summary.from_row, self.table(SUMMARY)))
-        except (ValueError, KeyError):
+            return [Summary(**row) for row in records(self.summary)]
+        except (ValueError, TypeError):
             raise UserError(f"{self.path / SUMMARY} is damaged. Run its command again.") from None
 
     @cached_property
     def predictions(self) -> Frame:
-        table = self._typed()
+        table = self.frame(PREDICTIONS)
         # An empty answer is known.
         return _with_unknowns_missing(table).assign(prediction=table["prediction"])
 
     @cached_property
     def summary(self) -> Frame:
-        rows = self.table(SUMMARY)
-        text = format_csv([*rows[0]] if rows else Summary._fields, rows)
-        return _with_unknowns_missing(parse_frame(text, _SUMMARY))
+        return _with_unknowns_missing(self.frame(SUMMARY))
 
     def plot(self) -> "Figure":
         from mlc_lab.reporting.figures import experiment_figure
@@ -97,21 +86,25 @@ class Result:
 
         return showing_itself(experiment_figure(self.run, self.summaries))
 
-    def table(self, name: str = PREDICTIONS) -> list[Row]:
-        """The rows of one of its CSV files, with every cell as text."""
+    def table(self, name: str = PREDICTIONS) -> list[dict[str, str]]:
+        """Give the rows of one of its CSV files, with every cell as text."""
+        return list(parse_csv(self._checked(name)))
+
+    def frame(self, name: str) -> Frame:
+        """Give one of its tables, with numbers as numbers."""
+        text = self._checked(name)
+        return parse_predictions(text, self.run) if name == PREDICTIONS else parse_table(text)
+
+    def _checked(self, name: str) -> str:
         if name == PREDICTIONS:
-            return list(parse_csv(self.text(name, self.run.get("predictions_sha256", ""))))
-        return list(plausible_rows(self.path / name, self.text(name)))
+            return self.text(name, self.run.get("predictions_sha256", ""))
+        return plausible(self.path / name, self.text(name))
 
     def text(self, name: str, sha256: str | None = None) -> str:
         """Give one of its files as it was when this was opened, and check any hash on record."""
         path, content = self._held.get(name, (self.path / name, None))
         text = read_text(path, held=content)
         return text if sha256 is None else unedited(path, text, sha256)
-
-    def _typed(self) -> Frame:
-        text = self.text(PREDICTIONS, self.run.get("predictions_sha256", ""))
-        return parse_predictions(text, self.run)
 
     def episodes(self) -> dict[str, list[Episode]]:
         """By condition."""
@@ -132,7 +125,7 @@ class Result:
             if code := record.get(COMPUTED_BY):
                 caveats[name].append(f"its answers are from other code ({describe_code(code)})")
         caveats |= {model: [said] for model, said in seed_warnings(self.run["models"]).items()}
-        statuses = self._typed().groupby(["model", "status"], sort=False).size()
+        statuses = self.frame(PREDICTIONS).groupby(["model", "status"], sort=False).size()
         totals = statuses.groupby("model").sum()
         for (model, status), count in zip(statuses.index, statuses, strict=True):
             if status != OK:
@@ -150,7 +143,7 @@ def _with_unknowns_missing(table: Frame) -> Frame:
 
 def finished_predictions(result: Result) -> Frame:
     """Of the models that answered everything."""
-    return without_models(result._typed(), result.run.get("incomplete", ()))
+    return without_models(result.frame(PREDICTIONS), result.run.get("incomplete", ()))
 
 
 def read_run(folder: Path) -> dict[str, Any]:
@@ -188,17 +181,12 @@ def read_index(folder: Path, text: str | None = None) -> dict[str, Any]:
     raise DamagedError(path, remedy)
 
 
-def table_of(result: Result, name: str) -> list[Row]:
-    """Empty if no learner had anything to put in it."""
+def table_of(result: Result, name: str) -> "Frame | None":
+    """Give a table of an inspection, unless no learner had anything to put in it."""
     if INDEX not in result.run.get("more_files", ()):
-        return []
+        return None
     hashes = read_index(result.path, result.text(INDEX))["sha256"]
-    return list(parse_csv(result.text(name, hashes[name]))) if name in hashes else []
-
-
-def with_signed_leads(row: Row) -> dict[str, object]:
-    """For writing a row again: as text, a negative number would be escaped like a formula."""
-    return {key: float(cell) if cell and "_lead" in key else cell for key, cell in row.items()}
+    return parse_table(result.text(name, hashes[name])) if name in hashes else None
 
 
 def notes_of(result: Result) -> list[tuple[str, str]]:
@@ -214,13 +202,13 @@ def notes_of(result: Result) -> list[tuple[str, str]]:
     ]
 
 
-def verdict(finding: Row) -> str:
-    """Whether the whole interval of its lead is above 0, over the control and over no training.
+def verdict(finding: Record) -> str:
+    """Tell whether the whole interval of a lead is above 0, over the control and over no training.
 
-    >>> verdict({"control_lead_low": "0.2", "untrained_lead_low": "-0.1"})
+    >>> verdict({"control_lead_low": 0.2, "untrained_lead_low": -0.1})
     'untrained too'
     """
     over_control, over_untrained = finding["control_lead_low"], finding["untrained_lead_low"]
-    if not over_control or float(over_control) <= 0:
+    if (over_control or 0) <= 0:
         return NOT_SHOWN
-    return ALSO_UNTRAINED if over_untrained and float(over_untrained) <= 0 else SHOWN
+    return SHOWN if over_untrained is None or over_untrained > 0 else ALSO_UNTRAINED

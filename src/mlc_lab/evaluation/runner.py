@@ -29,7 +29,7 @@ from mlc_lab.evaluation.summaries import (
     with_strict,
     without_models,
 )
-from mlc_lab.evaluation.tables import Frame, Row, as_csv
+from mlc_lab.evaluation.tables import Frame, Record, as_csv
 from mlc_lab.learners.language.learner import LanguageLearner
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.family import Family
@@ -186,7 +186,7 @@ def _score_missing(
     label, total = spec.label, sum(map(len, groups.values()))
     done = total - folder.lacking(label)
     bar = tqdm(desc=label, total=total, initial=done, unit=" episodes", leave=False, disable=None)
-    unsaved: list[Row] = []
+    unsaved: list[Record] = []
     saved_at = time.monotonic()
     try:
         for condition, group in groups.items():
@@ -226,5 +226,5 @@ def _findings(run: Mapping[str, Any], rows: Frame) -> Findings:
         files["errors.csv"] = as_csv(count_errors(rows))
         files["accuracy.csv"] = as_csv(accuracy_table(summaries))
     if comparisons := compare(rows):
-        files["comparisons.csv"] = as_csv([comparison._asdict() for comparison in comparisons])
+        files["comparisons.csv"] = as_csv(comparisons)
     return Findings(run, rows, summaries, files)

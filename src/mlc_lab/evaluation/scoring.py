@@ -22,7 +22,7 @@ from mlc_lab.core.learner import (
 from mlc_lab.core.task import Condition
 from mlc_lab.core.trees import Measures
 from mlc_lab.evaluation.given_answers import GivenAnswers
-from mlc_lab.evaluation.tables import Frame, Row, parse_frame
+from mlc_lab.evaluation.tables import Frame, Record, parse_frame
 from mlc_lab.learners.shortcuts import Nearest, WordByWord
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.colours.ideal import Oracle
@@ -145,7 +145,7 @@ def prediction_rows(
     predictions: Sequence[Prediction],
     determined: Sequence[bool | None],
     family: Family = COLOURS,
-) -> Iterator[Row]:
+) -> Iterator[Record]:
     seen = {word for pair in episode.support for word in pair.input}
     tags: Sequence[Mapping[str, str]] = episode.tags or [{}] * len(predictions)
     found = family.analyse(episode, [prediction.answer for prediction in predictions])
@@ -157,8 +157,8 @@ def prediction_rows(
             *(condition.experiment, model, condition.label, episode.id),
             *map(" ".join, (words, target, answer.words)),
             *(int(prediction.correct), answer.status, len(words), len(target)),
-            *(own.pop(name, "") for name in Measures._fields),
-            "" if is_determined is None else int(is_determined),
+            *(own.pop(name, None) for name in Measures._fields),
+            None if is_determined is None else int(is_determined),
             int(seen.issuperset(words)),
             own.pop("error_type", ""),
             _decimal(Levenshtein.normalized_similarity(answer.as_compared, target)),
@@ -166,8 +166,7 @@ def prediction_rows(
             tag.get(ORIGINAL, ""),
             answer.reply,
         )
-        row = dict(zip(COLUMNS, map(str, values), strict=True)) | _as_columns(tag)
-        yield row | {name: str(value) for name, value in own.items()}
+        yield {**dict(zip(COLUMNS, values, strict=True)), **_as_columns(tag), **own}
 
 
 def columns_for(episodes: Iterable[Episode], of_task: Collection[str] = ()) -> list[str]:
@@ -181,7 +180,7 @@ def columns_for(episodes: Iterable[Episode], of_task: Collection[str] = ()) -> l
     return [*columns, *of_task]
 
 
-def _as_columns(tags: Mapping[str, str]) -> Row:
+def _as_columns(tags: Mapping[str, str]) -> Record:
     """A variant's tags are the experiment's own. A user's must not replace a usual column."""
     if ORIGINAL in tags:
         return {}
@@ -227,7 +226,7 @@ def answer_rows(
     cap: int,
     verdicts: Mapping[str, Sequence[bool | None]],
     family: Family = COLOURS,
-) -> Iterator[list[Row]]:
+) -> Iterator[list[Record]]:
     """Each episode's rows in turn; none for one in which a query could not be asked."""
     scored = score_in_turn(spec, [given for _, given in episodes], cap)
     for (episode, _), predictions in zip(episodes, scored, strict=True):

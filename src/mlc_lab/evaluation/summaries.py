@@ -16,7 +16,7 @@ from mlc_lab.core.learner import OK, UNREAD
 from mlc_lab.core.task import BATTERY
 from mlc_lab.evaluation.intervals import accuracy_interval, difference_test, holm
 from mlc_lab.evaluation.kinds import STORED_DIGITS
-from mlc_lab.evaluation.tables import Frame, Row
+from mlc_lab.evaluation.tables import Frame
 from mlc_lab.learners.language.replies import asks_for_mark, read_mark
 from mlc_lab.tasks.colours.errors import ERROR_TYPES
 
@@ -149,19 +149,6 @@ class Summary(NamedTuple):
     strict_ci_low: float | None = None
     strict_ci_high: float | None = None
     unread: float | None = None
-
-    @staticmethod
-    def from_row(row: Row) -> "Summary":
-        def value(key: str) -> Any:
-            if key in ("experiment", "model", "condition"):
-                return row[key]
-            if key in Summary._field_defaults and not row.get(key):
-                return None
-            if key == "trained_on":
-                return row[key]
-            return (int if key.endswith(("queries", "episodes", "seeds")) else float)(row[key])
-
-        return Summary(*map(value, Summary._fields))
 
 
 def summarise(rows: Frame) -> list[Summary]:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import inf
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.text import MAX_FILE_BYTES, read_text, stored
@@ -19,12 +19,19 @@ if TYPE_CHECKING:
 
 # Tables as CSV text that a spreadsheet opens safely.
 
-Row: TypeAlias = dict[str, str]
-"""A line of a file, as it is written."""
+Record: TypeAlias = Mapping[str, Any]
+"""A line of a table, or an object of a JSON file."""
 Frame: TypeAlias = "DataFrame"
 
 # What a spreadsheet would run as a formula, and what would read back as an escaped one.
 _FORMULA = re.compile(r"'*[=+\-@\t]")
+_TEXT_COLUMNS = {
+    *("experiment", "model", "condition", "trained_on", "episode", "input", "task", "bias"),
+    *("analysis", "evidence", "question", "series", "site", "part", "half", "where", "control"),
+    *("rests_on", "ideal_needs", "by", "group", "dataset", "split", "feature", "between"),
+    "likelihood_from",
+}
+_IS_COUNT = re.compile(r"episodes|\w*queries|seeds|count|correct|seen|shown|of")
 
 
 def format_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
@@ -36,16 +43,26 @@ def format_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> 
     return text.getvalue()
 
 
-def as_csv(rows: Sequence[Mapping[str, object]]) -> bytes:
-    """With every key of the rows as a column."""
+def as_csv(table: "Frame | Iterable[Record | NamedTuple]") -> bytes:
+    """Write a frame, in which true is 1, or rows with a column for each key that any has."""
+    rows: Any = table
+    if hasattr(rows, "columns"):
+        flags = dict.fromkeys(rows.select_dtypes(["bool", "boolean"]), "Int64")
+        return format_csv([*rows], records(rows.astype(flags))).encode()
+    rows = [row._asdict() if hasattr(row, "_asdict") else row for row in rows]
     return format_csv(list({key: None for row in rows for key in row}), rows).encode()
 
 
-def read_csv(path: Path) -> Iterator[Row]:
+def records(table: Frame) -> list[Any]:
+    """Give a frame's rows as dicts, with None for a missing value."""
+    return table.astype(object).where(table.notna(), None).to_dict("records")
+
+
+def read_csv(path: Path) -> Iterator[dict[str, str]]:
     return parse_csv(read_text(stored(path)))
 
 
-def parse_csv(text: str) -> Iterator[Row]:
+def parse_csv(text: str) -> Iterator[dict[str, str]]:
     csv.field_size_limit(MAX_FILE_BYTES)  # A reply that reasons first passes the default.
     lines = csv.reader(io.StringIO(text))
     columns = list(map(unescaped, next(lines, ())))
@@ -67,6 +84,14 @@ def parse_frame(text: str, types: Mapping[str, str], columns: Sequence[str] = ()
     for name in types.keys() & {*table.columns}:
         table[name] = table[name].mask(table[name] == "").astype(float)
     return table.astype({name: kind for name, kind in types.items() if name in table})
+
+
+def parse_table(text: str) -> Frame:
+    """Read any table of a result but its predictions, whose columns a task may add to."""
+    header = text.partition("\n")[0].split(",")
+    # A feature's value may be a rule.
+    names = {*header} - _TEXT_COLUMNS - ({"value"} if "feature" in header else set())
+    return parse_frame(text, {n: "Int64" if _IS_COUNT.fullmatch(n) else "Float64" for n in names})
 
 
 def _escaped(cell: object) -> object:
@@ -118,8 +143,8 @@ def unedited(path: Path, text: str, sha256: str | None) -> str:
     return text
 
 
-def plausible_rows(path: Path, text: str) -> Iterator[Row]:
-    """Give the rows of a table whose numbers must lie where those of its kind can."""
+def plausible(path: Path, text: str) -> str:
+    """Give back the text of a table whose numbers must lie where those of its kind can."""
     for number, row in enumerate(parse_csv(text), start=2):
         for column, (low, high) in _RANGES.get(path.name, {}).items():
             if not _is_empty_or_within(row.get(column), low, high):
@@ -128,7 +153,7 @@ def plausible_rows(path: Path, text: str) -> Iterator[Row]:
                     f"{stored(path)}, row {number}: {fault}. A spreadsheet may have saved the "
                     f"file with other separators. {_REMEDY}"
                 )
-        yield row
+    return text
 
 
 def _is_empty_or_within(cell: str | None, low: float, high: float) -> bool:

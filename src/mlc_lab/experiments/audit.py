@@ -15,7 +15,7 @@ from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
 from mlc_lab.core.examples import Example
 from mlc_lab.core.trees import Tree
-from mlc_lab.evaluation.tables import format_csv
+from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.reporting.style import COLOURS, image_files
 from mlc_lab.tasks.pairs.fixed_splits import OWN, FixedSplit, read_fixed_split
 
@@ -52,7 +52,7 @@ def audit_files(
         folder = Path(out_dir).expanduser()
         if folder.is_file():
             raise UserError(f"{folder} is a file. Give --out-dir a folder.")
-        files = {"audit.csv": _csv(found.measures), "audit_items.csv": _csv(found.items)}
+        files = {"audit.csv": as_csv(found.measures), "audit_items.csv": as_csv(found.items)}
         files |= image_files(_figure(found), "audit")
         for path in given:
             if path.resolve() in {(folder / name).resolve() for name in files}:
@@ -163,13 +163,6 @@ def _subtrees(tree: Tree, is_parse: bool) -> Iterator[str]:
         below = tree.children if tree.label == "AND" else tuple(child for _, child in links)
     for child in below:
         yield from _subtrees(child, is_parse)
-
-
-def _csv(table: DataFrame) -> bytes:
-    numbers = table.astype(dict.fromkeys(table.select_dtypes(["bool", "boolean"]), "Int64"))
-    cells = numbers.astype(object).where(numbers.notna(), None)
-    rows = (dict(zip(table.columns, row, strict=True)) for row in cells.to_numpy())
-    return format_csv([*table.columns], rows).encode()
 
 
 def _figure(found: Audit) -> Figure:

@@ -15,16 +15,15 @@ from mlc_lab.core.task import VALIDATION, Condition
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.summaries import Marks, by_model_and_condition
-from mlc_lab.evaluation.tables import Frame, as_csv
+from mlc_lab.evaluation.tables import Frame, as_csv, parse_table
 from mlc_lab.experiments.designed import evaluate_drawn
-from mlc_lab.experiments.running import Episodes, Evaluation, Options, first_episodes
+from mlc_lab.experiments.running import Episodes, Evaluation, Options, first_episodes, is_drawn
 from mlc_lab.loading.model_items import Models
 from mlc_lab.tasks.choosing import load_task, task_behind
 from mlc_lab.tasks.colours.datasets_grammar import VALIDATION_EPISODES
 from mlc_lab.tasks.colours.designs.sampling import Drawing
-from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.colours.structure import Census
-from mlc_lab.tasks.files.datasets import BENCHMARK, description_of, is_benchmark, load_split
+from mlc_lab.tasks.files.datasets import BENCHMARK, description_of, load_split
 
 _log = logging.getLogger(__name__)
 _GROUP_COLUMNS = ("model", "by", "group", "episodes", "queries", "accuracy", "ci_low", "ci_high")
@@ -44,7 +43,7 @@ def validation(
     data = data if isinstance(data, str | Path | Episode) else list(data)
     drawer = task_behind(data)
     family = options["task"] = load_task(options.get("task") or drawer)
-    if family is not COLOURS and isinstance(data, str | Path) and is_benchmark(Path(data), "val"):
+    if is_drawn(family, data):
         drawn = [Condition(VALIDATION, VALIDATION, family.ordinary(), decoder_cap)]
         count = VALIDATION_EPISODES if limit is None else limit
         return evaluate_drawn(Evaluation(models, out_dir, **options), drawn, count, Drawing(), {})
@@ -80,7 +79,7 @@ def _check_is_their_task(run: Evaluation, drawers: set[str]) -> None:
         return
     said = f"These episodes are of the task {min(drawers)}"
     controls = {spec.identity.get("control") for spec in run.specs}
-    if run.family is not COLOURS or not controls.isdisjoint(COLOURS.controls):
+    if run.family.record or not controls.isdisjoint(run.family.controls):
         raise UserError(f"{said}, and not of {run.family.name}. Name theirs with --task.")
     _log.warning("%s. Without --task, nothing tells which queries are determined.", said)
 
@@ -95,11 +94,12 @@ def structure(
     **options: Unpack[Options],
 ) -> Result:
     """`benchmark_analysis structure`: a validation result, and the dataset's analysis."""
-    from mlc_lab.reporting.figures import structure_figure
+    from mlc_lab.reporting.figures import TABLES, structure_figure
     from mlc_lab.reporting.style import image_files
 
     run = Evaluation(models, out_dir, **options)
-    run.check_is_of_colours("structure")
+    if not run.family.benchmark:
+        raise run.family.lacks("structure")
     names = [paths.portable(name) for name in (dataset, against) if name is not None]
     splits = [_both_splits(name) for name in (dataset, against) if name is not None]
     episodes = in_memory(splits[0]["val"])
@@ -109,10 +109,10 @@ def structure(
 
     def analyse(findings: Findings) -> Findings:
         accuracies = list(_accuracy_by_group(findings.rows, episodes, training))
-        figure = structure_figure(tables["overlap"], tables["distributions"], accuracies)
         files = {
             f"{n}.csv": as_csv(t) for n, t in {**tables, "accuracy_by_group": accuracies}.items()
         }
+        figure = structure_figure(*(parse_table(files[f"{n}.csv"].decode()) for n in TABLES))
         return findings.with_files(files | image_files(figure, "structure"))
 
     design = {"datasets": names, "training_episodes": training.episodes}

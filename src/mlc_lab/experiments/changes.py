@@ -9,22 +9,25 @@ from typing import Unpack
 from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import with_plain_arguments
-from mlc_lab.core.episodes import Episode, Vocabulary, check_count, check_experiment
+from mlc_lab.core.episodes import ORIGINAL, Episode, Vocabulary, check_count, check_experiment
 from mlc_lab.core.task import Condition
 from mlc_lab.evaluation.consistency import (
     EXPERIMENT,
     UNCHANGED,
-    as_file,
     consistency_rows,
     with_consistency,
 )
 from mlc_lab.evaluation.kinds import VARIANTS
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.runner import Experiment, Findings
-from mlc_lab.experiments.running import Episodes, Evaluation, Options, first_episodes
+from mlc_lab.evaluation.tables import as_csv
+from mlc_lab.experiments.running import Episodes, Evaluation, Options
 from mlc_lab.loading.model_items import Models
-from mlc_lab.tasks.colours.variants import CHANGES, variants_of
+from mlc_lab.tasks.changes import Original
+from mlc_lab.tasks.choosing import load_task, task_behind
+from mlc_lab.tasks.family import Family
 from mlc_lab.tasks.files.datasets import BENCHMARK
 
 _log = logging.getLogger(__name__)
@@ -37,35 +40,36 @@ def consistency(
     *,
     data: Episodes = BENCHMARK,
     limit: int | None = None,
-    changes: Sequence[str] = tuple(CHANGES),
+    changes: Sequence[str] | None = None,
     variants: int = VARIANTS,
     decoder_cap: int | None = None,
     **options: Unpack[Options],
 ) -> Result:
     """`mlc-score consistency`. `data` is its `--validation`, and `limit` its `--episodes`."""
     check_count("variants", variants)
-    changes = [changes] if isinstance(changes, str) else changes
-    for change in set(changes) - CHANGES.keys():
-        raise UserError(f"There is no change {change!r}. {suggest(change, CHANGES)}")
-    read = first_episodes(data, limit)
+    family = options["task"] = load_task(options.get("task") or task_behind(data))
+    known = family.changes
+    changes = [*known] if changes is None else [changes] if isinstance(changes, str) else changes
+    for change in set(changes) - known.keys():
+        raise UserError(f"{family.name} has no change {change!r}. {suggest(change, known)}")
+    run = Evaluation(models, out_dir, **options)
+    read = run.held_out(data, limit)
     episodes = [replace(episode, tags=()) for episode in read]
     copies = 1 + len(set(changes)) * variants
     pairs = sum(len(episode.support) + len(episode.queries) for episode in episodes)
     check_experiment(copies * len(episodes), copies * pairs)
-    run = Evaluation(models, out_dir, **options)
-    run.check_is_of_colours("consistency")
     run.warn_of_overlap(read)
     episodes, vocabulary = _with_vocabulary(run.names.given_to(episodes), run.names.vocabulary)
     groups: dict[str, list[Episode]] = {UNCHANGED: episodes} | {
-        c: [] for c in CHANGES if c in changes
+        c: [] for c in known if c in changes
     }
     for episode in tqdm(episodes, "Making variants", unit=" episodes", leave=False, disable=None):
         for change in list(groups)[1:]:
-            groups[change] += variants_of(episode, change, variants, vocabulary, run.seed)
+            groups[change] += variants_of(episode, change, variants, vocabulary, run.seed, family)
     if idle := [change for change, group in groups.items() if not group]:
         reason = (
-            "each needs a support, and all but rename and reorder a grammar that gives the "
-            "episode's pairs"
+            "each needs a support, remove needs determined queries, and all others but rename "
+            "and reorder need a grammar that gives the episode's pairs"
         )
         if len(idle) == len(groups) - 1:
             raise UserError(f"No change applies to these episodes: {reason}.")
@@ -77,10 +81,23 @@ def consistency(
     def analyse(findings: Findings) -> Findings:
         table = consistency_rows(findings.rows, groups)
         findings = findings._replace(summaries=with_consistency(findings.summaries, table))
-        return findings.with_files({"consistency.csv": as_file(table)})
+        return findings.with_files({"consistency.csv": as_csv(table.drop(columns=ORIGINAL))})
 
     by_condition = {Condition(EXPERIMENT, label, decoder_cap=cap): g for label, g in groups.items()}
     return run.evaluate(Experiment(by_condition, design={"variants": variants}, analyse=analyse))
+
+
+def variants_of(
+    episode: Episode, change: str, count: int, vocabulary: Vocabulary, seed: int, family: Family
+) -> list[Episode]:
+    """Make up to `count` variants that differ from each other and from the episode."""
+    found: list[Episode] = []
+    for number in range(1, count + 1):
+        rng = stream(seed, "consistency", change, episode.id, number)
+        variant = family.changes[change](Original(episode, vocabulary, rng, family.determined))
+        if variant and all(variant.task != other.task for other in [episode, *found]):
+            found.append(replace(variant, id=f"{episode.id}#{change}{number}"))
+    return found
 
 
 def _with_vocabulary(

@@ -1,26 +1,23 @@
 """Level 2: probes and sweeps, on episodes that are sampled for them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import with_plain_arguments
 from mlc_lab.core.episodes import Episode, check_count
-from mlc_lab.core.task import VALIDATION, Condition, Sample
-from mlc_lab.evaluation.kinds import EPISODES, QUICK, STANDARD_TESTS
+from mlc_lab.core.task import Condition
+from mlc_lab.evaluation.kinds import EPISODES, QUICK
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.experiments.running import Evaluation, Options, check_can_be_renamed
 from mlc_lab.loading.model_items import Models
 from mlc_lab.tasks.choosing import TaskChoice, load_task
-from mlc_lab.tasks.colours.designs.design import design_of
-from mlc_lab.tasks.colours.designs.sampling import Drawing, Sampling, check_size
-from mlc_lab.tasks.colours.family import COLOURS, check_can_be_drawn, what_came_out
+from mlc_lab.tasks.colours.designs.sampling import Drawing, Sampling
 from mlc_lab.tasks.colours.other_names import Names
 from mlc_lab.tasks.family import Definition, Family
 from mlc_lab.tasks.files.datasets import check_exists
@@ -127,30 +124,29 @@ def evaluate_drawn(
 ) -> Result:
     """With `QUICK` in the design, each episode keeps one query."""
     check_count("episodes", episodes)
-    if run.family is COLOURS:
-        return _evaluate_colours(run, conditions, episodes, drawing, design)
-    samples = run.family.draw(conditions, episodes, run.seed, drawing, run.usual_names.for_sampling)
-    samples = _thinned(samples, run.seed) if QUICK in design else samples
+    _check_plan(run, conditions, episodes, drawing)
+    names = run.names
+    samples = run.family.draw(conditions, episodes, run.seed, drawing, names.for_sampling)
+    if QUICK in design:
+        samples = {
+            condition: sample._replace(episodes=with_one_query(sample.episodes, run.seed))
+            for condition, sample in samples.items()
+        }
     for condition, sample in samples.items():
-        # A task with few episodes may well draw one twice.
         run.warn_of_overlap(sample.episodes, condition.label)
-    groups = {condition: sample.episodes for condition, sample in samples.items()}
-    records = {condition: sample.record for condition, sample in samples.items()}
-    design = {**design, STANDARD_TESTS: _standard_tests(run.family)}
-    return run.evaluate(Experiment(groups, design=design, records=records))
+    drawn_how, measures = run.family.describe(samples, drawing, names.for_sampling)
 
+    def analyse(findings: Findings) -> Findings:
+        return findings.with_files({"measures.csv": as_csv(measures)} if measures else {})
 
-def _standard_tests(family: Family) -> dict[str, dict[str, object]]:
-    """Give the parameters of each condition that the task declares, for a report to compare."""
-    conditions = [Condition(VALIDATION, VALIDATION, family.ordinary())]
-    conditions += family.probe_conditions(family.probe_names)
-    conditions += [c for name in family.sweep_names for c in family.sweep_cells(name).conditions]
-    tests: dict[str, dict[str, object]] = {}
-    for condition in conditions:
-        assert condition.design
-        own = tests.setdefault(condition.experiment, {})
-        own[condition.label] = condition.design.record()["parameters"]
-    return tests
+    return run.evaluate(
+        Experiment(
+            {condition: names.given_to(sample.episodes) for condition, sample in samples.items()},
+            design={**design, **drawn_how},
+            records={condition: sample.record for condition, sample in samples.items()},
+            analyse=analyse,
+        )
+    )
 
 
 def with_one_query(episodes: Sequence[Episode], seed: int) -> list[Episode]:
@@ -162,54 +158,10 @@ def with_one_query(episodes: Sequence[Episode], seed: int) -> list[Episode]:
     ]
 
 
-def _thinned(samples: Mapping[Condition, Sample], seed: int) -> dict[Condition, Sample]:
-    return {
-        c: own._replace(episodes=with_one_query(own.episodes, seed)) for c, own in samples.items()
-    }
-
-
-def _evaluate_colours(
-    run: Evaluation,
-    conditions: Sequence[Condition],
-    episodes: int,
-    drawing: Drawing,
-    design: Definition,
-) -> Result:
-    """Their tests leave out the training grammars, and say what else moved with a condition."""
-    _check_plan(run, conditions, episodes, drawing)
-    names, training = run.names, drawing.training
-    samples = drawing.sample(conditions, episodes, run.seed, names.for_sampling)
-    samples = _thinned(samples, run.seed) if QUICK in design else samples
-    for condition, sample in samples.items():
-        run.warn_of_overlap(sample.episodes, condition.label)
-        if drawing.training_data and (planting := design_of(condition).planting):
-            sample.record["rules_like_it_in_training"] = training.count_like(planting.entries)
-
-    def analyse(findings: Findings) -> Findings:
-        measures = [what_came_out(condition.label, s) for condition, s in samples.items()]
-        return findings.with_files({"measures.csv": as_csv(measures)})
-
-    return run.evaluate(
-        Experiment(
-            {condition: names.given_to(sample.episodes) for condition, sample in samples.items()},
-            design={
-                **design,
-                "sampler": drawing.sampler,
-                "exclude": drawing.exclude,
-                "training_data": list(map(paths.portable, drawing.training_data)),
-                "training_grammars": len(training.grammars),
-                "vocabulary": asdict(names.for_sampling),
-            },
-            records={condition: sample.record for condition, sample in samples.items()},
-            analyse=analyse,
-        )
-    )
-
-
 def _check_plan(
     run: Evaluation, conditions: Sequence[Condition], episodes: int, drawing: Drawing
 ) -> None:
-    check_size(conditions, episodes)
+    """Raise what can be told before the networks and the training grammars are loaded."""
     for dataset in drawing.training_data:
         check_exists(dataset)
     settings = {
@@ -217,9 +169,11 @@ def _check_plan(
         for c in conditions
         if c.design
     }
-    design = {"sampler": drawing.sampler, "exclude": drawing.exclude}
+    design = (
+        {"sampler": drawing.sampler, "exclude": drawing.exclude} if run.family.benchmark else {}
+    )
     run.check_can_join(
         {"experiment": conditions[0].experiment, "settings": settings, "design": design}
     )
     sampling = Sampling(run.seed, drawing.sampler, run.usual_names.for_sampling)
-    check_can_be_drawn(conditions, episodes, sampling, knows_names=run.has_usual_names)
+    run.family.check_can_draw(conditions, episodes, sampling, run.has_usual_names)

@@ -12,12 +12,12 @@ from mlc_lab.core.task import MECHANISM, VALIDATION, Condition
 from mlc_lab.evaluation.kinds import EPISODES, INSPECTED_QUERIES
 from mlc_lab.evaluation.results import INDEX, Result, read_index
 from mlc_lab.evaluation.runner import Experiment, Findings
-from mlc_lab.experiments.running import Episodes, Evaluation, Options, first_episodes
+from mlc_lab.evaluation.tables import parse_table
+from mlc_lab.experiments.running import Episodes, Evaluation, Options
 from mlc_lab.loading.model_items import Models
-from mlc_lab.tasks.colours.designs.conditions import built_in_sweeps, read_sweep, sweep_conditions
+from mlc_lab.tasks.choosing import load_task, task_behind
 from mlc_lab.tasks.colours.designs.sampling import Drawing
-from mlc_lab.tasks.colours.family import COLOURS
-from mlc_lab.tasks.family import Definition
+from mlc_lab.tasks.family import Definition, Family
 from mlc_lab.tasks.files.datasets import BENCHMARK
 
 
@@ -51,11 +51,11 @@ def inspect(
         raise UserError("--shuffle-support would part each query from its true parse. Drop it.")
     chosen = [name for name in ANALYSES if name in (named or ANALYSES)]
     drawing = drawing or Drawing()
-    designed = _designed(probes, cells, sweeps or {}, drawing)
-    read = first_episodes(data, episodes)
+    family = options["task"] = load_task(options.get("task") or task_behind(data))
+    designed = _designed(family, probes, cells, sweeps or {}, drawing)
     check_experiment(episodes * len(designed), pairs=0)
     run = Evaluation(models, out_dir, **options)
-    run.check_is_of_colours("inspect")
+    read = run.held_out(data, episodes)
     if not options.get("overwrite") and (run.out_dir / INDEX).exists():
         # Before any answer is computed, so that a folder which cannot be extended is left alone.
         read_index(run.out_dir)
@@ -67,12 +67,13 @@ def inspect(
         store = Store(run.out_dir, findings.run, overwrite=findings.is_replacing)
         store.forget(findings.afresh)
         answered = [e for e in run.specs if e.label not in findings.run.get("incomplete", ())]
-        materials = {c.label: Material(g, c.cap_for(g)) for c, g in groups.items()}
+        materials = {c.label: Material(g, c.cap_for(g), family) for c, g in groups.items()}
         run_analyses(answered, materials, chosen, store, run.seed)
+        files = store.files(chosen)
         for name in chosen:
-            if rows := store.rows(name):
-                findings = findings.with_files(image_files(analysis_figure(name, rows), name))
-        return findings.with_files(store.files(chosen))
+            if table := files.get(f"{name}.csv"):
+                files |= image_files(analysis_figure(name, parse_table(table.decode())), name)
+        return findings.with_files(files)
 
     left_out = sum(len(e.support) * len(e.queries) for group in groups.values() for e in group)
     result = run.evaluate(
@@ -105,11 +106,12 @@ def steps_behind_answers(
     from mlc_lab.mechanism import Inspector
     from mlc_lab.models.decoding import NetworkLearner
 
-    designed = _designed(probes, cells, sweeps, drawing)
+    family = options["task"] = load_task(options.get("task"))
+    designed = _designed(family, probes, cells, sweeps, drawing)
     check_experiment(episodes * len(designed), pairs=0)
-    read = first_episodes(data, episodes)
     options["overwrite"] = True  # Nothing is written, so no folder has to take the answers.
     run, inspectors = Evaluation(models, Path(), **options), {}
+    read = run.held_out(data, episodes)
     for spec in run.specs:
         learner = spec.learner
         if not (isinstance(learner, NetworkLearner) and learner.network.defines("explain")):
@@ -139,7 +141,7 @@ def _groups(
     """Each condition's episodes, and how the designed ones were drawn."""
     groups, records = {Condition(MECHANISM, VALIDATION): read}, {}
     for label, own in designed.items():
-        (sample,) = drawing.sample([own], episodes, run.seed, run.names.for_sampling).values()
+        sample = run.family.draw([own], episodes, run.seed, drawing, run.names.for_sampling)[own]
         condition = replace(own, experiment=MECHANISM, label=label)
         groups[condition], records[condition] = sample.episodes, sample.record
     named = {c: run.names.given_to(_shortened(e, queries) for e in g) for c, g in groups.items()}
@@ -151,32 +153,24 @@ def _shortened(episode: Episode, queries: int) -> Episode:
 
 
 def _designed(
+    family: Family,
     probes: Sequence[str | Definition],
     cells: Sequence[str],
     sweeps: Mapping[str, Definition],
     drawing: Drawing,
 ) -> dict[str, Condition]:
-    """By their labels here. They keep their own, so their episodes are those of their commands."""
+    """Give the probes and cells by their labels here. Each keeps its own label inside, so that
+    its episodes are those of `mlc-battery` or `mlc-sweep`.
+    """
     chosen = [probes] if isinstance(probes, str) else probes or ()
-    conditions = {c.label: c for c in COLOURS.probe_conditions(chosen, drawing.layers)}
+    conditions = {c.label: c for c in family.probe_conditions(chosen, drawing.layers)}
     if VALIDATION in conditions:
         raise UserError(f"A probe is named {VALIDATION!r}, like the first condition. Rename it.")
-    built_in = built_in_sweeps()
-    for taken in sweeps.keys() & built_in.keys():
+    for taken in sweeps.keys() & {*family.sweep_names}:
         raise UserError(f"2 sweeps are named {taken!r}. Rename yours.")
     for cell in [cells] if isinstance(cells, str) else cells:
-        conditions[cell] = _cell(cell, {**built_in, **sweeps}, drawing)
+        name, equals, value = cell.partition("=")
+        if not equals:
+            raise UserError(f"{cell!r} names no cell. Give SWEEP=VALUE, as in length_x=10.")
+        conditions[cell] = family.cell(name, value, drawing.layers, sweeps.get(name))
     return conditions
-
-
-def _cell(cell: str, definitions: Mapping[str, object], drawing: Drawing) -> Condition:
-    name, equals, value = cell.partition("=")
-    if not equals:
-        raise UserError(f"{cell!r} names no cell. Give SWEEP=VALUE, as in length_x=10.")
-    sweep = read_sweep(definitions, name)
-    values = [str(own.get("value")) for own in sweep.cells]
-    if value not in values:
-        raise UserError(f"The sweep {name!r} has no cell {value!r}. It has {', '.join(values)}.")
-    is_past_end = sweep.max_len and value.isdecimal() and int(value) > sweep.max_len
-    conditions = sweep_conditions(name, sweep, drawing.layers, int(value) if is_past_end else None)
-    return next(condition for condition in conditions if condition.label == value)

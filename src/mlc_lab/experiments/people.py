@@ -56,7 +56,8 @@ def human(
     check_count("namings", namings)
     people = People.read(Path(data).expanduser()) if data is not None else None
     run, study = Evaluation(models, out_dir, **options), few_shot_episode()
-    run.check_is_of_colours("The human study")
+    if HUMAN not in run.family.further_tests:
+        raise run.family.lacks("The human study")
     if PEOPLE in (spec.label for spec in run.specs):
         raise UserError(f"The label {PEOPLE!r} is kept for the participants. Choose another.")
     names = few_shot_namings(run.names.vocabulary, namings, run.seed)

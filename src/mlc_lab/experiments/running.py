@@ -9,13 +9,14 @@ from itertools import count
 from math import inf
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypedDict, Unpack
+from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.store import own_code_hash
 from mlc_lab.core.episodes import Episode, Vocabulary, check_count, in_memory
 from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
+from mlc_lab.core.task import VALIDATION, Condition
 from mlc_lab.evaluation.identity import EPISODE_WARNINGS, check_seeds
 from mlc_lab.evaluation.overlap import overlap_warnings
 from mlc_lab.evaluation.result_folder import check_can_join
@@ -27,16 +28,12 @@ from mlc_lab.learners.language.prompts import LanguageOptions
 from mlc_lab.loading.model_items import Models, find_models, load_pending
 from mlc_lab.loading.registered import replies_file
 from mlc_lab.tasks.choosing import TaskChoice, load_task
-from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.tasks.colours.family import COLOURS
+from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, VALIDATION_EPISODES
+from mlc_lab.tasks.colours.designs.sampling import Drawing
 from mlc_lab.tasks.colours.other_names import Names
 from mlc_lab.tasks.family import Family
-from mlc_lab.tasks.files.datasets import load_split
+from mlc_lab.tasks.files.datasets import is_benchmark, load_split
 from mlc_lab.tasks.files.splits import EpisodeFolder, checked_list
-
-if TYPE_CHECKING:
-    pass
-
 
 # A dry run: what an experiment would ask of its language models.
 
@@ -182,9 +179,15 @@ class Evaluation:
         task = {"task": self.family.record.get("task")}
         self.check_can_join({"seed": self.seed, "design": task, "identities": identities})
 
-    def check_is_of_colours(self, experiment: str) -> None:
-        if self.family is not COLOURS:
-            raise UserError(f"{experiment} is for the colours alone. Drop the task.")
+    def held_out(self, data: Episodes, limit: int | None) -> list[Episode]:
+        """Read the first episodes of `data`, or draw those of a task that has no benchmark."""
+        if not is_drawn(self.family, data):
+            return first_episodes(data, limit)
+        ordinary = [Condition(VALIDATION, VALIDATION, self.family.ordinary())]
+        count = VALIDATION_EPISODES if limit is None else limit
+        check_count("limit", count)
+        samples = self.family.draw(ordinary, count, self.seed, Drawing(), DEFAULT_VOCABULARY)
+        return samples[ordinary[0]].episodes
 
     @cached_property
     def specs(self) -> list[ModelSpec]:
@@ -248,10 +251,15 @@ class Evaluation:
 
 
 def check_can_be_renamed(family: Family, vocabulary: str | Path | None) -> None:
-    if vocabulary is not None and family is not COLOURS:
+    if vocabulary is not None and not family.has_arbitrary_names:
         raise UserError(
             f"Other names could change what the episodes of {family.name} mean. Drop --vocabulary."
         )
+
+
+def is_drawn(family: Family, data: Episodes) -> bool:
+    """Tell whether `data` is the default, which for a task with no benchmark means new episodes."""
+    return not family.benchmark and isinstance(data, str | Path) and is_benchmark(Path(data), "val")
 
 
 def first_episodes(

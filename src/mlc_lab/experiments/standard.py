@@ -35,9 +35,7 @@ from mlc_lab.loading.model_items import Models, labelled
 from mlc_lab.loading.registered import language_settings, registered_models
 from mlc_lab.tasks.choosing import load_task
 from mlc_lab.tasks.colours.designs.sampling import Drawing
-from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.family import Definition, Family
-from mlc_lab.tasks.files.datasets import BENCHMARK
 
 # Experiments side by side. Much of one is plain Python, which leaves the other cores idle.
 
@@ -136,8 +134,8 @@ def suite(
     taken = [*own, *own.values()]
     controls = {name: name for name in family.usual_controls if name not in taken}
     everyone = own if options.get("shuffle_support") else {**own, **controls}
-    if human_data and family is not COLOURS:
-        raise UserError("The human study is of the colours alone. Drop --human-data.")
+    if human_data and HUMAN not in family.further_tests:
+        raise family.lacks("--human-data")
     if human_data and quick:
         raise UserError("--quick leaves out the human study. Drop it or --human-data.")
     if quick:
@@ -153,7 +151,7 @@ def suite(
     }
     # New processes pay only in a long run, and a user's task is imported once.
     is_dry = options.get("language", LanguageOptions()).dry_run
-    is_long = family is COLOURS and not (quick or is_dry)
+    is_long = family.is_cheap_to_share and not (quick or is_dry)
     if jobs is None:
         is_worth_it = is_long and episodes >= QUICK_EPISODES
         jobs = usual_jobs(own, options.get("device", "auto")) if is_worth_it else 1
@@ -193,8 +191,9 @@ def _full_steps(
         steps[BATTERY] = partial(battery, episodes=episodes, drawing=drawing)
     for name in family.sweep_names:
         steps[name] = partial(sweep, name=name, episodes=episodes, drawing=drawing)
-    if family is COLOURS:
+    if CONSISTENCY in family.further_tests:
         steps[CONSISTENCY] = partial(consistency, limit=2 * episodes, variants=PROFILE_VARIANTS)
+    if HUMAN in family.further_tests:
         steps[HUMAN] = partial(human, data=human_data, namings=2 * episodes)
     return steps
 
@@ -214,13 +213,12 @@ def _quick_steps(family: Family, episodes: int, drawing: Drawing, seed: int) -> 
         )
 
     def wanted(conditions: Sequence[Condition]) -> list[Condition]:
-        return [
-            c for c in conditions if family is not COLOURS or c.label in conditions_in(c.experiment)
-        ]
+        """A user's task has all its tests in its profile, and the colours only some."""
+        return [c for c in conditions if family.record or c.label in conditions_in(c.experiment)]
 
     steps: _Steps = {}
-    if family is COLOURS:
-        held_out = with_one_query(first_episodes(BENCHMARK, 5 * episodes), seed)
+    if family.benchmark:
+        held_out = with_one_query(first_episodes(family.benchmark, 5 * episodes), seed)
         steps[VALIDATION] = partial(validation, data=held_out)
     else:
         ordinary = Condition(VALIDATION, VALIDATION, family.ordinary())
@@ -231,7 +229,7 @@ def _quick_steps(family: Family, episodes: int, drawing: Drawing, seed: int) -> 
         cells, axis = family.sweep_cells(name, drawing.layers)
         if cells := wanted(cells):
             steps[name] = drawn(cells, episodes, {"sweep": axis})
-    if family is COLOURS:
+    if CONSISTENCY in family.further_tests:
         steps[CONSISTENCY] = partial(
             consistency, data=held_out[:episodes], variants=PROFILE_VARIANTS
         )

@@ -98,7 +98,6 @@ def locate_checkpoint(item: str, registry: Registry | None = None) -> tuple[Path
 # An `hf:` or `openai:` item, as a model spec.
 
 
-
 def language_settings(
     item: str, options: LanguageOptions, registry: Registry
 ) -> LanguageSettings | None:

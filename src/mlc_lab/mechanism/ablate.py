@@ -15,7 +15,7 @@ from mlc_lab.mechanism.findings import CHOOSING, REPORTING, TRAINED, UNTRAINED, 
 from mlc_lab.mechanism.passes import Batch, Case, PassResult, Subject, as_mask, sites_of
 from mlc_lab.models.architecture import Architecture
 
-KINDS = ("no operator", "unary operator", "binary operator", "nested operators")
+KINDS = ("no operator", "unary operator", "binary operator", "nested operators", "any query")
 ALONE, CHOSEN, RANDOM, INTACT = "one head", "chosen heads", "random heads", "right when intact"
 _HEADS_CHOSEN = 3
 _RANDOM_DRAWS = 4
@@ -27,7 +27,8 @@ class Head(NamedTuple):
 
 
 def kind_of(case: Case) -> str:
-    assert case.episode.grammar is not None
+    if case.episode.grammar is None:
+        return KINDS[4]
     tree = case.episode.grammar.parse(case.query.input)
     if measure(tree).nesting > 1:
         return KINDS[3]

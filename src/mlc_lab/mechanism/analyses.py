@@ -19,6 +19,7 @@ from mlc_lab.mechanism.inspector import first_run, untrained_twin
 from mlc_lab.mechanism.passes import Batch, Subject, cases_of, sites_of
 from mlc_lab.mechanism.patch import patch
 from mlc_lab.models.decoding import NetworkLearner
+from mlc_lab.tasks.family import Family
 
 _FEWEST_EPISODES = 4
 
@@ -29,16 +30,23 @@ class Analysis(NamedTuple):
     """What was missing, if it ends with no finding."""
     kind_of_site: str | None = None
     look_inside: Callable[[Subject], Tables] | None = None
+    needs_grammar: bool = False
 
 
 ANALYSES = {
-    "decode": Analysis("correlation", "no label varies at a named token", "states", decode),
+    "decode": Analysis(
+        "correlation", "no label varies at a named token", "states", decode, needs_grammar=True
+    ),
     "attention": Analysis(
         "correlation", "no pattern leads to the query or the support", "pattern", attention
     ),
     "ablate": Analysis("cause", "too few answers are right for any to be lost", "heads", ablate),
     "patch": Analysis(
-        "cause", "no change of a colour or a rule reaches a named token", "states", patch
+        "cause",
+        "no change of a colour or a rule reaches a named token",
+        "states",
+        patch,
+        needs_grammar=True,
     ),
     "attribute": Analysis("input", "the ideal learner needs no single pair"),
 }
@@ -47,12 +55,12 @@ ANALYSES = {
 class Material:
     """The episodes of one condition."""
 
-    def __init__(self, episodes: Sequence[Episode], cap: int) -> None:
-        self.episodes, self.cap = episodes, cap
+    def __init__(self, episodes: Sequence[Episode], cap: int, family: Family) -> None:
+        self.episodes, self.cap, self._family = episodes, cap, family
 
     @cached_property
     def pair_groups(self) -> list[list[list[str]]]:
-        return [pair_groups(episode, self.cap) for episode in self.episodes]
+        return [pair_groups(episode, self.cap, self._family) for episode in self.episodes]
 
 
 def obstacle(analysis: str, spec: ModelSpec, episodes: Sequence[Episode]) -> str | None:
@@ -70,12 +78,12 @@ def obstacle(analysis: str, spec: ModelSpec, episodes: Sequence[Episode]) -> str
             "(see docs/reference/own-architecture.md)"
         )
     for episode in episodes:
-        if episode.grammar is None:
+        if episode.grammar is None and ANALYSES[analysis].needs_grammar:
             return f"{episode.where} has no grammar, so the true parse of its queries is unknown"
         if network.takes_any_outputs and not episode.colours() <= {*network.vocabulary.colours}:
             return f"{episode.where} has output tokens that are none of the network's own"
         for pair in (*episode.support, *episode.queries):
-            if not episode.grammar.gives([pair]):
+            if episode.grammar and not episode.grammar.gives([pair]):
                 return f"the grammar of {episode.where} does not give its pair '{pair}'"
     if len(episodes) < _FEWEST_EPISODES:
         return (

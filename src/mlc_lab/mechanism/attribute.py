@@ -11,7 +11,7 @@ from mlc_lab.core.examples import Example
 from mlc_lab.core.learner import OK, UNASKED, Answer
 from mlc_lab.evaluation.scoring import ModelSpec, as_seen_by, control, score_in_turn
 from mlc_lab.mechanism.findings import ALL, EpisodeSums, Tables
-from mlc_lab.tasks.colours.ideal import is_of_training_prior
+from mlc_lab.tasks.family import Family
 
 NEEDED, RELATED, UNRELATED, UNKNOWN = GROUPS = (
     "ideal needs it",
@@ -29,11 +29,11 @@ def with_each_pair_left_out(episode: Episode) -> list[Episode]:
     return [episode, *(replace(episode, support=rest) for rest in shorter)]
 
 
-def pair_groups(episode: Episode, cap: int) -> list[list[str]]:
-    """For each query, the group of each support pair."""
-    by_query = _answers(
-        control("ideal" if is_of_training_prior(episode) else "ideal_open"), episode, cap
-    )
+def pair_groups(episode: Episode, cap: int, family: Family) -> list[list[str]]:
+    """Give the group of each support pair, for each query."""
+    if not (ideal := family.ideal_for(episode)):
+        return [[UNKNOWN] * len(episode.support) for _ in episode.queries]
+    by_query = _answers(control(ideal, family=family), episode, cap)
     return [
         [_group(query, *both, whole) for both in zip(episode.support, without, strict=True)]
         for query, (whole, without) in zip(episode.queries, by_query, strict=True)

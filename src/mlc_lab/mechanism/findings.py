@@ -22,10 +22,9 @@ from mlc_lab.evaluation.results import (
     INDEX,
     Result,
     read_index,
-    with_signed_leads,
 )
 from mlc_lab.evaluation.summaries import Marks
-from mlc_lab.evaluation.tables import as_csv, parse_csv, unedited
+from mlc_lab.evaluation.tables import as_csv, parse_table, records, unedited
 
 # Shares counted by episode, and the rows that the analyses make of them.
 #
@@ -205,14 +204,6 @@ class Store:
         }
         return files | {INDEX: (json.dumps(index, indent=1, ensure_ascii=False) + "\n").encode()}
 
-    def rows(self, analysis: str) -> list[dict[str, str]]:
-        """Its estimates as they will read back from their file."""
-        return [
-            {key: str(cell) for key, cell in {**address._asdict(), **row}.items()}
-            for address in self._addresses([analysis])
-            for row in self._pieces[address].estimates
-        ]
-
     def _addresses(self, analyses: Sequence[str]) -> list[Address]:
         """Of the pieces that it has, in the order of the files' rows."""
         every = product(self._run["models"], self._run["settings"], analyses)
@@ -222,9 +213,9 @@ class Store:
         index, by_address = read_index(self._folder), dict[tuple[str, Address], list[Any]]()
         for name, digest in index["sha256"].items():
             path = stored(self._folder / Path(name).name)
-            for row in parse_csv(unedited(path, read_text(path), digest)):
+            for row in records(parse_table(unedited(path, read_text(path), digest))):
                 address = Address(*(row.pop(field) for field in Address._fields))
-                by_address.setdefault((name, address), []).append(with_signed_leads(row))
+                by_address.setdefault((name, address), []).append(row)
         for entry in index["pieces"]:
             address = Address(*(entry[field] for field in Address._fields))
             if entry["key"] == self._key(address):

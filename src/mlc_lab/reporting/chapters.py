@@ -18,7 +18,7 @@ from mlc_lab.evaluation.summaries import (
     seed_groups,
     strict_scores,
 )
-from mlc_lab.evaluation.tables import Frame, Row
+from mlc_lab.evaluation.tables import Frame, Record, records
 from mlc_lab.reporting import figures
 from mlc_lab.reporting.labels import Labels
 from mlc_lab.reporting.sections import Answers, Section, counted
@@ -130,16 +130,16 @@ def _same(changed: Frame) -> Table:
 
 
 def _people(section: Section, labels: Labels) -> Iterator[Table]:
-    def merged(name: str) -> list[Row]:
+    def merged(name: str) -> list[Record]:
         return [
             row | {"model": labels.of(r, row["model"])} if row["model"] in r.run["models"] else row
             for r in section.results
             if name in r.run.get("more_files", ())
-            for row in r.table(name)
+            for row in records(r.frame(name))
         ]
 
-    def decimal(text: str, digits: int) -> str:
-        return text and f"{float(text):.{digits}f}"
+    def decimal(value: float | None, digits: int) -> str:
+        return "" if value is None else f"{value:.{digits}f}"
 
     by_model = {
         row["model"]: [
@@ -156,7 +156,7 @@ def _people(section: Section, labels: Labels) -> Iterator[Table]:
     yield bias_table(merged("biases.csv"))
 
 
-def bias_table(rows: Sequence[Row]) -> Table:
+def bias_table(rows: Sequence[Record]) -> Table:
     """From the rows of `biases.csv`."""
     counts = {(r["task"], r["bias"], r["model"]): f"{r['shown']} of {r['of']}" for r in rows}
     models = list(dict.fromkeys(model for *_, model in counts))
@@ -177,7 +177,7 @@ class Chapter:
     tests: Sequence[Test]
     tables: Sequence[Table]
     summaries: Sequence[Summary]
-    structure: Mapping[str, Sequence[Row]]
+    structure: Mapping[str, Frame]
     """The tables of a benchmark analysis, if one of its folders holds one."""
     warnings: Sequence[tuple[str, str]]
     """A learner, and why its scores here are not what they seem."""
@@ -227,8 +227,8 @@ def episode_warnings(section: Section, labels: Labels) -> list[tuple[str, str]]:
     return list(dict.fromkeys(warnings))
 
 
-def _structure(section: Section) -> dict[str, list[Row]]:
+def _structure(section: Section) -> dict[str, Frame]:
     for result in section.results:
         if "overlap.csv" in result.run.get("more_files", ()):
-            return {name: result.table(f"{name}.csv") for name in figures.TABLES}
+            return {name: result.frame(f"{name}.csv") for name in figures.TABLES}
     return {}

@@ -16,7 +16,7 @@ from mlc_lab.evaluation.kinds import ALL, DETERMINED, Kind
 from mlc_lab.evaluation.results import Result, is_inspection
 from mlc_lab.evaluation.scoring import is_reference
 from mlc_lab.evaluation.summaries import by_model_and_condition, model_of, seed_groups
-from mlc_lab.evaluation.tables import Frame, Row
+from mlc_lab.evaluation.tables import Frame, Record
 from mlc_lab.reporting import mechanism
 from mlc_lab.reporting.chapters import Chapter, chapter_of, episode_warnings
 from mlc_lab.reporting.labels import Labels
@@ -66,15 +66,15 @@ class Failures:
             "tokens": list(tokens.items()),
         }
 
-    def _choose(self, rows: Frame) -> list[Row]:
+    def _choose(self, rows: Frame) -> list[Record]:
         """Determined queries first, and then as many kinds of error and episodes as can be."""
         wrong = rows[~rows["correct"]]
         # The page's script reads these as their file has them.
         as_text = wrong["determined"].astype("Int64").astype("str").fillna("")
         waiting: list[Any] = wrong.assign(determined=as_text).to_dict("records")
-        chosen: list[Row] = []
+        chosen: list[Record] = []
 
-        def likeness(row: Row) -> tuple[object, ...]:
+        def likeness(row: Record) -> tuple[object, ...]:
             repeats = (sum(row[k] == c[k] for c in chosen) for k in ("error_type", "episode"))
             return row["determined"] != "1", *repeats
 
@@ -83,7 +83,7 @@ class Failures:
             chosen.append(waiting.pop(min(places, key=lambda place: likeness(waiting[place]))))
         return chosen
 
-    def _add(self, title: str, episode: Episode, row: Row, has_steps: bool) -> None:
+    def _add(self, title: str, episode: Episode, row: Record, has_steps: bool) -> None:
         support = tuple((" ".join(pair.input), " ".join(pair.output)) for pair in episode.support)
         rules = tuple(map(str, episode.grammar.rules)) if episode.grammar else ()
         typed = {" ".join(q.input).casefold(): q.input for q in episode.queries}

@@ -16,6 +16,7 @@ from mlc_lab.evaluation.kinds import Kind, as_numbers, task_of
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.scoring import CONTROLS, IDEALS, is_shortcut
 from mlc_lab.evaluation.summaries import Summary, model_of
+from mlc_lab.evaluation.tables import Frame
 from mlc_lab.reporting.episode_figures import INCHES_PER_LINE, draw_episode
 from mlc_lab.reporting.plots import (
     Point,
@@ -201,8 +202,6 @@ def _size(summaries: Sequence[Summary]) -> str:
 
 # The figure of a benchmark analysis, from the rows of its tables.
 
-Rows = Sequence[Mapping[str, Any]]
-
 TABLES = ("overlap", "distributions", "accuracy_by_group")
 """The files, without `.csv`, whose rows `structure_figure` takes."""
 
@@ -215,42 +214,32 @@ _OVERLAPS = {
 _FEATURES = {"input_length": "Input tokens", "output_length": "Output tokens", "nesting": "Nesting"}
 
 
-def structure_figure(overlap: Rows, distributions: Rows, accuracies: Rows) -> Figure:
+def structure_figure(overlap: Frame, distributions: Frame, accuracies: Frame) -> Figure:
     figure = Figure(figsize=(10, 6.6), layout="constrained")
     top, bottom = figure.subfigures(2, 1, height_ratios=(3, 2), squeeze=False)[:, 0]
     left, right = top.subplots(1, 2)
     _draw_overlap(left, overlap)
-    marks = [
-        Point(
-            row["model"],
-            f"{row['by'].replace('_', ' ')} {row['group']}",
-            *(float(row[k]) for k in ("accuracy", "ci_low", "ci_high")),
-        )
-        for row in accuracies
-    ]
+    groups = accuracies["by"].str.replace("_", " ") + " " + accuracies["group"]
+    columns = accuracies.assign(group=groups)[["model", "group", "accuracy", "ci_low", "ci_high"]]
+    marks = list(map(Point._make, columns.itertuples(index=False)))
     if marks:
         draw_by_condition(right, marks, model_styles(point.model for point in marks))
         right.set(title="Validation accuracy", xlabel="Queries answered exactly, with 95% interval")
         add_legend(right, labelled_artists(right), fontsize="small", loc="upper left")
     panels = bottom.subplots(1, len(_FEATURES))
     for axes, (feature, label) in zip(panels, _FEATURES.items(), strict=True):
-        _draw_distribution(axes, [row for row in distributions if row["feature"] == feature])
+        _draw_distribution(axes, distributions[distributions["feature"] == feature])
         axes.set_xlabel(label)
     panels[0].set_ylabel("Share of pairs")
     panels[0].legend(frameon=False, fontsize="small")
     return figure
 
 
-def _draw_overlap(axes: Axes, overlap: Rows) -> None:
-    rows = [row for row in overlap if int(row["of"])]
-    shares = [int(row["seen"]) / int(row["of"]) for row in rows]
-    bars = axes.barh([_OVERLAPS[row["by"]] for row in rows], shares, height=0.5, color=COLOURS[0])
-    axes.bar_label(
-        bars,
-        [f"{int(row['seen']):,} of {int(row['of']):,}" for row in rows],
-        padding=3,
-        fontsize="small",
-    )
+def _draw_overlap(axes: Axes, overlap: Frame) -> None:
+    rows = overlap[overlap["of"] > 0]
+    bars = axes.barh(rows["by"].map(_OVERLAPS), rows["share"], height=0.5, color=COLOURS[0])
+    counts = map("{:,} of {:,}".format, rows["seen"], rows["of"])
+    axes.bar_label(bars, [*counts], padding=3, fontsize="small")
     axes.set(title="How new is validation?", xlabel="Also found in training", xlim=(0, 1.3))
     axes.set_xticks([0, 0.25, 0.5, 0.75, 1])
     axes.invert_yaxis()
@@ -258,14 +247,13 @@ def _draw_overlap(axes: Axes, overlap: Rows) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _draw_distribution(axes: Axes, rows: Rows) -> None:
-    splits = list(dict.fromkeys((row["dataset"], row["split"]) for row in rows))
-    for index, (dataset, split) in enumerate(splits):
-        own = [row for row in rows if (row["dataset"], row["split"]) == (dataset, split)]
+def _draw_distribution(axes: Axes, rows: Frame) -> None:
+    splits = rows.groupby(["dataset", "split"], sort=False)
+    for index, ((dataset, split), own) in enumerate(splits):
         width = 0.8 / len(splits)
-        xs = [int(row["value"]) - 0.4 + width * (index + 0.5) for row in own]
-        label = split if dataset == splits[0][0] else f"{split}, --against"
-        axes.bar(xs, [float(row["share"]) for row in own], width, color=COLOURS[index], label=label)
+        xs = own["value"].astype(int) - 0.4 + width * (index + 0.5)
+        label = split if dataset == rows["dataset"].iloc[0] else f"{split}, --against"
+        axes.bar(xs, own["share"], width, color=COLOURS[index], label=label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.spines[["top", "right"]].set_visible(False)

@@ -8,7 +8,6 @@ from itertools import product
 from mlc_lab.base.errors import UserError
 from mlc_lab.core.learner import CAPPED
 from mlc_lab.evaluation.identity import (
-    Record,
     code_of,
     describe_code,
     is_users_code,
@@ -17,6 +16,7 @@ from mlc_lab.evaluation.identity import (
 from mlc_lab.evaluation.results import Result, finished_predictions
 from mlc_lab.evaluation.scoring import SHUFFLED, control_behind, is_reference
 from mlc_lab.evaluation.summaries import model_of
+from mlc_lab.evaluation.tables import Record
 
 
 @dataclass(frozen=True, eq=False)

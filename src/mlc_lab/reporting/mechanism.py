@@ -2,19 +2,20 @@
 
 import re
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import pandas
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from mlc_lab.evaluation.results import FINDINGS, SHOWN, Result, notes_of, table_of, verdict
 from mlc_lab.evaluation.summaries import Summary, model_of, summarise
-from mlc_lab.evaluation.tables import Row
+from mlc_lab.evaluation.tables import Frame, Record, records
 from mlc_lab.reporting.labels import Labels
-from mlc_lab.reporting.plots import Share, draw_level, draw_profile, label_places
+from mlc_lab.reporting.plots import Share, draw_profile, label_places
 from mlc_lab.reporting.sections import as_one_table, merged_predictions
 from mlc_lab.reporting.style import COLOURS, Style, add_legend
 from mlc_lab.reporting.tables import Table, percent, with_interval
@@ -39,7 +40,7 @@ _CHOSEN = ("chosen heads", "random heads", "untrained")
 _OVERVIEW = "the chosen heads together"
 
 
-def analysis_figure(analysis: str, rows: Sequence[Row]) -> Figure:
+def analysis_figure(analysis: str, rows: Frame) -> Figure:
     figure, legend = _DRAWINGS[analysis](rows)
     figure.suptitle(f"{TITLES[analysis]}, with 95% intervals", fontsize="medium")
     lines = [
@@ -59,7 +60,7 @@ def analysis_figure(analysis: str, rows: Sequence[Row]) -> Figure:
     return figure
 
 
-def _decode(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
+def _decode(rows: Frame) -> tuple[Figure, dict[str, Style]]:
     styles = {
         "trained": _TRAINED,
         "untrained": _UNTRAINED,
@@ -68,7 +69,7 @@ def _decode(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
     return _by_condition(rows, styles, width=1.7, size=3.5)
 
 
-def _attention(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
+def _attention(rows: Frame) -> tuple[Figure, dict[str, Style]]:
     styles = {
         "uniform attention": Style(_GREY, "_", "", is_control=True),
         "untrained": _UNTRAINED._replace(line=""),
@@ -78,11 +79,11 @@ def _attention(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
 
 
 def _by_condition(
-    rows: Sequence[Row], styles: Mapping[str, Style], width: float, size: float
+    rows: Frame, styles: Mapping[str, Style], width: float, size: float
 ) -> tuple[Figure, dict[str, Style]]:
     """A panel for each model and question, and a colour for each condition."""
     colours = _colours(rows, "condition")
-    figure, panels = _grid([row for row in rows if row["series"] in styles], "question", width)
+    figure, panels = _grid(rows[rows["series"].isin(styles)], "question", width)
     for axes, own in panels:
         places = _label(axes, own)
         for shift, (condition, colour) in zip(_shifts(colours), colours.items(), strict=True):
@@ -92,31 +93,23 @@ def _by_condition(
     return figure, {**styles, **{c: Style(colour, "") for c, colour in colours.items()}}
 
 
-def _ablate(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
+def _ablate(rows: Frame) -> tuple[Figure, dict[str, Style]]:
     styles = {
         "one head": _TRAINED._replace(line=""),
         "chosen heads": Style(_GREY, "D", ""),
         "random heads": Style(_GREY, "x", "", is_control=True),
         "untrained": _UNTRAINED._replace(line=""),
     }
-    alone = [
-        row | {"question": f"{row['question']} (choosing half)"}
-        for row in _where(rows, series="one head")
-    ]
-    together = [
-        row | {"question": _OVERVIEW, "site": row["question"]}
-        for row in rows
-        if row["series"] in _CHOSEN
-    ]
-    return _by_condition([*alone, *together], styles, width=2.8, size=3)
+    alone = _where(rows, series="one head")
+    alone = alone.assign(question=alone["question"] + " (choosing half)")
+    together = rows[rows["series"].isin(_CHOSEN)]
+    together = together.assign(site=together["question"], question=_OVERVIEW)
+    return _by_condition(pandas.concat([alone, together]), styles, width=2.8, size=3)
 
 
-def _patch(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
-    whole = [
-        row | {"panel": f"{row['question'].replace(':', ' changed:')}, {row['condition']}"}
-        for row in rows
-        if row["question"].endswith("whole answer")
-    ]
+def _patch(rows: Frame) -> tuple[Figure, dict[str, Style]]:
+    panel = rows["question"].str.replace(":", " changed:") + ", " + rows["condition"]
+    whole = rows.assign(panel=panel)[rows["question"].str.endswith("whole answer")]
     colours = _colours(_where(whole, series="trained"), "part")
     controls = {
         "trained": _TRAINED,
@@ -125,16 +118,16 @@ def _patch(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
     }
     figure, panels = _grid(whole, "panel", width=3.2)
     for axes, own in panels:
-        places = _label(axes, [row | {"part": ""} for row in _where(own, series="trained")])
+        places = _label(axes, _where(own, series="trained").assign(part=""))
         for shift, (group, colour) in zip(_shifts(colours), colours.items(), strict=True):
             for series, style in controls.items():
-                marks = [row | {"part": ""} for row in _where(own, series=series, part=group)]
+                marks = _where(own, series=series, part=group).assign(part="")
                 draw_profile(
                     axes, _shares(marks, places), style._replace(colour=colour), shift=shift
                 )
-        for row in own:
-            if row["series"] in _LEVELS:
-                draw_level(axes, _share(row), _LEVELS[row["series"]])
+        for series, value in zip(own["series"], own["value"], strict=True):
+            if level := _LEVELS.get(series):
+                axes.axhline(value, color=level.colour, linestyle=level.line, linewidth=0.9)
     return figure, {
         **{g: Style(colour, "") for g, colour in colours.items()},
         **controls,
@@ -142,9 +135,9 @@ def _patch(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
     }
 
 
-def _attribute(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
+def _attribute(rows: Frame) -> tuple[Figure, dict[str, Style]]:
     colours = _colours(rows, "model")
-    marks = [row | {"learner": row["model"], "model": "", "site": row["part"]} for row in rows]
+    marks = rows.assign(learner=rows["model"], model="", site=rows["part"])
     figure, panels = _grid(marks, "condition", width=3.2, height=2.4)
     styles = {model: Style(colour, "o", "") for model, colour in colours.items()}
     for axes, own in panels:
@@ -154,7 +147,7 @@ def _attribute(rows: Sequence[Row]) -> tuple[Figure, dict[str, Style]]:
     return figure, styles
 
 
-_DRAWINGS: dict[str, Callable[[Sequence[Row]], tuple[Figure, dict[str, Style]]]] = {
+_DRAWINGS: dict[str, Callable[[Frame], tuple[Figure, dict[str, Style]]]] = {
     "decode": _decode,
     "attention": _attention,
     "ablate": _ablate,
@@ -164,8 +157,8 @@ _DRAWINGS: dict[str, Callable[[Sequence[Row]], tuple[Figure, dict[str, Style]]]]
 
 
 def _grid(
-    rows: Sequence[Row], column: str, width: float, height: float = 1.9
-) -> tuple[Figure, list[tuple[Axes, list[Row]]]]:
+    rows: Frame, column: str, width: float, height: float = 1.9
+) -> tuple[Figure, list[tuple[Axes, Frame]]]:
     """A row of panels for each model, and the rows of the table that belong in each panel."""
     models, titles = _distinct(rows, "model") or [""], _distinct(rows, column) or [""]
     size = max(7, 0.8 + width * len(titles)), 1.1 + height * len(models)
@@ -176,7 +169,7 @@ def _grid(
             if model == models[0]:
                 wrapped = textwrap.fill(title, int(13 * width))
                 axes.set_title(wrapped, fontsize="small", parse_math=False)
-            if own := _where(rows, model=model, **{column: title}):
+            if len(own := _where(rows, model=model, **{column: title})):
                 panels.append((axes, own))
             else:
                 axes.set(xticks=(), yticks=(), frame_on=False)
@@ -185,29 +178,26 @@ def _grid(
     return figure, panels
 
 
-def _label(axes: Axes, rows: Sequence[Row]) -> list[tuple[str, str]]:
-    places = list(dict.fromkeys((row["site"], row["part"]) for row in rows))
+def _label(axes: Axes, rows: Frame) -> list[tuple[str, str]]:
+    places = list(dict.fromkeys(zip(rows["site"], rows["part"], strict=True)))
     label_places(axes, [re.sub(r"\.(residual|pattern|heads)$", "", site) for site, _ in places])
     return places
 
 
-def _shares(rows: Iterable[Row], places: Sequence[tuple[str, str]]) -> dict[float, Share]:
-    return {places.index((row["site"], row["part"])): _share(row) for row in rows}
+def _shares(rows: Frame, places: Sequence[tuple[str, str]]) -> dict[float, Share]:
+    cells = rows[["site", "part", "value", "ci_low", "ci_high"]].itertuples(index=False)
+    return {places.index(row[:2]): Share(*row[2:]) for row in cells}
 
 
-def _share(row: Row) -> Share:
-    return Share(*(float(row[key]) for key in ("value", "ci_low", "ci_high")))
+def _where(rows: Frame, **cells: str) -> Frame:
+    return rows[(rows[[*cells]] == [*cells.values()]).all(axis=1)]
 
 
-def _where(rows: Iterable[Row], **cells: str) -> list[Row]:
-    return [row for row in rows if all(row[key] == cell for key, cell in cells.items())]
+def _distinct(rows: Frame, column: str) -> list[str]:
+    return list(rows[column].unique())
 
 
-def _distinct(rows: Iterable[Row], column: str) -> list[str]:
-    return list(dict.fromkeys(row[column] for row in rows))
-
-
-def _colours(rows: Iterable[Row], column: str) -> dict[str, str]:
+def _colours(rows: Frame, column: str) -> dict[str, str]:
     return {name: COLOURS[i % len(COLOURS)] for i, name in enumerate(_distinct(rows, column))}
 
 
@@ -244,9 +234,9 @@ class Inspection:
 
     title: str
     name: str
-    findings: Sequence[Row]
+    findings: Sequence[Record]
     """With their verdicts."""
-    estimates: Mapping[str, Sequence[Row]]
+    estimates: Mapping[str, Frame]
     accuracies: Sequence[Summary]
     notes: Sequence[tuple[str, str]]
 
@@ -262,7 +252,7 @@ class Inspection:
         found = {row["analysis"] for row in self.findings if row["evidence"] == evidence}
         return [analysis for analysis in TITLES if analysis in found]
 
-    def of(self, analysis: str, condition: str, model: str) -> list[Row]:
+    def of(self, analysis: str, condition: str, model: str) -> list[Record]:
         """Seeds are different networks, so each keeps its own findings."""
         return [
             row
@@ -287,7 +277,11 @@ class Inspection:
         rows = [
             [
                 *(row["question"], row["model"], row["condition"], row["where"], row["control"]),
-                *(mark_of_finding(row), row["episodes"], _value(row)),
+                *(
+                    mark_of_finding(row),
+                    str(row["episodes"]),
+                    with_interval(row["value"], row["ci_low"], row["ci_high"]),
+                ),
                 *(percent(row["control_value"]), percent(row["untrained_value"])),
             ]
             for row in sorted(own, key=lambda row: questions.index(row["question"]))
@@ -300,39 +294,29 @@ class Inspection:
 
 
 def merge(results: Sequence[Result], labels: Labels, title: str, name: str) -> Inspection:
-    def merged(file: str) -> list[Row]:
-        """What several folders hold of one model and condition counts once."""
-        groups: dict[tuple[str, ...], list[Row]] = {}
+    def merged(file: str) -> Frame:
+        """Join the folders' tables. What several hold of one model and condition counts once."""
+        groups: dict[object, Frame] = {}
         for result in results:
-            own: dict[tuple[str, ...], list[Row]] = {}
-            for row in table_of(result, file):
-                row["model"] = labels.of(result, row["model"])
-                key = tuple(row.get(k, "") for k in ("model", "condition", "analysis"))
-                own.setdefault(key, []).append(row)
-            groups |= own
-        return [row for rows in groups.values() for row in rows]
+            if (rows := table_of(result, file)) is not None:
+                rows["model"] = [labels.of(result, model) for model in rows["model"]]
+                groups |= iter(rows.groupby(["model", "condition", "analysis"], sort=False))
+        return pandas.concat(groups.values()) if groups else pandas.DataFrame()
 
     notes = {(labels.of(r, model), note): None for r in results for model, note in notes_of(r)}
     predictions = as_one_table(merged_predictions(results, labels))
     return Inspection(
         title,
         name,
-        findings=[row | {"verdict": verdict(row)} for row in merged(FINDINGS)],
-        estimates={analysis: rows for analysis in TITLES if (rows := merged(f"{analysis}.csv"))},
+        findings=[row | {"verdict": verdict(row)} for row in records(merged(FINDINGS))],
+        estimates={analysis: rows for analysis in TITLES if len(rows := merged(f"{analysis}.csv"))},
         # A mean over seeds belongs to no one network.
         accuracies=[s for s in summarise(predictions) if s.seeds == 1],
         notes=list(notes),
     )
 
 
-def mark_of_finding(row: Row) -> str:
-    """Its verdict, unless that would suggest a comparison with the untrained network."""
-    return (
-        CONTROL_ONLY
-        if row["verdict"] == SHOWN and not row["untrained_lead_low"]
-        else row["verdict"]
-    )
-
-
-def _value(row: Row) -> str:
-    return with_interval(*(float(row[key]) for key in ("value", "ci_low", "ci_high")))
+def mark_of_finding(row: Record) -> str:
+    """Give its verdict, unless that would suggest a comparison with the untrained network."""
+    is_uncompared = row["verdict"] == SHOWN and row["untrained_lead_low"] is None
+    return CONTROL_ONLY if is_uncompared else str(row["verdict"])

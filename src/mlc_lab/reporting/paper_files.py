@@ -6,7 +6,6 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from mlc_lab.evaluation.kinds import ALL, Kind
-from mlc_lab.evaluation.results import with_signed_leads
 from mlc_lab.evaluation.summaries import model_of
 from mlc_lab.evaluation.tables import as_csv, format_csv
 from mlc_lab.reporting.chapters import Chapter
@@ -109,8 +108,8 @@ def _figure_rows(chapter: Chapter) -> list[dict[str, object]]:
 
 
 def _of_inspection(inspection: Inspection) -> dict[str, bytes]:
-    name, findings = inspection.name, list(map(with_signed_leads, inspection.findings))
-    files = {f"tables/{name}.findings.csv": as_csv(findings)}
+    name = inspection.name
+    files = {f"tables/{name}.findings.csv": as_csv(inspection.findings)}
     for analysis, rows in inspection.estimates.items():
         files |= _images(f"{name}.{analysis}", analysis_figure(analysis, rows), _KINDS)
         files[f"figures/{name}.{analysis}.csv"] = as_csv(rows)

@@ -183,10 +183,6 @@ def draw_profile(
     )
 
 
-def draw_level(axes: Axes, share: Share, style: Style) -> None:
-    axes.axhline(share.value, color=style.colour, linestyle=style.line, linewidth=0.9)
-
-
 def label_places(axes: Axes, places: Sequence[str]) -> None:
     """Neighbours with one name, such as the heads of a layer, share a label and a band."""
     starts = [i for i, name in enumerate(places) if not i or name != places[i - 1]]

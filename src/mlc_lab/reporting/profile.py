@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.core.task import BATTERY, IN_RANGE, NO, PARTLY, UNKNOWN, YES
+from mlc_lab.core.task import BATTERY, IN_RANGE, NO, PARTLY, STANDARD_TESTS, UNKNOWN, YES
 from mlc_lab.evaluation.consistency import UNCHANGED
 from mlc_lab.evaluation.intervals import accuracy_interval
 from mlc_lab.evaluation.kinds import (
@@ -22,7 +22,6 @@ from mlc_lab.evaluation.kinds import (
     LENGTH,
     PROFILE_VARIANTS,
     QUICK,
-    STANDARD_TESTS,
     UNDER_CHANGES,
     VERSION,
     Ability,

@@ -41,7 +41,7 @@ from mlc_lab.evaluation.scoring import (
     parse_predictions,
 )
 from mlc_lab.evaluation.summaries import Summary, by_model_and_condition, model_of, summarise
-from mlc_lab.evaluation.tables import Frame, Row, format_csv
+from mlc_lab.evaluation.tables import Frame, Record, format_csv
 from mlc_lab.reporting.labels import Labels
 from mlc_lab.tasks.colours.family import COLOURS
 
@@ -272,7 +272,7 @@ def _control_rows(
     return _as_table(chain.from_iterable(bar))
 
 
-def _as_table(rows: Iterable[Row]) -> Frame:
+def _as_table(rows: Iterable[Record]) -> Frame:
     return parse_predictions(format_csv(COLUMNS, rows), {})
 
 

@@ -25,11 +25,11 @@ def score_columns(score: Sequence[float] | None, prefix: str) -> dict[str, objec
     return {prefix + name: score and score[index] for index, name in enumerate(names)}
 
 
-def percent(share: float | str | None, digits: int = 1) -> str:
-    return "" if share is None or share == "" else f"{float(share):.{digits}%}"
+def percent(share: float | None, digits: int = 1) -> str:
+    return "" if share is None else f"{share:.{digits}%}"
 
 
-def interval(low: float | str, high: float | str) -> str:
+def interval(low: float, high: float) -> str:
     return f"{percent(low)} to {percent(high)}"
 
 

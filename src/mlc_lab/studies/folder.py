@@ -124,7 +124,8 @@ def _outdated(
             continue
         # Release 1.0.0 kept no such hash. Its runs get the note on other code instead.
         was = {USER_CODE: now["jobs"][series].get(USER_CODE), **earlier["jobs"][series]}
-        if changes := differences(*as_first_recorded((was, now["jobs"][series])), f"{series}: "):
+        was, own = as_first_recorded((was, now["jobs"][series]))
+        if changes := differences(was, own, f"{series}: "):
             yield run, "; ".join(changes[:3])
         elif run.name not in seeds:
             yield run, f"it has {run.name.replace('_', ' ')}, which this one lacks"

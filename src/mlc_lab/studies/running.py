@@ -185,7 +185,7 @@ def run_study(
     means = summarise(outcomes, config)
     files = {
         "runs.csv": as_csv(run_rows(outcomes)),
-        "summary.csv": as_csv([mean._asdict() for mean in means]),
+        "summary.csv": as_csv(means),
         **study.files(outcomes, means),
     }
     folder.publish(request.out_dir, record, files)

@@ -217,7 +217,7 @@ class TestedOnEpisodes(StudyConfig):
     task: str | None = None
 
     def drawing(self, family: Family) -> Drawing:
-        if family is not COLOURS:
+        if not family.benchmark:
             return Drawing()
         datasets = self.training_data
         return Drawing(training_data=datasets) if datasets else Drawing(exclude="none")

@@ -194,8 +194,7 @@ class TransferStudy(Study):
             by_arm[f"({name})"] = [self._kept(f"{name} {family.record}", score_ideal)]
         cells = [self._cell(arm, test, by_arm) for arm in by_arm for test in self._tests]
         figure = transfer_figure(cells, self.config.baseline)
-        table = as_csv([cell._asdict() for cell in cells])
-        return {"transfer.csv": table, **image_files(figure, "transfer")}
+        return {"transfer.csv": as_csv(cells), **image_files(figure, "transfer")}
 
     def _try_out(self, arm: str) -> Corpus:
         one_step = TrainConfig(epochs=1, episodes_per_epoch=1, batch_size=1, held_out_episodes=1)

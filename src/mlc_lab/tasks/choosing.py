@@ -25,6 +25,8 @@ from mlc_lab.core.examples import Example
 from mlc_lab.core.learner import OK, SHORTCUT_PREFIX, Answer, plain_error_type
 from mlc_lab.core.task import (
     BATTERY,
+    STANDARD_TESTS,
+    VALIDATION,
     Condition,
     Sample,
     SamplingDesign,
@@ -38,7 +40,7 @@ from mlc_lab.tasks.colours.designs.sampling import Drawing, Sampling
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.edits import Edits
 from mlc_lab.tasks.family import Cells, Definition, Family
-from mlc_lab.tasks.files.episode_files import as_read_back
+from mlc_lab.tasks.files.episode_files import as_read_back, format_episode, parse_episode
 
 # A `TaskFamily` as the rest of the product needs it, with all that it gives checked.
 
@@ -144,7 +146,7 @@ class SampledFamily(Family):
         values = self.declared.sweeps[self._known("sweep", definition or name, self.sweep_names)]
         check_sweep_name(name)
         if max_len is not None:
-            raise self._only_for_colours("--max-len")
+            raise self.lacks("--max-len")
         if len({*map(str, values)}) < len(values):
             raise UserError(f"The sweep {name!r} of {self.name} has a value twice. Drop one.")
         cap = last_given(overrides, "decoder_cap")
@@ -169,7 +171,7 @@ class SampledFamily(Family):
         vocabulary: Vocabulary,
     ) -> dict[Condition, Sample]:
         if replace(drawing, overrides=None) != Drawing():
-            raise self._only_for_colours("Each of --sampler, --exclude and --training-data")
+            raise self.lacks("Each of --sampler, --exclude and --training-data")
         samples, pairs = {}, 0
         for condition in conditions:
             design, drawn = condition.design, []
@@ -187,6 +189,33 @@ class SampledFamily(Family):
             samples[condition] = Sample(drawn, design.record())
         return samples
 
+    def describe(
+        self, samples: Mapping[Condition, Sample], drawing: Drawing, vocabulary: Vocabulary
+    ) -> tuple[dict[str, Any], list[dict[str, object]]]:
+        """Record the parameters of each test that it declares, for a report to compare."""
+        tests: dict[str, dict[str, object]] = {}
+        for test in (Condition(VALIDATION, VALIDATION, self.ordinary()), *self._tests()):
+            assert test.design
+            tests.setdefault(test.experiment, {})[test.label] = test.design.record()["parameters"]
+        return {STANDARD_TESTS: tests}, []
+
+    def _tests(self) -> list[Condition]:
+        cells = [cell for name in self.sweep_names for cell in self.sweep_cells(name).conditions]
+        return self.probe_conditions(self.probe_names) + cells
+
+    def check_fits_a_file(self, episode: Episode) -> None:
+        with naming(f"{episode.where} does not fit the format of an episode's file"):
+            read = parse_episode(format_episode(episode), id=episode.id, source="as written")
+            if read != replace(episode, tags=()):
+                raise UserError(
+                    "a note is blank, has several lines, or looks like a rule or a comment."
+                )
+        if episode.tags or episode.condition:
+            raise UserError(
+                f"{episode.where} has tags or a condition, for which an episode's file has no room. "
+                "Give them as the task's measures, or train and score with --task itself."
+            )
+
     def source(
         self, name: str, design: SamplingDesign, split: str, sampling: Sampling
     ) -> "_Stream":
@@ -198,9 +227,7 @@ class SampledFamily(Family):
         if self.declared.vocabulary:
             return self.declared.vocabulary
         # A network refuses a token that it lacks, so those of the tests are taken in too.
-        tests = self.probe_conditions(self.probe_names)
-        tests += [cell for name in self.sweep_names for cell in self.sweep_cells(name).conditions]
-        counts = dict.fromkeys((test.design for test in tests), _EPISODES_FOR_A_VOCABULARY // 10)
+        counts = dict.fromkeys((t.design for t in self._tests()), _EPISODES_FOR_A_VOCABULARY // 10)
         words, colours = set[str](), set[str]()
         for design, count in (counts | dict.fromkeys(designs, _EPISODES_FOR_A_VOCABULARY)).items():
             assert isinstance(design, _Parameters)
@@ -322,7 +349,7 @@ class SampledFamily(Family):
         given = dict(own)
         for layer in overrides:
             for key in layer.model_dump(exclude_defaults=True).keys() - {"params", "decoder_cap"}:
-                raise self._only_for_colours(f"The option {key!r}")
+                raise self.lacks(f"The option {key!r}")
             for key in sorted(layer.params.keys() & own.keys()):
                 raise UserError(
                     f"This test sets {key} itself, and another value would mislabel it. Drop that."
@@ -350,14 +377,11 @@ class SampledFamily(Family):
 
     def _known(self, kind: str, name: object, known: Iterable[str]) -> str:
         if not isinstance(name, str):
-            raise self._only_for_colours(f"A {kind} from a file or a definition")
+            raise self.lacks(f"A {kind} from a file or a definition")
         if name not in known:
             remedy = suggest(name, known) if known else f"Give its class some under {kind}s."
             raise UserError(f"The task {self.name} has no {kind} {name!r}. {remedy}")
         return name
-
-    def _only_for_colours(self, what: str) -> UserError:
-        return UserError(f"{what} is for the colours, and not for the task {self.name}. Drop it.")
 
 
 @dataclass(frozen=True)

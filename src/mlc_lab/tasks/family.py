@@ -1,14 +1,18 @@
 """What evaluation and training ask of a task, whether that is the colours or a `TaskFamily`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
+from mlc_lab.base.errors import UserError
 from mlc_lab.core.episodes import Episode, Vocabulary
 from mlc_lab.core.learner import Answer
 from mlc_lab.core.task import Condition, Sample, SamplingDesign, Source
+from mlc_lab.tasks.changes import Change, remove, reorder
 from mlc_lab.tasks.colours.designs.design import DesignOptions
 from mlc_lab.tasks.colours.designs.sampling import Drawing, Sampling
+from mlc_lab.tasks.colours.designs.wide_prior import WidePrior
 
 Definition: TypeAlias = Mapping[str, Any]
 """A probe or a sweep, as users write it."""
@@ -21,13 +25,28 @@ class Cells(NamedTuple):
 
 
 class Family(ABC):
+    """A task. The methods that are not abstract do nothing, or refuse what the task lacks."""
+
     name: str
     record: Mapping[str, Any]
     """What it adds to the identity of a result or a run. The colours add nothing."""
     controls: Mapping[str, Callable[[], Any]]
     """Its ideal learners and shortcuts, by their names in `--models`."""
     usual_controls: Sequence[str]
-    """Those that the standard suite adds."""
+    """The controls that the standard suite adds."""
+    benchmark: str | None = None
+    """The dataset that holds its fixed episodes for training and testing. Without one, both are
+    drawn.
+    """
+    further_tests: Collection[str] = ()
+    """The experiments that the standard suite runs besides validation, probes and sweeps."""
+    changes: Mapping[str, Change] = MappingProxyType({"reorder": reorder, "remove": remove})
+    parameters: Collection[str] = ()
+    """The names that `params` may set. If there are none, it checks them as it draws."""
+    has_arbitrary_names = False
+    """Whether other words and output tokens leave an episode's meaning as it is."""
+    is_cheap_to_share = False
+    """Whether other processes can use it without running a user's code again."""
 
     @property
     @abstractmethod
@@ -53,6 +72,56 @@ class Family(ABC):
         definition: Definition | None = None,
         max_len: int | None = None,
     ) -> Cells: ...
+
+    def cell(
+        self, name: str, value: str, overrides: Sequence[DesignOptions], own: Definition | None
+    ) -> Condition:
+        """Give one cell of a sweep."""
+        cells = {c.label: c for c in self.sweep_cells(name, overrides, own).conditions}
+        if value not in cells:
+            raise UserError(f"The sweep {name!r} has no cell {value!r}. It has {', '.join(cells)}.")
+        return cells[value]
+
+    def cells_to_train_on(
+        self, name: str, overrides: Sequence[DesignOptions], file: str | None, *, every: bool
+    ) -> Mapping[str, SamplingDesign]:
+        """Give the designs of a mixture's `sweep`. `every` takes in cells past its usual end."""
+        if file:
+            raise self.lacks("file")
+        return {c.label: c.design for c in self.sweep_cells(name, overrides).conditions if c.design}
+
+    def probe_to_train_on(
+        self, probe: str | Definition, overrides: Sequence[DesignOptions], file: str | None
+    ) -> Condition:
+        if file:
+            raise self.lacks("file")
+        return self.probe_conditions([probe], overrides)[0]
+
+    def widened(self, prior: WidePrior, overrides: Sequence[DesignOptions]) -> SamplingDesign:
+        raise self.lacks("prior")
+
+    def lacks(self, what: str) -> UserError:
+        return UserError(f"{what} is for the colours, and not for the task {self.name}. Drop it.")
+
+    def check_can_draw(
+        self, conditions: Sequence[Condition], episodes: int, sampling: Sampling, knows_names: bool
+    ) -> None:
+        """Raise the mistakes that show before a network is loaded, whose names may be other."""
+        return
+
+    def describe(
+        self, samples: Mapping[Condition, Sample], drawing: Drawing, vocabulary: Vocabulary
+    ) -> tuple[dict[str, Any], list[dict[str, object]]]:
+        """Give what `run.json` says of how these were drawn, and the rows of `measures.csv`."""
+        return {}, []
+
+    def check_fits_a_file(self, episode: Episode) -> None:
+        """Raise if a dataset's text file would lose something of one of its episodes."""
+        return
+
+    def ideal_for(self, episode: Episode) -> str | None:
+        """Name the control that does as well on it as its support allows."""
+        return "ideal" if "ideal" in self.controls else None
 
     @abstractmethod
     def draw(
@@ -82,5 +151,5 @@ class Family(ABC):
         """For each query, the columns of `predictions.csv` that only the task can fill."""
 
     def columns(self, episodes: Iterable[Episode]) -> dict[str, str]:
-        """Those that `analyse` adds to the usual ones, with their types in pandas."""
+        """Give the columns that `analyse` adds to the usual ones, with their types in pandas."""
         return {}

@@ -22,7 +22,6 @@ from mlc_lab.tasks.colours.samplers.episodes import Exclusion
 from mlc_lab.tasks.colours.structure import Tally
 from mlc_lab.tasks.family import Family
 from mlc_lab.tasks.files.datasets import (
-    BENCHMARK,
     check_is_for_training,
     content_hash,
     is_benchmark,
@@ -159,7 +158,7 @@ def _load_mixture(
             with naming(about_item(item.name)):
                 found = _scan(item.data_dir, config.condition, train, known)
             datasets[item.data_dir] = found
-    reported = load_split(BENCHMARK, "val") if family is COLOURS else ()
+    reported = load_split(family.benchmark, "val") if family.benchmark else ()
     vocabulary = known or family.vocabulary_for(item.design for item in items if item.design)
     excluded = Exclusion(episode.grammar for episode in reported if episode.grammar)
     sampling = Sampling(vocabulary=vocabulary, excluded=excluded)

@@ -13,7 +13,6 @@ from statistics import fmean
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.core.episodes import Episode, Vocabulary
-from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.colours.practice import ALL_LEVELS, LOOKUP_LEVELS, level_episode
 from mlc_lab.tasks.files.datasets import is_benchmark
 from mlc_lab.training.config import SUPERVISED, TrainConfig
@@ -61,7 +60,7 @@ def levels_of(plan: Plan) -> int:
         if mixture is None
         else any(isinstance(item, dict) and item.get("default") for item in mixture)
     )
-    if plan.corpus or plan.family is not COLOURS or not has_the_benchmarks_rules:
+    if plan.corpus or not plan.family.benchmark or not has_the_benchmarks_rules:
         raise UserError(
             "rule_levels teach the benchmark's shapes of rule, which these data may hold back. "
             'Set "rule_levels": false in the training config.'

@@ -223,7 +223,7 @@ def _has_users_episodes(config: DatasetConfig, family: Family) -> bool:
 
 def _dataset_for(family: Family, config: DatasetConfig) -> DatasetConfig:
     """A task takes the benchmark's place."""
-    if family is COLOURS or config.mixture is not None:
+    if family.benchmark or config.mixture is not None:
         return config
     if not is_benchmark(Path(config.data_dir), "train"):
         raise UserError(

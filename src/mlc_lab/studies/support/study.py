@@ -19,7 +19,7 @@ from torch import nn
 
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError, naming
-from mlc_lab.evaluation.tables import Row, as_csv, read_csv
+from mlc_lab.evaluation.tables import Record, as_csv, read_csv
 from mlc_lab.models.devices import choose_device
 from mlc_lab.reporting.style import COLOURS, image_files
 from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Study, StudyRequest
@@ -313,11 +313,11 @@ class SupportStudy(Study):
         atomic.write_bytes(self.folder_of(job) / _CHECKS, as_csv(rows))
 
 
-def _in_words(checks: Sequence[Row]) -> str:
+def _in_words(checks: Sequence[Record]) -> str:
     """One arm's verdicts, over its seeds."""
     seeds, lines = {row["seed"] for row in checks}, []
     for condition in dict.fromkeys(row["condition"] for row in checks):
         failed = {r["seed"] for r in checks if r["condition"] == condition and int(r["failing"])}
-        some = f" in {len(failed)} of {len(seeds)} seeds" * (failed != seeds)
+        some = f" in {len(failed)} of {len(seeds)} seeds" if failed != seeds else ""
         lines.append(f"{condition} support: {f'FAILS{some}' if failed else 'passes'}")
     return "\n".join(lines)

@@ -1,39 +1,56 @@
 """The colour grammar as a task: the way by which evaluation and training reach it."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import lru_cache
 from itertools import repeat
+from pathlib import Path
 from random import Random
 from statistics import fmean
 from types import MappingProxyType
+from typing import Any
 
+from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
+from mlc_lab.base.settings import read_object
 from mlc_lab.core import task as core
 from mlc_lab.core.episodes import Episode, Vocabulary
 from mlc_lab.core.examples import Example
 from mlc_lab.core.learner import Answer
-from mlc_lab.core.task import MAX_DECODER_CAP, Condition, Longest, Sample, Source
+from mlc_lab.core.task import (
+    CONSISTENCY,
+    HUMAN,
+    MAX_DECODER_CAP,
+    Condition,
+    Longest,
+    Sample,
+    Source,
+)
 from mlc_lab.core.trees import Measures, Node, constituent_score, measure
-from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
+from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameters
 from mlc_lab.tasks.colours.designs.conditions import (
     built_in_probes,
     built_in_sweeps,
+    cells_for_training,
     probe_conditions,
+    read_probe_file,
     read_probes,
     read_sweep,
     sweep_conditions,
 )
 from mlc_lab.tasks.colours.designs.design import Design, DesignOptions, design_of, resolve
-from mlc_lab.tasks.colours.designs.sampling import ConditionSampler, Drawing, Sampling
+from mlc_lab.tasks.colours.designs.sampling import ConditionSampler, Drawing, Sampling, check_size
+from mlc_lab.tasks.colours.designs.wide_prior import WidePrior
 from mlc_lab.tasks.colours.errors import error_type
 from mlc_lab.tasks.colours.grammar.grammars import Grammar, Interpreter, NoParseError, TooLongError
 from mlc_lab.tasks.colours.grammar.hypotheses import form_of
-from mlc_lab.tasks.colours.ideal import Ideal, IdealOpen, Oracle, determined
+from mlc_lab.tasks.colours.ideal import Ideal, IdealOpen, Oracle, determined, is_of_training_prior
+from mlc_lab.tasks.colours.variants import CHANGES
 from mlc_lab.tasks.family import Cells, Definition, Family
+from mlc_lab.tasks.files.datasets import BENCHMARK
 
 _TRIED_FOR_A_CAP = 20
 
@@ -45,6 +62,11 @@ class Colours(Family):
     record = MappingProxyType({})
     controls = MappingProxyType({"oracle": Oracle, "ideal": Ideal, "ideal_open": IdealOpen})
     usual_controls = ("ideal_open", "word_by_word", "nearest")
+    benchmark = BENCHMARK
+    further_tests = (CONSISTENCY, HUMAN)
+    changes = CHANGES
+    parameters = tuple(Parameters.model_fields)
+    has_arbitrary_names = is_cheap_to_share = True
 
     def __reduce__(self) -> str:
         return "COLOURS"
@@ -82,6 +104,68 @@ class Colours(Family):
         axis = sweep.model_dump(mode="json", include={"about", "training_range"})
         axis |= {"grid": [*sweep.grid]} if sweep.grid else {}
         return Cells(sweep_conditions(name, sweep, overrides, max_len), axis)
+
+    def cell(
+        self, name: str, value: str, overrides: Sequence[DesignOptions], own: Definition | None
+    ) -> Condition:
+        """It may lie past the sweep's usual end."""
+        sweep = read_sweep(built_in_sweeps() if own is None else {name: own}, name)
+        values = [str(cell.get("value")) for cell in sweep.cells]
+        if value not in values:
+            raise UserError(
+                f"The sweep {name!r} has no cell {value!r}. It has {', '.join(values)}."
+            )
+        is_past_end = sweep.max_len and value.isdecimal() and int(value) > sweep.max_len
+        cells = sweep_conditions(name, sweep, overrides, int(value) if is_past_end else None)
+        return next(cell for cell in cells if cell.label == value)
+
+    def cells_to_train_on(
+        self, name: str, overrides: Sequence[DesignOptions], file: str | None, *, every: bool
+    ) -> Mapping[str, Design]:
+        known = read_object(Path(file).expanduser()) if file else built_in_sweeps()
+        return cells_for_training(read_sweep(known, name), name, overrides, every=every)
+
+    def probe_to_train_on(
+        self, probe: str | Definition, overrides: Sequence[DesignOptions], file: str | None
+    ) -> Condition:
+        if not isinstance(probe, str):
+            return probe_conditions(read_probes([probe]), [probe["name"]], overrides)[0]
+        known = read_probe_file(Path(file)) if file else built_in_probes()
+        return probe_conditions(read_probes(known), [probe], overrides)[0]
+
+    def widened(self, prior: WidePrior, overrides: Sequence[DesignOptions]) -> Design:
+        return replace(resolve([], overrides), prior=prior)
+
+    def check_can_draw(
+        self, conditions: Sequence[Condition], episodes: int, sampling: Sampling, knows_names: bool
+    ) -> None:
+        check_size(conditions, episodes)
+        for condition in conditions:
+            cap, possible = condition.decoder_cap, design_of(condition).longest_output
+            if knows_names:
+                ConditionSampler(condition, Sampling(vocabulary=sampling.vocabulary))
+            if cap is not None and not possible <= cap <= MAX_DECODER_CAP:
+                _check_cap(condition, episodes, sampling)
+
+    def describe(
+        self, samples: Mapping[Condition, Sample], drawing: Drawing, vocabulary: Vocabulary
+    ) -> tuple[dict[str, Any], list[dict[str, object]]]:
+        """It also adds to each probe's record how common its rules are in training."""
+        for condition, sample in samples.items():
+            if drawing.training_data and (planting := design_of(condition).planting):
+                like_it = drawing.training.count_like(planting.entries)
+                sample.record["rules_like_it_in_training"] = like_it
+        design = {
+            "sampler": drawing.sampler,
+            "exclude": drawing.exclude,
+            "training_data": list(map(paths.portable, drawing.training_data)),
+            "training_grammars": len(drawing.training.grammars),
+            "vocabulary": asdict(vocabulary),
+        }
+        return design, [_what_came_out(c.label, sample) for c, sample in samples.items()]
+
+    def ideal_for(self, episode: Episode) -> str:
+        return "ideal" if is_of_training_prior(episode) else "ideal_open"
 
     def draw(
         self,
@@ -161,18 +245,6 @@ class Sampled:
         return replace(episode, designed=self.has_designed)
 
 
-def check_can_be_drawn(
-    conditions: Sequence[Condition], episodes: int, sampling: Sampling, *, knows_names: bool
-) -> None:
-    """The mistakes that show without torch and the training grammars, which take seconds each."""
-    for condition in conditions:
-        cap, possible = condition.decoder_cap, design_of(condition).longest_output
-        if knows_names:
-            ConditionSampler(condition, Sampling(vocabulary=sampling.vocabulary))
-        if cap is not None and not possible <= cap <= MAX_DECODER_CAP:
-            _check_cap(condition, episodes, sampling)
-
-
 def _check_cap(condition: Condition, episodes: int, sampling: Sampling) -> None:
     """On the episodes as they are with nothing left out, which are nearly all the real ones."""
     drawn: list[Episode] = []
@@ -184,7 +256,7 @@ def _check_cap(condition: Condition, episodes: int, sampling: Sampling) -> None:
         condition.cap_for(drawn)
 
 
-def what_came_out(label: str, sample: Sample) -> dict[str, object]:
+def _what_came_out(label: str, sample: Sample) -> dict[str, object]:
     """Means over queries and over rules, so that a reader sees what else moved."""
     grammars = [(e, e.grammar) for e in sample.episodes if e.grammar]
     queries = [(q, measure(g.parse(q.input))) for e, g in grammars for q in e.queries]

@@ -1,66 +1,26 @@
 """Changed episodes: those whose answers must stay, and twins with another rule."""
 
-import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
 from random import Random
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from mlc_lab.base.randomness import stream
-from mlc_lab.core.episodes import ORIGINAL, Episode, Vocabulary
+from mlc_lab.core.episodes import Episode
 from mlc_lab.core.examples import Example
+from mlc_lab.tasks.changes import PART, Change, Original, asking, remove, reorder, with_support
 from mlc_lab.tasks.colours.datasets_grammar import Parameters
 from mlc_lab.tasks.colours.designs.planting import draw_support
 from mlc_lab.tasks.colours.grammar.grammars import Grammar, Interpreter, Rule
-from mlc_lab.tasks.colours.ideal import determined
 from mlc_lab.tasks.colours.samplers.episodes import ShortfallError
 from mlc_lab.tasks.colours.samplers.pairs import PairDrawer
 
-# Changes to an episode that must not change its answers.
-
-QUERY, COLOURS, PART = "original_query", "colours_back", "part"
-"""Tags: the index of the original query; how to map an answer back; which argument this is."""
+# Changes that must not change the answers, and that need the colours' grammar.
 
 
-class _Source(NamedTuple):
-    episode: Episode
-    vocabulary: Vocabulary
-    rng: Random
-
-
-_Change: TypeAlias = Callable[[_Source], Episode | None]
-
-
-def variants_of(
-    episode: Episode, change: str, count: int, vocabulary: Vocabulary, seed: int
-) -> list[Episode]:
-    """Up to `count` that differ from each other; none where the change does not apply."""
-    found: list[Episode] = []
-    for number in range(1, count + 1):
-        rng = stream(seed, "consistency", change, episode.id, number)
-        variant = CHANGES[change](_Source(episode, vocabulary, rng))
-        if variant and all(variant.task != other.task for other in [episode, *found]):
-            found.append(replace(variant, id=f"{episode.id}#{change}{number}"))
-    return found
-
-
-def _asking(
-    changed: Episode,
-    original: Episode,
-    queries: Iterable[tuple[int, Example]],
-    back: Mapping[str, str] | None = None,
-) -> Episode | None:
-    """`changed` with these queries, each beside the index of the one that it stands for."""
-    pairs = list(queries)
-    shared = {ORIGINAL: original.id} | ({COLOURS: json.dumps(back)} if back else {})
-    tags = tuple({**shared, QUERY: str(index)} for index, _ in pairs)
-    return replace(changed, queries=tuple(q for _, q in pairs), tags=tags) if pairs else None
-
-
-def _rename(source: _Source) -> Episode | None:
-    episode, vocabulary, rng = source
+def _rename(original: Original) -> Episode | None:
+    episode, vocabulary, rng, _ = original
     words, colours = vocabulary.permutation(rng)
     renamed = episode.rename(words, colours)
     back = {new: old for old, new in colours.items()}
@@ -72,17 +32,11 @@ def _rename(source: _Source) -> Episode | None:
         for index, query in enumerate(renamed.queries)
         if (shown and episode.grammar) or shown.issuperset(query.input)
     )
-    return _asking(renamed, episode, explained, back)
+    return asking(renamed, episode, explained, back)
 
 
-def _reorder(source: _Source) -> Episode | None:
-    episode, _, rng = source
-    support = tuple(rng.sample(episode.support, len(episode.support)))
-    return _asking(replace(episode, support=support), episode, enumerate(episode.queries))
-
-
-def _substitute(source: _Source) -> Episode | None:
-    episode, _, rng = source
+def _substitute(original: Original) -> Episode | None:
+    episode, rng = original.episode, original.rng
     pairs = [
         (a, b)
         for a, b in combinations(_shown_primitives(episode), 2)
@@ -94,11 +48,11 @@ def _substitute(source: _Source) -> Episode | None:
     words = {a.pattern[0]: b.pattern[0], b.pattern[0]: a.pattern[0]}
     colours = {a.template[0]: b.template[0], b.template[0]: a.template[0]}
     queries = _new_and_true(episode, episode.rename(words, colours).queries, episode.grammar)
-    return _asking(episode, episode, queries, colours)
+    return asking(episode, episode, queries, colours)
 
 
-def _synonym(source: _Source) -> Episode | None:
-    episode, vocabulary, rng = source
+def _synonym(original: Original) -> Episode | None:
+    episode, vocabulary, rng, _ = original
     rules = episode.grammar.rules if episode.grammar else ()
     used, _ = episode.tokens()
     unused = [word for word in vocabulary.words if word not in used]
@@ -111,11 +65,11 @@ def _synonym(source: _Source) -> Episode | None:
     support.insert(rng.randint(0, len(support)), Example(synonym.pattern, synonym.template))
     renamed = episode.rename({primitive.pattern[0]: synonym.pattern[0]}, {})
     changed = replace(episode, support=tuple(support), grammar=grammar)
-    return _asking(changed, episode, _new_and_true(episode, renamed.queries, grammar))
+    return asking(changed, episode, _new_and_true(episode, renamed.queries, grammar))
 
 
-def _localism(source: _Source) -> Episode | None:
-    episode, grammar = source.episode, source.episode.grammar
+def _localism(original: Original) -> Episode | None:
+    episode, grammar = original.episode, original.episode.grammar
     if grammar is None:
         return None
     parts, places = [], []
@@ -126,23 +80,15 @@ def _localism(source: _Source) -> Episode | None:
                     words = query.input[slice(*child.input_span)]
                     parts.append((index, Example(words, grammar.interpret(words))))
                     places.append(place)
-    if not (variant := _asking(episode, episode, parts)):
+    if not (variant := asking(episode, episode, parts)):
         return None
     tags = ({**tag, PART: str(place)} for tag, place in zip(variant.tags, places, strict=True))
     return replace(variant, tags=tuple(tags))
 
 
-def _remove(source: _Source) -> Episode | None:
-    episode, _, rng = source
-    if not episode.support:
-        return None
-    at = rng.randrange(len(episode.support))
-    return _still_determined(episode, episode.support[:at] + episode.support[at + 1 :])
-
-
-def _resample(source: _Source) -> Episode | None:
-    episode, _, rng = source
-    if not any(determined(episode)) or not episode.support:
+def _resample(original: Original) -> Episode | None:
+    episode, rng = original.episode, original.rng
+    if not any(original.determined(episode)) or not episode.support:
         return None
     assert episode.grammar is not None
     usual = Parameters()
@@ -156,15 +102,8 @@ def _resample(source: _Source) -> Episode | None:
     with suppress(ShortfallError):
         drawer = PairDrawer(rng, episode.grammar)
         support = draw_support(drawer, like_the_support, used=episode.queries, spare=0)
-        return _still_determined(episode, tuple(support))
+        return with_support(original, tuple(support))
     return None
-
-
-def _still_determined(episode: Episode, support: tuple[Example, ...]) -> Episode | None:
-    changed = replace(episode, support=support)
-    both = zip(determined(episode), determined(changed), strict=True)
-    kept = [(i, episode.queries[i]) for i, verdicts in enumerate(both) if all(verdicts)]
-    return _asking(changed, episode, kept)
 
 
 def _shown_primitives(episode: Episode) -> list[Rule]:
@@ -183,13 +122,13 @@ def _new_and_true(
     ]
 
 
-CHANGES: Mapping[str, _Change] = {
+CHANGES: Mapping[str, Change] = {
     "rename": _rename,
-    "reorder": _reorder,
+    "reorder": reorder,
     "substitute": _substitute,
     "localism": _localism,
     "synonym": _synonym,
-    "remove": _remove,
+    "remove": remove,
     "resample": _resample,
 }
 

@@ -10,19 +10,12 @@ from pydantic import Field
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, naming, suggest
-from mlc_lab.base.settings import Settings, find_config, read_json, read_object, validate
+from mlc_lab.base.settings import Settings, find_config, read_json, validate
 from mlc_lab.core.task import SamplingDesign, check_name
 from mlc_lab.tasks.colours.designs.conditions import (
     Probe,
-    built_in_probes,
-    built_in_sweeps,
-    cells_for_training,
-    probe_conditions,
-    read_probe_file,
-    read_probes,
-    read_sweep,
 )
-from mlc_lab.tasks.colours.designs.design import DesignOptions, resolve
+from mlc_lab.tasks.colours.designs.design import DesignOptions
 from mlc_lab.tasks.colours.designs.wide_prior import WidePrior
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.family import Family
@@ -125,14 +118,16 @@ def _read(item: _Written, number: int, family: Family) -> list[MixtureItem]:
         for side, values in options.items()
         for key, value in values.items()
     )
-    for key in sorted(given.keys() & {"file", "prior"}) if family is not COLOURS else ():
-        raise UserError(f"{key} is for the colours, and not for the task {family.name}. Drop it.")
     if item.sweep is not None:
         designs = _cells(item.sweep, item, layers, family)
     elif item.probe is not None:
-        designs = _probe(item.probe, item.file, layers, number, family)
+        named = {"name": f"probe {number}"}
+        own = item.probe if isinstance(item.probe, str) else named | item.probe
+        probe = family.probe_to_train_on(own, layers, item.file)
+        assert probe.design
+        designs = {probe.label: probe.design}
     elif item.prior is not None:
-        designs = {"wide prior": replace(resolve([], layers), prior=item.prior)}
+        designs = {"wide prior": family.widened(item.prior, layers)}
     else:
         designs = {"" if changes else "default": family.ordinary(layers)}
     return [
@@ -165,34 +160,9 @@ def _check_keys_go_together(given: Mapping[str, object]) -> None:
 def _cells(
     name: str, item: _Written, layers: Sequence[DesignOptions], family: Family
 ) -> dict[str, SamplingDesign]:
-    if family is COLOURS:
-        known = read_object(Path(item.file).expanduser()) if item.file else built_in_sweeps()
-        cells: Mapping[str, SamplingDesign] = cells_for_training(
-            read_sweep(known, name), name, layers, every=bool(item.values)
-        )
-    else:
-        cells = {c.label: c.design for c in family.sweep_cells(name, layers).conditions if c.design}
+    cells = family.cells_to_train_on(name, layers, item.file, every=bool(item.values))
     labels = list(map(str, item.values or cells))
     for label in labels:
         if label not in cells:
             raise UserError(f"The sweep {name!r} has no cell {label}. {suggest(label, cells)}")
     return {f"{name} {label}": cells[label] for label in labels}
-
-
-def _probe(
-    probe: str | Mapping[str, Any],
-    file: str | None,
-    layers: Sequence[DesignOptions],
-    number: int,
-    family: Family,
-) -> dict[str, SamplingDesign]:
-    if family is not COLOURS:
-        return {c.label: c.design for c in family.probe_conditions([probe], layers) if c.design}
-    definitions: Sequence[object]
-    if isinstance(probe, str):
-        name, definitions = probe, read_probe_file(Path(file)) if file else built_in_probes()
-    else:
-        name = probe.get("name", f"probe {number}")
-        definitions = [{**probe, "name": name}]
-    conditions = probe_conditions(read_probes(definitions), [name], layers)
-    return {condition.label: condition.design for condition in conditions if condition.design}

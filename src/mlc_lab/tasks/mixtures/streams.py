@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,7 +16,6 @@ from mlc_lab.core.task import Source, Stored
 from mlc_lab.tasks.colours.datasets_grammar import Parameters
 from mlc_lab.tasks.colours.designs.design import Design
 from mlc_lab.tasks.colours.designs.sampling import Sampling
-from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.colours.samplers.episodes import Drawn, Excluded
 from mlc_lab.tasks.colours.structure import Tally
 from mlc_lab.tasks.files.datasets import (
@@ -27,7 +26,6 @@ from mlc_lab.tasks.files.datasets import (
     is_benchmark,
     load_split,
 )
-from mlc_lab.tasks.files.episode_files import format_episode, parse_episode
 from mlc_lab.tasks.files.splits import FORMAT_VERSION
 from mlc_lab.tasks.mixtures.items import MixtureItem
 
@@ -157,8 +155,7 @@ class MixedPlan(DatasetPlan):
 
         def draw(index: int) -> tuple[str, Drawn]:
             name, episode = mixture.at(self.seed, index)
-            if any(item.family is not COLOURS for item in self.items):
-                _check_fits_a_file(episode)
+            next(item for item in self.items if item.name == name).family.check_fits_a_file(episode)
             return name, Drawn(episode, 0, 0)
 
         return draw
@@ -189,17 +186,3 @@ class MixedPlan(DatasetPlan):
                 "aside would then be trained on too; streaming the mixture avoids that.",
                 *(name, len(train)),
             )
-
-
-def _check_fits_a_file(episode: Episode) -> None:
-    with naming(f"{episode.where} does not fit the format of an episode's file"):
-        read = parse_episode(format_episode(episode), id=episode.id, source="as written")
-        if read != replace(episode, tags=()):
-            raise UserError(
-                "a note is blank, has several lines, or looks like a rule or a comment."
-            )
-    if episode.tags or episode.condition:
-        raise UserError(
-            f"{episode.where} has tags or a condition, for which an episode's file has no room. "
-            "Give them as the task's measures, or train and score with --task itself."
-        )
