@@ -115,7 +115,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _episodes(args: argparse.Namespace) -> "ByCondition":
     from mlc_lab import experiments
-    from mlc_lab.experiments.export import asked_by, for_training
+    from mlc_lab.experiments.export import for_training, of_probes, of_validation
 
     from .eval.battery import PROBES
     from .eval.design_commands import chosen_probes, chosen_sweep
@@ -125,11 +125,11 @@ def _episodes(args: argparse.Namespace) -> "ByCondition":
     if args.train:
         return for_training(args.train, design_commands.drawing(args), **shared)
     if args.validation is not None:
-        return asked_by(experiments.validation, data=args.validation, limit=args.episodes, **shared)
+        return of_validation(args.validation, args.episodes, **shared)
     args.episodes = args.episodes or EPISODES
     if args.sweep is not None:
-        return asked_by(experiments.sweep, **chosen_sweep(SWEEPS, args), **shared)
-    return asked_by(experiments.battery, **chosen_probes(PROBES, args), **shared)
+        return experiments.sample_sweep(**chosen_sweep(SWEEPS, args), **shared)
+    return of_probes(**chosen_probes(PROBES, args), **shared)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Tasks for Inspect, such as `inspect eval mlc_lab/battery`. Their arguments are our flags."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
 
 from inspect_ai import Task, task
 from inspect_ai.dataset import Sample
@@ -9,11 +9,17 @@ from inspect_ai.model import GenerateConfig
 from inspect_ai.scorer import Score, Scorer, Target, accuracy, scorer, stderr
 from inspect_ai.solver import TaskState, generate
 
-from mlc_lab import experiments
 from mlc_lab.base.errors import UserError
 from mlc_lab.evaluation.given_answers import failure_of, is_cut_off
 from mlc_lab.evaluation.kinds import EPISODES
-from mlc_lab.experiments.export import asked_by, output_tokens_of, query_rows
+from mlc_lab.experiments import Drawing, sample_sweep
+from mlc_lab.experiments.export import (
+    ByCondition,
+    of_probes,
+    of_validation,
+    output_tokens_of,
+    query_rows,
+)
 from mlc_lab.language import read_reply
 from mlc_lab.tasks.choosing import load_task
 from mlc_lab.tasks.files.datasets import BENCHMARK
@@ -31,7 +37,7 @@ def validation(
     task: str | None = None,
 ) -> Task:
     """`mlc-score validation`."""
-    return _task(experiments.validation, seed, vocabulary, task, data=data, limit=episodes)
+    return _task(partial(of_validation, data, episodes), seed, vocabulary, task)
 
 
 @task
@@ -43,7 +49,7 @@ def battery(
     task: str | None = None,
 ) -> Task:
     """`mlc-battery`."""
-    return _task(experiments.battery, seed, vocabulary, task, probes=probes, episodes=episodes)
+    return _task(partial(of_probes, probes, episodes, Drawing()), seed, vocabulary, task)
 
 
 @task
@@ -55,7 +61,7 @@ def sweep(
     task: str | None = None,
 ) -> Task:
     """`mlc-sweep`."""
-    return _task(experiments.sweep, seed, vocabulary, task, name=sweep, episodes=episodes)
+    return _task(partial(sample_sweep, sweep, episodes), seed, vocabulary, task)
 
 
 @scorer(metrics=_METRICS)
@@ -69,15 +75,11 @@ def strict() -> Scorer:
 
 
 def _task(
-    experiment: Callable[..., object],
-    seed: int,
-    vocabulary: str | None,
-    task: str | None,
-    **design: Any,
+    draw: Callable[..., ByCondition], seed: int, vocabulary: str | None, task: str | None
 ) -> Task:
     family = load_task(task)
-    episodes = asked_by(experiment, seed=seed, vocabulary=vocabulary, task=family, **design)
-    rows = list(query_rows(episodes, family))
+    episodes = draw(seed=seed, vocabulary=vocabulary, task=family)
+    rows = list(map(dict, query_rows(episodes, family)))
     scorers = [lenient(output_tokens_of(rows)), strict()]
     samples = [
         Sample(

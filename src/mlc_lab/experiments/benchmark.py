@@ -1,7 +1,7 @@
 """Level 1: the score on held-out episodes, and how new those episodes are."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Unpack
 
@@ -23,6 +23,7 @@ from mlc_lab.tasks.choosing import load_task, task_behind
 from mlc_lab.tasks.colours.datasets_grammar import VALIDATION_EPISODES
 from mlc_lab.tasks.colours.designs.sampling import Drawing
 from mlc_lab.tasks.colours.structure import Census
+from mlc_lab.tasks.family import Family
 from mlc_lab.tasks.files.datasets import BENCHMARK, description_of, load_split
 
 _log = logging.getLogger(__name__)
@@ -41,27 +42,33 @@ def validation(
 ) -> Result:
     """`mlc-score validation`. `data` is its `--validation`, and `limit` its `--episodes`."""
     data = data if isinstance(data, str | Path | Episode) else list(data)
-    drawer = task_behind(data)
-    family = options["task"] = load_task(options.get("task") or drawer)
+    family = options["task"] = load_task(options.get("task") or task_behind(data))
     if is_drawn(family, data):
         drawn = [Condition(VALIDATION, VALIDATION, family.ordinary(), decoder_cap)]
         count = VALIDATION_EPISODES if limit is None else limit
         return evaluate_drawn(Evaluation(models, out_dir, **options), drawn, count, Drawing(), {})
     episodes = first_episodes(data, limit, by_condition=True)
     run = Evaluation(models, out_dir, **options)
-    _check_is_their_task(run, {drawer.name} if drawer else _tasks_of_dataset(data))
+    check_is_their_task(family, data, {spec.identity.get("control") for spec in run.specs})
     run.warn_of_overlap(episodes)
-    groups: dict[Condition, list[Episode]] = {}
-    for episode in run.names.given_to(episodes):
-        condition = Condition(VALIDATION, episode.condition or VALIDATION, decoder_cap=decoder_cap)
-        groups.setdefault(condition, []).append(episode)
-    for condition, group in groups.items():
-        if not condition.label.isprintable() or len({e.id for e in group}) < len(group):
+    groups = {
+        Condition(VALIDATION, label, decoder_cap=decoder_cap): group
+        for label, group in by_condition(run.names.given_to(episodes)).items()
+    }
+    return run.evaluate(Experiment(groups))
+
+
+def by_condition(episodes: Iterable[Episode]) -> dict[str, list[Episode]]:
+    groups: dict[str, list[Episode]] = {}
+    for episode in episodes:
+        groups.setdefault(episode.condition or VALIDATION, []).append(episode)
+    for label, group in groups.items():
+        if not label.isprintable() or len({e.id for e in group}) < len(group):
             raise UserError(
-                f"{group[0].where}: {condition.label!r} cannot name a condition. Give printable "
+                f"{group[0].where}: {label!r} cannot name a condition. Give printable "
                 f"characters, and do not use {VALIDATION!r} beside episodes that have none."
             )
-    return run.evaluate(Experiment(groups))
+    return groups
 
 
 def _tasks_of_dataset(data: Episodes) -> set[str]:
@@ -73,14 +80,15 @@ def _tasks_of_dataset(data: Episodes) -> set[str]:
     return {part["task"]["name"] for part in parts if "task" in part}
 
 
-def _check_is_their_task(run: Evaluation, drawers: set[str]) -> None:
-    """Another task's ideal learner would get 0%, and seem to show that the questions are unfair."""
-    if not drawers or run.family.name in drawers:
+def check_is_their_task(family: Family, data: Episodes, controls: Iterable[object] = ()) -> None:
+    """Refuse episodes of another task, whose 0% from this one's ideal learner would mislead."""
+    drawer = task_behind(data)
+    drawers = {drawer.name} if drawer else _tasks_of_dataset(data)
+    if not drawers or family.name in drawers:
         return
     said = f"These episodes are of the task {min(drawers)}"
-    controls = {spec.identity.get("control") for spec in run.specs}
-    if run.family.record or not controls.isdisjoint(run.family.controls):
-        raise UserError(f"{said}, and not of {run.family.name}. Name theirs with --task.")
+    if family.record or not family.controls.keys().isdisjoint(controls):
+        raise UserError(f"{said}, and not of {family.name}. Name theirs with --task.")
     _log.warning("%s. Without --task, nothing tells which queries are determined.", said)
 
 

@@ -23,7 +23,7 @@ from mlc_lab.evaluation.kinds import VARIANTS
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.tables import as_csv
-from mlc_lab.experiments.running import Episodes, Evaluation, Options
+from mlc_lab.experiments.running import Episodes, Evaluation, Options, held_out
 from mlc_lab.loading.model_items import Models
 from mlc_lab.tasks.changes import Original
 from mlc_lab.tasks.choosing import load_task, task_behind
@@ -53,7 +53,7 @@ def consistency(
     for change in set(changes) - known.keys():
         raise UserError(f"{family.name} has no change {change!r}. {suggest(change, known)}")
     run = Evaluation(models, out_dir, **options)
-    read = run.held_out(data, limit)
+    read = held_out(family, data, limit, run.seed)
     episodes = [replace(episode, tags=()) for episode in read]
     copies = 1 + len(set(changes)) * variants
     pairs = sum(len(episode.support) + len(episode.queries) for episode in episodes)

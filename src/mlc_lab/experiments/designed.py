@@ -35,15 +35,22 @@ def battery(
 ) -> Result:
     """`mlc-battery`. A probe is a built-in name or a definition; by default, all built in."""
     drawing, family = drawing or Drawing(), load_task(options.get("task"))
+    conditions = probes_of(family, probes, drawing)
+    run = Evaluation(models, out_dir, **options | {"task": family})
+    return evaluate_drawn(run, conditions, episodes, drawing, {})
+
+
+def probes_of(
+    family: Family, probes: Sequence[str | Definition] | None, drawing: Drawing
+) -> list[Condition]:
+    """Give the conditions of these probes, or by default of all that the task has."""
     chosen = (
         family.probe_names if probes is None else [probes] if isinstance(probes, str) else probes
     )
     if not chosen:
         lacking = f"The task {family.name} has no probes" if probes is None else None
         raise UserError(f"{lacking or 'The list of probes is empty'}. Give one or more.")
-    conditions = family.probe_conditions(chosen, drawing.layers)
-    run = Evaluation(models, out_dir, **options | {"task": family})
-    return evaluate_drawn(run, conditions, episodes, drawing, {})
+    return family.probe_conditions(chosen, drawing.layers)
 
 
 @with_plain_arguments

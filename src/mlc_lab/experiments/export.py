@@ -1,19 +1,20 @@
 """Episodes as a row for each query, for other tools to ask or to train on."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.core.episodes import Episode, in_file_order
 from mlc_lab.core.learner import Answer
-from mlc_lab.experiments.running import DryRun, check_can_be_renamed
+from mlc_lab.evaluation.tables import Record
+from mlc_lab.experiments.benchmark import by_condition, check_is_their_task
+from mlc_lab.experiments.designed import probes_of, sample_by_label
+from mlc_lab.experiments.running import Episodes, check_can_be_renamed, held_out
 from mlc_lab.learners.language.prompts import (
     LOCAL_TOKENS,
-    LanguageOptions,
     SupportOrder,
     make_prompt,
     read_template,
@@ -21,10 +22,9 @@ from mlc_lab.learners.language.prompts import (
 from mlc_lab.learners.language.replies import in_mark
 from mlc_lab.tasks.colours.designs.sampling import Drawing, Sampling
 from mlc_lab.tasks.colours.other_names import Names
-from mlc_lab.tasks.family import Family
+from mlc_lab.tasks.family import Definition, Family
 
 ByCondition: TypeAlias = Mapping[str, Sequence[Episode]]
-Record: TypeAlias = dict[str, Any]
 
 TRAIN = "train"
 
@@ -70,25 +70,34 @@ def score(row, replies):
 """
 
 
-class _Silent:
-    def answer(self, support: object, queries: Sequence[object]) -> list[str]:
-        raise AssertionError("A dry run asks nothing.")
+def of_validation(
+    data: Episodes, limit: int | None, *, seed: int, vocabulary: str | None, task: Family
+) -> ByCondition:
+    """Give the episodes that `validation` asks."""
+    check_can_be_renamed(task, vocabulary)
+    check_is_their_task(task, data)
+    episodes = held_out(task, data, limit, seed, by_condition=True)
+    return by_condition(Names(vocabulary, seed).given_to(episodes))
 
 
-def asked_by(experiment: Callable[..., object], **arguments: Any) -> ByCondition:
-    """From a dry run of that experiment, so they cannot differ from the episodes that it scores."""
-    with TemporaryDirectory() as unused:
-        try:
-            experiment([_Silent()], unused, language=LanguageOptions(dry_run=True), **arguments)
-        except DryRun as dry:
-            return dry.episodes
-    raise AssertionError("A dry run gives no result.")
+def of_probes(
+    probes: Sequence[str | Definition] | None,
+    episodes: int,
+    drawing: Drawing,
+    *,
+    seed: int,
+    vocabulary: str | None,
+    task: Family,
+) -> ByCondition:
+    """Give the episodes that `battery` asks."""
+    conditions = probes_of(task, probes, drawing)
+    return sample_by_label(conditions, episodes, vocabulary, seed, drawing, task)
 
 
 def for_training(
     count: int, drawing: Drawing, *, seed: int, vocabulary: str | None, task: Family
 ) -> ByCondition:
-    """From streams that no test uses, whatever its seed."""
+    """Draw episodes from streams that no test uses, whatever its seed."""
     check_can_be_renamed(task, vocabulary)
     names = Names(vocabulary, seed)
     sampling = Sampling(seed, drawing.sampler, names.for_sampling)
@@ -110,7 +119,7 @@ def query_rows(
         for (words, target), own, is_determined in zip(
             episode.queries, found, family.determined(episode), strict=True
         ):
-            row: Record = {
+            row: dict[str, object] = {
                 "episode": episode.id,
                 "condition": episode.condition,
                 "input": " ".join(words),

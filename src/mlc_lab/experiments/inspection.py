@@ -13,7 +13,7 @@ from mlc_lab.evaluation.kinds import EPISODES, INSPECTED_QUERIES
 from mlc_lab.evaluation.results import INDEX, Result, read_index
 from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.tables import parse_table
-from mlc_lab.experiments.running import Episodes, Evaluation, Options
+from mlc_lab.experiments.running import Episodes, Evaluation, Options, held_out
 from mlc_lab.loading.model_items import Models
 from mlc_lab.tasks.choosing import load_task, task_behind
 from mlc_lab.tasks.colours.designs.sampling import Drawing
@@ -55,7 +55,7 @@ def inspect(
     designed = _designed(family, probes, cells, sweeps or {}, drawing)
     check_experiment(episodes * len(designed), pairs=0)
     run = Evaluation(models, out_dir, **options)
-    read = run.held_out(data, episodes)
+    read = held_out(family, data, episodes, run.seed)
     if not options.get("overwrite") and (run.out_dir / INDEX).exists():
         # Before any answer is computed, so that a folder which cannot be extended is left alone.
         read_index(run.out_dir)
@@ -111,7 +111,7 @@ def steps_behind_answers(
     check_experiment(episodes * len(designed), pairs=0)
     options["overwrite"] = True  # Nothing is written, so no folder has to take the answers.
     run, inspectors = Evaluation(models, Path(), **options), {}
-    read = run.held_out(data, episodes)
+    read = held_out(family, data, episodes, run.seed)
     for spec in run.specs:
         learner = spec.learner
         if not (isinstance(learner, NetworkLearner) and learner.network.defines("explain")):

@@ -8,7 +8,6 @@ from functools import cached_property
 from itertools import count
 from math import inf
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack
 
 from mlc_lab.base import paths
@@ -66,8 +65,6 @@ class DryRun(Exception):  # noqa: N818 (it is the run's outcome, and no error)
     """Raised in place of a result when `dry_run` is set. Nothing was asked or written."""
 
     demands: Sequence[Demand] = ()
-    episodes: Mapping[str, Sequence[Episode]] = MappingProxyType({})
-    """Of a single experiment, by condition."""
 
     def __init__(self, costs: Sequence[Cost]) -> None:
         super().__init__(f"{sum(cost.requests for cost in costs)} requests would be made.")
@@ -179,16 +176,6 @@ class Evaluation:
         task = {"task": self.family.record.get("task")}
         self.check_can_join({"seed": self.seed, "design": task, "identities": identities})
 
-    def held_out(self, data: Episodes, limit: int | None) -> list[Episode]:
-        """Read the first episodes of `data`, or draw those of a task that has no benchmark."""
-        if not is_drawn(self.family, data):
-            return first_episodes(data, limit)
-        ordinary = [Condition(VALIDATION, VALIDATION, self.family.ordinary())]
-        count = VALIDATION_EPISODES if limit is None else limit
-        check_count("limit", count)
-        samples = self.family.draw(ordinary, count, self.seed, Drawing(), DEFAULT_VOCABULARY)
-        return samples[ordinary[0]].episodes
-
     @cached_property
     def specs(self) -> list[ModelSpec]:
         specs = load_pending(self._pending, self._options.get("device", "auto"))
@@ -223,9 +210,7 @@ class Evaluation:
     def evaluate(self, experiment: Experiment) -> Result:
         if self._language.dry_run:
             replies = replies_file(self._language, self.out_dir)
-            dry = DryRun.of(list(demands_of(self.specs, experiment, replies)))
-            dry.episodes = {c.label: group for c, group in experiment.episodes.items()}
-            raise dry
+            raise DryRun.of(list(demands_of(self.specs, experiment, replies)))
         if named := self._options.get("vocabulary"):
             experiment = replace(
                 experiment, design={**experiment.design, "names": paths.portable(named)}
@@ -260,6 +245,18 @@ def check_can_be_renamed(family: Family, vocabulary: str | Path | None) -> None:
 def is_drawn(family: Family, data: Episodes) -> bool:
     """Tell whether `data` is the default, which for a task with no benchmark means new episodes."""
     return not family.benchmark and isinstance(data, str | Path) and is_benchmark(Path(data), "val")
+
+
+def held_out(
+    family: Family, data: Episodes, limit: int | None, seed: int, *, by_condition: bool = False
+) -> list[Episode]:
+    """Read the first episodes of `data`, or draw those of a task that has no benchmark."""
+    if not is_drawn(family, data):
+        return first_episodes(data, limit, by_condition=by_condition)
+    ordinary = Condition(VALIDATION, VALIDATION, family.ordinary())
+    count = VALIDATION_EPISODES if limit is None else limit
+    check_count("limit", count)
+    return family.draw([ordinary], count, seed, Drawing(), DEFAULT_VOCABULARY)[ordinary].episodes
 
 
 def first_episodes(

@@ -33,6 +33,7 @@ from mlc_lab.reporting.style import (
     labelled_artists,
     mark_of,
     model_styles,
+    tidy,
 )
 
 # The figure of each kind of experiment, from its summaries and its `run.json`.
@@ -173,8 +174,7 @@ def _draw_against_frequency(
     axes.set_xscale("symlog", linthresh=100, linscale=0.5)
     axes.set_xlim(-30, 2 * max(frequencies.values()))
     axes.set_xlabel("Rules of that shape in training")
-    axes.grid(axis="y", alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
+    tidy(axes, "y")
 
 
 def _grid(run: Mapping[str, Any], summaries: Sequence[Summary], scores: Scores) -> Figure:

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator, PercentFormatter
 
-from mlc_lab.reporting.style import COLOURS, TRAINING_SHADE, Style, mark_of, save
+from mlc_lab.reporting.style import COLOURS, TRAINING_SHADE, Style, mark_of, save, tidy
 
 # Scores with their intervals.
 
@@ -106,9 +106,7 @@ def draw_curves(
     if all(place == int(place) for place in places.values()):
         axes.xaxis.set_major_locator(MaxNLocator(13, integer=True, min_n_ticks=1))
     axes.set_ylim(0, 1)
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.grid(axis="y", alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
+    tidy(axes, "y")
 
 
 def mark_training_range(
@@ -141,9 +139,7 @@ def _draw_marks(
 def _label_rows(axes: Axes, labels: Sequence[str]) -> None:
     axes.set_yticks(range(len(labels)), labels, parse_math=False)
     axes.set(xlim=(0, 1), ylim=(max(len(labels), 1) - 0.5, -0.5))
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.grid(axis="x", alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
+    tidy(axes, "x")
 
 
 # Shares across the places of a network: its layers, or its heads.

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from itertools import cycle
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from zlib import crc32
 
 from matplotlib import rc_context
@@ -18,6 +18,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.text import Text
+from matplotlib.ticker import PercentFormatter
 
 from mlc_lab.base import atomic
 from mlc_lab.evaluation.scoring import is_shortcut
@@ -57,8 +58,9 @@ _CONTROLS = {
 
 def model_styles(models: Iterable[str]) -> dict[str, Style]:
     """Markers differ too, so that no line depends on its colour."""
-    # Five markers against six colours give thirty different pairs.
-    styles = (Style(*pair) for pair in zip(cycle(COLOURS[:6]), cycle(_MARKERS[:5]), strict=False))
+    # Five markers against eight colours give forty different pairs.
+    colours = cycle((*COLOURS[:6], "#6A3D9A", "#8C510A"))
+    styles = (Style(*pair) for pair in zip(colours, cycle(_MARKERS[:5]), strict=False))
     greys = (Style("#777777", marker, ":", is_control=True) for marker in cycle("234"))
     return {
         model: _CONTROLS.get(model) or next(greys if is_shortcut(model) else styles)
@@ -91,6 +93,14 @@ def token_styles(colours: Iterable[str]) -> Mapping[str, TokenLook]:
         is_light = 0.3 * red + 0.59 * green + 0.11 * blue > 0.55
         styles[name] = TokenLook(fill, "#000000" if is_light else "#FFFFFF", letter)
     return styles
+
+
+def tidy(axes: Axes, measured: Literal["x", "y"], *, in_percent: bool = True) -> None:
+    """Give the axis that holds the scores its grid, and drop the frame's top and right."""
+    if in_percent:
+        getattr(axes, f"{measured}axis").set_major_formatter(PercentFormatter(1))
+    axes.grid(axis=measured, alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 # Legends that show each label as it was typed.

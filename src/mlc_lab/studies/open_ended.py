@@ -9,7 +9,6 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
 from pydantic import Field
 
 from mlc_lab.base.errors import UserError
@@ -22,7 +21,8 @@ from mlc_lab.models import decoding
 from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.models.decoding import NetworkLearner
 from mlc_lab.models.devices import choose_device
-from mlc_lab.reporting.style import COLOURS, image_files
+from mlc_lab.reporting.style import image_files
+from mlc_lab.studies.figures import arms_figure, by_measure
 from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Study, StudyConfig, StudyRequest
 from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, trained_network
 from mlc_lab.tasks.colours.people import (
@@ -141,8 +141,17 @@ class OpenEndedStudy(Study):
         return Outcome(found, steps, seconds, cpu_seconds)
 
     def files(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Mapping[str, bytes]:
-        people = {b: fmean(self._people.biases[OPEN_ENDED_TASK, b]) for b in OPEN_ENDED_BIASES}
-        return image_files(_figure(outcomes, people), "people")
+        panels = {
+            f"{s}\n{m}".replace("_", " "): own for (s, m), own in by_measure(outcomes).items()
+        }
+        people = {
+            f"{OPEN_ENDED_TASK}\n{bias}".replace("_", " "): dict.fromkeys(
+                self.config.arms, fmean(self._people.biases[OPEN_ENDED_TASK, bias])
+            )
+            for bias in OPEN_ENDED_BIASES
+        }
+        key = "Blue is the mean, a dot a seed, and a cross the share of people with that bias."
+        return image_files(arms_figure(panels, [key], people, shares=[*people]), "people")
 
     @cached_property
     def _corpus(self) -> Corpus:
@@ -206,24 +215,3 @@ def _sample(
     return [
         (e, a.words if a.status == OK else None) for e, a in zip(episodes, answers, strict=True)
     ]
-
-
-def _figure(outcomes: Mapping[Job, Outcome], people: Mapping[str, float]) -> Figure:
-    arms = list(dict.fromkeys(job.arm for job in outcomes))
-    places = [m[:2] for m in next(iter(outcomes.values())).measurements]
-    figure = Figure(figsize=(1.5 + 1.8 * len(places), 1.6 + 0.3 * len(arms)), layout="constrained")
-    panels = figure.subplots(1, len(places), sharey=True)
-    rows = [arms.index(job.arm) for job in outcomes]
-    for index, (axes, (task, metric)) in enumerate(zip(panels, places, strict=True)):
-        values = [outcome.measurements[index].value for outcome in outcomes.values()]
-        axes.plot(values, rows, "o", color=COLOURS[0], alpha=0.7, clip_on=False)
-        axes.set_title(f"{task}\n{metric}".replace("_", " "), fontsize=10)
-        axes.ticklabel_format(axis="x", useOffset=False)
-        axes.locator_params(axis="x", nbins=3)
-        if metric in people:
-            axes.axvline(people[metric], color=COLOURS[1])
-            axes.set_xlim(0, 1)
-    panels[0].set_yticks(range(len(arms)), arms)
-    panels[0].set_ylim(len(arms) - 0.5, -0.5)
-    figure.supxlabel("A dot is a seed, and a line the share of people with that bias.", size=10)
-    return figure

@@ -212,7 +212,7 @@ class SampledFamily(Family):
                 )
         if episode.tags or episode.condition:
             raise UserError(
-                f"{episode.where} has tags or a condition, for which an episode's file has no room. "
+                f"{episode.where} has tags or a condition, and the file format has neither. "
                 "Give them as the task's measures, or train and score with --task itself."
             )
 

@@ -4,14 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from math import ceil
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
-
-import numpy as np
-from matplotlib.figure import Figure
 
 from mlc_lab import experiments
 from mlc_lab.base.errors import UserError, naming
@@ -27,7 +23,7 @@ from mlc_lab.reporting.contents import gather
 from mlc_lab.reporting.page import write_report
 from mlc_lab.reporting.profile import Profile
 from mlc_lab.reporting.sections import results_of_run
-from mlc_lab.reporting.style import COLOURS, image_files, model_styles
+from mlc_lab.reporting.style import image_files
 from mlc_lab.reporting.tables import Table, latex_table
 from mlc_lab.studies.episodes.config import (
     EpisodesConfig,
@@ -36,6 +32,7 @@ from mlc_lab.studies.episodes.config import (
     of_length,
     rough_cost,
 )
+from mlc_lab.studies.figures import arms_figure, by_measure, series_figure
 from mlc_lab.studies.folder import digest, finish_runs
 from mlc_lab.studies.study import (
     DIVERGED,
@@ -62,20 +59,6 @@ from mlc_lab.training.corpus import Corpus, load_corpus
 from mlc_lab.training.lookups import levels_of, starts_with_lookups
 from mlc_lab.training.plan import Plan
 
-# The arms' accuracies: in a table, and for each seed by arm and along lines of arms.
-
-_MOST_COLUMNS = 4
-_NOTE_HEIGHT = 0.17
-
-
-def _by_test(outcomes: Mapping[Job, Outcome]) -> dict[str, dict[tuple[str, str], list[float]]]:
-    """The seeds' percentages, by the arm and by what else was changed for scoring."""
-    found: dict[str, dict[tuple[str, str], list[float]]] = defaultdict(lambda: defaultdict(list))
-    for job, outcome in outcomes.items():
-        for test, metric, value in outcome.measurements:
-            found[test][job.arm, metric.removeprefix("accuracy")].append(100 * value)
-    return found
-
 
 def arms_table(means: Sequence[Mean]) -> Table:
     tests = list(dict.fromkeys(mean.split for mean in means))
@@ -94,62 +77,6 @@ def arms_table(means: Sequence[Mean]) -> Table:
 
     header = ["Arm", *tests, "Seeds", "CPU minutes"]
     return Table("arms", "", header, [line(*row) for row in rows.items()])
-
-
-def arms_figure(outcomes: Mapping[Job, Outcome], queries: str, notes: Sequence[str]) -> Figure:
-    tests = _by_test(outcomes)
-    rows = list(dict.fromkeys(row for arms in tests.values() for row in arms))
-    height = 1.4 + 0.3 * len(rows) + _NOTE_HEIGHT * len(notes)
-    figure = Figure(figsize=(3 + 1.7 * len(tests), height), layout="constrained")
-    panels = figure.subplots(1, max(1, len(tests)), sharey=True, squeeze=False)[0]
-    for axes, (test, arms) in zip(panels, tests.items(), strict=False):
-        for row, seeds in arms.items():
-            axes.barh(rows.index(row), fmean(seeds), color=COLOURS[5])
-            # Apart, or equal scores would show as one seed.
-            offsets = np.linspace(-0.5, 0.5, len(seeds) + 2)[1:-1]
-            axes.plot(seeds, rows.index(row) + offsets, "k.", clip_on=False)
-        axes.set_title(test, fontsize=10, parse_math=False)
-        axes.set(xlim=(0, 100), xticks=(0, 50, 100))
-    panels[0].set_yticks(range(len(rows)), map("".join, rows), parse_math=False)
-    panels[0].invert_yaxis()
-    label = f"{queries} right, %. A bar is the mean, and a dot a seed."
-    figure.supxlabel("\n".join([label, *notes]), size=10, parse_math=False)
-    return figure
-
-
-def series_figure(
-    outcomes: Mapping[Job, Outcome],
-    points: Mapping[str, tuple[str, str]],
-    x_label: str,
-    queries: str,
-    notes: Sequence[str],
-) -> Figure:
-    tests, places = _by_test(outcomes), list(dict.fromkeys(place for _, place in points.values()))
-    columns = max(1, min(len(tests), _MOST_COLUMNS))
-    rows = max(1, ceil(len(tests) / columns))
-    height = 1.2 + 2.2 * rows + _NOTE_HEIGHT * len(notes)
-    figure = Figure(figsize=(1 + 2.6 * columns, height), layout="constrained")
-    for number, (test, arms) in enumerate(tests.items(), start=1):
-        axes = figure.add_subplot(rows, columns, number)
-        lines: dict[str, dict[int, list[float]]] = defaultdict(dict)
-        for (arm, change), seeds in arms.items():
-            if arm in points:
-                lines[points[arm][0] + change][places.index(points[arm][1])] = seeds
-        for line, style in model_styles(lines).items():
-            xs, colour = sorted(lines[line]), style.colour
-            means = [fmean(lines[line][x]) for x in xs]
-            axes.plot(xs, means, color=colour, marker=style.marker, label=line, clip_on=False)
-            for x, seeds in lines[line].items():
-                axes.plot([x] * len(seeds), seeds, ".", color=colour, alpha=0.5, clip_on=False)
-        axes.set_xticks(range(len(places)), places, parse_math=False)
-        axes.set_title(test, fontsize=10, parse_math=False)
-        axes.set_ylim(0, 100)
-        if number == 1 and lines:
-            for text in figure.legend(loc="outside upper center", ncols=len(lines)).get_texts():
-                text.set_parse_math(False)
-    figure.supxlabel("\n".join([x_label, *notes]), size=10, parse_math=False)
-    figure.supylabel(f"{queries} right, %", size=10)
-    return figure
 
 
 # The study
@@ -245,9 +172,19 @@ class EpisodesStudy(Study):
         results = [result for job in scored for result in results_of_run(self.folder_of(job))]
         report, profiles = _report(results, lost)
         caveats = lost + ([] if self._tests else _gaps_in(profiles))
-        files |= image_files(arms_figure(scored, queries, caveats), "arms")
-        if points := {name: arm.point for name, arm in self.config.arms.items() if arm.point}:
-            series = series_figure(scored, points, self.config.x_label, queries, caveats)
+        tests: dict[str, dict[str, list[float]]] = defaultdict(dict)
+        lines: dict[str, dict[str, dict[str, list[float]]]] = defaultdict(dict)
+        for (test, metric), by_arm in by_measure(scored).items():
+            for arm, seeds in by_arm.items():
+                # What else was changed for scoring stands after the metric's name.
+                change = metric.removeprefix(_ACCURACY)
+                tests[test][arm + change] = seeds
+                if point := self.config.arms[arm].point:
+                    lines[test].setdefault(point[0] + change, {})[point[1]] = seeds
+        key = f"{queries} right. A bar is the mean, and a dot a seed."
+        files |= image_files(arms_figure(tests, [key, *caveats]), "arms")
+        if lines:
+            series = series_figure(lines, self.config.x_label, f"{queries} right", caveats)
             files |= image_files(series, "series")
         table = arms_table([mean for mean in means if mean.metric != DIVERGED.metric])
         note = f"{queries} right, %: the mean and the standard deviation over the seeds."

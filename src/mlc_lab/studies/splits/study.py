@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.randomness import stream
@@ -24,7 +23,8 @@ from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.models import decoding
 from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.models.devices import choose_device
-from mlc_lab.reporting.style import COLOURS, image_files, model_styles
+from mlc_lab.reporting.style import image_files, model_styles, tidy
+from mlc_lab.studies.figures import by_measure, draw_arms
 from mlc_lab.studies.splits.plans import Planner, as_episodes
 from mlc_lab.studies.splits.recipes import Recipe, SplitsConfig, candidates_for, recipe_for
 from mlc_lab.studies.study import RUNS, Job, Mean, Measurement, Outcome, Study, StudyRequest
@@ -149,7 +149,7 @@ _BREAKDOWNS = {
 
 
 def splits_figure(outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Figure:
-    splits = list(dict.fromkeys(job.task for job in outcomes))
+    splits, seeds = list(dict.fromkeys(job.task for job in outcomes)), by_measure(outcomes)
     figure = Figure(figsize=(10, 6.4 * len(splits)), layout="constrained")
     for name, part in zip(splits, figure.subfigures(len(splits), squeeze=False).flat, strict=True):
         part.suptitle(name)
@@ -157,8 +157,13 @@ def splits_figure(outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Fig
         for axes, where in zip(
             upper.subplots(1, 2, sharey=True), ("held_out", "test"), strict=True
         ):
-            _draw_arms(axes, f"{name}/{where}", outcomes, means)
+            split = f"{name}/{where}", "accuracy"
+            quoted = {
+                m.arm: m.published for m in means if m[1:3] == split and m.published is not None
+            }
+            draw_arms(axes, [*seeds[split]], seeds[split], quoted, is_share=True)
             axes.set_xlabel(f"Accuracy on the {where.replace('_', '-')} pairs")
+        upper.supxlabel("A bar is the mean, a dot a seed, and a cross a published figure.", size=10)
         groups = {key: _of_breakdown(means, f"{name}/test/{key}=") for key in _BREAKDOWNS}
         varied = [key for key, group in groups.items() if any(len(v) > 1 for v in group.values())]
         keys = varied or ["frequency"]
@@ -198,36 +203,9 @@ def cases_figure(means: Sequence[Mean], split: str) -> Figure | None:
     labels = [case + " (structural)" * (case in STRUCTURAL_CASES) for case in cases]
     axes.set_yticks(range(len(cases)), labels, parse_math=False)
     axes.set(xlabel="Test accuracy, mean of seeds", xlim=(0, 1), ylim=(len(cases) - 0.5, -0.5))
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.grid(alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
+    tidy(axes, "x")
     figure.legend(axes.get_lines(), list(styles), loc="outside upper right", ncols=3, frameon=False)
     return figure
-
-
-def _draw_arms(
-    axes: Axes, split: str, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]
-) -> None:
-    own = [mean for mean in means if (mean.split, mean.metric) == (split, "accuracy")]
-    row = {mean.arm: index for index, mean in enumerate(own)}
-    seeds = [
-        (measurement.value, row[job.arm])
-        for job, outcome in outcomes.items()
-        for measurement in outcome.measurements
-        if measurement[:2] == (split, "accuracy")
-    ]
-    axes.barh(list(row.values()), [m.mean for m in own], 0.6, color="#C9DFEE", label="mean")
-    x, y = zip(*seeds, strict=True)
-    axes.scatter(x, y, s=16, c=COLOURS[0], label="a seed", clip_on=False)
-    if quoted := [(m.published, row[m.arm]) for m in own if m.published is not None]:
-        x, y = zip(*quoted, strict=True)
-        axes.scatter(x, y, s=220, c=COLOURS[1], marker="|", label="published", clip_on=False)
-    axes.set_yticks(list(row.values()), list(row))
-    axes.set(xlim=(0, 1), ylim=(len(own) - 0.5, -0.5))
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.spines[["top", "right"]].set_visible(False)
-    if split.endswith("test"):
-        axes.legend(frameon=False, ncols=3, loc="lower right", bbox_to_anchor=(1, 1))
 
 
 def _of_breakdown(means: Sequence[Mean], prefix: str) -> dict[str, dict[str, float]]:
@@ -248,9 +226,7 @@ def _draw_breakdown(axes: Axes, by_arm: Mapping[str, Mapping[str, float]], label
         names, accuracies = list(by_arm[arm]), list(by_arm[arm].values())
         axes.plot(names, accuracies, color=style.colour, marker=style.marker, clip_on=False)
     axes.set(xlabel=label, ylim=(0, 1))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.grid(alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
+    tidy(axes, "y")
 
 
 # Which splits a study runs on, given its config and the flags.

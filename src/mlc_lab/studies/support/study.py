@@ -22,6 +22,7 @@ from mlc_lab.base.errors import UserError, naming
 from mlc_lab.evaluation.tables import Record, as_csv, read_csv
 from mlc_lab.models.devices import choose_device
 from mlc_lab.reporting.style import COLOURS, image_files
+from mlc_lab.studies.figures import arms_figure, by_measure
 from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Study, StudyRequest
 from mlc_lab.studies.support.checks import (
     SupportVerdict,
@@ -115,18 +116,14 @@ _COLUMNS = 3
 _ERROR_RANGE = (1e-3, 3.0)
 
 
-def scores_figure(means: Sequence[Mean]) -> Figure:
-    arms = list(dict.fromkeys(mean.arm for mean in means))
-    figure = Figure(figsize=(9, 1.3 + 0.35 * len(arms)), layout="constrained")
-    panels = figure.subplots(1, len(_SPLITS), sharey=True)
-    for axes, (split, title) in zip(panels, _SPLITS.items(), strict=True):
-        _draw_scores(axes, [mean for mean in means if mean.split == split], arms)
-        axes.set(title=title, xlabel="R²")
-    panels[0].set_yticks(range(len(arms)), arms)
-    panels[0].set_ylim(len(arms) - 0.5, -0.5)
-    legend = panels[0].get_legend_handles_labels()
-    figure.legend(*legend, loc="outside lower center", ncols=2, frameon=False)
-    return figure
+def scores_figure(outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Figure:
+    panels = {_SPLITS[split]: seeds for (split, _), seeds in by_measure(outcomes).items()}
+    quoted = {
+        title: {m.arm: m.published for m in means if m.split == split and m.published is not None}
+        for split, title in _SPLITS.items()
+    }
+    key = "R². Blue is the mean, a dot a seed, and a cross the paper's figure, at another scale."
+    return arms_figure(panels, [key], quoted, shares=())
 
 
 def supports_figure(
@@ -171,24 +168,6 @@ def images_figure(views: Mapping[str, Views]) -> Figure:
     for axes, title in zip(rows[0], _SPLITS.values(), strict=True):
         axes.set_title(title)
     return figure
-
-
-def _draw_scores(axes: Axes, means: Sequence[Mean], arms: Sequence[str]) -> None:
-    rows = [arms.index(mean.arm) - 0.15 for mean in means]
-    label = f"Mean of {means[0].seeds} seeds, with 95% interval" if means[0].seeds > 1 else "1 seed"
-    axes.plot([m.mean for m in means], rows, "o", color=COLOURS[0], markersize=4, label=label)
-    for row, mean in zip(rows, means, strict=True):
-        if mean.ci_low is not None and mean.ci_high is not None:
-            axes.hlines(row, mean.ci_low, mean.ci_high, color=COLOURS[0])
-    if quoted := [
-        (m.published, arms.index(m.arm) + 0.15) for m in means if m.published is not None
-    ]:
-        label = "Published, at another scale"
-        axes.plot(*zip(*quoted, strict=True), "x", color=COLOURS[1], markersize=5, label=label)
-    for row in range(1, len(arms)):
-        axes.axhline(row - 0.5, color="#DDDDDD", linewidth=0.5)
-    axes.grid(axis="x", alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _planes(arms: Sequence[str], height: float) -> tuple[Figure, list[Axes]]:
@@ -254,7 +233,7 @@ class SupportStudy(Study):
         errors = {arm: np.mean([v.errors for v in own], axis=0) for arm, own in views.items()}
         verdicts = {arm: _in_words([row for row in checks if row["arm"] == arm]) for arm in views}
         drawn = {
-            "r2": scores_figure(means),
+            "r2": scores_figure(outcomes, means),
             "supports": supports_figure(supports, verdicts),
             "images": images_figure({arm: own[0] for arm, own in views.items()}),
             "errors": errors_figure(errors),
