@@ -7,16 +7,16 @@ from typing import Any
 
 from benchmarks.machine import save
 from mlc_lab.core.task import Condition
-from mlc_lab.tasks.colours.designs.conditions import (
+from mlc_lab.tasks.colours import sampler
+from mlc_lab.tasks.colours.conditions import (
     probe_conditions,
     read_probes,
     read_sweep,
     sweep_conditions,
 )
-from mlc_lab.tasks.colours.designs.sampling import ConditionSampler, Sampling, common_population
-from mlc_lab.tasks.colours.ideal import Ideal, IdealOpen
-from mlc_lab.tasks.colours.samplers import pairs
-from mlc_lab.tasks.files.datasets import BENCHMARK, load_split
+from mlc_lab.tasks.colours.drawing import ConditionSampler, Sampling, common_population
+from mlc_lab.tasks.colours.family import Ideal, IdealOpen
+from mlc_lab.tasks.datasets import BENCHMARK, load_split
 from scripts.eval.battery import PROBES
 from scripts.eval.sweep import SWEEPS
 
@@ -51,7 +51,7 @@ def main() -> None:
         seconds[name] = round(_seconds(condition, Sampling(), _EPISODES), 2)
     print("Slowest, in seconds:", sorted(seconds.items(), key=lambda item: -item[1])[:5])
 
-    pairs.PLAIN_DRAWS_FOR_A_PAIR_KNOWN_TO_EXIST = 10**12
+    sampler.PLAIN_DRAWS_FOR_A_PAIR_KNOWN_TO_EXIST = 10**12
     tightest: dict[str, Any] = {}
     for name, few in _TIGHTEST.items():
         _seconds(conditions[name], Sampling(), few)

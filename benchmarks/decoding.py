@@ -10,10 +10,10 @@ import torch
 from benchmarks.machine import compare, in_fresh_process, save
 from benchmarks.stock import StockTransformer
 from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
-from mlc_lab.loading.model_items import load_specs
+from mlc_lab.loading import load_specs
 from mlc_lab.models.decoding import NetworkLearner
 from mlc_lab.models.transformer import TransformerConfig
-from mlc_lab.tasks.files.datasets import BENCHMARK, load_split
+from mlc_lab.tasks.datasets import BENCHMARK, load_split
 
 _CAP = 10
 _UNCACHED = "transformer_without_cache"

@@ -11,7 +11,7 @@ from benchmarks.timed import TimedRun
 from mlc_lab.evaluation.intervals import accuracy_interval
 from mlc_lab.evaluation.scoring import score
 from mlc_lab.models.decoding import NetworkLearner
-from mlc_lab.tasks.files.datasets import DatasetPlan, generate_dataset
+from mlc_lab.tasks.datasets import DatasetPlan, generate_dataset
 
 _SHORT = {"epochs": 1, "batch_size": 16}
 _TRANSFORMER = _SHORT | {"episodes_per_epoch": 6400, "curriculum_episodes": 4000, "drill_share": 0}

@@ -8,10 +8,10 @@ import torch
 
 from benchmarks.machine import compare, save
 from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
-from mlc_lab.learners.language.learner import Request
-from mlc_lab.learners.language.prompts import DEFAULT_TEMPLATE, LanguageSettings, make_prompt
+from mlc_lab.learners.language import Request
+from mlc_lab.learners.prompts import DEFAULT_TEMPLATE, LanguageSettings, make_prompt
 from mlc_lab.models.pretrained import LocalModel
-from mlc_lab.tasks.files.datasets import BENCHMARK, load_split
+from mlc_lab.tasks.datasets import BENCHMARK, load_split
 
 
 def main() -> None:

@@ -9,10 +9,9 @@ import torch
 
 from mlc_lab.base.settings import find_config, read_object
 from mlc_lab.training.config import DatasetConfig
-from mlc_lab.training.hardware import Cluster, tune_process
-from mlc_lab.training.loop import prepared_batches
+from mlc_lab.training.loop import Run, RunFiles, prepared_batches
 from mlc_lab.training.plan import make_plan
-from mlc_lab.training.run import Run, RunFiles
+from mlc_lab.training.trainer import Cluster, tune_process
 
 _STEPS = 32
 

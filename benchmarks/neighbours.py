@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from mlc_lab.studies.splits.neighbours import MAMLConfig, Neighbours
+from mlc_lab.studies.neighbours import MAMLConfig, Neighbours
 from mlc_lab.tasks.pairs.fixed_splits import load_fixed_split
 
 _NEIGHBOURS = {"mcd1": 100, "cogs": 1000}

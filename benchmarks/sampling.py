@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from benchmarks.machine import compare, in_fresh_process, save
-from mlc_lab.tasks.files.datasets import DatasetPlan, generate_dataset
+from mlc_lab.tasks.datasets import DatasetPlan, generate_dataset
 
 
 def _write(sampler: Literal["fast", "original"], episodes: int, workers: int) -> dict[str, Any]:

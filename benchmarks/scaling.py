@@ -15,8 +15,8 @@ from mlc_lab.tasks.colours.datasets_grammar import (
     VALIDATION_EPISODES,
     Parameters,
 )
-from mlc_lab.tasks.colours.samplers.episodes import sample_episode
-from mlc_lab.tasks.files.datasets import DatasetPlan, generate_dataset
+from mlc_lab.tasks.colours.sampler import sample_episode
+from mlc_lab.tasks.datasets import DatasetPlan, generate_dataset
 
 Job: TypeAlias = Callable[..., dict[str, Any]]
 
@@ -55,7 +55,7 @@ def _score(episodes: int, folder: Path) -> dict[str, Any]:
 def _answer(nsupport: int, model: str) -> dict[str, Any]:
     from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
     from mlc_lab.evaluation.scoring import score
-    from mlc_lab.loading.model_items import load_specs
+    from mlc_lab.loading import load_specs
 
     if model != "ideal":
         _use_one_thread()

@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.machine import compare, in_fresh_process, save
 from benchmarks.timed import FULL_SIZE, TimedRun
-from mlc_lab.tasks.files.datasets import DatasetPlan, generate_dataset
+from mlc_lab.tasks.datasets import DatasetPlan, generate_dataset
 
 _DEFAULT = ("mlc_transformer", "train_config.json")
 _BASELINE = ("benchmarks.stock:StockTransformer", "train_config_published.json")

@@ -40,9 +40,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     with reporting(parser.prog):
         from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
-        from mlc_lab.loading.model_items import Model, load_specs
+        from mlc_lab.loading import Model, load_specs
         from mlc_lab.tasks.choosing import load_task
-        from mlc_lab.tasks.files.episode_files import read_support
+        from mlc_lab.tasks.episode_files import read_support
 
         support, own = read_support(args.support)
         if not (queries := args.queries or [" ".join(words) for words in own]):

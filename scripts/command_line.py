@@ -133,7 +133,7 @@ class _AboveProgressBars(logging.Handler):
 
 @contextmanager
 def _printing() -> Iterator[None]:
-    """To a terminal that lacks some characters, or to a reader that leaves, as `head` does."""
+    """Print safely to a terminal that lacks some characters, or to a pipe that closes early."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -10,8 +10,7 @@ from mlc_lab.base.text import read_text
 from mlc_lab.evaluation.results import Result
 from mlc_lab.reporting.figures import TABLES, experiment_figure, overview_figure, structure_figure
 from mlc_lab.reporting.mechanism import TITLES, analysis_figure
-from mlc_lab.reporting.plots import draw_accuracy_against_time
-from mlc_lab.reporting.style import save
+from mlc_lab.reporting.plots import draw_accuracy_against_time, save
 
 from .command_line import Parser, reporting
 

@@ -17,7 +17,7 @@ from mlc_lab.tasks.colours.datasets_grammar import (
     Parameters,
 )
 from mlc_lab.tasks.colours.structure import describe_tally
-from mlc_lab.tasks.files.datasets import DatasetPlan, generate_dataset
+from mlc_lab.tasks.datasets import DatasetPlan, generate_dataset
 
 from .command_line import Parser, add_seed, add_task, number_or_range, reporting, whole_number
 
@@ -78,8 +78,7 @@ def _parameters(args: argparse.Namespace, split: str) -> Parameters:
 
 def _mixed(plan: DatasetPlan, args: argparse.Namespace) -> DatasetPlan:
     from mlc_lab.tasks.choosing import load_task
-    from mlc_lab.tasks.mixtures.items import ORDINARY, read_mixture, read_mixture_file
-    from mlc_lab.tasks.mixtures.streams import MixedPlan
+    from mlc_lab.tasks.mixtures import ORDINARY, MixedPlan, read_mixture, read_mixture_file
 
     for flag, value in vars(args).items():
         if "_grammar_" in flag and value is not None:

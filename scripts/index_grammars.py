@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mlc_lab.tasks.colours.training_grammars import INDEX_FILE, write_index
-from mlc_lab.tasks.files.datasets import BENCHMARK, KEYS_FILE, load_split
+from mlc_lab.tasks.colours.drawing import INDEX_FILE, write_index
+from mlc_lab.tasks.datasets import BENCHMARK, KEYS_FILE, load_split
 
 from .command_line import Parser, reporting
 

@@ -153,9 +153,8 @@ def _with_own_advice(message: str, parser: Parser) -> str:
 
 
 def _run(args: argparse.Namespace, command: Sequence[str]) -> None:
-    from mlc_lab.studies.launching import Launch
-    from mlc_lab.studies.running import run_study
-    from mlc_lab.training.hardware import tune_process
+    from mlc_lab.studies.running import Launch, run_study
+    from mlc_lab.training.trainer import tune_process
 
     tune_process()
     headlines, notes = run_study(

@@ -130,10 +130,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _train(args: argparse.Namespace) -> None:
     from mlc_lab.models.devices import choose_device
     from mlc_lab.reporting.plots import save_training_curve
-    from mlc_lab.training.hardware import tune_process
-    from mlc_lab.training.loop import train
+    from mlc_lab.training.loop import RunFiles, train
     from mlc_lab.training.plan import make_plan
-    from mlc_lab.training.run import RunFiles
+    from mlc_lab.training.trainer import tune_process
 
     device = choose_device(args.device)
     plan = make_plan(

@@ -21,7 +21,9 @@ from mlc_lab.base.text import MAX_FILE_BYTES, MAX_JSON5_BYTES, MIB, read_text
 from mlc_lab.core.episodes import (
     MAX_EPISODES,
     MAX_GENERATED_EPISODES,
+    MAX_INPUT_TOKENS,
     MAX_INSPECTED_TOKENS,
+    MAX_OUTPUT_TOKENS,
     MAX_PAIRS,
     MAX_QUERIES,
     MAX_RULES,
@@ -32,25 +34,25 @@ from mlc_lab.core.episodes import (
     MAX_SUPPORT_PAIRS,
     MAX_TRAINING_BATCH,
     Episode,
+    Example,
     Vocabulary,
     in_memory,
 )
-from mlc_lab.core.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Example
 from mlc_lab.core.learner import Answer, NoAnswer
 from mlc_lab.core.task import MAX_DECODER_CAP, Condition
 from mlc_lab.core.trees import measure
 from mlc_lab.evaluation.scoring import as_seen_by, score
-from mlc_lab.learners.language.prompts import MAX_TEMPLATE_BYTES, read_template
+from mlc_lab.learners.prompts import MAX_TEMPLATE_BYTES, read_template
+from mlc_lab.tasks.colours.conditions import DesignOptions, resolve
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameters
-from mlc_lab.tasks.colours.designs.design import DesignOptions, resolve
-from mlc_lab.tasks.colours.designs.sampling import Sampling, sample_conditions
+from mlc_lab.tasks.colours.drawing import Sampling, sample_conditions
 from mlc_lab.tasks.colours.errors import error_type
+from mlc_lab.tasks.colours.family import Ideal, determined
 from mlc_lab.tasks.colours.grammar import hypotheses, induction
 from mlc_lab.tasks.colours.grammar.grammars import MOST_ORDERS, Grammar, Rule
-from mlc_lab.tasks.colours.ideal import Ideal, determined
 from mlc_lab.tasks.colours.other_names import MAX_WORD_LIST_BYTES, Names
-from mlc_lab.tasks.colours.samplers.episodes import sample_grammar
-from mlc_lab.tasks.files.episode_files import (
+from mlc_lab.tasks.colours.sampler import sample_grammar
+from mlc_lab.tasks.episode_files import (
     MAX_EPISODE_BYTES,
     format_episode,
     format_line,
@@ -258,7 +260,7 @@ def with_source(size):
 
 
 def spec(model):
-    from mlc_lab.loading.model_items import load_specs
+    from mlc_lab.loading import load_specs
 
     return load_specs([model], device="cpu", batch_size=64)[0]
 

@@ -46,14 +46,14 @@ def empty_working_directory(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def validation():
-    from mlc_lab.tasks.files.splits import open_split
+    from mlc_lab.tasks.datasets import open_split
 
     return list(open_split(ROOT / "datasets" / "data_algebraic", "val"))
 
 
 @pytest.fixture(scope="session")
 def small_dataset(tmp_path_factory):
-    from mlc_lab.tasks.files.datasets import DatasetPlan, generate_dataset
+    from mlc_lab.tasks.datasets import DatasetPlan, generate_dataset
 
     folder = tmp_path_factory.mktemp("data") / "small"
     generate_dataset(folder, DatasetPlan(seed=5, training_episodes=60, validation_episodes=6))

@@ -17,7 +17,7 @@ from mlc_lab.scripts.eval.score import main as score
 import mlc_lab
 from mlc_lab import Episode, UserError, experiments
 from mlc_lab.base.settings import read_settings
-from mlc_lab.core.examples import MAX_OUTPUT_TOKENS
+from mlc_lab.core.episodes import MAX_OUTPUT_TOKENS
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.training.config import TrainConfig
 
@@ -187,7 +187,7 @@ def test_a_tag_with_a_carriage_return_is_no_edit():
 def test_building_the_training_split_shows_progress_and_a_stop_deletes_nothing():
     code = (
         "from mlc_lab.scripts.command_line import reporting\n"
-        "from mlc_lab.tasks.files import datasets\n"
+        "from mlc_lab.tasks import datasets\n"
         "datasets._EPISODES_PER_LOG_LINE = 250\n"
         "with reporting('build'): datasets._build_benchmark_training_split()"
     )

@@ -12,7 +12,7 @@ from mlc_lab.scripts.eval.battery import main as battery
 from mlc_lab.scripts.generate import main as generate
 
 from mlc_lab.base import atomic
-from mlc_lab.tasks.files.splits import open_split
+from mlc_lab.tasks.datasets import open_split
 
 TINY_GRAMMAR = (
     "--data_dir d --nsamp_train 1 --nsamp_val 20 --nprims_grammar_val 2 --maxlen_grammar_val 2"

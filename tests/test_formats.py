@@ -19,7 +19,7 @@ from mlc_lab.models.checkpoints import build_network, read_checkpoint
 from mlc_lab.models.decoding import symbol_log_likelihoods
 from mlc_lab.reporting import plots
 from mlc_lab.studies import training
-from mlc_lab.tasks.files.splits import open_split
+from mlc_lab.tasks.datasets import open_split
 
 RESUME = (
     "--model_name mlc_lstm --model_config_file tiny_lstm.json --train_config_file tiny_train.json "

@@ -22,18 +22,18 @@ from mlc_lab import Example, NoAnswer, UserError, experiments
 from mlc_lab.base.randomness import stream
 from mlc_lab.core.episodes import Episode
 from mlc_lab.evaluation import scoring
-from mlc_lab.reporting import style
+from mlc_lab.reporting import plots
 from mlc_lab.reporting.tables import Table, latex_table
 from mlc_lab.tasks.colours.datasets_grammar import Parameters
 from mlc_lab.tasks.colours.grammar.grammars import Grammar
-from mlc_lab.tasks.colours.samplers.pairs import PairDrawer, Wanted
+from mlc_lab.tasks.colours.sampler import PairDrawer, Wanted
 
 EPISODE = Episode((), (Example(("dax",), ("RED",)),), id="e")
 LABELS = ["λόγος Ω", "模型", "Привет", "łąka é"]
 # Runs mlc-battery with each line of arguments, and says what took seconds.
 REFUSALS = """
 import contextlib, io, sys
-from mlc_lab.tasks.colours import training_grammars
+from mlc_lab.tasks.colours import drawing as training_grammars
 from mlc_lab.scripts.eval.battery import main
 training_grammars.read_index = None
 for line in sys.stdin:
@@ -162,12 +162,12 @@ def test_a_character_that_no_font_has_is_drawn_as_its_code_point(monkeypatch):
         axes.set_title(label)
         axes.set_yticks([0], [label])
         with warnings.catch_warnings(action="error"):
-            return [style.render(figure, own) for own in ("png", kind)][1]
+            return [plots.render(figure, own) for own in ("png", kind)][1]
 
     monkeypatch.setattr(
         fontManager, "ttflist", [f for f in fontManager.ttflist if "DejaVu" in f.name]
     )
-    style._font_with.cache_clear()
+    plots._font_with.cache_clear()
     assert drawn("λ模", "png") == drawn("λ[U+6A21]", "png")
     assert drawn("λ模", "svg").decode().count(">λ模<") == 2
 

@@ -180,7 +180,7 @@ def run_battery(built_in: Sequence[Any], args: argparse.Namespace) -> None:
 
 def chosen_probes(built_in: Sequence[Any], args: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `experiments.battery` that decide its episodes."""
-    from mlc_lab.tasks.colours.designs.conditions import probe_named
+    from mlc_lab.tasks.colours.conditions import probe_named
 
     family, known = _other_task(args, args.probe_file), _known_probes(built_in, args)
     probes: list[Any] = args.probes or list(family.probe_names) if family else []
@@ -193,7 +193,7 @@ def chosen_probes(built_in: Sequence[Any], args: argparse.Namespace) -> dict[str
 
 
 def _known_probes(built_in: Sequence[Any], args: argparse.Namespace) -> dict[str, Any]:
-    from mlc_lab.tasks.colours.designs.conditions import read_probe_file, read_probes
+    from mlc_lab.tasks.colours.conditions import read_probe_file, read_probes
 
     return read_probes([*built_in, *(read_probe_file(args.probe_file) if args.probe_file else [])])
 
@@ -224,7 +224,7 @@ def run_sweep(built_in: Mapping[str, Any], args: argparse.Namespace) -> None:
 
 def chosen_sweep(built_in: Mapping[str, Any], args: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `experiments.sweep` that decide its episodes."""
-    from mlc_lab.tasks.colours.designs.conditions import read_sweep
+    from mlc_lab.tasks.colours.conditions import read_sweep
 
     family, own = _other_task(args, args.sweep_file), _own_sweeps(built_in, args)
     known = dict.fromkeys(family.sweep_names) if family else {**built_in, **own}
@@ -250,7 +250,7 @@ def _own_sweeps(built_in: Mapping[str, Any], args: argparse.Namespace) -> dict[s
 
 
 def _list_sweeps(built_in: Mapping[str, Any], args: argparse.Namespace) -> None:
-    from mlc_lab.tasks.colours.designs.conditions import read_sweep
+    from mlc_lab.tasks.colours.conditions import read_sweep
 
     if family := _other_task(args, args.sweep_file):
         listed = [(name, " ".join(map(str, v))) for name, v in family.declared.sweeps.items()]
@@ -263,7 +263,7 @@ def _list_sweeps(built_in: Mapping[str, Any], args: argparse.Namespace) -> None:
 
 
 def _other_task(args: argparse.Namespace, own_file: object) -> "SampledFamily | None":
-    """None for the colours. A user's file is imported once, and `args` keeps its task."""
+    """Load `--task` into `args`, so that it is imported once. Give it, or None for the colours."""
     from mlc_lab.tasks.choosing import SampledFamily, load_task
 
     family = args.task = load_task(args.task)
@@ -288,10 +288,9 @@ def _brief(options: Mapping[str, Any]) -> str:
 
 
 def _preview(args: argparse.Namespace, conditions: Iterable[Sequence["Episode"]]) -> None:
-    from mlc_lab.learners.language.prompts import make_prompt
-    from mlc_lab.loading.model_items import labelled
-    from mlc_lab.loading.registered import language_settings, registered_models, template_of
-    from mlc_lab.tasks.files.episode_files import format_episode
+    from mlc_lab.learners.prompts import make_prompt
+    from mlc_lab.loading import labelled, language_settings, registered_models, template_of
+    from mlc_lab.tasks.episode_files import format_episode
 
     registry, options = registered_models() if args.models else {}, flags.language_options(args)
     prompting = {

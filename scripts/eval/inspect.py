@@ -112,8 +112,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _probes(args: argparse.Namespace) -> list[Any]:
-    """Without --probes, all of a file's."""
-    from mlc_lab.tasks.colours.designs.conditions import read_probe_file, read_probes
+    """Give the probes that `--probes` names, or else all of `--probe-file`."""
+    from mlc_lab.tasks.colours.conditions import read_probe_file, read_probes
 
     own = read_probes(read_probe_file(args.probe_file)) if args.probe_file else {}
     names = dict.fromkeys(args.probes or own)

@@ -93,7 +93,7 @@ def _run(args: argparse.Namespace) -> "Result":
     episodes = {"data": args.validation, "limit": args.episodes, "decoder_cap": args.decoder_cap}
     if args.experiment == "validation":
         return experiments.validation(args.models, args.out_dir, **episodes, **options)
-    changes = {"variants": args.variants, "changes": args.changes}
+    changes = {"variants": args.variants} | ({"changes": args.changes} if args.changes else {})
     return experiments.consistency(args.models, args.out_dir, **episodes, **changes, **options)
 
 

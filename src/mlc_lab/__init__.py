@@ -7,8 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.core.episodes import Episode, Task, Vocabulary
-from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.episodes import Episode, Example, Task, Vocabulary, Words
 from mlc_lab.core.learner import Learner, NoAnswer
 from mlc_lab.core.task import TaskFamily
 from mlc_lab.tasks.colours.grammar.grammars import Grammar
@@ -39,8 +38,8 @@ __all__ = [
 
 
 def _picture(episode: Episode) -> bytes:
-    from mlc_lab.reporting.episode_figures import episode_figure
-    from mlc_lab.reporting.style import render
+    from mlc_lab.reporting.figures import episode_figure
+    from mlc_lab.reporting.plots import render
 
     return render(episode_figure(episode), "png")
 

@@ -21,12 +21,12 @@ from mlc_lab.experiments.benchmark import validation
 from mlc_lab.experiments.designed import sample_by_label, sample_probe
 from mlc_lab.experiments.designed import sample_sweep as cells_of
 from mlc_lab.experiments.running import Episodes, Options
-from mlc_lab.learners.language.prompts import LanguageOptions
-from mlc_lab.loading.model_items import Model, Models, load_specs
+from mlc_lab.learners.prompts import LanguageOptions
+from mlc_lab.loading import Model, Models, load_specs
 from mlc_lab.tasks.choosing import TaskChoice, load_task
-from mlc_lab.tasks.colours.designs.sampling import Drawing
+from mlc_lab.tasks.colours.drawing import Drawing
+from mlc_lab.tasks.datasets import BENCHMARK
 from mlc_lab.tasks.family import Definition
-from mlc_lab.tasks.files.datasets import BENCHMARK
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -148,11 +148,11 @@ def train(
     """`mlc-train`, whose flags these are; `settings` is `--set`. It gives `out_dir/net.pt`."""
     from mlc_lab.models.devices import choose_device
     from mlc_lab.reporting.plots import save_training_curve
-    from mlc_lab.tasks.files.episode_files import format_line
-    from mlc_lab.tasks.files.splits import checked_list
+    from mlc_lab.tasks.datasets import checked_list
+    from mlc_lab.tasks.episode_files import format_line
     from mlc_lab.training import loop
+    from mlc_lab.training.loop import RunFiles
     from mlc_lab.training.plan import make_plan
-    from mlc_lab.training.run import RunFiles
 
     for name, limit in {"max_steps": max_steps, "max_minutes": max_minutes}.items():
         if limit is not None and not limit > 0:

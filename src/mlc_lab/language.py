@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from mlc_lab.base.errors import UserError, suggest
-from mlc_lab.core.episodes import Pairs, examples_of
-from mlc_lab.core.examples import MAX_OUTPUT_TOKENS, Example, split_tokens
+from mlc_lab.core.episodes import MAX_OUTPUT_TOKENS, Example, Pairs, examples_of, split_tokens
 from mlc_lab.core.learner import OK, Answer, NoAnswer
-from mlc_lab.learners.language import prompts, replies
-from mlc_lab.learners.language.prompts import SupportOrder
-from mlc_lab.training.rewards import Reward
+from mlc_lab.learners import prompts
+from mlc_lab.learners.prompts import SupportOrder
+from mlc_lab.training.grpo import Reward
 
 __all__ = ["binary_reward", "composite_reward", "prompt", "read_reply"]
 
@@ -52,11 +51,11 @@ def read_reply(
     NoAnswer(reason='no_answer_found')
     """
     if strict:
-        answer = replies.read_mark(reply)
+        answer = prompts.read_mark(reply)
     else:
-        given, shown = replies.Reply(reply, is_cut_off), examples_of(support)
-        tokens = replies.OutputTokens([*output_tokens, *prompts.shown_colours(shown)])
-        answer = replies.read_answer(given, shown, split_tokens(query), tokens, MAX_OUTPUT_TOKENS)
+        given, shown = prompts.Reply(reply, is_cut_off), examples_of(support)
+        tokens = prompts.OutputTokens([*output_tokens, *prompts.shown_colours(shown)])
+        answer = prompts.read_answer(given, shown, split_tokens(query), tokens, MAX_OUTPUT_TOKENS)
     return " ".join(answer.words) if answer.status == OK else NoAnswer(answer.status)
 
 
@@ -74,7 +73,7 @@ def binary_reward(
 def composite_reward(
     completions: Sequence[_Completion], target: Sequence[str], **columns: object
 ) -> list[float]:
-    """That, plus up to ½ for the right tokens in any order, and up to ½ for the right length.
+    """Reward an exact match, plus up to ½ each for the right tokens and the right length.
 
     >>> composite_reward(["<answer>BLUE RED</answer>", "RED BLUE"], target=["RED BLUE"] * 2)
     [1.0, 0.0]
@@ -90,6 +89,6 @@ def _with_targets(
 ) -> Iterator[tuple[Answer, Example]]:
     for completion, target in zip(completions, targets, strict=True):
         yield (
-            replies.read_mark(replies.text_of(completion) or ""),
+            prompts.read_mark(prompts.text_of(completion) or ""),
             Example((), split_tokens(target)),
         )

@@ -19,10 +19,10 @@ from mlc_lab.evaluation.summaries import Marks, compare, difference, summarise
 from mlc_lab.evaluation.tables import format_csv
 from mlc_lab.experiments import DryRun, LanguageOptions
 from mlc_lab.tasks.colours.errors import error_type
+from mlc_lab.tasks.colours.family import Ideal
 from mlc_lab.tasks.colours.grammar.grammars import Grammar
-from mlc_lab.tasks.colours.ideal import Ideal
 from mlc_lab.tasks.colours.people import People, few_shot_episode
-from mlc_lab.tasks.files.splits import open_split
+from mlc_lab.tasks.datasets import open_split
 
 
 class Flawed(Ideal):

@@ -23,10 +23,10 @@ from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.experiments import Result
 from mlc_lab.learners.shortcuts import Nearest
 from mlc_lab.models.checkpoints import read_checkpoint, write_checkpoint
-from mlc_lab.reporting import figures, paper_files, style
+from mlc_lab.reporting import figures, page, plots
 from mlc_lab.reporting.contents import gather
-from mlc_lab.reporting.labels import Labels
-from mlc_lab.tasks.files.datasets import DatasetPlan, generate_dataset
+from mlc_lab.reporting.sections import Labels
+from mlc_lab.tasks.datasets import DatasetPlan, generate_dataset
 
 # Episode n has the one query `wn`. The learner is right on as many as its data file says.
 LEARNER = """
@@ -59,12 +59,12 @@ def forty_episodes(empty_working_directory, monkeypatch):
         Path(f"val/{number:02}.txt").write_text(f"*QUERY*\nIN: w{number} OUT: RED\n")
     Path("L.py").write_text(LEARNER.format(extra=""))
     # Pictures and precise intervals would take most of the time.
-    for module in (style, paper_files):
+    for module in (plots, page):
         monkeypatch.setattr(
             module, "render_all", lambda _, kinds: dict.fromkeys(kinds, os.urandom(4))
         )
-    monkeypatch.setattr(paper_files, "profile_figure", lambda profile: None)
-    for module in (figures, paper_files):
+    monkeypatch.setattr(page, "profile_figure", lambda profile: None)
+    for module in (figures, page):
         monkeypatch.setattr(module, "experiment_figure", lambda *scores: None)
     monkeypatch.setattr(intervals, "_DRAWS_FOR_A_COMPARISON", 200)
     monkeypatch.setattr(intervals, "_MOST_DRAWS", 2000)

@@ -14,10 +14,10 @@ import pytest
 from mlc_lab import Example, UserError
 from mlc_lab.base.settings import read_json, read_object, read_settings
 from mlc_lab.base.text import MIB, read_text
-from mlc_lab.loading.registered import registered_models
+from mlc_lab.loading import registered_models
 from mlc_lab.models.transformer import TransformerConfig
 from mlc_lab.studies.study import read_study
-from mlc_lab.tasks.colours.designs.conditions import (
+from mlc_lab.tasks.colours.conditions import (
     probe_conditions,
     read_probe_file,
     read_probes,
@@ -25,9 +25,9 @@ from mlc_lab.tasks.colours.designs.conditions import (
     sweep_conditions,
 )
 from mlc_lab.tasks.colours.other_names import Names
-from mlc_lab.tasks.files.episode_files import format_line, parse_episode
-from mlc_lab.tasks.files.splits import open_split
-from mlc_lab.tasks.mixtures.items import read_mixture_file
+from mlc_lab.tasks.datasets import open_split
+from mlc_lab.tasks.episode_files import format_line, parse_episode
+from mlc_lab.tasks.mixtures import read_mixture_file
 from mlc_lab.tasks.pairs.pair_files import read_items
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 

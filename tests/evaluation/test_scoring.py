@@ -17,7 +17,7 @@ from mlc_lab.evaluation import scoring
 from mlc_lab.evaluation.results import FILES
 from mlc_lab.evaluation.runner import Experiment, evaluate
 from mlc_lab.evaluation.scoring import ModelSpec
-from mlc_lab.tasks.colours.ideal import Oracle
+from mlc_lab.tasks.colours.family import Oracle
 
 VALIDATION = Condition("validation", "validation")
 RED_BLUE = Episode((), (Example(("dax", "lug"), ("RED", "BLUE")),), id="e")

@@ -20,11 +20,11 @@ from mlc_lab.scripts.generate import main as generate
 from mlc_lab import UserError, experiments
 from mlc_lab.core.trees import measure
 from mlc_lab.experiments import Drawing, Result, sample_probe
-from mlc_lab.learners.language.prompts import LanguageSettings
+from mlc_lab.learners.prompts import LanguageSettings
 from mlc_lab.tasks.colours.grammar.grammars import shape
 from mlc_lab.tasks.colours.structure import parse_shapes
-from mlc_lab.tasks.files.episode_files import format_episode
-from mlc_lab.tasks.files.splits import open_split
+from mlc_lab.tasks.datasets import open_split
+from mlc_lab.tasks.episode_files import format_episode
 
 PRIMITIVE_SWAP = {
     "name": "primitive_swap",

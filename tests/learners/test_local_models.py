@@ -10,7 +10,7 @@ from mlc_lab.scripts.eval.score import main
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from mlc_lab import UserError, experiments
-from mlc_lab.learners.language.prompts import DEFAULT_TEMPLATE, make_prompt
+from mlc_lab.learners.prompts import DEFAULT_TEMPLATE, make_prompt
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 
 pytestmark = pytest.mark.slow

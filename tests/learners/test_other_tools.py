@@ -13,7 +13,7 @@ from mlc_lab.scripts import export
 
 import mlc_lab
 from mlc_lab import UserError, experiments
-from mlc_lab.core.examples import split_tokens
+from mlc_lab.core.episodes import split_tokens
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 
 pytestmark = [

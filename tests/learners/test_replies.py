@@ -4,8 +4,14 @@ from pathlib import Path
 import pytest
 
 from mlc_lab import Example, UserError
-from mlc_lab.learners.language.prompts import make_prompt, read_template
-from mlc_lab.learners.language.replies import OutputTokens, Reply, read_answer, read_mark
+from mlc_lab.learners.prompts import (
+    OutputTokens,
+    Reply,
+    make_prompt,
+    read_answer,
+    read_mark,
+    read_template,
+)
 
 QUERY, TARGET = ("dax", "lug"), ("RED", "BLUE")
 SUPPORT = [Example(("dax",), ("RED",)), Example(("wif", "lug"), ("GREEN", "BLUE"))]

@@ -16,13 +16,13 @@ from mlc_lab.scripts.eval import battery, report
 from mlc_lab.scripts.eval.score import main
 
 from mlc_lab import Example, experiments
+from mlc_lab import loading as registered
 from mlc_lab.evaluation import runner as evaluation
 from mlc_lab.experiments import Result
-from mlc_lab.learners.language import learner
-from mlc_lab.learners.language.prompts import LanguageSettings
-from mlc_lab.learners.language.served import Server
+from mlc_lab.learners import language as learner
+from mlc_lab.learners.prompts import LanguageSettings
+from mlc_lab.learners.served import Server
 from mlc_lab.learners.shortcuts import WordByWord
-from mlc_lab.loading import registered
 
 KEY = "sk-not-a-real-key-123456"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -12,8 +12,7 @@ from mlc_lab.mechanism.attention import attention
 from mlc_lab.mechanism.attribute import attribute, pair_groups
 from mlc_lab.mechanism.decode import decode
 from mlc_lab.mechanism.findings import EpisodeSums, Tables, best_of
-from mlc_lab.mechanism.inspector import untrained_twin
-from mlc_lab.mechanism.passes import Subject, cases_of
+from mlc_lab.mechanism.passes import Subject, cases_of, untrained_twin
 from mlc_lab.mechanism.patch import patch
 from mlc_lab.models.decoding import NetworkLearner
 from mlc_lab.tasks.colours.family import COLOURS

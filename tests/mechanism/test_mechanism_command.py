@@ -16,7 +16,7 @@ from mlc_lab import experiments
 from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.mechanism import Inspector, analyses
 from mlc_lab.models.checkpoints import Checkpoint, write_checkpoint
-from mlc_lab.tasks.files.episode_files import format_line
+from mlc_lab.tasks.episode_files import format_line
 
 pytestmark = pytest.mark.slow
 

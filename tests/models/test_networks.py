@@ -23,7 +23,7 @@ from mlc_lab.models.decoding import NetworkLearner, greedy, symbol_log_likelihoo
 from mlc_lab.models.layers import HookPoint
 from mlc_lab.models.transformer import Transformer, TransformerConfig
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.tasks.files.splits import open_split
+from mlc_lab.tasks.datasets import open_split
 
 VARIANTS = [
     ("mlc_transformer", {}),

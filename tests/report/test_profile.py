@@ -14,8 +14,8 @@ from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.reporting.contents import gather
 from mlc_lab.reporting.profile import _built_in
+from mlc_lab.tasks.colours.family import Oracle
 from mlc_lab.tasks.colours.grammar.grammars import is_usual
-from mlc_lab.tasks.colours.ideal import Oracle
 
 NAMES = [ability.name for ability in kinds.ABILITIES]
 

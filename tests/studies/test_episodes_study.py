@@ -17,9 +17,9 @@ from mlc_lab.scripts.study import main as study
 
 from mlc_lab import experiments
 from mlc_lab.models.checkpoints import read_checkpoint
-from mlc_lab.studies import launching
-from mlc_lab.studies.episodes import config as costs
-from mlc_lab.studies.episodes.study import arms_table
+from mlc_lab.studies import episodes as costs
+from mlc_lab.studies import running as launching
+from mlc_lab.studies.episodes import arms_table
 from mlc_lab.studies.running import summarise
 from mlc_lab.studies.study import Job, Measurement, Outcome, read_study
 from mlc_lab.studies.training import Tuning

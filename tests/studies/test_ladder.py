@@ -12,9 +12,12 @@ from test_recursive import GRAMMAR, asking, pair, taught
 
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.learner import Answer
+from mlc_lab.models.contract import check_contract
+from mlc_lab.models.layers import additive_mask
 from mlc_lab.models.recursion import Span
 from mlc_lab.studies.ladder.answers_only import AnswersOnly, Cut, Search
 from mlc_lab.studies.ladder.hinted import HintedRelational, HintedTransformer
+from mlc_lab.studies.ladder.router import GeometricAttend, Router, RouterConfig
 from mlc_lab.studies.ladder.scratchpad import Scratchpad
 from mlc_lab.studies.study import read_study
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
@@ -100,13 +103,34 @@ def test_learning_from_answers_alone_needs_no_grammar():
     assert network.stepper.pointer.weight.grad.any()
 
 
+def test_geometric_attention_gives_each_token_its_share_of_what_the_nearer_ones_leave():
+    attend = GeometricAttend(heads=1)
+    attend.bias.data.zero_()
+    # Every token that is seen matches with a chance of one half. The third is hidden.
+    mask = additive_mask(torch.tensor([[[[True, True, False, True]]]]))
+    read = attend(torch.zeros(1, 1, 1, 4), torch.zeros(1, 1, 4, 4), torch.eye(4)[None, None], mask)
+    assert read.flatten().tolist() == pytest.approx([1 / 8, 1 / 4, 0, 1 / 2])
+
+
+@pytest.mark.parametrize("copy_gate", [True, False])
+def test_the_router_keeps_the_contract_of_a_network(validation, copy_gate):
+    torch.manual_seed(0)
+    sizes = {"width": 16, "layers": 2, "loops": 2, "head_width": 8, "positions": "none"}
+    network = Router(RouterConfig(**sizes, copy_gate=copy_gate), DEFAULT_VOCABULARY)
+    # Its blocks start as the identity, which would keep any contract.
+    for weight in network.parameters():
+        weight.data += 0.2 * torch.randn_like(weight)
+    check_contract(network, validation[:3])
+    assert any("gate" in name for name in network.state_dict()) == copy_gate
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "figures"), [("ladder", 1), ("breadth", 2)])
+@pytest.mark.parametrize(("name", "figures"), [("ladder", 1), ("breadth", 2), ("length", 1)])
 def test_a_quick_run_scores_every_network(name, figures):
     study([name, "--quick", "--out-dir", "out"])
     runs = Path("out/runs.csv").read_text()
     assert all(f"\n{arm},0," in runs for arm in read_study(name)[1].arms)
-    assert ",accuracy with 8 readings," in runs
+    assert ",accuracy with 8 " in runs
     assert len([*Path("out").glob("*.png")]) == figures
 
 

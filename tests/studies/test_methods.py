@@ -13,27 +13,28 @@ from conftest import TINY_MODELS
 from mlc_lab.scripts.train import main as train
 
 from mlc_lab import Example, Task, Vocabulary
+from mlc_lab.base.store import as_first_recorded
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.learner import CAPPED, Answer
 from mlc_lab.core.trees import Tree
 from mlc_lab.models import checkpoints, decoding
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.models.contract import check_contract
-from mlc_lab.studies.splits import neighbours, study
-from mlc_lab.studies.splits.augmentation import recombine
-from mlc_lab.studies.splits.neighbours import MAMLConfig, Neighbours
-from mlc_lab.studies.splits.plans import PermutedScan, ShortToLong, as_episodes
+from mlc_lab.studies import neighbours
+from mlc_lab.studies import splits as study
+from mlc_lab.studies.augmentation import recombine
+from mlc_lab.studies.neighbours import MAMLConfig, Neighbours
+from mlc_lab.studies.split_plans import PermutedScan, ShortToLong, as_episodes
 from mlc_lab.tasks.colours.grammar.grammars import Grammar
 from mlc_lab.tasks.pairs import scan
 from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, load_fixed_split
 from mlc_lab.tasks.pairs.pair_files import Item
 from mlc_lab.training import grpo
 from mlc_lab.training.config import GRPOConfig, TrainConfig
-from mlc_lab.training.hardware import Cluster
+from mlc_lab.training.grpo import Reward
 from mlc_lab.training.maml import MetaLoss
 from mlc_lab.training.objectives import NextTokenLoss, Turn
-from mlc_lab.training.rewards import Reward
-from mlc_lab.training.trainer import Trainer
+from mlc_lab.training.trainer import Cluster, Trainer
 
 
 def pair(words, outputs):
@@ -100,7 +101,7 @@ def test_each_of_the_papers_settings_changes_the_network_and_keeps_its_contract(
 
     assert not torch.allclose(logits(network), logits(usual))
     assert changes.keys() <= network.config.model_dump().keys()
-    assert changes.keys() - usual.config.model_dump().keys()
+    assert changes.keys() - as_first_recorded(usual.config.model_dump()).keys()
     check_contract(network, [Episode(tuple(TOY), tuple(TOY))] * 2)
     encoded, state = network.encode(network.make_batch([task])), None
     for step in range(2):

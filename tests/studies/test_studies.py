@@ -10,11 +10,11 @@ from scipy import stats
 
 from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.models.checkpoints import read_checkpoint
-from mlc_lab.studies import folder, training, transfer
+from mlc_lab.studies import neighbours, training, transfer
+from mlc_lab.studies import splits as measuring
+from mlc_lab.studies import study as folder
 from mlc_lab.studies.running import detectable_lead, summarise
-from mlc_lab.studies.splits import neighbours
-from mlc_lab.studies.splits import study as measuring
-from mlc_lab.studies.splits.study import cases_figure, splits_figure
+from mlc_lab.studies.splits import cases_figure, splits_figure
 from mlc_lab.studies.study import (
     Job,
     Measurement,

@@ -3,8 +3,8 @@ from random import Random
 import pytest
 
 from mlc_lab import Example
-from mlc_lab.studies.splits.augmentation import SpanSwaps, WordSwaps, align
-from mlc_lab.studies.splits.plans import PermutedTraining, Swapped, study_examples
+from mlc_lab.studies.augmentation import SpanSwaps, WordSwaps, align
+from mlc_lab.studies.split_plans import PermutedTraining, Swapped, study_examples
 from mlc_lab.tasks.pairs import scan
 from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, load_fixed_split
 from mlc_lab.tasks.pairs.pair_files import Item

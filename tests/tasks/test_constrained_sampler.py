@@ -12,13 +12,12 @@ from scipy import stats
 
 from mlc_lab import UserError
 from mlc_lab.core.trees import measure
+from mlc_lab.tasks.colours import sampler as pairs
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameters
 from mlc_lab.tasks.colours.grammar.grammars import Grammar, NoParseError, as_frame
-from mlc_lab.tasks.colours.samplers import pairs
-from mlc_lab.tasks.colours.samplers.episodes import check_constraints, sample_grammar
-from mlc_lab.tasks.colours.samplers.inputs import input_sampler
-from mlc_lab.tasks.colours.samplers.pairs import PairDrawer, Wanted
-from mlc_lab.tasks.files.splits import open_split
+from mlc_lab.tasks.colours.inputs import input_sampler
+from mlc_lab.tasks.colours.sampler import PairDrawer, Wanted, check_constraints, sample_grammar
+from mlc_lab.tasks.datasets import open_split
 
 AMBIGUOUS = Grammar.from_rules(
     [

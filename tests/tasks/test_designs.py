@@ -11,8 +11,8 @@ from mlc_lab.scripts.eval.sweep import SWEEPS
 from mlc_lab import UserError
 from mlc_lab.core.trees import measure
 from mlc_lab.experiments import Drawing, sample_probe, sample_sweep
+from mlc_lab.tasks.colours.conditions import DesignOptions, resolve
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.tasks.colours.designs.design import DesignOptions, resolve
 from mlc_lab.tasks.colours.grammar.grammars import Grammar, NoParseError, Rule, shape
 
 FREE = Drawing(exclude="none")

@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 import mlc_lab
-from mlc_lab.core.examples import make_example
+from mlc_lab.core.episodes import make_example
 from mlc_lab.tasks.edits import FUNCTIONS, Edits, parse
 
 

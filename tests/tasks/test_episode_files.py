@@ -6,14 +6,14 @@ import pytest
 
 from mlc_lab import Example, UserError
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.tasks.colours.training_grammars import TrainingGrammars
-from mlc_lab.tasks.files.episode_files import (
+from mlc_lab.tasks.colours.drawing import TrainingGrammars
+from mlc_lab.tasks.datasets import open_split
+from mlc_lab.tasks.episode_files import (
     format_episode,
     format_line,
     parse_episode,
     read_episode,
 )
-from mlc_lab.tasks.files.splits import open_split
 
 CLEAN = """\
 *SUPPORT*

@@ -15,13 +15,13 @@ from hypothesis import strategies as st
 
 from mlc_lab import UserError
 from mlc_lab.base.settings import read_json
-from mlc_lab.learners.language.replies import OutputTokens, Reply, read_answer
+from mlc_lab.learners.prompts import OutputTokens, Reply, read_answer
+from mlc_lab.tasks.colours.conditions import probe_conditions, read_probe_file, read_probes
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.tasks.colours.designs.conditions import probe_conditions, read_probe_file, read_probes
-from mlc_lab.tasks.colours.designs.entries import parse_entry
+from mlc_lab.tasks.colours.drawing import read_grammar
 from mlc_lab.tasks.colours.grammar.grammars import Grammar
-from mlc_lab.tasks.colours.training_grammars import read_grammar
-from mlc_lab.tasks.files.episode_files import (
+from mlc_lab.tasks.colours.planting import parse_entry
+from mlc_lab.tasks.episode_files import (
     format_episode,
     format_line,
     parse_episode,

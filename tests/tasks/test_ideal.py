@@ -11,8 +11,9 @@ from mlc_lab.scripts.eval.battery import PROBES
 from mlc_lab import Example, NoAnswer, Vocabulary
 from mlc_lab.experiments import Drawing, sample_probe, sample_sweep
 from mlc_lab.learners.shortcuts import Nearest, WordByWord
-from mlc_lab.tasks.colours import ideal
+from mlc_lab.tasks.colours import family as ideal
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameters
+from mlc_lab.tasks.colours.family import Ideal, IdealOpen, determined, training_family
 from mlc_lab.tasks.colours.grammar.grammars import (
     ANY_INPUT,
     ANY_PRIMITIVE,
@@ -24,11 +25,9 @@ from mlc_lab.tasks.colours.grammar.grammars import (
 )
 from mlc_lab.tasks.colours.grammar.hypotheses import GrammarFamily, OutOfBudgetError
 from mlc_lab.tasks.colours.grammar.induction import Fits
-from mlc_lab.tasks.colours.ideal import Ideal, IdealOpen, determined, training_family
-from mlc_lab.tasks.colours.samplers.episodes import sample_grammar
-from mlc_lab.tasks.colours.samplers.pairs import PairDrawer, Wanted
-from mlc_lab.tasks.files.episode_files import parse_episode
-from mlc_lab.tasks.files.splits import open_split
+from mlc_lab.tasks.colours.sampler import PairDrawer, Wanted, sample_grammar
+from mlc_lab.tasks.datasets import open_split
+from mlc_lab.tasks.episode_files import parse_episode
 
 SMALL = Vocabulary(tuple("abfg"), tuple("ABC"))
 FREE = Drawing(exclude="none")

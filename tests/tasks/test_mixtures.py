@@ -10,20 +10,20 @@ from mlc_lab.scripts.train import main as train
 
 from mlc_lab import UserError
 from mlc_lab.core.episodes import Vocabulary
-from mlc_lab.evaluation.overlap import mark
+from mlc_lab.evaluation.identity import mark
 from mlc_lab.experiments import Drawing, battery, sample_probe
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.tasks.colours.designs.sampling import Sampling
+from mlc_lab.tasks.colours.drawing import Sampling
 from mlc_lab.tasks.colours.grammar.grammars import shape
-from mlc_lab.tasks.colours.samplers.episodes import Exclusion
-from mlc_lab.tasks.files.datasets import load_split
-from mlc_lab.tasks.mixtures.items import read_mixture
-from mlc_lab.tasks.mixtures.streams import (
+from mlc_lab.tasks.colours.sampler import Exclusion
+from mlc_lab.tasks.datasets import load_split
+from mlc_lab.tasks.mixtures import (
     Mixture,
     Part,
     distribution_of,
     open_mixture,
+    read_mixture,
     whole_distribution,
 )
 from mlc_lab.training.config import DatasetConfig, TrainConfig
@@ -120,7 +120,7 @@ def test_a_resumed_run_on_a_mixture_equals_an_unbroken_one(
 
 
 def test_a_written_mixture_keeps_its_designs_whatever_the_workers(monkeypatch, capsys):
-    monkeypatch.setattr("mlc_lab.tasks.files.datasets._EPISODES_PER_JOB", 10)
+    monkeypatch.setattr("mlc_lab.tasks.datasets._EPISODES_PER_JOB", 10)
     Path("mix.json").write_text(f"\ufeff// pasted\r\n{json.dumps({'mixture': [DEFAULT, WIDE]})}")
     for workers in "12":
         sizes = ["--nsamp_train", "30", "--nsamp_val", "3", "--workers", workers]

@@ -14,17 +14,16 @@ from scipy import stats
 
 from mlc_lab.base.randomness import stream
 from mlc_lab.core.trees import measure
+from mlc_lab.tasks import datasets
 from mlc_lab.tasks.colours.datasets_grammar import Parameters
+from mlc_lab.tasks.colours.drawing import INDEX_FILE, read_index
 from mlc_lab.tasks.colours.grammar.grammars import Grammar, has_human_study_rules, shape
-from mlc_lab.tasks.colours.samplers.episodes import (
+from mlc_lab.tasks.colours.sampler import (
     OriginalSampler,
     first_admissible,
     sample_episode,
 )
-from mlc_lab.tasks.colours.training_grammars import INDEX_FILE, read_index
-from mlc_lab.tasks.files import datasets
-from mlc_lab.tasks.files.datasets import DatasetPlan, original_episodes
-from mlc_lab.tasks.files.splits import open_split
+from mlc_lab.tasks.datasets import DatasetPlan, open_split, original_episodes
 
 
 def digest(episodes):

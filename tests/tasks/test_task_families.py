@@ -19,11 +19,12 @@ from mlc_lab.scripts.train import main as train
 
 import mlc_lab
 from mlc_lab import Episode, Result, UserError, experiments
-from mlc_lab.evaluation.overlap import mark
+from mlc_lab.evaluation.identity import mark
 from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.models.checkpoints import read_checkpoint
+from mlc_lab.reporting.contents import gather
 from mlc_lab.tasks.choosing import load_task
-from mlc_lab.tasks.mixtures.items import ORDINARY
+from mlc_lab.tasks.mixtures import ORDINARY
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import load_corpus
 from mlc_lab.training.stream import EpisodeStream
@@ -281,3 +282,61 @@ def test_a_study_of_a_task_is_reported_with_its_seeds_pooled(page):
     for mean in read_csv(Path("study/summary.csv")):
         shown = float(rows[mean["split"]]["determined_score"])
         assert float(mean["mean"]) == pytest.approx(shown, abs=1e-4)
+
+
+class FirstPairOnly:
+    """Decodes by the first pair of its support alone."""
+
+    def answer(self, support, queries):
+        key = dict(zip(*support[0], strict=True))
+        return [[key.get(letter, "A") for letter in query] for query in queries]
+
+
+def test_consistency_makes_the_changes_that_apply_to_the_manuals_task(page):
+    models = {"ideal": "ideal", "first": FirstPairOnly()}
+    result = experiments.consistency(models, "out", task=CIPHER, limit=8)
+    found = {(s.model, s.condition): s for s in result.summaries}
+    assert {condition for _, condition in found} == {"original", "reorder", "remove"}
+    assert found["ideal", "reorder"].consistency == found["ideal", "remove"].accuracy == 1
+    assert found["first", "reorder"].consistency < 0.5
+    assert len(gather([result], 0.9, 0).chapters[0].tests) == 3
+    with pytest.raises(UserError, match="Cipher has no change 'rename'"):
+        experiments.consistency(["ideal"], "other", task=CIPHER, changes="rename")
+
+
+def test_consistency_asks_the_episodes_of_validation_on_edits():
+    score(
+        [
+            "consistency",
+            "--task",
+            "edits",
+            "--models",
+            "ideal",
+            "--episodes",
+            "3",
+            "--out-dir",
+            "out",
+        ]
+    )
+    result, asked = Result("out"), mlc_lab.evaluate(["ideal"], task="edits", limit=3).episodes()
+    assert [e.task for e in result.episodes()["original"]] == [e.task for e in asked["validation"]]
+    assert {s.consistency for s in result.summaries} == {None, 1}
+
+
+def test_inspection_traces_answers_by_the_tasks_own_ideal_learner(page):
+    result = experiments.inspect(["ideal"], "out", task=CIPHER, episodes=6, cells=["length=2"])
+    answers = result.frame("attribute_answers.csv")
+    assert {*answers["condition"]} == {"validation", "length=2"}
+    solved = answers[answers["correct"] == 1]
+    assert (solved["ideal_needs"] != "").any()
+    assert [*solved["rests_on"]] == [*solved["ideal_needs"]]
+    with pytest.raises(UserError, match=r"decode does not apply .* no grammar"):
+        experiments.inspect(["relational_edits"], "other", task="edits", analyses=["decode"])
+
+
+@pytest.mark.slow
+def test_inspection_runs_on_edits_what_needs_no_grammar():
+    result = experiments.inspect(["relational_edits"], "out", task="edits", episodes=4, queries=2)
+    assert {*result.frame("findings.csv")["analysis"]} >= {"attention", "ablate"}
+    assert len(result.frame("attribute_answers.csv")) == 8
+    assert "decode does not apply" in mlc_lab.report([result], "report").page.read_text()

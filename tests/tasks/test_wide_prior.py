@@ -5,13 +5,12 @@ import pytest
 from test_mixtures import opened
 
 from mlc_lab import UserError
-from mlc_lab.evaluation.overlap import mark
+from mlc_lab.evaluation.identity import mark
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameters
-from mlc_lab.tasks.colours.designs.wide_prior import Shape, WidePrior
 from mlc_lab.tasks.colours.grammar.grammars import is_usual
-from mlc_lab.tasks.colours.samplers.episodes import sample_grammar
-from mlc_lab.tasks.mixtures.items import read_mixture
-from mlc_lab.tasks.mixtures.streams import distribution_of
+from mlc_lab.tasks.colours.sampler import sample_grammar
+from mlc_lab.tasks.colours.wide_prior import Shape, WidePrior
+from mlc_lab.tasks.mixtures import distribution_of, read_mixture
 
 HELD_OUT = [
     "keep_right",

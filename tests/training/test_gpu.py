@@ -29,8 +29,8 @@ from mlc_lab.models.checkpoints import BUILT_IN, read_checkpoint
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.training import loop, maml, plan, trainer
 from mlc_lab.training.config import TrainConfig
-from mlc_lab.training.hardware import Cluster
 from mlc_lab.training.objectives import NextTokenLoss
+from mlc_lab.training.trainer import Cluster
 
 MODULES = {
     "mlc-train": "train",
@@ -240,7 +240,7 @@ def test_the_gpu_is_waited_for_once_for_each_logged_loss_which_is_the_cpus(gpu, 
 
 
 def call_without_validating(*line):
-    with patch("mlc_lab.training.run.Run.validate"):
+    with patch("mlc_lab.training.loop.Run.validate"):
         call(*line)
 
 

@@ -11,12 +11,11 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.colours.practice import ALL_LEVELS, LOOKUP_LEVELS, drill, level_episode
-from mlc_lab.training import lookups
+from mlc_lab.training import stream as lookups
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import load_corpus
-from mlc_lab.training.lookups import Lookups, levels_of, starts_with_lookups
 from mlc_lab.training.plan import make_plan
-from mlc_lab.training.stream import EpisodeStream
+from mlc_lab.training.stream import EpisodeStream, Lookups, levels_of, starts_with_lookups
 
 
 @pytest.mark.parametrize("level", range(LOOKUP_LEVELS))

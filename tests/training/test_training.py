@@ -25,11 +25,11 @@ from mlc_lab.models import Architecture, ModelConfig, contract
 from mlc_lab.models.checkpoints import BUILT_IN, read_checkpoint, write_checkpoint
 from mlc_lab.reporting import plots
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.tasks.files.datasets import DatasetPlan, generate_dataset
+from mlc_lab.tasks.datasets import DatasetPlan, generate_dataset
 from mlc_lab.training import trainer as optimisers
 from mlc_lab.training.config import TrainConfig
+from mlc_lab.training.loop import Run, rise_of_loss
 from mlc_lab.training.objectives import NextTokenLoss
-from mlc_lab.training.run import Run, rise_of_loss
 from mlc_lab.training.trainer import StackedMuon, Trainer, inner_matrices
 
 draw_curve = plots.save_training_curve
@@ -118,7 +118,7 @@ def test_the_best_checkpoint_is_an_epochs_and_survives_a_stop(
     accuracies, validate = {5: 0.2, 7: 0.9, 10: 0.6, 15: 0.5, 20: 0.4}, Run.validate
 
     def scripted(run, **options):
-        monkeypatch.setattr("mlc_lab.training.run._accuracy", lambda *_: accuracies[run.step])
+        monkeypatch.setattr("mlc_lab.training.loop._accuracy", lambda *_: accuracies[run.step])
         validate(run, **options)
 
     monkeypatch.setattr(Run, "validate", scripted)
@@ -371,7 +371,7 @@ def test_no_shipped_run_ends_far_above_its_lowest_loss(root):
 def test_a_run_whose_loss_rose_says_so(train_arguments, monkeypatch, capsys, factor):
     factors, loss = iter([1, factor]), NextTokenLoss.loss
     monkeypatch.setattr(NextTokenLoss, "loss", lambda *given: loss(*given) * next(factors))
-    monkeypatch.setattr("mlc_lab.training.run._FEWEST_EPISODES_IN_A_PART", 4)
+    monkeypatch.setattr("mlc_lab.training.loop._FEWEST_EPISODES_IN_A_PART", 4)
     train(train_arguments(epochs=2, episodes_per_epoch=4, curriculum_episodes=0))
     warning = f"The loss rose from its lowest, {log()[1]:.3f}, to {log()[2]:.3f} at the end"
     assert (warning in capsys.readouterr().err) == (factor == 2)

@@ -10,8 +10,8 @@ from mlc_lab.core.task import Longest, Stored
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.colours.grammar.grammars import Grammar, Rule
 from mlc_lab.tasks.colours.people import target_under, with_noise
-from mlc_lab.tasks.files.episode_files import parse_episode
-from mlc_lab.tasks.mixtures.streams import Mixture
+from mlc_lab.tasks.episode_files import parse_episode
+from mlc_lab.tasks.mixtures import Mixture
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus, load_corpus
 from mlc_lab.training.stream import EpisodeStream

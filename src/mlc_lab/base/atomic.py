@@ -21,7 +21,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_together(files: Mapping[Path, bytes]) -> None:
-    """None is replaced until all are on the disk. They then take their places in this order."""
+    """Write the files to the disk, and only then let them take their places, in this order."""
     try:
         for path, content in files.items():
             if path.is_dir():

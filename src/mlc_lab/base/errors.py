@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class UserError(Exception):
-    """Its message names the cause and the remedy; commands print it and exit with status 2."""
+    """A mistake whose message names the cause and the remedy. Commands exit with status 2."""
 
 
 class IncompleteError(Exception):

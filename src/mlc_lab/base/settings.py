@@ -5,12 +5,11 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, get_args
 
-import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, naming, suggest
-from mlc_lab.base.text import MAX_JSON5_BYTES, parse_json, read_text
+from mlc_lab.base.text import MAX_JSON5_BYTES, parse_json, plain, read_text
 
 
 class Settings(BaseModel):
@@ -52,7 +51,7 @@ def validate(kind: type[SettingsT], values: object, source: object) -> SettingsT
 
 
 def read_config(path: Path, extending: Sequence[Path] = ()) -> dict[str, Any]:
-    """With the keys of the config that it `extends`, which is first sought beside it."""
+    """Read a config, merged over the one that it `extends`, which is first sought beside it."""
     values, chain = read_object(path), [*extending, path.resolve()]
     if (name := values.pop("extends", None)) is None:
         return values
@@ -102,19 +101,6 @@ def _keys_at(kind: type[Settings], place: Sequence[str | int]) -> list[str]:
             within = (field.annotation, *get_args(field.annotation))
             kind = next((k for k in within if k and hasattr(k, "model_fields")), kind)
     return list(kind.model_fields)
-
-
-def plain(value: Any) -> Any:
-    """Turn numpy's values, tuples and ranges into those that JSON has.
-
-    >>> plain({"seeds": (np.int64(1), range(2))})
-    {'seeds': [1, [0, 1]]}
-    """
-    if isinstance(value, Mapping):
-        return {plain(key): plain(own) for key, own in value.items()}
-    if isinstance(value, np.ndarray | np.generic):
-        return plain(value.tolist())
-    return [*map(plain, value)] if type(value) in (list, tuple, range) else value
 
 
 def with_plain_arguments(function: Callable[_P, _T]) -> Callable[_P, _T]:

@@ -106,7 +106,7 @@ class DamagedError(UserError):
 def read_manifest(
     path: Path, newest: int | None, keys: Collection[str], remedy: str, text: str | None = None
 ) -> dict[str, Any]:
-    """It must have the keys, and unless `newest` is None a format version up to that."""
+    """Read a manifest with these keys and, unless `newest` is None, a version up to that."""
     try:
         manifest = dict(json.loads(read_text(path) if text is None else text))
         if newest is not None:

@@ -1,19 +1,25 @@
-"""Reading the text files that users write, JSON among them."""
+"""Reading files as people save them: text, JSON and tables."""
 
+import csv
 import gzip
 import io
 import json
+import logging
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import json5
+import numpy as np
 
-from mlc_lab.base.errors import UserError
+from mlc_lab.base.errors import UserError, naming
+
+# Reading the text files that users write, JSON among them.
 
 MIB = 2**20
 MAX_FILE_BYTES = 1024 * MIB
@@ -48,7 +54,7 @@ def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES, held: bytes | None =
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
-    """Without spaces at their ends, and less blank lines and comments.
+    """Give the stripped lines with their numbers, less blank lines and comments.
 
     >>> numbered_lines("# mine\\n\\n dax \\n")
     [(3, 'dax')]
@@ -80,6 +86,19 @@ def stored(path: Path) -> Path:
 
 MAX_JSON5_BYTES = MIB
 """The library takes many seconds for this much."""
+
+
+def plain(value: Any) -> Any:
+    """Turn numpy's values, tuples and ranges into those that JSON has.
+
+    >>> plain({"seeds": (np.int64(1), range(2))})
+    {'seeds': [1, [0, 1]]}
+    """
+    if isinstance(value, Mapping):
+        return {plain(key): plain(own) for key, own in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
+    return [*map(plain, value)] if type(value) in (list, tuple, range) else value
 
 
 def parse_json(text: str, path: Path) -> Any:
@@ -125,3 +144,195 @@ def _object(members: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"one object has the key {key!r} twice")
         values[key] = value
     return values
+
+
+# The one reader of users' tables: text with tabs, commas or semicolons, JSON Lines, or Parquet.
+#
+# It gives cells as they were written. Where a layout could be read in two ways, it refuses.
+
+PARQUET = ".parquet"
+
+_JSON_LINE = re.compile(r"""(\[\s*+)?\{\s*+["'][^"']*["']\s*:|\[$""")
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_ROWS_ABOVE_A_HEADER = 20
+_log = logging.getLogger(__name__)
+
+
+class Line(NamedTuple):
+    number: int
+    cells: list[str]
+
+
+class NumberedRow(NamedTuple):
+    number: int
+    """Its line, or in Parquet its row."""
+    cells: dict[str, Any]
+    """By column. JSON and Parquet also have lists, objects, and None."""
+
+
+def read_table(
+    path: Path, is_header: Callable[[Sequence[str]], object], most_bytes: int = MAX_FILE_BYTES
+) -> list[NumberedRow] | None:
+    """Give the rows under their columns' names, or None for a text that has no header."""
+    if suffix_of(path) == PARQUET:
+        return _parquet_records(path)
+    text = _text(path, most_bytes)
+    if suffix_of(path) == ".jsonl" or any(
+        _JSON_LINE.match(line) for _, line in numbered_lines(text[: 2**16])[:1]
+    ):
+        return list(_json_records(text, path))
+    for delimiter in "\t;,":
+        lines = _split(text, delimiter)
+        for index, header in enumerate(lines[:_ROWS_ABOVE_A_HEADER]):
+            with naming(f"{path}, line {header.number}"):
+                is_found = is_header(header.cells)
+            if is_found:
+                _check_is_a_title(lines[:index], header, delimiter, path)
+                below = [line for line in lines[index + 1 :] if line.cells != header.cells]
+                if len(below) < len(lines) - index - 1:
+                    _log.warning("%s repeats its header. Those lines are ignored.", path)
+                return under(header.cells, without_comments(below, path), path)
+    return None
+
+
+def lines_without_header(path: Path, most_bytes: int) -> list[Line]:
+    """Split at tabs or `|||`. Tokens are often commas, so only a `.csv` file is split at those."""
+    text = _text(path, most_bytes)
+    delimiters = ",;" if suffix_of(path) == ".csv" and "\t" not in text else "\t"
+    tables = [without_comments(_split(text, delimiter), path) for delimiter in delimiters]
+    fitting = [lines for lines in tables if all(len(cells) in (2, 3) for _, cells in lines)]
+    if len(fitting) > 1 and fitting[0]:
+        raise UserError(f"{path} might be parted by commas or by semicolons. Add a header.")
+    return fitting[0] if fitting else max(tables, key=lambda lines: len(lines[0].cells))
+
+
+def under(names: Sequence[str], lines: Iterable[Line], path: Path) -> list[NumberedRow]:
+    """Put each line's cells under these names. Cells that it lacks at its end are empty."""
+    for name, count in Counter(filter(None, names)).most_common(1):
+        if count > 1:
+            raise UserError(f"{path} has {count} columns called {name!r}. Keep one.")
+    records = []
+    for number, cells in lines:
+        if not cells:
+            raise UserError(
+                f"{path}, line {number}: Its quotation marks do not pair up. Mend them."
+            )
+        if len(cells) > len(names):
+            raise UserError(
+                f"{path}, line {number}: Expected {len(names)} cells, but found {len(cells)}. "
+                "Put a cell that holds the separator in quotation marks, or name every column."
+            )
+        filled = cells + [""] * (len(names) - len(cells))
+        records.append(NumberedRow(number, dict(zip(names, filled, strict=True))))
+    return records
+
+
+def without_comments(lines: Iterable[Line], path: Path) -> list[Line]:
+    """A comment starts with `#` and has one cell. `#love` in a row of several is a token."""
+    kept = []
+    for number, cells in lines:
+        if cells[1:] and cells[0].startswith("# "):
+            raise UserError(
+                f"{path}, line {number} might be a comment or a row. Delete a comment. For a row "
+                "that starts with the token #, save the table as JSON Lines."
+            )
+        if len(cells) != 1 or not cells[0].startswith("#"):
+            kept.append(Line(number, cells))
+    return kept
+
+
+def tokens_text(cell: object) -> str:
+    """Give a cell's text, or its list of tokens as text."""
+    tokens = cell if isinstance(cell, list) else [cell]
+    if not all(isinstance(token, str | int) for token in tokens):
+        raise UserError(f"Expected a text or a list of tokens, but found {cell!r:.80}.")
+    return " ".join(map(str, tokens))
+
+
+def _text(path: Path, most_bytes: int) -> str:
+    text = read_text(path, most_bytes)
+    has_bars = "\t" not in text and all("|||" in line for _, line in numbered_lines(text))
+    return text.replace("|||", "\t") if has_bars and text.lstrip()[:1] != "{" else text
+
+
+def _check_is_a_title(above: Sequence[Line], header: Line, delimiter: str, path: Path) -> None:
+    """A title may hold a comma, but several such lines, or one with a tab, may be data."""
+    rows = [n for n, cells in above if cells[1:] and not cells[0].startswith(("#", "sep="))]
+    if rows[1:] or (rows and delimiter == "\t"):
+        raise UserError(
+            f"{path}, line {header.number} might be a header, or a row like line {rows[0]}. Put "
+            "a header on the first line."
+        )
+    if rows:
+        _log.warning("%s, line %d is above the header, and ignored.", path, rows[0])
+
+
+def _split(text: str, delimiter: str) -> list[Line]:
+    """Give the lines that hold anything. One whose quotation marks do not pair up has no cells."""
+    # The csv module knows no other space, and allows none after a quoted cell.
+    text = re.sub(r"[^\S\t\n ]", " ", text)
+    unpadded = re.sub(rf'(?<=[^"]")( +(?={delimiter})|[ \t]+$)', "", text, flags=re.MULTILINE)
+    csv.field_size_limit(MAX_FILE_BYTES)  # A reply that reasons first passes the default.
+    reader = csv.reader(
+        io.StringIO(unpadded), delimiter=delimiter, strict=True, skipinitialspace=True
+    )
+    rows, start, broken = [], 1, []
+    try:
+        for cells in reader:
+            rows.append(Line(start, cells))
+            start = reader.line_num + 1
+    except csv.Error:
+        broken = [Line(start, [])]
+    if delimiter == "\t" and '"' in text:
+        unquoted = _trimmed(Line(n, line.split("\t")) for n, line in enumerate(text.split("\n"), 1))
+        if broken or _has_quotation_marks_as_tokens(unquoted):
+            return unquoted
+    return _trimmed(rows) + broken
+
+
+def _has_quotation_marks_as_tokens(unquoted: Sequence[Line]) -> bool:
+    """Scripts write tabs without quoting. A spreadsheet quotes a column, or where it must."""
+    if not all(cells[1:] or cells[0].startswith("#") for _, cells in unquoted[1:]):
+        return False  # A cell goes on over several lines.
+    columns = zip_longest(*(cells for _, cells in unquoted if cells[1:]), fillvalue="")
+    for column in columns:
+        quoted = [cell for cell in column if cell[:1] == '"']
+        if not all(map(_QUOTED.fullmatch, quoted)):
+            return True
+        is_needless = not all(re.search('[",;]', cell[1:-1]) for cell in quoted)
+        # The first cell may be a header, which a script writes apart from the rows.
+        if is_needless and any(cell and cell[0] != '"' for cell in column[1:]):
+            return True
+    return False
+
+
+def _trimmed(lines: Iterable[Line]) -> list[Line]:
+    trimmed = [Line(number, [cell.strip() for cell in cells]) for number, cells in lines]
+    for _, cells in trimmed:
+        while cells and not cells[-1]:
+            cells.pop()
+    return [line for line in trimmed if line.cells]
+
+
+def _json_records(text: str, path: Path) -> Iterator[NumberedRow]:
+    for number, cells in parse_json_lines(text, path):
+        if not isinstance(cells, dict):
+            raise UserError(f'{path}, line {number}: Expected an object, as in {{"input": "a"}}.')
+        yield NumberedRow(number, _with_missing_as_none(cells))
+
+
+def _parquet_records(path: Path) -> list[NumberedRow]:
+    import pandas
+
+    try:
+        rows = pandas.read_parquet(path).to_dict("records")
+    except (ValueError, OSError) as error:
+        raise UserError(f"Cannot read {path} as Parquet: {error}") from None
+    return [
+        NumberedRow(n, _with_missing_as_none(plain(row))) for n, row in enumerate(rows, start=1)
+    ]
+
+
+def _with_missing_as_none(cells: dict[str, Any]) -> dict[str, Any]:
+    """pandas writes a missing value as NaN, the only value that differs from itself."""
+    return {str(name): cell if cell == cell else None for name, cell in cells.items()}

@@ -102,7 +102,7 @@ def _is_installed(path: Path) -> bool:
 
 
 def _check_neighbours_are_not_hidden(scope: Scope) -> None:
-    """Under `python -m` or in a notebook, the working directory is searched first."""
+    """Refuse a module in the working directory that hides one beside the user's file."""
     for beside in scope.neighbours:
         used = getattr(sys.modules.get(beside.stem), "__file__", None)
         if used and Path(used).parent == scope.started_in:

@@ -40,7 +40,7 @@ def _start(watched: Connection, start: Callable[[], None]) -> None:
 
 
 def _end_when_closed(watched: Connection) -> None:
-    """Or the workers of a failed or killed run would go on writing into the next run's folder."""
+    """End this worker with its parent, lest it write on into the next run's folder."""
     with suppress(EOFError, OSError):
         watched.recv()
     os._exit(1)

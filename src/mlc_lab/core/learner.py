@@ -10,8 +10,7 @@ from typing import Protocol, TypeGuard, runtime_checkable
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.user_code import running
-from mlc_lab.core.episodes import Episode, Task
-from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.episodes import Episode, Example, Task, Words
 from mlc_lab.core.task import MAX_DECODER_CAP
 
 OK = "ok"
@@ -48,7 +47,7 @@ class Answer:
 
     @property
     def as_compared(self) -> Words:
-        """For partial credit. One that never ended is not the target, even where its tokens are."""
+        """Give the tokens for partial credit. An unended answer differs from the target."""
         return self.words if self.status == OK else (*self.words, UNFINISHED)
 
     def is_right(self, target: Words) -> bool:
@@ -149,7 +148,7 @@ def _as_answer(reply: object, parts: list[object] | None, cap: int, who: str) ->
 
 
 def _writable(text: str) -> str:
-    """No file can hold half of a character."""
+    """Replace halves of characters, which no file can hold."""
     return text.encode(errors="backslashreplace").decode()
 
 

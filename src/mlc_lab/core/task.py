@@ -7,14 +7,13 @@ from typing import Any, NamedTuple, Protocol
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
-from mlc_lab.core.episodes import Episode
-from mlc_lab.core.examples import MAX_OUTPUT_TOKENS
+from mlc_lab.core.episodes import MAX_OUTPUT_TOKENS, Episode
 
 # What a task needs, to be trained on and tested. docs/reference/tasks.md describes it.
 
 
 class TaskFamily(Protocol):
-    """Only `sample` is required.
+    """A task as a user writes it. Only `sample` is required.
 
     Optional attributes: `sweeps`, `probes`, `training_ranges`, `vocabulary`, `ideal`, `shortcuts`.
     Optional methods of an episode and one of its queries: `measures`, `determined`, `steps`, and,
@@ -51,10 +50,10 @@ class SamplingDesign(Protocol):
 
     @property
     def longest_output(self) -> int:
-        """That it allows a query, or 0 if it does not say."""
+        """Give the longest output that it allows a query, or 0 if it does not say."""
 
     def record(self) -> dict[str, Any]:
-        """As results and checkpoints keep it."""
+        """Give the design as results and checkpoints keep it."""
 
 
 @dataclass(frozen=True, slots=True)

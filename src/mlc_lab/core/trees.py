@@ -1,13 +1,14 @@
 """Parse trees, and what they measure."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
-
-from mlc_lab.core.examples import Span, Words
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     from mlc_lab.tasks.colours.grammar.grammars import Rule
+
+Span: TypeAlias = tuple[int, int]
+"""Token positions from a start up to, but not including, an end."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +22,7 @@ class Node:
     """Where its output stands in the whole: several times if copied, nowhere if dropped."""
 
     def walk(self) -> Iterator["Node"]:
-        """This node and all below it, parents first, from left to right."""
+        """Yield this node and all below it, parents first, from left to right."""
         waiting = [self]
         while waiting:
             node = waiting.pop()
@@ -58,7 +59,7 @@ def _nesting(node: Node) -> int:
     return node.rule.is_operator + max(map(_nesting, node.children), default=0)
 
 
-def constituent_score(answer: Words, target: Words, tree: Node) -> float:
+def constituent_score(answer: Sequence[str], target: Sequence[str], tree: Node) -> float:
     """The share of the parse's nodes whose output stands in every place where it should."""
     parts = [node for node in tree.walk() if node.output_spans][1:]
     placed = (all(answer[a:b] == target[a:b] for a, b in node.output_spans) for node in parts)

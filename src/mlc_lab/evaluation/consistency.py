@@ -7,13 +7,12 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from mlc_lab.core.episodes import ORIGINAL, Episode, case_matches
-from mlc_lab.core.examples import Words
+from mlc_lab.core.episodes import ORIGINAL, Episode, Words, case_matches
 from mlc_lab.core.learner import OK
 from mlc_lab.core.task import CONSISTENCY
 from mlc_lab.evaluation.summaries import Marks, Summary, by_model_and_condition
 from mlc_lab.evaluation.tables import Frame
-from mlc_lab.tasks.changes import PART, QUERY, TOKENS_BACK
+from mlc_lab.tasks.family import PART, QUERY, TOKENS_BACK
 
 EXPERIMENT, UNCHANGED = CONSISTENCY, "original"
 
@@ -114,6 +113,6 @@ def _trials(
 
 
 def _words(row: Any, colours: set[str]) -> Words:
-    """In the episodes' letter case, which may not be the model's."""
+    """Give a row's answer in the episodes' letter case, which may not be the model's."""
     words = row.prediction.split()
     return tuple(map(case_matches(words, colours).get, words, words))

@@ -9,13 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlc_lab.base.errors import UserError, naming
-from mlc_lab.base.table_files import Record, read_table, tokens_text
-from mlc_lab.base.text import read_text
-from mlc_lab.core.episodes import Episode, examples_of, in_file_order
-from mlc_lab.core.examples import Example, Words, split_tokens
+from mlc_lab.base.text import NumberedRow, read_table, read_text, tokens_text
+from mlc_lab.core.episodes import Episode, Example, Words, examples_of, in_file_order, split_tokens
 from mlc_lab.core.learner import CAPPED, OK, UNASKED, UNREAD, Answer
 from mlc_lab.evaluation.tables import unescaped
-from mlc_lab.learners.language.replies import MARK, OutputTokens, Reply, read_answer, text_of
+from mlc_lab.learners.prompts import MARK, OutputTokens, Reply, read_answer, text_of
 from mlc_lab.tasks.pairs.pair_files import candidate_columns
 
 # The logs of Inspect and lm-evaluation-harness, as rows of answers.
@@ -58,7 +56,7 @@ def is_cut_off(output: Any) -> bool:
     return any(choice.stop_reason == "max_tokens" for choice in output.choices)
 
 
-def from_inspect(path: Path) -> list[Record]:
+def from_inspect(path: Path) -> list[NumberedRow]:
     if find_spec("inspect_ai") is None:
         raise UserError(f"{path} is a log of Inspect. Install the extra inspect to read it.")
     from inspect_ai.log import read_eval_log
@@ -79,7 +77,7 @@ def from_inspect(path: Path) -> list[Record]:
             cause = failure_of(sample.output) or ""
         failed[cause].append(str(sample.id))
         reply = {"reply": sample.output.completion, "cut_off": is_cut_off(sample.output)}
-        records.append(Record(number, _query_of(sample.metadata) | reply))
+        records.append(NumberedRow(number, _query_of(sample.metadata) | reply))
     if causes := [
         f"{len(ids)} sample(s) ({', '.join(ids[:_SAMPLES_NAMED])}) {cause}."
         for cause, ids in failed.items()
@@ -258,7 +256,7 @@ class GivenAnswers:
             )
 
 
-def _records(path: Path) -> list[Record]:
+def _records(path: Path) -> list[NumberedRow]:
     if is_inspect_log(path):
         return from_inspect(path)
     records = read_table(path, lambda names: {*map(_column, names)} & {"prediction", "reply"})
@@ -272,7 +270,7 @@ def _records(path: Path) -> list[Record]:
         )
     # A blank line is an empty prediction, and dropping it would shift all later ones.
     lines = text.removesuffix("\n").split("\n") if text else []
-    return [Record(number, {"prediction": line}) for number, line in enumerate(lines, start=1)]
+    return [NumberedRow(number, {"prediction": line}) for number, line in enumerate(lines, start=1)]
 
 
 def _column(name: str) -> str:

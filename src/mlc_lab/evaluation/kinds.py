@@ -38,7 +38,7 @@ _FROM_ANYWHERE = (
 
 
 class Kind(Enum):
-    """Its place in a report, its figure's title, and what the page says of it."""
+    """A kind of experiment: its place in a report, its title, and what the page says of it."""
 
     BENCHMARK = 0, "Validation", _FROM_ANYWHERE
     CONDITIONS = 0, "By condition", _FROM_ANYWHERE
@@ -64,7 +64,7 @@ class Kind(Enum):
 
     @staticmethod
     def of(run: Mapping[str, Any]) -> "Kind":
-        """From a `run.json`. A sweep's experiment has any name, so its design tells."""
+        """Tell the kind of a `run.json`. A sweep may have any name, so its design tells."""
         design, name = run.get("design", {}), run["experiment"]
         if "sweep" in design:
             return Kind.SWEEP
@@ -77,7 +77,7 @@ class Kind(Enum):
 
 
 def task_of(run: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    """None is the colours, or episodes from files."""
+    """Give the record of a run's task, or None for the colours and for episodes from files."""
     task: Mapping[str, Any] | None = run.get("design", {}).get("task")
     return task
 

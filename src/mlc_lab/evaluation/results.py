@@ -27,7 +27,7 @@ from mlc_lab.evaluation.tables import (
     records,
     unedited,
 )
-from mlc_lab.tasks.files.episode_files import read_lines
+from mlc_lab.tasks.episode_files import read_lines
 
 # Reading a result folder.
 
@@ -82,7 +82,7 @@ class Result:
 
     def plot(self) -> "Figure":
         from mlc_lab.reporting.figures import experiment_figure
-        from mlc_lab.reporting.style import showing_itself
+        from mlc_lab.reporting.plots import showing_itself
 
         return showing_itself(experiment_figure(self.run, self.summaries))
 
@@ -107,7 +107,7 @@ class Result:
         return text if sha256 is None else unedited(path, text, sha256)
 
     def episodes(self) -> dict[str, list[Episode]]:
-        """By condition."""
+        """Give the episodes of each condition."""
         episodes: dict[str, list[Episode]] = {}
         for condition, episode in self._episodes:
             episodes.setdefault(condition, []).append(episode)
@@ -118,7 +118,7 @@ class Result:
         return read_lines(stored(self.path / EPISODES), self.text(EPISODES))
 
     def caveats(self) -> dict[str, list[str]]:
-        """For each model, what its accuracy alone does not say."""
+        """Give for each model what its accuracy alone does not say."""
         caveats: dict[str, list[str]] = {}
         for name, record in self.run["models"].items():
             caveats[name] = [*record.get(EPISODE_WARNINGS, ()), *record.get("caveats", ())]
@@ -142,7 +142,7 @@ def _with_unknowns_missing(table: Frame) -> Frame:
 
 
 def finished_predictions(result: Result) -> Frame:
-    """Of the models that answered everything."""
+    """Give the predictions of the models that answered everything."""
     return without_models(result.frame(PREDICTIONS), result.run.get("incomplete", ()))
 
 

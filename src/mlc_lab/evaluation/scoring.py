@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from rapidfuzz.distance import Levenshtein
 
 from mlc_lab.base.errors import UserError, suggest
-from mlc_lab.core.episodes import ORIGINAL, Episode, Vocabulary
-from mlc_lab.core.examples import Example
+from mlc_lab.core.episodes import ORIGINAL, Episode, Example, Vocabulary
 from mlc_lab.core.learner import (
     SHORTCUT_PREFIX,
     UNASKED,
@@ -24,10 +23,9 @@ from mlc_lab.core.trees import Measures
 from mlc_lab.evaluation.given_answers import GivenAnswers
 from mlc_lab.evaluation.tables import Frame, Record, parse_frame
 from mlc_lab.learners.shortcuts import Nearest, WordByWord
-from mlc_lab.tasks.colours.family import COLOURS
-from mlc_lab.tasks.colours.ideal import Oracle
+from mlc_lab.tasks.colours.family import COLOURS, Oracle
 from mlc_lab.tasks.family import Family
-from mlc_lab.tasks.mixtures.streams import whole_distribution
+from mlc_lab.tasks.mixtures import whole_distribution
 
 # Putting episodes to a learner, and marking its answers by exact match.
 

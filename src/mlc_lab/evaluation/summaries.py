@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlc_lab.core.episodes import ORIGINAL
-from mlc_lab.core.examples import split_tokens
+from mlc_lab.core.episodes import ORIGINAL, split_tokens
 from mlc_lab.core.learner import OK, UNREAD
 from mlc_lab.core.task import BATTERY
 from mlc_lab.evaluation.intervals import accuracy_interval, difference_test, holm
 from mlc_lab.evaluation.kinds import STORED_DIGITS
 from mlc_lab.evaluation.tables import Frame
-from mlc_lab.learners.language.replies import asks_for_mark, read_mark
+from mlc_lab.learners.prompts import asks_for_mark, read_mark
 from mlc_lab.tasks.colours.errors import ERROR_TYPES
 
 # Right answers counted by episode, for one model or for the seeds of one.
@@ -58,7 +57,7 @@ class Marks:
     def pooled(
         seeds: Sequence[Sequence[int]], asked: Sequence[int], episodes: Iterable[str] | None = None
     ) -> "Marks":
-        """From each seed's number of right answers in each episode.
+        """Pool each seed's number of right answers in each episode.
 
         >>> Marks.pooled([[2, 0], [1, 0]], asked=[2, 2])
         Marks(right={'0': 1.5, '1': 0.0}, asked={'0': 2, '1': 2}, seeds=[0.5, 0.25])
@@ -93,7 +92,7 @@ def seed_groups(labels: Iterable[str]) -> dict[str, list[str]]:
 
 
 def by_model_and_condition(rows: Frame, *, pool_seeds: bool = False) -> dict[str, dict[str, Frame]]:
-    """In the order of the table. A model's seeds may stand together, under its name."""
+    """Group the rows, in the table's order. `pool_seeds` puts a model's seeds together."""
     models = rows["model"]
     if pool_seeds:
         groups = seed_groups(models.unique()).items()
@@ -286,7 +285,7 @@ def _rounded(p_value: float, is_significant: bool) -> float:
 def strict_scores(
     rows: Frame, models: Mapping[str, Mapping[str, Any]]
 ) -> dict[tuple[str, str], Score]:
-    """By model and condition, for the models that were asked for a mark."""
+    """Score by the mark alone each model that was asked for one, in each condition."""
 
     def was_asked(label: str) -> bool:
         if "prompt" in (model := models.get(label, {})):

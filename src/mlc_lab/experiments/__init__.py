@@ -14,11 +14,11 @@ from mlc_lab.experiments.inspection import inspect
 from mlc_lab.experiments.people import human
 from mlc_lab.experiments.running import DryRun
 from mlc_lab.experiments.standard import suite
-from mlc_lab.learners.language.prompts import LanguageOptions
-from mlc_lab.tasks.colours.designs.sampling import Drawing
+from mlc_lab.learners.prompts import LanguageOptions
+from mlc_lab.tasks.colours.drawing import Drawing
 
 if TYPE_CHECKING:
-    from mlc_lab.reporting.episode_figures import episode_figure
+    from mlc_lab.reporting.figures import episode_figure
     from mlc_lab.reporting.page import write_report
 
 __all__ = [
@@ -42,7 +42,7 @@ __all__ = [
 
 # These load matplotlib, which a preview or a dry run should not have to wait for.
 _LOADED_ON_USE = {
-    "episode_figure": "mlc_lab.reporting.episode_figures",
+    "episode_figure": "mlc_lab.reporting.figures",
     "write_report": "mlc_lab.reporting.page",
 }
 

@@ -13,10 +13,10 @@ from pandas import DataFrame
 
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
-from mlc_lab.core.examples import Example
+from mlc_lab.core.episodes import Example
 from mlc_lab.core.trees import Tree
 from mlc_lab.evaluation.tables import as_csv
-from mlc_lab.reporting.style import COLOURS, image_files
+from mlc_lab.reporting.plots import COLOURS, image_files
 from mlc_lab.tasks.pairs.fixed_splits import OWN, FixedSplit, read_fixed_split
 
 # Keysers et al. (2020): what matters of a compound is whether training has it at all.
@@ -139,7 +139,7 @@ def _frequencies(counted: Iterable[tuple[Iterable[Any], int]]) -> Counter[Any]:
 
 
 def _atoms(pair: Example) -> list[tuple[int, str]]:
-    """With its side: a token that training has only as an input was never an answer."""
+    """Give each token with its side, since one seen only as an input was never an answer."""
     return [(side, token) for side, tokens in enumerate(pair) for token in tokens]
 
 

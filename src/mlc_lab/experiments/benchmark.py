@@ -18,13 +18,13 @@ from mlc_lab.evaluation.summaries import Marks, by_model_and_condition
 from mlc_lab.evaluation.tables import Frame, as_csv, parse_table
 from mlc_lab.experiments.designed import evaluate_drawn
 from mlc_lab.experiments.running import Episodes, Evaluation, Options, first_episodes, is_drawn
-from mlc_lab.loading.model_items import Models
+from mlc_lab.loading import Models
 from mlc_lab.tasks.choosing import load_task, task_behind
 from mlc_lab.tasks.colours.datasets_grammar import VALIDATION_EPISODES
-from mlc_lab.tasks.colours.designs.sampling import Drawing
+from mlc_lab.tasks.colours.drawing import Drawing
 from mlc_lab.tasks.colours.structure import Census
+from mlc_lab.tasks.datasets import BENCHMARK, description_of, load_split
 from mlc_lab.tasks.family import Family
-from mlc_lab.tasks.files.datasets import BENCHMARK, description_of, load_split
 
 _log = logging.getLogger(__name__)
 _GROUP_COLUMNS = ("model", "by", "group", "episodes", "queries", "accuracy", "ci_low", "ci_high")
@@ -72,7 +72,7 @@ def by_condition(episodes: Iterable[Episode]) -> dict[str, list[Episode]]:
 
 
 def _tasks_of_dataset(data: Episodes) -> set[str]:
-    """Those that `mlc-generate` recorded."""
+    """Name the tasks that `mlc-generate` recorded for a dataset."""
     if not isinstance(data, str | Path):
         return set()
     described = description_of(Path(data).parent if Path(data).name == "val" else data)
@@ -103,7 +103,7 @@ def structure(
 ) -> Result:
     """`benchmark_analysis structure`: a validation result, and the dataset's analysis."""
     from mlc_lab.reporting.figures import TABLES, structure_figure
-    from mlc_lab.reporting.style import image_files
+    from mlc_lab.reporting.plots import image_files
 
     run = Evaluation(models, out_dir, **options)
     if not run.family.benchmark:
@@ -151,7 +151,7 @@ def _censuses(splits: Mapping[str, Sequence[Episode]]) -> dict[str, Census]:
 def _dataset_tables(
     names: Sequence[str], censuses: Sequence[Mapping[str, Census]]
 ) -> dict[str, list[dict[str, object]]]:
-    """By the names of their files. The first dataset is the one under analysis."""
+    """Make the tables that describe the first dataset, by the names of their files."""
     ours = censuses[0]
     pairs = {"train against val": (ours["train"], ours["val"])}
     for theirs in censuses[1:]:

@@ -24,12 +24,14 @@ from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.experiments.running import Episodes, Evaluation, Options, held_out
-from mlc_lab.loading.model_items import Models
-from mlc_lab.tasks.changes import Original
+from mlc_lab.loading import Models
 from mlc_lab.tasks.choosing import load_task, task_behind
-from mlc_lab.tasks.family import Family
-from mlc_lab.tasks.files.datasets import BENCHMARK
+from mlc_lab.tasks.colours.variants import CHANGES
+from mlc_lab.tasks.datasets import BENCHMARK
+from mlc_lab.tasks.family import Family, Original
 
+_EVERY_CHANGE = tuple(CHANGES)
+"""As a default, it stands for all that the task has."""
 _log = logging.getLogger(__name__)
 
 
@@ -40,7 +42,7 @@ def consistency(
     *,
     data: Episodes = BENCHMARK,
     limit: int | None = None,
-    changes: Sequence[str] | None = None,
+    changes: Sequence[str] = _EVERY_CHANGE,
     variants: int = VARIANTS,
     decoder_cap: int | None = None,
     **options: Unpack[Options],
@@ -49,7 +51,8 @@ def consistency(
     check_count("variants", variants)
     family = options["task"] = load_task(options.get("task") or task_behind(data))
     known = family.changes
-    changes = [*known] if changes is None else [changes] if isinstance(changes, str) else changes
+    changes = [changes] if isinstance(changes, str) else changes
+    changes = [*known] if changes is _EVERY_CHANGE else changes
     for change in set(changes) - known.keys():
         raise UserError(f"{family.name} has no change {change!r}. {suggest(change, known)}")
     run = Evaluation(models, out_dir, **options)

@@ -15,12 +15,12 @@ from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.experiments.running import Evaluation, Options, check_can_be_renamed
-from mlc_lab.loading.model_items import Models
+from mlc_lab.loading import Models
 from mlc_lab.tasks.choosing import TaskChoice, load_task
-from mlc_lab.tasks.colours.designs.sampling import Drawing, Sampling
+from mlc_lab.tasks.colours.drawing import Drawing, Sampling
 from mlc_lab.tasks.colours.other_names import Names
+from mlc_lab.tasks.datasets import check_exists
 from mlc_lab.tasks.family import Definition, Family
-from mlc_lab.tasks.files.datasets import check_exists
 
 
 @with_plain_arguments
@@ -129,7 +129,7 @@ def evaluate_drawn(
     drawing: Drawing,
     design: Definition,
 ) -> Result:
-    """With `QUICK` in the design, each episode keeps one query."""
+    """Draw each condition's episodes and score them. Under `QUICK`, each keeps one query."""
     check_count("episodes", episodes)
     _check_plan(run, conditions, episodes, drawing)
     names = run.names

@@ -13,14 +13,14 @@ from mlc_lab.evaluation.tables import Record
 from mlc_lab.experiments.benchmark import by_condition, check_is_their_task
 from mlc_lab.experiments.designed import probes_of, sample_by_label
 from mlc_lab.experiments.running import Episodes, check_can_be_renamed, held_out
-from mlc_lab.learners.language.prompts import (
+from mlc_lab.learners.prompts import (
     LOCAL_TOKENS,
     SupportOrder,
+    in_mark,
     make_prompt,
     read_template,
 )
-from mlc_lab.learners.language.replies import in_mark
-from mlc_lab.tasks.colours.designs.sampling import Drawing, Sampling
+from mlc_lab.tasks.colours.drawing import Drawing, Sampling
 from mlc_lab.tasks.colours.other_names import Names
 from mlc_lab.tasks.family import Definition, Family
 

@@ -14,11 +14,11 @@ from mlc_lab.evaluation.results import INDEX, Result, read_index
 from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.tables import parse_table
 from mlc_lab.experiments.running import Episodes, Evaluation, Options, held_out
-from mlc_lab.loading.model_items import Models
+from mlc_lab.loading import Models
 from mlc_lab.tasks.choosing import load_task, task_behind
-from mlc_lab.tasks.colours.designs.sampling import Drawing
+from mlc_lab.tasks.colours.drawing import Drawing
+from mlc_lab.tasks.datasets import BENCHMARK
 from mlc_lab.tasks.family import Definition, Family
-from mlc_lab.tasks.files.datasets import BENCHMARK
 
 
 @with_plain_arguments
@@ -40,7 +40,7 @@ def inspect(
     from mlc_lab.mechanism.analyses import ANALYSES, Material, check_request, run_analyses
     from mlc_lab.mechanism.findings import Store, tidy
     from mlc_lab.reporting.mechanism import analysis_figure
-    from mlc_lab.reporting.style import image_files
+    from mlc_lab.reporting.plots import image_files
 
     check_count("episodes", episodes)
     check_count("queries", queries)

@@ -12,8 +12,7 @@ from typing import Unpack
 from mlc_lab.base import paths
 from mlc_lab.base.errors import IncompleteError, UserError
 from mlc_lab.base.settings import with_plain_arguments
-from mlc_lab.core.episodes import Episode, check_count
-from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.episodes import Episode, Example, Words, check_count
 from mlc_lab.core.learner import OK, UNASKED, Answer, gives_probabilities
 from mlc_lab.core.task import HUMAN, Condition
 from mlc_lab.evaluation.intervals import accuracy_interval
@@ -23,7 +22,7 @@ from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.scoring import SHUFFLED, ModelSpec, as_seen_by, as_shown_to, score_in_turn
 from mlc_lab.evaluation.tables import Frame, as_csv
 from mlc_lab.experiments.running import Evaluation, Options
-from mlc_lab.loading.model_items import Models
+from mlc_lab.loading import Models
 from mlc_lab.tasks.colours.errors import ERROR_TYPES
 from mlc_lab.tasks.colours.people import (
     BIAS_PROBES,
@@ -139,7 +138,7 @@ def _add_learner(
 def _chances(
     spec: ModelSpec, rows: Frame, names: Sequence[Naming], pairs: Sequence[Example]
 ) -> list[list[list[float]]]:
-    """For each naming and pair, the learner's chance of each symbol of the output."""
+    """Give the learner's chance of each symbol of the output, for each naming and pair."""
     asking = replace(few_shot_episode(), queries=tuple(pairs))
     shown = [given for _, given in as_shown_to(spec, [asking.rename(*n) for n in names])]
     if gives_probabilities(learner := spec.learner):

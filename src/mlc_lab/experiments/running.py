@@ -16,23 +16,19 @@ from mlc_lab.base.store import own_code_hash
 from mlc_lab.core.episodes import Episode, Vocabulary, check_count, in_memory
 from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
 from mlc_lab.core.task import VALIDATION, Condition
-from mlc_lab.evaluation.identity import EPISODE_WARNINGS, check_seeds
-from mlc_lab.evaluation.overlap import overlap_warnings
-from mlc_lab.evaluation.result_folder import check_can_join
+from mlc_lab.evaluation.identity import EPISODE_WARNINGS, check_seeds, overlap_warnings
 from mlc_lab.evaluation.results import Result
-from mlc_lab.evaluation.runner import Experiment, Findings, evaluate
+from mlc_lab.evaluation.runner import Experiment, Findings, check_can_join, evaluate
 from mlc_lab.evaluation.scoring import SHUFFLED, ModelSpec, as_shown_to
-from mlc_lab.learners.language.learner import LanguageLearner
-from mlc_lab.learners.language.prompts import LanguageOptions
-from mlc_lab.loading.model_items import Models, find_models, load_pending
-from mlc_lab.loading.registered import replies_file
+from mlc_lab.learners.language import LanguageLearner
+from mlc_lab.learners.prompts import LanguageOptions
+from mlc_lab.loading import Models, find_models, load_pending, replies_file
 from mlc_lab.tasks.choosing import TaskChoice, load_task
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, VALIDATION_EPISODES
-from mlc_lab.tasks.colours.designs.sampling import Drawing
+from mlc_lab.tasks.colours.drawing import Drawing
 from mlc_lab.tasks.colours.other_names import Names
+from mlc_lab.tasks.datasets import EpisodeFolder, checked_list, is_benchmark, load_split
 from mlc_lab.tasks.family import Family
-from mlc_lab.tasks.files.datasets import is_benchmark, load_split
-from mlc_lab.tasks.files.splits import EpisodeFolder, checked_list
 
 # A dry run: what an experiment would ask of its language models.
 
@@ -217,7 +213,7 @@ class Evaluation:
             )
 
         from mlc_lab.reporting.figures import experiment_figure
-        from mlc_lab.reporting.style import image_files
+        from mlc_lab.reporting.plots import image_files
 
         def analyse(findings: Findings) -> Findings:
             findings = experiment.analyse(findings)

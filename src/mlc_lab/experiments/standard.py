@@ -30,11 +30,10 @@ from mlc_lab.experiments.changes import consistency
 from mlc_lab.experiments.designed import battery, evaluate_drawn, sweep, with_one_query
 from mlc_lab.experiments.people import human
 from mlc_lab.experiments.running import Demand, DryRun, Evaluation, Options, first_episodes
-from mlc_lab.learners.language.prompts import LanguageOptions
-from mlc_lab.loading.model_items import Models, labelled
-from mlc_lab.loading.registered import language_settings, registered_models
+from mlc_lab.learners.prompts import LanguageOptions
+from mlc_lab.loading import Models, labelled, language_settings, registered_models
 from mlc_lab.tasks.choosing import load_task
-from mlc_lab.tasks.colours.designs.sampling import Drawing
+from mlc_lab.tasks.colours.drawing import Drawing
 from mlc_lab.tasks.family import Definition, Family
 
 # Experiments side by side. Much of one is plain Python, which leaves the other cores idle.
@@ -46,7 +45,7 @@ _package_log = logging.getLogger("mlc_lab")
 
 
 def can_be_shared_out(models: Mapping[str, object]) -> bool:
-    """Not objects in memory, nor language models, whose requests have one limit for the run."""
+    """Tell whether other processes can load these. Language models must share one limit."""
     registry, options = registered_models(), LanguageOptions()
     return all(
         isinstance(item, str) and not language_settings(item, options, registry)
@@ -67,7 +66,7 @@ def usual_jobs(models: Mapping[str, object], device: str) -> int:
 
 
 def run_side_by_side(steps: Sequence[Callable[[], Result]], jobs: int) -> Iterator[Result]:
-    """In their order."""
+    """Run the steps in several processes, and yield their results in order."""
     import torch
 
     start = partial(start_worker, max(1, torch.get_num_threads() // jobs))
@@ -81,7 +80,7 @@ def run_side_by_side(steps: Sequence[Callable[[], Result]], jobs: int) -> Iterat
 def start_worker(threads: int) -> None:
     import torch
 
-    from mlc_lab.training.hardware import tune_process
+    from mlc_lab.training.trainer import tune_process
 
     torch.set_num_threads(threads)
     tune_process()
@@ -96,7 +95,7 @@ def _path_of(step: Callable[[], Result]) -> Path:
 
 
 def with_messages(step: Callable[[], _T]) -> tuple[_T, list[tuple[int, str]]]:
-    """In a worker. Its parent logs them, each with its level."""
+    """Run a step in a worker, and also give its log messages for the parent to show."""
     _package_log.handlers = [said := BufferingHandler(sys.maxsize)]
     try:
         done = step()

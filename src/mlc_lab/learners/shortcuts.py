@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rapidfuzz.distance import Levenshtein
 
-from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.episodes import Example, Words
 from mlc_lab.core.learner import NoAnswer
 
 

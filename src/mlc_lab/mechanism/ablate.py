@@ -48,7 +48,7 @@ class _Lesions:
         self.heads = [Head(site, i) for site, mean in self._means.items() for i in range(len(mean))]
 
     def right_cases(self, half: str) -> tuple[list[Case], dict[str, EpisodeSums]]:
-        """Those that the intact network answers rightly, and its accuracy on each kind."""
+        """Give the cases that the intact network answers rightly, and its accuracy on each kind."""
         right, accuracy = [], defaultdict[str, EpisodeSums](EpisodeSums)
         for batch in self._subject.batches(self._network, self._subject.half(half)):
             for case, is_right in zip(batch.cases, batch.run().right, strict=True):
@@ -69,7 +69,7 @@ class _Lesions:
     def lost(
         self, cases: Sequence[Case], draws: Sequence[Callable[[Case], Sequence[Head]]]
     ) -> dict[str, EpisodeSums]:
-        """By kind, the share of these right answers that go wrong, as a mean over the draws."""
+        """Give by kind the share of these right answers that go wrong, as a mean over the draws."""
         lost = defaultdict[str, EpisodeSums](EpisodeSums)
         for batch in self._subject.batches(self._network, cases):
             right = [self.without(batch, list(map(draw, batch.cases))).right for draw in draws]
@@ -100,7 +100,7 @@ def ablate(subject: Subject) -> Tables:
 
 
 def _choose(subject: Subject, lesions: _Lesions, tables: Tables) -> dict[str, list[Head]]:
-    """For each kind, the heads that cost most when each is taken away alone."""
+    """Choose for each kind the heads that cost most when each is taken away alone."""
     lost = defaultdict[tuple[str, Head], EpisodeSums](EpisodeSums)
     chance_left = defaultdict[tuple[str, Head], float](float)
     right, _ = lesions.right_cases(CHOOSING)

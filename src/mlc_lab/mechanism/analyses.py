@@ -15,8 +15,7 @@ from mlc_lab.mechanism.attention import attention
 from mlc_lab.mechanism.attribute import attribute, pair_groups
 from mlc_lab.mechanism.decode import decode
 from mlc_lab.mechanism.findings import Address, Piece, Store, Tables
-from mlc_lab.mechanism.inspector import first_run, untrained_twin
-from mlc_lab.mechanism.passes import Batch, Subject, cases_of, sites_of
+from mlc_lab.mechanism.passes import Batch, Subject, cases_of, first_run, sites_of, untrained_twin
 from mlc_lab.mechanism.patch import patch
 from mlc_lab.models.decoding import NetworkLearner
 from mlc_lab.tasks.family import Family
@@ -126,7 +125,7 @@ def run_analyses(
     store: Store,
     seed: int,
 ) -> None:
-    """Those that the store lacks."""
+    """Run each analysis of each model and condition that the store lacks."""
     jobs = list(product(specs, materials, names))
     for spec, condition, name in (bar := tqdm(jobs, leave=False, disable=None)):
         address = Address(spec.label, condition, name)

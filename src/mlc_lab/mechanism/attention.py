@@ -27,7 +27,7 @@ def _word_that_gives(token: Token, seen: Sequence[Token], _case: Case) -> list[i
 
 
 def _pairs_with_the_rule(token: Token, seen: Sequence[Token], case: Case) -> list[int]:
-    """Of the innermost operator that the next colour passes through."""
+    """Find the pairs that show the innermost operator above the next colour."""
     operators = [node for node in token.path if node.rule.is_operator]
     if token.part != ANSWER or not operators:
         return []
@@ -72,7 +72,7 @@ def attention(subject: Subject) -> Tables:
 
 
 def _without_weights(network: Architecture) -> Architecture:
-    """Its scores are all equal, so its patterns show just what each head's mask allows."""
+    """Copy the network with all scores equal, so that its patterns show only its masks."""
     blank = copy.deepcopy(network)
     for weight in blank.parameters():
         weight.detach().zero_()
@@ -106,7 +106,7 @@ def _measure(subject: Subject, network: Architecture, *, flatten: bool = False) 
 
 
 class _Aims:
-    """Where each token of a batch should look, as (row, token, seen). Layers share these."""
+    """The places that each token of a batch should look at, as (row, token, seen)."""
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch

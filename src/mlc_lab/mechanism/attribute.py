@@ -6,8 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from mlc_lab.base.errors import IncompleteError
-from mlc_lab.core.episodes import Episode
-from mlc_lab.core.examples import Example
+from mlc_lab.core.episodes import Episode, Example
 from mlc_lab.core.learner import OK, UNASKED, Answer
 from mlc_lab.evaluation.scoring import ModelSpec, as_seen_by, control, score_in_turn
 from mlc_lab.mechanism.findings import ALL, EpisodeSums, Tables
@@ -86,7 +85,7 @@ def attribute(
 
 
 def _answers(spec: ModelSpec, episode: Episode, cap: int) -> Iterator[tuple[Answer, list[Answer]]]:
-    """For each query: the answer from the whole support, and those without each pair."""
+    """Yield each query's answer from the whole support, and its answers without each pair."""
     scored = score_in_turn(spec, with_each_pair_left_out(episode), cap)
     for predictions in zip(*scored, strict=True):
         whole, *without = (prediction.answer for prediction in predictions)

@@ -116,7 +116,7 @@ def _ask(
 
 
 def _collect(subject: Subject, network: Architecture) -> dict[str, dict[str, Samples]]:
-    """By question and site. Only the states that have a label are kept."""
+    """Gather the states that have a label, by question and site."""
     sites = sites_of(network, "states")
     found = {question: defaultdict[str, list[Samples]](list) for question in QUESTIONS}
     for batch in subject.batches(network, subject.cases):

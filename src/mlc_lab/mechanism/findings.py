@@ -205,7 +205,7 @@ class Store:
         return files | {INDEX: (json.dumps(index, indent=1, ensure_ascii=False) + "\n").encode()}
 
     def _addresses(self, analyses: Sequence[str]) -> list[Address]:
-        """Of the pieces that it has, in the order of the files' rows."""
+        """List the pieces that it has, in the order of the files' rows."""
         every = product(self._run["models"], self._run["settings"], analyses)
         return [address for address in map(Address._make, every) if address in self._pieces]
 
@@ -223,7 +223,7 @@ class Store:
                 self._pieces[address] = Piece(one, two, three, entry["notes"])
 
     def _key(self, address: Address) -> str:
-        """Of all that a piece depends on."""
+        """Hash all that a piece depends on."""
         run = self._run
         settings = run["settings"].get(address.condition, {})
         facts = [
@@ -239,7 +239,7 @@ class Store:
 
 
 def tidy(result: Result) -> None:
-    """Once the folder is complete: the waiting pieces, and outdated compressed copies."""
+    """Remove the waiting pieces and outdated compressed copies from a complete folder."""
     shutil.rmtree(result.path / _WAITING, ignore_errors=True)
     for name in result.run["more_files"]:
         for copy in compressed_names(name):

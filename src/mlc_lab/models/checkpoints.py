@@ -20,13 +20,12 @@ from mlc_lab.base.settings import validate
 from mlc_lab.base.store import check_format_version, lineage
 from mlc_lab.base.user_code import import_class
 from mlc_lab.core.episodes import Vocabulary
-from mlc_lab.models.architecture import Architecture, ModelConfig
+from mlc_lab.models.architecture import Architecture, ModelConfig, SourceSymbols, TargetSymbols
 from mlc_lab.models.contract import build_within_limits
 from mlc_lab.models.decoder import Decoder
 from mlc_lab.models.lstm import MemoryLSTM
 from mlc_lab.models.recursive import Recursive
 from mlc_lab.models.relational import Relational
-from mlc_lab.models.symbols import SourceSymbols, TargetSymbols
 from mlc_lab.models.transformer import Transformer
 
 # Torch files of tensors and plain values, written atomically and read without running code.
@@ -290,7 +289,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """In our format or the published one."""
+    """Read a checkpoint in our format or in the published one."""
     content = read(path)
     try:
         if is_published(content):

@@ -189,13 +189,13 @@ class _Budget(TorchFunctionMode):
 def build_within_limits(
     kind: type[Architecture], config: ModelConfig, vocabulary: Vocabulary
 ) -> Architecture:
-    """For its shapes, or to load weights into: it leaves the caller's random stream alone."""
+    """Build a network that is not too large, and leave the caller's random stream alone."""
     with torch.random.fork_rng(devices=[]), _Budget(config):
         return kind(config, vocabulary)
 
 
 def check_size(kind: type[Architecture], config: ModelConfig) -> None:
-    """Without the data, which may take minutes to read."""
+    """Refuse too large a network without waiting for the data, which may take minutes to read."""
     try:
         build_within_limits(kind, config, DEFAULT_VOCABULARY)
     except _TooLargeError:

@@ -12,8 +12,15 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.core.episodes import Episode, Task, case_matches, check_source
-from mlc_lab.core.examples import MAX_OUTPUT_TOKENS, Example, Words
+from mlc_lab.core.episodes import (
+    MAX_OUTPUT_TOKENS,
+    Episode,
+    Example,
+    Task,
+    Words,
+    case_matches,
+    check_source,
+)
 from mlc_lab.core.learner import CAPPED, DEFAULT_BATCH_SIZE, OK, Answer, NoAnswer
 from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.models.contract import checked_answers
@@ -67,7 +74,7 @@ def _stepper(network: Architecture) -> Callable[[Any, Tensor, Any], tuple[Tensor
 
 
 def decode_batch(network: Architecture, batch: Any, count: int, cap: int) -> list[Answer]:
-    """By the network's own decoding."""
+    """Answer a batch by the network's own decoding."""
     return checked_answers(type(network).__name__, network.decode(batch, cap), count, cap)
 
 
@@ -131,7 +138,7 @@ def _read(network: Architecture, symbols: list[int], cap: int) -> Answer:
 def symbol_log_likelihoods(
     network: Architecture, tasks: Sequence[Task], outputs: Sequence[Words]
 ) -> list[list[float]]:
-    """For an output to each query of each task, with its end mark as the last symbol."""
+    """Score each symbol of an output to each query of each task, with the end mark last."""
     chosen, _ = _teacher_forced(network, tasks, outputs)
     return [row[: len(output) + 1] for row, output in zip(chosen.tolist(), outputs, strict=True)]
 
@@ -251,7 +258,7 @@ class NetworkLearner:
         ]
 
     def count_right(self, episodes: Sequence[Episode]) -> list[int]:
-        """In each episode. Sooner than answering, since it takes one pass and no decoding."""
+        """Count each episode's right answers, in one pass and so sooner than by decoding."""
         targets = [query.output for episode in episodes for query in episode.queries]
         verdicts = (
             is_right

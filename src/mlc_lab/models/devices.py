@@ -41,7 +41,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def on_cpu(tensor: Tensor) -> Tensor:
-    """For working out shapes. Reading from a GPU waits for all its work; an original does not."""
+    """Give the tensor on the CPU, by its original if it has one, as reading a GPU waits for it."""
     original: Tensor = vars(tensor).get("original", tensor)
     return original.cpu()
 

@@ -91,7 +91,7 @@ class MultiHeadAttention(nn.Module):
             nn.init.zeros_(projection.bias)
 
     def project(self, seen: Float[Tensor, "row seen width"]) -> KeysValues:
-        """Apart from `forward`, so that what many steps look at is projected once."""
+        """Compute keys and values once, for the many steps that look at them."""
         return KeysValues(self._split(self.key(seen)), self._split(self.value(seen)))
 
     def forward(

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mlc_lab.core.episodes import Task, Vocabulary
-from mlc_lab.models.architecture import Architecture, ModelConfig
+from mlc_lab.models.architecture import Architecture, ModelConfig, Packing, padded, round_up
 from mlc_lab.models.devices import keep_recurrent_layers_unmixed, on_cpu, send
 from mlc_lab.models.layers import Attend, HookPoint, Layout, Site, additive_mask, attention_sites
-from mlc_lab.models.symbols import Packing, padded, round_up
 
 # The LSTM's settings, and the layers that they choose between.
 
@@ -55,7 +54,7 @@ class Bucket(NamedTuple):
 
 
 class SequenceDropout(nn.Dropout):
-    """If variational, a sequence loses the same channels at every step."""
+    """Dropout in which, if it is variational, a sequence loses the same channels at every step."""
 
     def __init__(self, config: LSTMConfig) -> None:
         super().__init__(config.dropout)

@@ -19,10 +19,9 @@ from transformers.utils.hub import cached_file
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.store import file_hash
-from mlc_lab.core.examples import Words
-from mlc_lab.learners.language.learner import Request
-from mlc_lab.learners.language.prompts import LanguageSettings
-from mlc_lab.learners.language.replies import Reply, open_reasoning
+from mlc_lab.core.episodes import Words
+from mlc_lab.learners.language import Request
+from mlc_lab.learners.prompts import LanguageSettings, Reply, open_reasoning
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
 # The tests show that padding changes none of their replies. Others, such as GPT-Neo and RWKV,
@@ -39,7 +38,7 @@ _TODAY = re.compile(r"""strftime_now\(\s*('[^']*'|"[^"]*")\s*\)""")
 
 
 class LocalModel:
-    """Its weights are loaded only when there is something to ask."""
+    """A Hugging Face model, whose weights are loaded only when there is something to ask."""
 
     def __init__(
         self, settings: LanguageSettings, device: torch.device, batch_size: int, seed: int
@@ -156,7 +155,7 @@ class LocalModel:
         return text
 
     def _reply_text(self, request: Request, tokens: Sequence[int]) -> str:
-        """With the marks of its reasoning, which may be special tokens or the end of the prompt."""
+        """Decode a reply with its reasoning marks: they may be special tokens or end the prompt."""
         own = self.tokenizer
         silent = (own.bos_token_id, own.pad_token_id, own.unk_token_id)
         text: str = own.decode([token for token in tokens if token not in silent])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from mlc_lab.core.examples import Words
+from mlc_lab.core.episodes import Words
 from mlc_lab.core.learner import CAPPED, OK, Answer
 
 # The calling that is built into the recursive network: each argument gets a step of its own.

@@ -16,11 +16,10 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mlc_lab.core.episodes import Task, Vocabulary
-from mlc_lab.core.examples import Words
+from mlc_lab.core.episodes import Task, Vocabulary, Words
 from mlc_lab.core.learner import Answer
 from mlc_lab.models import recursion
-from mlc_lab.models.architecture import Architecture, TrainingEpisode, to_device
+from mlc_lab.models.architecture import Architecture, TrainingEpisode, padded, to_device
 from mlc_lab.models.layers import Site, additive_mask, attention_sites
 from mlc_lab.models.recursion import Reading, Span, Step, Template, best_readings
 from mlc_lab.models.recursive_layers import (
@@ -52,7 +51,6 @@ from mlc_lab.models.relational import (
     Block,
     words_of,
 )
-from mlc_lab.models.symbols import padded
 
 # Spans up to this length go through a step apart from the longer ones, to spare padding.
 _SHORT_SPAN = 4
@@ -171,7 +169,7 @@ class Recursive(Architecture):
         return ["\n".join(recursion.describe(span, steps, names, cap)) for span in batch.queries]
 
     def sites(self) -> dict[str, Site]:
-        """Only the outermost step lies along the query. For another, ask its span as a query."""
+        """Name the outermost step's activations. For another step, ask its span as a query."""
         support, step = ("mark", "unmarked_support"), ("mark", "query")
         sites = {"support.embedding": Site(self.reader.embedded, support)}
         for index, block in enumerate(b for b in self.reader.blocks if isinstance(b, Block)):
@@ -187,7 +185,7 @@ class Recursive(Architecture):
         return sites
 
     def as_inspected(self) -> Architecture:
-        """With one reading: a second would hide what a lesion did to the first."""
+        """Give the network with one reading, as a second would hide what a lesion did."""
         view = copy.copy(self)
         view.config = self.config.model_copy(update={"readings": 1})
         return view
@@ -250,7 +248,9 @@ class Recursive(Architecture):
     def _templates(
         self, roles: Tensor, choices: Tensor, supports: Supports
     ) -> list[tuple[Template, ...]]:
-        """For each word of each task, the likeliest that is copied from one of its uses."""
+        """Find for each word of each task the likeliest template that is copied from one of its
+        uses.
+        """
         chances, slots = slot_scores(roles.log_softmax(-1)).max(-1)
         slots = slots * is_output(supports)
         scores = choices + by_use(chances, supports)[:, None]
@@ -268,7 +268,7 @@ class Recursive(Architecture):
 
 @cache
 def _gumbel_noise(number: int) -> Float[Tensor, "key role"]:
-    """None for the first reading. With it, taking the highest score draws a sample."""
+    """Give noise that makes the highest score a sample, or zeros for the first reading."""
     drawn = np.random.RandomState(number).gumbel(size=(_NOISE_KEYS, ROLES))
     return torch.from_numpy(drawn if number else np.zeros_like(drawn)).float()
 

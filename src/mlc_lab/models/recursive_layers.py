@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.core.episodes import Task
-from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.episodes import Example, Task, Words
 from mlc_lab.core.trees import Node
-from mlc_lab.models.architecture import TrainingEpisode
+from mlc_lab.models.architecture import TargetSymbols, TrainingEpisode
 from mlc_lab.models.layers import HookPoint, MultiHeadAttention, additive_mask
 from mlc_lab.models.relational import (
     SUPPORT_INPUT,
@@ -26,7 +25,6 @@ from mlc_lab.models.relational import (
     tokenise,
     words_of,
 )
-from mlc_lab.models.symbols import TargetSymbols
 
 # From an episode's parses to labels: the steps, and the role of each token in the support.
 
@@ -104,7 +102,7 @@ def hints_of(episodes: Sequence[TrainingEpisode], target: TargetSymbols, width: 
 
 
 def roles_of(episodes: Sequence[TrainingEpisode], width: int) -> Int[Tensor, "task token token"]:
-    """For each word in the support, the role of each token of its pair under that word's rule.
+    """Label, for each word in the support, each token of its pair with its role in that rule.
 
     Where the rule's output is copied, only the first copy has roles.
     """
@@ -334,7 +332,7 @@ def is_output(supports: Supports) -> Bool[Tensor, " pair"]:
 
 
 def by_use(values: Float[Tensor, " pair"], supports: Supports) -> Float[Tensor, "task token"]:
-    """For each use of a word, the sum over its example's output."""
+    """Sum, for each use of a word, over its example's output."""
     shape = supports.tokens.symbol.shape
     sums = values.new_zeros(shape.numel())
     return sums.index_add(0, supports.pairs[0], values * is_output(supports)).view(shape)

@@ -11,9 +11,15 @@ from jaxtyping import Float, Int
 from pydantic import Field
 from torch import Tensor, nn
 
-from mlc_lab.core.episodes import Task, Vocabulary
-from mlc_lab.core.examples import Words
-from mlc_lab.models.architecture import Architecture, ModelConfig
+from mlc_lab.core.episodes import Task, Vocabulary, Words
+from mlc_lab.models.architecture import (
+    WIDTH_STEP,
+    Architecture,
+    ModelConfig,
+    Packing,
+    TargetSymbols,
+    padded,
+)
 from mlc_lab.models.devices import on_cpu, send
 from mlc_lab.models.layers import (
     HookPoint,
@@ -23,7 +29,6 @@ from mlc_lab.models.layers import (
     additive_mask,
     attention_sites,
 )
-from mlc_lab.models.symbols import WIDTH_STEP, Packing, TargetSymbols, padded
 
 SUPPORT_INPUT, SUPPORT_OUTPUT, _QUERY_INPUT, _ANSWER = _SIDES = range(4)
 _PADDING = -1
@@ -227,13 +232,13 @@ def tokenise(tasks: Sequence[Task], target: TargetSymbols, shared: Words = ()) -
 
 
 def words_of(task: Task) -> list[str]:
-    """In the order in which they first appear, which is how a batch numbers them."""
+    """List a task's words as they first appear, which is how a batch numbers them."""
     inputs = (*(pair.input for pair in task.support), *task.queries)
     return list(dict.fromkeys(word for words in inputs for word in words))
 
 
 def attention_masks(tokens: Tokens, support_symbol: Tensor) -> tuple[Tensor, Tensor]:
-    """For the heads within an example, and for those that follow a symbol into the support."""
+    """Make the masks of the heads within an example, and of those that follow a symbol."""
     order = torch.arange(tokens.symbol.shape[1], device=support_symbol.device)
     is_known = (tokens.side[:, None] != _ANSWER) | (order <= order[:, None])
     own_example = (tokens.example[:, None] == tokens.example[:, :, None]) & is_known

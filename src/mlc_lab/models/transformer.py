@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.core.episodes import Task, Vocabulary
-from mlc_lab.models.architecture import Architecture, ModelConfig
+from mlc_lab.models.architecture import WIDTH_STEP, Architecture, ModelConfig, Packing, padded
 from mlc_lab.models.devices import on_cpu, send
 from mlc_lab.models.layers import (
     HookPoint,
@@ -23,7 +23,6 @@ from mlc_lab.models.layers import (
     frequencies,
     sinusoids,
 )
-from mlc_lab.models.symbols import WIDTH_STEP, Packing, padded
 
 # Owners of source tokens, besides a query's index.
 SUPPORT_OWNER, _NOBODY = -2, -3
@@ -111,7 +110,7 @@ class Layer(nn.Module):
     def step(
         self, x: Tensor, past: KeysValues | None, memory: KeysValues, memory_mask: Tensor
     ) -> tuple[Tensor, KeysValues | None]:
-        """For one more token in each row, after those whose keys and values are `past`."""
+        """Take one more token in each row, after those whose keys and values are `past`."""
 
         def with_past(states: Tensor) -> KeysValues:
             nonlocal past

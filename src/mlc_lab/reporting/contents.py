@@ -18,13 +18,17 @@ from mlc_lab.evaluation.scoring import is_reference
 from mlc_lab.evaluation.summaries import by_model_and_condition, model_of, seed_groups
 from mlc_lab.evaluation.tables import Frame, Record
 from mlc_lab.reporting import mechanism
-from mlc_lab.reporting.chapters import Chapter, chapter_of, episode_warnings
-from mlc_lab.reporting.labels import Labels
+from mlc_lab.reporting.chapters import (
+    Chapter,
+    JudgedScore,
+    chapter_of,
+    episode_warnings,
+    ordinary_conditions,
+)
 from mlc_lab.reporting.mechanism import Inspection
+from mlc_lab.reporting.plots import mark_of, token_styles
 from mlc_lab.reporting.profile import Profile, profile_of
-from mlc_lab.reporting.sections import Answers, group_into_sections, load
-from mlc_lab.reporting.style import mark_of, token_styles
-from mlc_lab.reporting.verdicts import JudgedScore, ordinary_conditions
+from mlc_lab.reporting.sections import Answers, Labels, group_into_sections, load
 from mlc_lab.tasks.choosing import STEPS
 
 # Wrong answers to browse, as plain data for the page's script.

@@ -14,10 +14,8 @@ from matplotlib.lines import Line2D
 from mlc_lab.evaluation.results import FINDINGS, SHOWN, Result, notes_of, table_of, verdict
 from mlc_lab.evaluation.summaries import Summary, model_of, summarise
 from mlc_lab.evaluation.tables import Frame, Record, records
-from mlc_lab.reporting.labels import Labels
-from mlc_lab.reporting.plots import Share, draw_profile, label_places
-from mlc_lab.reporting.sections import as_one_table, merged_predictions
-from mlc_lab.reporting.style import COLOURS, Style, add_legend
+from mlc_lab.reporting.plots import COLOURS, Share, Style, add_legend, draw_profile, label_places
+from mlc_lab.reporting.sections import Labels, as_one_table, merged_predictions
 from mlc_lab.reporting.tables import Table, percent, with_interval
 
 # The figure of each analysis of `mlc-inspect`, from the rows of its table.
@@ -202,7 +200,7 @@ def _colours(rows: Frame, column: str) -> dict[str, str]:
 
 
 def _shifts(series: Mapping[str, str]) -> Iterator[float]:
-    """So that marks at one place do not hide each other."""
+    """Offset each series, so that marks at one place do not hide each other."""
     return (0.5 * ((index + 0.5) / len(series) - 0.5) for index in range(len(series)))
 
 

@@ -31,15 +31,14 @@ from mlc_lab.evaluation.kinds import (
 from mlc_lab.evaluation.scoring import IDEALS, is_shortcut
 from mlc_lab.evaluation.summaries import Marks, Score, model_of
 from mlc_lab.evaluation.tables import Frame
-from mlc_lab.reporting.chapters import Chapter
+from mlc_lab.reporting.chapters import Chapter, JudgedScore, judge
 from mlc_lab.reporting.figures import Scores, by_condition
 from mlc_lab.reporting.plots import Point
 from mlc_lab.reporting.sections import MIXED, QUERIES, Answers, counted
 from mlc_lab.reporting.tables import Table, with_interval
-from mlc_lab.reporting.verdicts import JudgedScore, judge
-from mlc_lab.tasks.colours.coverage import is_same_design
-from mlc_lab.tasks.colours.designs.design import design_of
+from mlc_lab.tasks.colours.conditions import design_of
 from mlc_lab.tasks.colours.family import COLOURS
+from mlc_lab.tasks.colours.structure import is_same_design
 
 NOT_TESTED = "not tested"
 
@@ -139,7 +138,7 @@ class Profile:
 def profile_of(
     chapters: Sequence[Chapter], name: str, learners: Sequence[str], queries: str, threshold: float
 ) -> Profile:
-    """From the chapters of one task."""
+    """Make the profile from the chapters of one task."""
     task = chapters[0].section.task
     listed = list(_abilities_of_task(chapters)) if task else ABILITIES
     models = dict.fromkeys(m for c in chapters for test in c.tests for m in test.outcomes)
@@ -353,7 +352,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _help_given(model: str, models: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    """In a word or two each. Its caveats say more."""
+    """Name each kind of help that a model had, in a word or two. Its caveats say more."""
     short = {
         "hand-initialised heads": "hand-initialised heads",
         "planted heads": "hand-initialised heads",  # As older result folders have it.

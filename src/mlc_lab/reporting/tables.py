@@ -71,7 +71,7 @@ _OTHER_CHARACTERS = (
 
 
 def _spelt(character: str) -> str:
-    """So that pdfLaTeX takes it without further packages."""
+    """Spell a character so that pdfLaTeX takes it without further packages."""
     if character.isascii():
         return _ESCAPES.get(character, character)
     letter, *marks = list(unicodedata.normalize("NFD", character))

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mlc_lab.reporting.style import COLOURS, add_legend, model_styles, tidy
+from mlc_lab.reporting.plots import COLOURS, add_legend, model_styles, tidy
 from mlc_lab.studies.study import Job, Outcome
 
 Seeds = Mapping[str, Sequence[float]]

@@ -14,14 +14,13 @@ from pydantic import Field
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings
-from mlc_lab.core.episodes import Episode, Vocabulary
-from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.episodes import Episode, Example, Vocabulary, Words
 from mlc_lab.core.learner import OK
 from mlc_lab.models import decoding
 from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.models.decoding import NetworkLearner
 from mlc_lab.models.devices import choose_device
-from mlc_lab.reporting.style import image_files
+from mlc_lab.reporting.plots import image_files
 from mlc_lab.studies.figures import arms_figure, by_measure
 from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Study, StudyConfig, StudyRequest
 from mlc_lab.studies.training import CHECKPOINT, train_to_the_end, trained_network
@@ -35,8 +34,8 @@ from mlc_lab.tasks.colours.people import (
     fit_lapse,
     open_ended_marks,
 )
-from mlc_lab.tasks.files.datasets import content_hash
-from mlc_lab.tasks.mixtures.streams import Mixture, Part, whole_distribution
+from mlc_lab.tasks.datasets import content_hash
+from mlc_lab.tasks.mixtures import Mixture, Part, whole_distribution
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus, load_corpus
 from mlc_lab.training.plan import make_plan
@@ -167,7 +166,7 @@ class OpenEndedStudy(Study):
         return replace(corpus, mixture=Mixture(parts), components={**corpus.components, **own})
 
     def _open_ended_chances(self, network: Architecture, person: Episode) -> list[float]:
-        """Of each symbol, given the person's answers before it, in a new order for each naming."""
+        """Give each symbol's chance after the person's earlier answers, in random orders."""
         episodes = []
         for naming in range(self.config.namings):
             rng = stream(0, OPEN_ENDED_TASK, "scored", person.id, naming)
@@ -189,7 +188,7 @@ class OpenEndedStudy(Study):
 
 
 def folds_of(people: Sequence[Episode], count: int) -> list[tuple[Sequence[Episode], ...]]:
-    """Those trained on and those held out. Each person is held out once."""
+    """Split people into those trained on and those held out, so that each is held out once."""
     order = stream(0, "folds").sample(people, len(people))
     return [
         ([p for place, p in enumerate(order) if place % count != fold], order[fold::count])

@@ -1,32 +1,39 @@
-"""What every kind of study is: a config of arms and seeds, and a way to run one of them."""
+"""What every kind of study is: a config of arms and seeds, and a folder of their runs."""
 
+import hashlib
+import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, product
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeAlias
 
+from filelock import FileLock, Timeout
 from pydantic import Field, JsonValue, NonNegativeInt
 
-from mlc_lab.base import paths
+from mlc_lab.base import atomic, paths, store
 from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.settings import (
     Settings,
+    differences,
     merged,
     nested,
     read_config,
     validate,
 )
+from mlc_lab.base.store import as_first_recorded, own_code_hash
+from mlc_lab.base.user_code import USER_CODE
 from mlc_lab.core.episodes import Episode, Vocabulary
 from mlc_lab.core.task import Condition
-from mlc_lab.evaluation.results import STUDY_RUNS
+from mlc_lab.evaluation.results import STUDY_RECORD, STUDY_RUNS
 from mlc_lab.experiments import Drawing
 from mlc_lab.tasks.colours.family import COLOURS
+from mlc_lab.tasks.datasets import BENCHMARK
 from mlc_lab.tasks.family import Family
-from mlc_lab.tasks.files.datasets import BENCHMARK
-from mlc_lab.tasks.mixtures.items import read_mixture
+from mlc_lab.tasks.mixtures import read_mixture
 
 # A grid of settings, written as lists of values under dotted keys.
 
@@ -86,7 +93,7 @@ class StudyConfig(Settings):
         return self.quick
 
     def resolved(self) -> Self:
-        """With its arms as they are run, if its keys fit together."""
+        """Check that its keys fit together, and give it with its arms as they are run."""
         return self
 
 
@@ -160,7 +167,7 @@ class Mean(NamedTuple):
 
 
 class Study(ABC):
-    """Its constructor refuses all bad input, so that nothing fails after hours of training."""
+    """A kind of study. Its constructor refuses all bad input, lest that fail after hours."""
 
     Config: ClassVar[type[StudyConfig]]
     flags: ClassVar[tuple[str, ...]] = ()
@@ -173,7 +180,7 @@ class Study(ABC):
         return [""]
 
     def identity(self, job: Job) -> Mapping[str, Any]:
-        """As JSON, all that the job's outcome depends on, besides its seed."""
+        """Give as JSON all that the job's outcome depends on, besides its seed."""
         own = self.config.model_dump(mode="json", exclude={*StudyConfig.model_fields} - {"arms"})
         return {**own, "arms": own["arms"][job.arm]}
 
@@ -242,9 +249,9 @@ def sample_tests(
 _FOLDER = "configs/studies"
 # By name, since they import torch and `--list` should not wait for that.
 _KINDS = {
-    "episodes": "mlc_lab.studies.episodes.study:EpisodesStudy",
+    "episodes": "mlc_lab.studies.episodes:EpisodesStudy",
     "open_ended": "mlc_lab.studies.open_ended:OpenEndedStudy",
-    "splits": "mlc_lab.studies.splits.study:SplitsStudy",
+    "splits": "mlc_lab.studies.splits:SplitsStudy",
     "support": "mlc_lab.studies.support.study:SupportStudy",
     "transfer": "mlc_lab.studies.transfer:TransferStudy",
 }
@@ -290,3 +297,141 @@ def _find(name: str | Path) -> Path:
         if (path := paths.find(candidate, _FOLDER)) and path.is_file():
             return path
     raise UserError(f"There is no study or config file {name}. {suggest(str(name), built_in())}")
+
+
+# A study's folder: its record, and the runs in it that still hold.
+
+FORMAT_VERSION = 1
+_RECORD, _OUTCOME = STUDY_RECORD, "outcome.json"
+_CODE = "code_sha256"
+_REMEDY = "Remove it, or choose another --out-dir."
+
+
+def claim(folder: Path, record: Mapping[str, Any], *, overwrite: bool, resume: bool) -> None:
+    """Remove the runs that are not this study's. For finished ones, that takes `overwrite`.
+
+    Without `resume`, no run counts as this study's.
+    """
+    files: list[str] = []
+    with _guard(folder):
+        if earlier := read_record(folder):
+            outdated, files = dict(_outdated(folder, earlier, record)), earlier.get("files", [])
+            if not resume and (runs := _runs_in(folder)):
+                if not overwrite:
+                    raise UserError(
+                        f"{folder} holds runs of your own code. Give --resume if that has not "
+                        "changed, or --overwrite to replace them."
+                    )
+                outdated = dict.fromkeys(runs, "")
+            _remove(outdated, folder, overwrite)
+            if outdated:
+                store.remove(folder, files)
+                files = []
+        # Even --overwrite removes only what a study wrote.
+        elif found := [n for n in (RUNS, "runs.csv", "summary.csv") if (folder / n).exists()]:
+            raise UserError(f"{folder} holds {found[0]}, but no study. Choose another --out-dir.")
+        manifest = {"format_version": FORMAT_VERSION, **record, "files": files}
+        atomic.write_text(folder / _RECORD, store.manifest_text(manifest))
+
+
+def read_record(folder: Path) -> Mapping[str, Any]:
+    """Give the record of the study that the folder holds, or an empty one."""
+    if not (folder / _RECORD).is_file():
+        return {}
+    record = store.read_manifest(folder / _RECORD, FORMAT_VERSION, ["jobs", "versions"], _REMEDY)
+    return {"begun_by": record["versions"]["mlc-lab"], **record}
+
+
+def publish(folder: Path, record: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
+    with _guard(folder):
+        store.publish(folder / _RECORD, {"format_version": FORMAT_VERSION, **record}, files)
+
+
+def finish_runs(runs: Mapping[Path, Callable[[], Outcome]]) -> dict[Path, Outcome]:
+    """First those that no other process has taken, then waiting for the rest."""
+    for waits in (False, True):
+        for run, perform in runs.items():
+            with suppress(Timeout), run_lock(run).acquire(blocking=waits):
+                if not is_finished(run):
+                    run.mkdir(exist_ok=True)
+                    write_outcome(run, perform())
+    return {run: read_outcome(run) for run in runs}
+
+
+def digest(settings: object) -> str:
+    """Hash the settings of a run that several others build on, for its folder's name."""
+    return hashlib.sha256(repr(as_first_recorded(settings)).encode()).hexdigest()[:12]
+
+
+def run_lock(run: Path) -> FileLock:
+    run.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(run.with_name(f".{run.name}.lock"))
+
+
+def is_finished(run: Path) -> bool:
+    return (run / _OUTCOME).exists()
+
+
+def write_outcome(run: Path, outcome: Outcome) -> None:
+    atomic.write_text(
+        run / _OUTCOME, store.manifest_text({**outcome._asdict(), _CODE: own_code_hash()})
+    )
+
+
+def read_outcome(run: Path) -> Outcome:
+    stored = store.read_manifest(run / _OUTCOME, None, Outcome._fields, _REMEDY)
+    stored.pop(_CODE, None)
+    return Outcome(**{**stored, "measurements": [Measurement(*m) for m in stored["measurements"]]})
+
+
+def code_of(run: Path) -> str | None:
+    """The hash of the code that finished a run. Release 1.0.0 kept none."""
+    code: str | None = store.read_manifest(run / _OUTCOME, None, (), _REMEDY).get(_CODE)
+    return code
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    return sorted(path for path in (folder / RUNS).glob("**/seed_*") if path.is_dir())
+
+
+def _outdated(
+    folder: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]
+) -> Iterator[tuple[Path, str]]:
+    """Each such run, with the reason."""
+    seeds = {f"seed_{seed}" for seed in now["config"]["seeds"]}
+    for run in _runs_in(folder):
+        series = run.parent.relative_to(folder / RUNS).as_posix()
+        if series not in earlier["jobs"]:
+            continue
+        if series not in now["jobs"]:
+            yield run, f"it has {series}, which this one lacks"
+            continue
+        # Release 1.0.0 kept no such hash. Its runs get the note on other code instead.
+        was = {USER_CODE: now["jobs"][series].get(USER_CODE), **earlier["jobs"][series]}
+        was, own = as_first_recorded((was, now["jobs"][series]))
+        if changes := differences(was, own, f"{series}: "):
+            yield run, "; ".join(changes[:3])
+        elif run.name not in seeds:
+            yield run, f"it has {run.name.replace('_', ' ')}, which this one lacks"
+
+
+def _remove(runs: Mapping[Path, str], folder: Path, overwrite: bool) -> None:
+    for run, reason in runs.items():
+        if is_finished(run) and not overwrite:
+            raise UserError(
+                f"{folder} holds another study: {reason}. Choose another --out-dir, or give "
+                "--overwrite to replace the runs that differ."
+            )
+    for run in runs:
+        try:
+            with run_lock(run).acquire(blocking=False):
+                shutil.rmtree(run)
+        except Timeout:
+            raise UserError(f"Another process is writing {run}. Wait for it to end.") from None
+
+
+def _guard(folder: Path) -> FileLock:
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Give --out-dir a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder / ".study.lock")

@@ -17,14 +17,13 @@ from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
 from mlc_lab.core.task import VALIDATION, Condition
 from mlc_lab.evaluation.results import STUDY_RESULT, Result
 from mlc_lab.evaluation.runner import Experiment, evaluate
-from mlc_lab.loading.model_items import load_network
+from mlc_lab.loading import load_network
 from mlc_lab.models.architecture import Architecture
 from mlc_lab.models.checkpoints import read_checkpoint, with_weights
-from mlc_lab.studies.folder import digest, finish_runs, is_finished
-from mlc_lab.studies.study import DIVERGED, Job, Outcome
+from mlc_lab.studies.study import DIVERGED, Job, Outcome, digest, finish_runs, is_finished
 from mlc_lab.training import loop
+from mlc_lab.training.loop import RunFiles
 from mlc_lab.training.plan import Plan
-from mlc_lab.training.run import RunFiles
 from mlc_lab.training.trainer import DivergedError
 
 # A study's training run, by the one loop.
@@ -35,7 +34,7 @@ _log = logging.getLogger(__name__)
 
 
 def train_to_the_end(plan: Plan, folder: Path, device: torch.device) -> loop.TrainingOutcome:
-    """From where it stopped, if it did."""
+    """Train a run to its end, from where it stopped if it did."""
     outcome = loop.train(plan, RunFiles(folder / CHECKPOINT), device, resume=True)
     if outcome.signal_number:
         raise KeyboardInterrupt

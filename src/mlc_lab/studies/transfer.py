@@ -19,17 +19,16 @@ from mlc_lab.base.store import own_code_hash
 from mlc_lab.base.text import read_text
 from mlc_lab.core.learner import Learner
 from mlc_lab.core.task import YES, Condition
+from mlc_lab.evaluation.identity import mark
 from mlc_lab.evaluation.intervals import difference_interval
 from mlc_lab.evaluation.kinds import STORED_DIGITS
-from mlc_lab.evaluation.overlap import mark
 from mlc_lab.evaluation.results import finished_predictions
 from mlc_lab.evaluation.scoring import IDEALS, score
 from mlc_lab.evaluation.summaries import Marks, by_model_and_condition
 from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.models.decoding import NetworkLearner
 from mlc_lab.models.devices import choose_device
-from mlc_lab.reporting.style import image_files
-from mlc_lab.studies.folder import run_lock
+from mlc_lab.reporting.plots import image_files
 from mlc_lab.studies.study import (
     RUNS,
     Job,
@@ -39,11 +38,12 @@ from mlc_lab.studies.study import (
     Study,
     StudyRequest,
     TestedOnEpisodes,
+    run_lock,
     sample_tests,
 )
 from mlc_lab.studies.training import train_to_the_end, trained_network, write_result
-from mlc_lab.tasks.files.datasets import content_hash
-from mlc_lab.tasks.mixtures.streams import whole_distribution
+from mlc_lab.tasks.datasets import content_hash
+from mlc_lab.tasks.mixtures import whole_distribution
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus, load_corpus
 from mlc_lab.training.plan import Plan, make_plan

@@ -18,10 +18,10 @@ from pydantic import Field, JsonValue, StrictFloat, StrictInt
 
 from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.randomness import stream
-from mlc_lab.base.settings import Settings, plain, validate
+from mlc_lab.base.settings import Settings, validate
+from mlc_lab.base.text import plain
 from mlc_lab.base.user_code import fingerprint, import_class, names_a_class, running
-from mlc_lab.core.episodes import Episode, Vocabulary, check_experiment
-from mlc_lab.core.examples import Example
+from mlc_lab.core.episodes import Episode, Example, Vocabulary, check_experiment
 from mlc_lab.core.learner import OK, SHORTCUT_PREFIX, Answer, plain_error_type
 from mlc_lab.core.task import (
     BATTERY,
@@ -35,12 +35,12 @@ from mlc_lab.core.task import (
     check_sweep_name,
 )
 from mlc_lab.core.trees import Measures
-from mlc_lab.tasks.colours.designs.design import DesignOptions, last_given
-from mlc_lab.tasks.colours.designs.sampling import Drawing, Sampling
+from mlc_lab.tasks.colours.conditions import DesignOptions, last_given
+from mlc_lab.tasks.colours.drawing import Drawing, Sampling
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.edits import Edits
+from mlc_lab.tasks.episode_files import as_read_back, format_episode, parse_episode
 from mlc_lab.tasks.family import Cells, Definition, Family
-from mlc_lab.tasks.files.episode_files import as_read_back, format_episode, parse_episode
 
 # A `TaskFamily` as the rest of the product needs it, with all that it gives checked.
 
@@ -414,7 +414,7 @@ def _call(owner: object, where: str, function: Callable[..., Any], /, *args: Any
 
 
 def _parameters_of(sample: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
-    """Their defaults, and whether it takes any others."""
+    """Give the defaults of a task's parameters, and whether it takes any others."""
     parameters = list(inspect.signature(sample).parameters.values())
     named = [p for p in parameters[1:] if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
     if not parameters or any(p.default is p.empty for p in named):

@@ -13,8 +13,7 @@ from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.core.episodes import Episode, Vocabulary
-from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.episodes import Episode, Example, Vocabulary, Words
 from mlc_lab.core.learner import NoAnswer
 
 _UNARY: Mapping[str, Callable[..., Words]] = {
@@ -85,7 +84,7 @@ def _names_in(words: Words) -> list[str]:
 
 
 def _extensions(meanings: Meanings, words: Words) -> Iterator[Meanings]:
-    """With a function of its own for each new name of an input."""
+    """Yield each way to give the new names of an input functions of their own."""
     new = [name for name in _names_in(words) if name not in meanings]
     unused = [function for function in FUNCTIONS if function not in meanings.values()]
     for chosen in permutations(unused, len(new)):

@@ -1,18 +1,76 @@
-"""What evaluation and training ask of a task, whether that is the colours or a `TaskFamily`."""
+"""What evaluation and training ask of a task, and the changes that apply to any task."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from random import Random
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.core.episodes import Episode, Vocabulary
+from mlc_lab.core.episodes import ORIGINAL, Episode, Example, Vocabulary
 from mlc_lab.core.learner import Answer
 from mlc_lab.core.task import Condition, Sample, SamplingDesign, Source
-from mlc_lab.tasks.changes import Change, remove, reorder
-from mlc_lab.tasks.colours.designs.design import DesignOptions
-from mlc_lab.tasks.colours.designs.sampling import Drawing, Sampling
-from mlc_lab.tasks.colours.designs.wide_prior import WidePrior
+from mlc_lab.tasks.colours.conditions import DesignOptions
+from mlc_lab.tasks.colours.drawing import Drawing, Sampling
+from mlc_lab.tasks.colours.wide_prior import WidePrior
+
+# Changes to an episode that must not change its answers. These two apply to any task.
+
+QUERY, TOKENS_BACK, PART = "original_query", "colours_back", "part"
+"""Tags: the index of the original query; how to map an answer back; which argument this is."""
+
+
+class Original(NamedTuple):
+    """An episode, and what a change may use."""
+
+    episode: Episode
+    vocabulary: Vocabulary
+    rng: Random
+    determined: Callable[[Episode], list[bool | None]]
+
+
+Change: TypeAlias = Callable[[Original], Episode | None]
+"""Gives a variant of the episode, or None where the change does not apply."""
+
+
+def asking(
+    changed: Episode,
+    original: Episode,
+    queries: Iterable[tuple[int, Example]],
+    back: Mapping[str, str] | None = None,
+) -> Episode | None:
+    """Give `changed` these queries, each tagged with the index of the one that it stands for."""
+    pairs = list(queries)
+    shared = {ORIGINAL: original.id} | ({TOKENS_BACK: json.dumps(back)} if back else {})
+    tags = tuple({**shared, QUERY: str(index)} for index, _ in pairs)
+    return replace(changed, queries=tuple(q for _, q in pairs), tags=tags) if pairs else None
+
+
+def with_support(original: Original, support: tuple[Example, ...]) -> Episode | None:
+    """Swap the support, and keep the queries that both supports determine."""
+    episode = original.episode
+    changed = replace(episode, support=support)
+    both = zip(original.determined(episode), original.determined(changed), strict=True)
+    kept = [(i, episode.queries[i]) for i, verdicts in enumerate(both) if all(verdicts)]
+    return asking(changed, episode, kept)
+
+
+def reorder(original: Original) -> Episode | None:
+    episode = original.episode
+    support = tuple(original.rng.sample(episode.support, len(episode.support)))
+    return asking(replace(episode, support=support), episode, enumerate(episode.queries))
+
+
+def remove(original: Original) -> Episode | None:
+    if not (support := original.episode.support):
+        return None
+    at = original.rng.randrange(len(support))
+    return with_support(original, support[:at] + support[at + 1 :])
+
+
+# What evaluation and training ask of a task, whether that is the colours or a `TaskFamily`.
 
 Definition: TypeAlias = Mapping[str, Any]
 """A probe or a sweep, as users write it."""
@@ -144,11 +202,11 @@ class Family(ABC):
 
     @abstractmethod
     def determined(self, episode: Episode) -> list[bool | None]:
-        """For each query, whether the support settles it. None is unknown."""
+        """Tell for each query whether the support settles it. None is unknown."""
 
     @abstractmethod
     def analyse(self, episode: Episode, answers: Sequence[Answer]) -> list[dict[str, object]]:
-        """For each query, the columns of `predictions.csv` that only the task can fill."""
+        """Give for each query the columns of `predictions.csv` that only the task can fill."""
 
     def columns(self, episodes: Iterable[Episode]) -> dict[str, str]:
         """Give the columns that `analyse` adds to the usual ones, with their types in pandas."""

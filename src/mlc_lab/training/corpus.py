@@ -16,26 +16,27 @@ from mlc_lab.base.errors import UserError, naming
 from mlc_lab.core.episodes import Episode, Vocabulary, case_matches, check_source
 from mlc_lab.core.task import Longest, Stored
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
-from mlc_lab.tasks.colours.designs.sampling import Sampling
+from mlc_lab.tasks.colours.drawing import Sampling
 from mlc_lab.tasks.colours.family import COLOURS
-from mlc_lab.tasks.colours.samplers.episodes import Exclusion
+from mlc_lab.tasks.colours.sampler import Exclusion
 from mlc_lab.tasks.colours.structure import Tally
-from mlc_lab.tasks.family import Family
-from mlc_lab.tasks.files.datasets import (
+from mlc_lab.tasks.datasets import (
     check_is_for_training,
     content_hash,
     is_benchmark,
     load_split,
 )
-from mlc_lab.tasks.files.episode_files import format_episode
-from mlc_lab.tasks.mixtures.items import MixtureItem, read_mixture
-from mlc_lab.tasks.mixtures.streams import (
+from mlc_lab.tasks.episode_files import format_episode
+from mlc_lab.tasks.family import Family
+from mlc_lab.tasks.mixtures import (
     Component,
     Mixture,
+    MixtureItem,
     about_item,
     dataset_distribution,
     distribution_of,
     open_mixture,
+    read_mixture,
 )
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 
@@ -65,7 +66,7 @@ class Corpus:
         return any("task" in part for part in self.distribution())
 
     def distribution(self, seed: int = 0, episodes: int | None = None) -> list[Component]:
-        """Without the items that so many episodes never drew."""
+        """Give what was trained on, less the items that so many episodes never drew."""
         names = self.components if episodes is None else self.mixture.drawn(seed, episodes)
         return [part for name, own in self.components.items() if name in names for part in own]
 

@@ -1,22 +1,69 @@
 """Group relative policy optimisation: learning from the rewards of sampled answers."""
 
 import copy
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Bool, Float
+from rapidfuzz.distance import Levenshtein
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from mlc_lab.core.episodes import Episode
-from mlc_lab.core.learner import Answer
+from mlc_lab.core.episodes import Episode, Example, Words
+from mlc_lab.core.learner import UNFINISHED, Answer
+from mlc_lab.core.trees import Node, constituent_score
 from mlc_lab.models import decoding
 from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.training.config import GRPOConfig
 from mlc_lab.training.objectives import NextTokenLoss, Objective, Turn
-from mlc_lab.training.rewards import Reward
+
+# What a sampled answer earns.
+
+# No token holds a space.
+_PLACEHOLDER = " "
+
+
+@dataclass(frozen=True)
+class Reward:
+    """Binary is exact match. Composite adds half a score each for primitives and for structure.
+
+    >>> reward = Reward("composite", primitives={"WALK", "RUN"})
+    >>> reward(Answer(("LEFT", "RUN")), Example(("walk", "left"), ("LEFT", "WALK")))
+    0.5
+    """
+
+    kind: Literal["binary", "composite"]
+    primitives: Container[str] | None = None
+    """None is every token."""
+
+    def __call__(self, answer: Answer, query: Example, parse: Node | None = None) -> float:
+        exact = float(answer.is_right(query.output))
+        if self.kind == "binary":
+            return exact
+        given = answer.as_compared
+        if parse:
+            structure = constituent_score(given, query.output, parse)
+        else:
+            skeletons = map(self._skeleton, (given, query.output))
+            structure = Levenshtein.normalized_similarity(*skeletons)
+        return exact + (self._primitive_f1(answer.words, query.output) + structure) / 2
+
+    def _is_primitive(self, token: str) -> bool:
+        return token != UNFINISHED and (self.primitives is None or token in self.primitives)
+
+    def _skeleton(self, tokens: Words) -> list[str]:
+        return [_PLACEHOLDER if self._is_primitive(token) else token for token in tokens]
+
+    def _primitive_f1(self, given: Words, target: Words) -> float:
+        ours, theirs = (Counter(filter(self._is_primitive, side)) for side in (given, target))
+        total = ours.total() + theirs.total()
+        return 2 * (ours & theirs).total() / total if total else 1.0
+
+
+# Group relative policy optimisation: learning from the rewards of sampled answers.
 
 _SMALL = 1e-4
 
@@ -45,7 +92,7 @@ def sample_losses(
     advantage: Float[Tensor, " sample"],
     config: GRPOConfig,
 ) -> Float[Tensor, " sample"]:
-    """From each token's log-probability under the three policies, as a mean over its tokens."""
+    """Give each sample's mean loss, from its tokens' log-probabilities under three policies."""
     ratio = (now - old).where(present, 0).exp()
     clipped = ratio.clamp(1 - config.clip, 1 + config.clip)
     gain = torch.minimum(ratio * advantage[:, None], clipped * advantage[:, None])

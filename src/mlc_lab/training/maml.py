@@ -18,8 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings
-from mlc_lab.core.episodes import Episode
-from mlc_lab.core.examples import Example
+from mlc_lab.core.episodes import Episode, Example
 from mlc_lab.training.objectives import Objective, Turn
 
 

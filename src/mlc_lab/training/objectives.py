@@ -16,7 +16,7 @@ from mlc_lab.base.randomness import stream
 from mlc_lab.core.episodes import Episode, Task
 from mlc_lab.models.architecture import Architecture, TrainingEpisode
 from mlc_lab.models.contract import blaming, check_losses
-from mlc_lab.tasks.colours.samplers.inputs import parses_to_teach
+from mlc_lab.tasks.colours.inputs import parses_to_teach
 from mlc_lab.training.config import TrainConfig
 
 __all__ = ["Objective", "Setup"]
@@ -47,7 +47,9 @@ class Objective(ABC):
         return 1.0
 
     def measures(self) -> Mapping[str, float | Tensor]:
-        """Of the latest step, for the log. A tensor is read later, which spares a GPU a wait."""
+        """Give the latest step's numbers for the log. A tensor is read later, to spare a GPU a
+        wait.
+        """
         return {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -137,7 +139,7 @@ class InLengthGroups(Objective):
 
 
 def least_padding(lengths: Sequence[int], groups: int) -> tuple[int, ...]:
-    """Where to cut lengths that are in ascending order.
+    """Find where to cut ascending lengths into groups with the least padding.
 
     >>> least_padding([1, 2, 2, 9, 10], 2), least_padding([3, 3], 2)
     ((0, 3, 5), (0, 2))

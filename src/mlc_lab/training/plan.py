@@ -12,7 +12,7 @@ from mlc_lab.base.settings import Settings, merged, nested, read_settings, valid
 from mlc_lab.base.store import file_hash
 from mlc_lab.base.user_code import import_class, training_code
 from mlc_lab.core.episodes import Vocabulary
-from mlc_lab.loading.registered import locate_checkpoint
+from mlc_lab.loading import locate_checkpoint
 from mlc_lab.models import checkpoints
 from mlc_lab.models.architecture import Architecture, ModelConfig
 from mlc_lab.models.checkpoints import (
@@ -24,15 +24,14 @@ from mlc_lab.models.checkpoints import (
 from mlc_lab.models.contract import blaming
 from mlc_lab.tasks.choosing import TaskChoice, load_task
 from mlc_lab.tasks.colours.family import COLOURS
+from mlc_lab.tasks.datasets import is_benchmark, is_sampled_by_us
 from mlc_lab.tasks.family import Family
-from mlc_lab.tasks.files.datasets import is_benchmark, is_sampled_by_us
-from mlc_lab.tasks.mixtures.items import ORDINARY, read_mixture
+from mlc_lab.tasks.mixtures import ORDINARY, read_mixture
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus
-from mlc_lab.training.grpo import PolicyLoss
+from mlc_lab.training.grpo import PolicyLoss, Reward
 from mlc_lab.training.maml import MetaLossOnEpisodes, MetaOptions
 from mlc_lab.training.objectives import InLengthGroups, NextTokenLoss, Objective, OwnLosses, Setup
-from mlc_lab.training.rewards import Reward
 
 # From an objective's name, or a user's `file.py:Class`, to the objective.
 
@@ -216,7 +215,7 @@ def by_config(changes: Mapping[str, Any], model: type[ModelConfig]) -> dict[str,
 
 
 def _has_users_episodes(config: DatasetConfig, family: Family) -> bool:
-    """Their words may have fixed meanings, so they are renamed only if a config asks for that."""
+    """Tell whether the data hold a user's episodes, whose words may have fixed meanings."""
     items = read_mixture(config.mixture, family) if config.mixture is not None else [config]
     return any(item.data_dir and not is_sampled_by_us(item.data_dir) for item in items)
 

@@ -1,15 +1,22 @@
-"""A network with its optimisers: one step of training, and the state that resuming needs."""
+"""One step of training: the hardware that it runs on, the optimisers and their state."""
 
 import copy
+import ctypes
 import logging
 import math
+import os
+import platform
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -20,8 +27,102 @@ from mlc_lab.core.episodes import Vocabulary
 from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.models.contract import blaming, build_within_limits
 from mlc_lab.training.config import TrainConfig
-from mlc_lab.training.hardware import Cluster, can_compile, compute_dtype
 from mlc_lab.training.objectives import Objective
+
+# Fitting a run to its machine, and to the other processes that `torchrun` started.
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_WORKERS_FOR_A_GPU = 4
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    device: torch.device
+    rank: int = 0
+    processes: int = 1
+
+    @property
+    def is_leader(self) -> bool:
+        """The one process that validates, reports and writes."""
+        return self.rank == 0
+
+    def mean(self, *values: float | int) -> list[float]:
+        """Average the values over all processes, each of which must call this at the same point.
+
+        It is taken on the CPU, so that nothing waits for a GPU.
+        """
+        if self.processes == 1:
+            return list(values)
+        totals = torch.tensor(values, dtype=torch.float64)
+        distributed.all_reduce(totals)
+        means: list[float] = (totals / self.processes).tolist()
+        return means
+
+    def describe(self) -> dict[str, object]:
+        is_cuda = self.device.type == "cuda"
+        cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+        return {
+            "device": self.device.type,
+            "name": torch.cuda.get_device_name(self.device) if is_cuda else cpu,
+            "processes": self.processes,
+            "threads": torch.get_num_threads(),
+        }
+
+
+@contextmanager
+def join_cluster(device: torch.device) -> Iterator[Cluster]:
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield Cluster(device)
+        return
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield Cluster(device, distributed.get_rank(), distributed.get_world_size())
+    finally:
+        distributed.destroy_process_group()
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """`auto` takes bfloat16 only where the hardware has it, as emulating it is slow."""
+    if precision != "auto":
+        is_half = precision == "bfloat16"
+    elif device.type == "cuda":
+        is_half = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        is_half = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.bfloat16 if is_half else torch.float32
+
+
+@cache
+def can_compile() -> bool:
+    """Whether `torch.compile` works on this CPU, for which it needs a C++ compiler."""
+    try:
+        torch.compile(torch.sin)(torch.ones(1))
+    except Exception as error:  # Each kind of missing tool has an error of its own.
+        cause = str(error).strip().splitlines()[0]
+        _log.warning("torch.compile does not work here, so training will be slower: %s", cause)
+        return False
+    return True
+
+
+def usual_workers(device: torch.device) -> int:
+    """A GPU would stand idle while the trainer made its batches. Linux starts workers cheaply."""
+    return _WORKERS_FOR_A_GPU if device.type == "cuda" and sys.platform == "linux" else 0
+
+
+def tune_process() -> None:
+    """Settings for the whole process, so a command makes them and a library call does not."""
+    torch.set_flush_denormal(True)
+    if platform.libc_ver()[0] == "glibc":
+        # glibc hands each large freed tensor back to the kernel, and every step faults it in again.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
 
 # Muon for a network's inner matrices, and Adam for the rest.
 
@@ -130,7 +231,6 @@ def build_optimisers(
 
 # Early on the average covers only the last tenth of the steps, or it would lag far behind.
 _EARLY_SHARE = 0.1
-_log = logging.getLogger(__name__)
 _FEWEST_STEPS_TO_COMPILE = 500
 # Not cuDNN's, which torch prefers on an H100: it plans anew for each shape, and batches have many.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -17,9 +17,8 @@ from jaxtyping import Float
 from pydantic import Field
 from torch import Tensor
 
-from mlc_lab.core.episodes import Task
-from mlc_lab.core.examples import Words
-from mlc_lab.models.architecture import TrainingEpisode
+from mlc_lab.core.episodes import Task, Words
+from mlc_lab.models.architecture import TrainingEpisode, padded
 from mlc_lab.models.recursion import Span, Template
 from mlc_lab.models.recursive import Recursive
 from mlc_lab.models.recursive_layers import (
@@ -37,7 +36,6 @@ from mlc_lab.models.recursive_layers import (
     supports_of,
 )
 from mlc_lab.models.relational import words_of
-from mlc_lab.models.symbols import padded
 
 _SAMPLES_OF_A_USE = 8
 _LEAST_CHANCE = 0.02
@@ -148,7 +146,7 @@ def _fillings(template: Template, output: Words) -> tuple[tuple[Words, ...], ...
 
 @lru_cache(maxsize=2**16)
 def _arity(template: Template) -> int | None:
-    """None if it passes an argument over."""
+    """Count a template's arguments, or give None if it passes one over."""
     numbers = {slot for slot in template if isinstance(slot, int)}
     return len(numbers) if max(numbers, default=0) == len(numbers) else None
 

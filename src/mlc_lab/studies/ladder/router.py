@@ -28,7 +28,7 @@ class GeometricAttend(Attend):
 
 
 class RouterBlock(DecoderBlock):
-    """With the copy gate, a token can keep its state until what it depends on is ready."""
+    """A block whose copy gate lets a token keep its state until what it depends on is ready."""
 
     def __init__(self, config: RouterConfig) -> None:
         super().__init__(config)

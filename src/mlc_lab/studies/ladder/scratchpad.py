@@ -11,11 +11,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from mlc_lab.core.episodes import Task, Vocabulary
-from mlc_lab.core.examples import Example
+from mlc_lab.core.episodes import Example, Task, Vocabulary
 from mlc_lab.core.learner import CAPPED, Answer
 from mlc_lab.core.trees import Node
-from mlc_lab.models.architecture import TrainingEpisode
+from mlc_lab.models.architecture import TrainingEpisode, padded
 from mlc_lab.models.layers import additive_mask
 from mlc_lab.models.recursive_layers import IGNORED, mean_loss
 from mlc_lab.models.relational import (
@@ -25,7 +24,6 @@ from mlc_lab.models.relational import (
     RelationalConfig,
     words_of,
 )
-from mlc_lab.models.symbols import padded
 
 # About twice the longest scratchpad of an input and an output of eight tokens.
 _MOST_TOKENS_OF_STEPS = 160
@@ -80,7 +78,7 @@ class Scratchpad(Relational):
         return [self._final_answer(row, cap) for row in written.tolist()]
 
     def _scores(self, encoded: EncodedSupport, prefixes: Tensor) -> Tensor:
-        """For the colours and marks, and then for each word by its number in the task."""
+        """Score the colours and marks, and then each word by its number in the task."""
         words = encoded.batch.queries
         packing, packed = self.query_states(encoded, prefixes)
         asked, writing = packing.unpack(packed).tensor_split([words.shape[1]], 1)

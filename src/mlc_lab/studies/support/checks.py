@@ -94,7 +94,7 @@ _SHAPE = "(points, slots, latents of a slot)"
 
 
 def as_latents(given: Tensor | ArrayLike, name: str) -> Shaped[Tensor, "point slot latent"]:
-    """In their own dtype and on their own device, since the user's functions expect those."""
+    """Check latents, and keep their dtype and device, which the user's functions expect."""
     try:
         latents = given.detach() if isinstance(given, Tensor) else torch.tensor(np.array(given))
     except (TypeError, ValueError, RuntimeError):
@@ -192,7 +192,7 @@ Compose = Callable[..., Tensor]
 
 
 def jacobian(compose: Compose, parts: Sequence[Tensor], slot: int) -> Float[Tensor, "output part"]:
-    """In the coarser of the dtypes of the part and the output, so that it tells its precision."""
+    """Differentiate the output by a part, in their coarser dtype, which shows its precision."""
     leaves = [part.clone().requires_grad_() for part in parts]
     output = _call(compose, leaves)
     if not output.requires_grad:
@@ -265,7 +265,7 @@ def _verify(
     output: Float[Tensor, " output"],
     matrix: Float[Tensor, "output part"],
 ) -> None:
-    """Against finite differences, since one detached term gives a wrong Jacobian in silence."""
+    """Compare a Jacobian with finite differences, as a detached term makes it wrong in silence."""
     eps, part = torch.finfo(matrix.dtype).eps, parts[slot]
     rounding = 8 * eps * float(output.abs().max())
     if (_call(compose, parts) - output).abs().max() > 100 * rounding:
@@ -391,7 +391,7 @@ def _one_for_each(parts: Part | Sequence[Part] | None, slots: int) -> list[Part]
 def _distinct_in_random_order(
     values: Float[np.ndarray, "point latent"],
 ) -> Float[np.ndarray, "value latent"]:
-    """Those that many points share, as anchors, tend to come first."""
+    """Shuffle the distinct values. Those that many points share tend to come first."""
     shuffled = np.random.default_rng(0).permutation(values)
     _, firsts = np.unique(shuffled, axis=0, return_index=True)
     return shuffled[np.sort(firsts)]
@@ -417,7 +417,7 @@ def _failures(
 def _highest_rank(
     process: _Process, slot: int, points: Sequence[int], tolerance: float
 ) -> tuple[int, int]:
-    """Of the sum over the first 1, 2, 4, ... points, since any set that reaches it will do."""
+    """Find the highest rank of the sum over the first 1, 2, 4, ... points, as any set will do."""
     weights = stream(0, "weights")
     total, rounding, highest = None, 0.0, 0
     for count, point in enumerate(points, start=1):

@@ -20,7 +20,7 @@ from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings
 from mlc_lab.models import checkpoints
 from mlc_lab.studies.study import StudyConfig
-from mlc_lab.training.hardware import compute_dtype
+from mlc_lab.training.trainer import compute_dtype
 
 # Images of two sprites: each is drawn from five latents, and the two drawings are composed.
 
@@ -61,7 +61,7 @@ def blend(front: Images, back: Images) -> Images:
 
 
 def occlude(front: Images, back: Images) -> Images:
-    """Nothing of the back sprite shows where the front one's channels sum to 1 or more."""
+    """Lay one sprite over another, which is hidden where the front one's channels sum to 1."""
     # A ramp at the edge, since a step would give a network no gradient for the outline.
     return front + back * (1 - front.sum(-3, keepdim=True)).relu()
 
@@ -213,7 +213,7 @@ class ImageNetwork(nn.Module):
 
 
 class Compositional(nn.Module):
-    """It is given the true composition, and learns the parts from whole images alone."""
+    """A network that is given the true composition, and learns the parts from whole images."""
 
     def __init__(self, compose: Composition, width: int, layers: int, resolution: int) -> None:
         super().__init__()

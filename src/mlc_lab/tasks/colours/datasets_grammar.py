@@ -6,12 +6,13 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from mlc_lab.base.settings import Settings
 from mlc_lab.core.episodes import (
+    MAX_INPUT_TOKENS,
+    MAX_OUTPUT_TOKENS,
     MAX_SAMPLED_PAIRS,
     MAX_SAMPLED_RULES,
     MAX_SAMPLED_SLOTS,
     Vocabulary,
 )
-from mlc_lab.core.examples import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS
 from mlc_lab.core.trees import Measures
 
 DEFAULT_VOCABULARY = Vocabulary(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import combinations, groupby, product
 
-from mlc_lab.core.examples import Words
+from mlc_lab.core.episodes import Words
 from mlc_lab.core.learner import OK, Answer, plain_error_type
 from mlc_lab.core.trees import Node
 from mlc_lab.tasks.colours.grammar.grammars import Grammar, Rule, is_variable

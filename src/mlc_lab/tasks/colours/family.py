@@ -1,4 +1,4 @@
-"""The colour grammar as a task: the way by which evaluation and training reach it."""
+"""The colour grammar as a task, with its ideal learners."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,9 +17,8 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import read_object
 from mlc_lab.core import task as core
-from mlc_lab.core.episodes import Episode, Vocabulary
-from mlc_lab.core.examples import Example
-from mlc_lab.core.learner import Answer
+from mlc_lab.core.episodes import Episode, Example, Vocabulary, Words
+from mlc_lab.core.learner import CAPPED, OK, Answer, NoAnswer
 from mlc_lab.core.task import (
     CONSISTENCY,
     HUMAN,
@@ -30,33 +29,116 @@ from mlc_lab.core.task import (
     Source,
 )
 from mlc_lab.core.trees import Measures, Node, constituent_score, measure
-from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameters
-from mlc_lab.tasks.colours.designs.conditions import (
+from mlc_lab.tasks.colours.conditions import (
+    Design,
+    DesignOptions,
     built_in_probes,
     built_in_sweeps,
     cells_for_training,
+    design_of,
     probe_conditions,
     read_probe_file,
     read_probes,
     read_sweep,
+    resolve,
     sweep_conditions,
 )
-from mlc_lab.tasks.colours.designs.design import Design, DesignOptions, design_of, resolve
-from mlc_lab.tasks.colours.designs.sampling import ConditionSampler, Drawing, Sampling, check_size
-from mlc_lab.tasks.colours.designs.wide_prior import WidePrior
+from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameters
+from mlc_lab.tasks.colours.drawing import ConditionSampler, Drawing, Sampling, check_size
 from mlc_lab.tasks.colours.errors import error_type
 from mlc_lab.tasks.colours.grammar.grammars import Grammar, Interpreter, NoParseError, TooLongError
-from mlc_lab.tasks.colours.grammar.hypotheses import form_of
-from mlc_lab.tasks.colours.ideal import Ideal, IdealOpen, Oracle, determined, is_of_training_prior
+from mlc_lab.tasks.colours.grammar.hypotheses import (
+    GrammarFamily,
+    OutOfBudgetError,
+    form_of,
+    is_searchable,
+)
+from mlc_lab.tasks.colours.grammar.induction import Fits, fitting_grammars
 from mlc_lab.tasks.colours.variants import CHANGES
+from mlc_lab.tasks.colours.wide_prior import WidePrior
+from mlc_lab.tasks.datasets import BENCHMARK
 from mlc_lab.tasks.family import Cells, Definition, Family
-from mlc_lab.tasks.files.datasets import BENCHMARK
+
+# Learners that infer the grammar from the support alone.
+
+
+def training_family() -> GrammarFamily:
+    p = Parameters()
+    colours = len(DEFAULT_VOCABULARY.colours)
+    return GrammarFamily(p.nprims, p.nrules, colours, p.minlen_rules, p.maxlen_rules)
+
+
+class Ideal:
+    """The most probable output under the prior that networks are trained on."""
+
+    def __init__(self) -> None:
+        self.family = training_family()
+
+    def answer(
+        self, support: Sequence[Example], queries: Sequence[Words]
+    ) -> list[Words | NoAnswer]:
+        fits = fitting_grammars(frozenset(support), self.family)
+        return [_answer(fits, query) for query in queries]
+
+
+class IdealOpen(Ideal):
+    """The same over a family that holds every built-in probe and sweep."""
+
+    def __init__(self) -> None:
+        self.family = training_family().widened()
+
+
+def _answer(fits: Fits, query: Words) -> Words | NoAnswer:
+    try:
+        best = fits.most_probable(query)
+    except OutOfBudgetError:
+        return NoAnswer("unknown")
+    return best or NoAnswer("not_inferable" if fits.hypotheses else "no_grammar_fits")
+
+
+def determined(episode: Episode) -> list[bool | None]:
+    """Tell whether the support settles each query, or None if no grammar or search can tell."""
+    grammar = episode.grammar
+    if grammar is None or not is_searchable(grammar) or not grammar.gives(episode.support):
+        return [None] * len(episode.queries)
+    family = training_family()
+    if not family.holds(grammar):
+        family = family.widened().extended_to(grammar)
+    fits = fitting_grammars(frozenset(episode.support), family)
+    return [fits.agree_on(query.input) for query in episode.queries]
+
+
+class Oracle:
+    """Interprets with the episode's own grammar. No `Learner` gets that, so this is none."""
+
+    def answer_episode(self, episode: Episode, cap: int) -> list[Answer]:
+        return [_interpret(episode.grammar, query.input, cap) for query in episode.queries]
+
+
+def _interpret(grammar: Grammar | None, words: Words, cap: int) -> Answer:
+    if grammar is None:
+        return Answer((), "no_grammar")
+    try:
+        output = grammar.interpret(words)
+    except NoParseError:
+        return Answer((), "no_parse")
+    except TooLongError:
+        return Answer((), CAPPED)
+    return Answer(output[:cap], CAPPED if len(output) > cap else OK)
+
+
+def is_of_training_prior(episode: Episode) -> bool:
+    grammar = episode.grammar
+    return grammar is not None and is_searchable(grammar) and training_family().holds(grammar)
+
+
+# The colour grammar as a task: the way by which evaluation and training reach it.
 
 _TRIED_FOR_A_CAP = 20
 
 
 class Colours(Family):
-    """It also judges episodes from files, and finds nothing to say of those without a grammar."""
+    """The colour task. It also judges episodes from files, as far as they have a grammar."""
 
     name = "colours"
     record = MappingProxyType({})
@@ -108,7 +190,7 @@ class Colours(Family):
     def cell(
         self, name: str, value: str, overrides: Sequence[DesignOptions], own: Definition | None
     ) -> Condition:
-        """It may lie past the sweep's usual end."""
+        """Give one cell of a sweep, which may lie past its usual end."""
         sweep = read_sweep(built_in_sweeps() if own is None else {name: own}, name)
         values = [str(cell.get("value")) for cell in sweep.cells]
         if value not in values:
@@ -150,7 +232,9 @@ class Colours(Family):
     def describe(
         self, samples: Mapping[Condition, Sample], drawing: Drawing, vocabulary: Vocabulary
     ) -> tuple[dict[str, Any], list[dict[str, object]]]:
-        """It also adds to each probe's record how common its rules are in training."""
+        """Describe the drawing, and add to each probe's record how common its rules are in
+        training.
+        """
         for condition, sample in samples.items():
             if drawing.training_data and (planting := design_of(condition).planting):
                 like_it = drawing.training.count_like(planting.entries)
@@ -209,7 +293,7 @@ COLOURS = Colours()
 def _parses(
     grammar: Grammar | None, queries: tuple[Example, ...]
 ) -> list[tuple[Node | None, dict[str, int]]]:
-    """With their measures. A target that is a person's answer may have measures but no parse."""
+    """Parse and measure the queries. A person's answer may have measures but no parse."""
     found: list[tuple[Node | None, dict[str, int]]] = [(None, {})] * len(queries)
     if grammar:
         interpreter = Interpreter(grammar)
@@ -246,7 +330,7 @@ class Sampled:
 
 
 def _check_cap(condition: Condition, episodes: int, sampling: Sampling) -> None:
-    """On the episodes as they are with nothing left out, which are nearly all the real ones."""
+    """Try the cap on episodes drawn with nothing left out, which are nearly all the real ones."""
     drawn: list[Episode] = []
     # A checkpoint's own names may allow what these do not, and the real sampling then tells.
     with suppress(UserError):

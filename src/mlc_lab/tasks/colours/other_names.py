@@ -11,8 +11,7 @@ from mlc_lab.base.errors import UserError, naming
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings, read_object, validate
 from mlc_lab.base.text import MIB, numbered_lines, read_text
-from mlc_lab.core.episodes import Episode, Vocabulary
-from mlc_lab.core.examples import ARROW, Words, split_tokens
+from mlc_lab.core.episodes import ARROW, Episode, Vocabulary, Words, split_tokens
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.colours.grammar.grammars import is_variable
 

@@ -15,12 +15,11 @@ import numpy as np
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
-from mlc_lab.core.episodes import Episode, Vocabulary
-from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.episodes import Episode, Example, Vocabulary, Words
 from mlc_lab.core.learner import OK, Answer
 from mlc_lab.tasks.colours.errors import error_type
 from mlc_lab.tasks.colours.grammar.grammars import Grammar, NoParseError, Rule, TooLongError
-from mlc_lab.tasks.files.splits import open_split
+from mlc_lab.tasks.datasets import open_split
 
 # The stimuli of Lake & Baroni (2023), "Human-like systematic generalization through a meta-learning
 # neural network", Nature 623. Their names are placeholders, as in that study's data.
@@ -141,7 +140,7 @@ def shows_bias(bias: str, support: Sequence[Example], query: Words, answer: Word
 
 
 def open_ended_biases(pairs: Sequence[Example]) -> dict[str, bool]:
-    """Of one respondent's answers to all the inputs; an empty output is no answer.
+    """Tell which biases one respondent's answers show. An empty output is no answer.
 
     >>> open_ended_biases([Example(("a",), ("A", "A")), Example(("a", "b"), ("A", "A", "B"))])
     {'one_to_one': False, 'left_to_right': True, 'mutual_exclusivity': True, 'all_three': False}
@@ -156,7 +155,7 @@ def open_ended_biases(pairs: Sequence[Example]) -> dict[str, bool]:
 
 
 def _lexicons(pairs: Sequence[Example], known: Mapping[str, Words]) -> Iterator[bool]:
-    """Once for each way to give the words meanings whose concatenation is every output."""
+    """Yield once for each way to give the words meanings whose concatenation is every output."""
     if not pairs:
         yield True
         return
@@ -173,7 +172,7 @@ def _lexicons(pairs: Sequence[Example], known: Mapping[str, Words]) -> Iterator[
 def run_bias_probes(
     ask: Asker, vocabulary: Vocabulary, namings: int, seed: int
 ) -> dict[tuple[str, str], list[bool]]:
-    """For each task and bias, whether the learner shows it under each naming."""
+    """Tell for each task and bias whether the learner shows it under each naming."""
     shown = {}
     for name, probe in BIAS_PROBES.items():
         episodes = [_named(name, probe, vocabulary, seed, index) for index in range(namings)]
@@ -318,13 +317,13 @@ def fit_lapse(chances: Sequence[float], weights: Sequence[float]) -> tuple[float
 
 
 def chances_from_one_answer(answer: Answer, output: Words) -> list[float]:
-    """For a learner with no probabilities: certainty of its own symbol at each place."""
+    """Give a learner without probabilities certainty of its own symbol at each place."""
     own = (*answer.words, None) if answer.status == OK else ()
     return [float(own[i : i + 1] == (symbol,)) for i, symbol in enumerate((*output, None))]
 
 
 def correlation_or_none(one: Sequence[float], other: Sequence[float]) -> float | None:
-    """None where one side is constant, as a perfect learner's accuracy is."""
+    """Give the correlation, or None where a side is constant, as a perfect accuracy is."""
     try:
         return correlation(one, other)
     except StatisticsError:
@@ -332,7 +331,7 @@ def correlation_or_none(one: Sequence[float], other: Sequence[float]) -> float |
 
 
 def _read(folder: Path, names: Sequence[str]) -> list[Episode]:
-    """From the first of these folders that there is."""
+    """Read the episodes of the first of these folders that exists."""
     found = [folder / name for name in names if (folder / name).is_dir()]
     if not found:
         raise UserError(

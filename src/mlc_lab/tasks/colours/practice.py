@@ -5,8 +5,7 @@ from dataclasses import replace
 from itertools import permutations, product
 from random import Random
 
-from mlc_lab.core.episodes import Episode, Vocabulary
-from mlc_lab.core.examples import Example
+from mlc_lab.core.episodes import Episode, Example, Vocabulary
 from mlc_lab.tasks.colours.grammar.grammars import NoParseError, Rule, TooLongError
 
 # Tiny episodes that each teach one thing: looking words up, and then reading rules.

@@ -7,14 +7,12 @@ from itertools import combinations
 from random import Random
 from typing import NamedTuple
 
-from mlc_lab.core.episodes import Episode
-from mlc_lab.core.examples import Example
-from mlc_lab.tasks.changes import PART, Change, Original, asking, remove, reorder, with_support
+from mlc_lab.core.episodes import Episode, Example
 from mlc_lab.tasks.colours.datasets_grammar import Parameters
-from mlc_lab.tasks.colours.designs.planting import draw_support
 from mlc_lab.tasks.colours.grammar.grammars import Grammar, Interpreter, Rule
-from mlc_lab.tasks.colours.samplers.episodes import ShortfallError
-from mlc_lab.tasks.colours.samplers.pairs import PairDrawer
+from mlc_lab.tasks.colours.planting import draw_support
+from mlc_lab.tasks.colours.sampler import PairDrawer, ShortfallError
+from mlc_lab.tasks.family import PART, Change, Original, asking, remove, reorder, with_support
 
 # Changes that must not change the answers, and that need the colours' grammar.
 

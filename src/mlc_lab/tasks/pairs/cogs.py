@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from mlc_lab.core.examples import Words
+from mlc_lab.core.episodes import Words
 from mlc_lab.core.trees import Tree
 
 STRUCTURAL_CASES = frozenset({"obj_pp_to_subj_pp", "cp_recursion", "pp_recursion"})
@@ -22,7 +22,7 @@ _MOST_DEPTH = 100
 
 
 class _NoTreeError(Exception):
-    """No tree would hold all that the form says."""
+    """A logical form that says more than a tree would hold."""
 
 
 @dataclass

@@ -11,8 +11,7 @@ from typing import Literal
 
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.randomness import stream
-from mlc_lab.core.episodes import Vocabulary
-from mlc_lab.core.examples import Example
+from mlc_lab.core.episodes import Example, Vocabulary
 from mlc_lab.core.trees import Tree
 from mlc_lab.tasks.pairs import cogs, scan
 from mlc_lab.tasks.pairs.pair_files import ADD_A_HEADER, Item, items_by_line, other_sides
@@ -62,7 +61,7 @@ class FixedSplit:
         return replace(self, dev=dev, test=[i for i in self.test if i.pair.input not in cut])
 
     def holding_out(self, count: int) -> "FixedSplit":
-        """Never a pair that is repeated or has a rare word, since a split may hinge on those."""
+        """Set training pairs aside, but none repeated or with a rare word: a split needs those."""
         if self.held_out:
             return self
         uses = Counter(word for pair in set(self.train) for word in set(pair.input))
@@ -168,7 +167,7 @@ class FixedSplit:
 
 
 def load_fixed_split(name: str, data: Path | None) -> FixedSplit | None:
-    """None if it is read from files, and `data` lacks them."""
+    """Load a split by its name, or give None if it is read from files that `data` lacks."""
     if name in GENERATED:
         train, test = GENERATED[name]()
         return FixedSplit(name, train, list(map(Item, test)))
@@ -206,7 +205,7 @@ def _are_the_same_pairs(one: Mapping[int, Item], other: Mapping[int, Item]) -> b
 def _check_no_shared_header(
     trained: Sequence[Example], items: Mapping[int, Item], path: Path
 ) -> None:
-    """No list holds every name of a column, but a header opens both files and is like no pair."""
+    """Refuse an unknown header, which shows by opening both files and being like no pair."""
     number, (first, _) = next(iter(items.items()))
     others = [*trained[1:], *(item.pair for n, item in items.items() if n != number)]
     if first != trained[0] or first in others:

@@ -8,18 +8,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlc_lab.base.errors import UserError, naming
-from mlc_lab.base.table_files import (
+from mlc_lab.base.text import (
+    MIB,
     PARQUET,
     Line,
-    Record,
+    NumberedRow,
     lines_without_header,
+    numbered_lines,
     read_table,
+    read_text,
+    suffix_of,
     tokens_text,
     under,
 )
-from mlc_lab.base.text import MIB, numbered_lines, read_text, suffix_of
-from mlc_lab.core.examples import Example, make_example, split_tokens
-from mlc_lab.tasks.files.episode_files import parse_pair
+from mlc_lab.core.episodes import Example, make_example, split_tokens
+from mlc_lab.tasks.episode_files import parse_pair
 
 MAX_PAIR_FILE_BYTES = 256 * MIB
 ADD_A_HEADER = "Add a header that names the columns input and output."
@@ -99,7 +102,7 @@ def columns_of(names: tuple[str, ...]) -> dict[str, str]:
 
 
 def candidate_columns(names: Sequence[str]) -> dict[str, list[str]]:
-    """For the input, the output and the case, give the names that could stand for it."""
+    """Give the names that could stand for the input, for the output and for the case."""
     plain = {name: re.sub(r"[\s_]+", " ", name).strip(" :#").casefold() for name in names}
     stems = {
         name: _NAME_ENDING.sub("", own.replace("-", " ")) or own for name, own in plain.items()
@@ -117,7 +120,7 @@ def candidate_columns(names: Sequence[str]) -> dict[str, list[str]]:
     return found
 
 
-def _from_records(records: Sequence[Record], where: str) -> dict[int, Item]:
+def _from_records(records: Sequence[NumberedRow], where: str) -> dict[int, Item]:
     items, may_be_lists = {}, {"input", "output"}
     for number, cells in records:
         with naming(f"{where}, line {number}"):
@@ -145,8 +148,8 @@ def _by_role(cells: dict[str, Any]) -> dict[str, Any]:
     raise UserError(f"Nothing tells which of {names} are the sides. Name them input and output.")
 
 
-def _unnamed_records(path: Path) -> list[Record]:
-    """Without a header, the columns are the input, the output and perhaps the case."""
+def _unnamed_records(path: Path) -> list[NumberedRow]:
+    """Read a table without a header as the input, the output and perhaps the case."""
     lines = lines_without_header(path, MAX_PAIR_FILE_BYTES)
     for number, cells in lines:
         with naming(f"{path}, line {number}"):
@@ -284,7 +287,7 @@ def _both_sides(path: Path) -> tuple[Path, Path]:
     return (others[0], path) if side[0] in _OUTPUT_FILES else (path, others[0])
 
 
-def _parallel_records(inputs: Path, outputs: Path) -> list[Record]:
+def _parallel_records(inputs: Path, outputs: Path) -> list[NumberedRow]:
     _log.info("%s is read as the inputs, and %s as their outputs.", inputs, outputs)
     lines = list(_side_by_side(inputs, outputs))
     for number, sides in lines:

@@ -5,7 +5,7 @@ from functools import cache
 from itertools import product
 from typing import NamedTuple
 
-from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.episodes import Example, Words
 from mlc_lab.core.trees import Tree
 
 ACTIONS = {"walk": "I_WALK", "look": "I_LOOK", "run": "I_RUN", "jump": "I_JUMP"}

@@ -13,16 +13,15 @@ from random import Random
 from typing import NamedTuple
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.core.examples import (
+from mlc_lab.core.episodes import (
     ARROW,
     MAX_INPUT_TOKENS,
     MAX_OUTPUT_TOKENS,
     Example,
-    Span,
     Words,
     split_tokens,
 )
-from mlc_lab.core.trees import Node
+from mlc_lab.core.trees import Node, Span
 
 # Rewrite rules, and how one matches an input.
 
@@ -343,7 +342,7 @@ class Interpreter:
         return self._node(words, 0, [0], len(self.interpret(words)))
 
     def output_length(self, words: Words, most: int) -> int | None:
-        """None past `most`. For a sampler, whose many rejected outputs would fill the memory.
+        """Give an output's length without building it, or None past `most`. It spares memory.
 
         >>> doubling = Interpreter(Grammar.from_rules(["dax -> RED", "x1 fep -> [x1] [x1]"]))
         >>> [doubling.output_length(("dax", *["fep"] * 3), most) for most in (8, 7)]
@@ -364,7 +363,7 @@ class Interpreter:
         return length if length <= most else None
 
     def nesting(self, words: Words) -> int:
-        """That measure of the parse, at a fraction of the cost of building it."""
+        """Measure the nesting of the parse, at a fraction of the cost of building it."""
         if words not in self._nestings:
             rule, spans = self._outermost(words)
             below = [self.nesting(words[start:end]) for start, end in spans]

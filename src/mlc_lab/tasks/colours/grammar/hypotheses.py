@@ -8,7 +8,7 @@ from itertools import combinations, permutations, product
 from math import factorial, prod
 from typing import NamedTuple, TypeAlias
 
-from mlc_lab.core.examples import MAX_OUTPUT_TOKENS, Words
+from mlc_lab.core.episodes import MAX_OUTPUT_TOKENS, Words
 from mlc_lab.tasks.colours.grammar import grammars
 from mlc_lab.tasks.colours.grammar.grammars import Grammar, Rule, number_variables
 
@@ -76,13 +76,13 @@ class GrammarFamily:
         return odd_rules + len(grammar.primitives) - len(set(meanings))
 
     def holds(self, grammar: Grammar) -> bool:
-        """For a family of one size."""
+        """Tell whether the grammar belongs to this family, which must be of one size."""
         sizes = len(grammar.primitives), len(grammar.operators)
         is_sized = sizes == (self.nprims, self.nrules)
         return is_sized and is_searchable(grammar) and not self.count_departures(grammar)
 
     def extended_to(self, grammar: Grammar) -> "GrammarFamily":
-        """With just enough more to hold the grammar."""
+        """Widen the family just enough to hold the grammar."""
         operators = grammar.operators
         forms = dict.fromkeys([*self.odd_forms, *map(form_of, operators)])
         return replace(
@@ -97,7 +97,7 @@ class GrammarFamily:
         )
 
     def template_chance(self, variables: int, template: Template) -> float:
-        """Under the training prior, given the left side."""
+        """Give a right side's chance under the training prior, given the left side."""
         return _template_chance(variables, template, self.minlen_rules, self.maxlen_rules)
 
     def odd_template_chance(self, variables: int, template: Template) -> float:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from math import exp, log
 
-from mlc_lab.core.examples import Example, Words
+from mlc_lab.core.episodes import Example, Words
 from mlc_lab.tasks.colours.grammar.grammars import CONCATENATION, is_variable
 from mlc_lab.tasks.colours.grammar.hypotheses import (
     TRAINING_FORMS,
@@ -28,7 +28,7 @@ from mlc_lab.tasks.colours.grammar.hypotheses import (
 
 
 class InputChance:
-    """Of the draws themselves: the rejection of long and repeated pairs is not accounted for."""
+    """The chance of drawing an input, ignoring that long and repeated pairs are rejected."""
 
     def __init__(self, inputs: Sequence[Words]) -> None:
         self._inputs = inputs
@@ -124,11 +124,11 @@ class Fits:
         return bool(outputs) if self.is_complete else None
 
     def chances(self, query: Words) -> dict[Words, float]:
-        """Of the outputs whose colours the support shows. Raises `OutOfBudgetError`."""
+        """Give the chance of each output in the support's colours. Raises `OutOfBudgetError`."""
         return {output: weight for output, (weight, _) in self._weigh(query).items()}
 
     def most_probable(self, query: Words) -> Words | None:
-        """On a tie the shorter, and then the one that follows the query's own order the sooner."""
+        """Give the likeliest output: on a tie the shorter, then the nearer to the query's order."""
         weighed = self._weigh(query)
         best = max((weight for weight, _ in weighed.values()), default=0)
         ties = [output for output, (weight, _) in weighed.items() if weight > best * (1 - 1e-9)]
@@ -153,7 +153,7 @@ class Fits:
 
     @cached_property
     def _weighted(self) -> list[Hypothesis]:
-        """With the chance of the support's inputs in their weights."""
+        """Give the hypotheses, with the chance of the support's inputs in their weights."""
         family, inputs = self._family, InputChance([pair.input for pair in self._support])
         by_roles: dict[object, float] = {}
         logs = []

@@ -1,1 +1,0 @@
-"""The study kind `episodes`: networks that train from random weights, compared on equal terms."""

@@ -1,0 +1,200 @@
+"""Each training pair's most similar others, and drawing one of them."""
+
+import hashlib
+import io
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from itertools import combinations, count
+from math import comb
+from pathlib import Path
+from random import Random
+from typing import Any, Literal
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+from pydantic import Field
+from rapidfuzz import process
+from rapidfuzz.distance import Levenshtein
+from scipy import sparse
+from tqdm import trange
+
+from mlc_lab.base import atomic
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.settings import Settings
+from mlc_lab.core.episodes import Example, Words
+from mlc_lab.core.trees import Tree
+from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
+
+# String and tree kernels, each as counts of features whose dot product is the kernel.
+
+_LONGEST_SUBSEQUENCE = 4
+_MOST_FEATURES = 30_000_000
+_MOST_FRAGMENTS_AT_A_NODE = 200_000
+_MOST_WORDS = 50_000  # Four words must fit one 64-bit key.
+_TOO_MANY = "Use the Levenshtein similarity."
+
+
+def subsequence_features(inputs: Sequence[Words]) -> Any:
+    """How often each gapped subsequence of one to four words occurs in each input."""
+    ids = {word: i for i, word in enumerate(sorted({w for words in inputs for w in words}), 1)}
+    sizes = range(1, _LONGEST_SUBSEQUENCE + 1)
+    total = sum(comb(len(words), size) for words in inputs for size in sizes)
+    if total > _MOST_FEATURES or len(ids) > _MOST_WORDS:
+        raise UserError(
+            f"The inputs have {total:,} subsequences of {len(ids):,} words, and the string kernel "
+            f"takes {_MOST_FEATURES:,} of {_MOST_WORDS:,}. {_TOO_MANY}"
+        )
+    by_length = defaultdict(list)
+    for row, words in enumerate(inputs):
+        by_length[len(words)].append(row)
+    rows, keys = [], []
+    for length, members in by_length.items():
+        table = np.array([[ids[word] for word in inputs[row]] for row in members])
+        for size in sizes[:length]:
+            places = np.array(list(combinations(range(length), size)))
+            keys.append((table[:, places] @ (len(ids) + 1) ** np.arange(size)).ravel())
+            rows.append(np.repeat(np.array(members, dtype=np.int32), len(places)))
+    _, columns = np.unique(np.concatenate(keys), return_inverse=True)
+    return sparse.csr_array((np.ones(len(columns), np.float32), (np.concatenate(rows), columns)))
+
+
+def subset_tree_features(trees: Sequence[Tree]) -> Any:
+    """Collins & Duffy's fragments: a production, each of whose children may be expanded."""
+    return _fragment_features(trees, keeps_places=True)
+
+
+def partial_tree_features(trees: Sequence[Tree]) -> Any:
+    """Moschitti's fragments: a label, above fragments of any subsequence of its children."""
+    return _fragment_features(trees, keeps_places=False)
+
+
+def _fragment_features(trees: Sequence[Tree], *, keeps_places: bool) -> Any:
+    ids: dict[tuple[object, ...], int] = defaultdict(count().__next__)
+    left_out = (None,) if keeps_places else ()
+
+    @cache
+    def rooted_at(node: Tree) -> Counter[int]:
+        fragments = Counter[tuple[object, ...]]({(node.label,): 1})
+        for child in node.children:
+            choices = [(left_out, 1), *(((f,), n) for f, n in rooted_at(child).items())]
+            if (
+                len(fragments) * len(choices) > _MOST_FRAGMENTS_AT_A_NODE
+                or len(ids) > _MOST_FEATURES / 5
+            ):
+                raise UserError(f"The trees have too many fragments for the kernel. {_TOO_MANY}")
+            grown = Counter[tuple[object, ...]]()
+            for start, ways in fragments.items():
+                for more, more_ways in choices:
+                    grown[start + more] += ways * more_ways
+            fragments = grown
+        return Counter({ids[fragment]: ways for fragment, ways in fragments.items()})
+
+    def anywhere_in(node: Tree) -> Counter[int]:
+        return sum(map(anywhere_in, node.children), rooted_at(node))
+
+    return _as_matrix(map(anywhere_in, trees))
+
+
+def _as_matrix(rows: Iterable[Counter[int]]) -> Any:
+    values, columns, ends = [], [], [0]
+    for row in rows:
+        values.append(np.fromiter(row.values(), np.float32))
+        columns.append(np.fromiter(row, np.int32))
+        ends.append(ends[-1] + len(row))
+    return sparse.csr_array((np.concatenate(values), np.concatenate(columns), ends))
+
+
+def kernel(features: Any, *, normalised: bool) -> Callable[[slice], Any]:
+    """Gives some rows of the matrix, so that the whole of it is never in memory."""
+    if normalised:
+        features = sparse.diags_array(features.power(2).sum(1) ** -0.5) @ features
+    transposed = features.T.tocsr()
+    return lambda rows: (features[rows] @ transposed).toarray()
+
+
+# Neighbours
+
+_CELLS_AT_ONCE = 4_000_000
+_Tables = tuple[NDArray[np.int32], NDArray[np.float32]]
+Similarity = Callable[[slice], Any]
+"""From some rows to their similarities with all the pairs."""
+
+
+class MAMLConfig(Settings):
+    similarity: Literal["uniform", "levenshtein", "string", "tree"] = "levenshtein"
+    inner_rate: float = Field(default=1e-3, ge=0)
+    inner_loss: Literal["per_token", "per_pair"] = "per_token"
+    """Conklin et al.'s is per pair: summed over a pair's tokens. It sets the unit of the rate."""
+    neighbours: int = Field(default=100, ge=1, le=10_000)
+    temperature: float = Field(default=1.0, gt=0)
+    uniform_share: float = Field(default=0.5, ge=0, le=1)
+
+
+class Neighbours:
+    def __init__(
+        self, split: FixedSplit, config: MAMLConfig, cache: Path, made: Similarity | None = None
+    ) -> None:
+        """`made` is the similarity of this split and config, if the caller has it already."""
+        self._train, self._config = split.train, config
+        self._pairs = list(dict.fromkeys(split.train))
+        self._row = {pair: row for row, pair in enumerate(self._pairs)}
+        is_uniform = config.similarity == "uniform"
+        self._nearest = None if is_uniform else self._cached(split, cache, made)
+
+    def __call__(self, pair: Example, rng: Random) -> Example:
+        if self._nearest is not None and rng.random() >= self._config.uniform_share:
+            others, scores = (table[self._row[pair]] for table in self._nearest)
+            if np.isfinite(best := scores.max()):
+                weights = np.exp((scores - best) / self._config.temperature)
+                return self._pairs[int(rng.choices(others, weights.tolist())[0])]
+        return rng.choice(self._train)
+
+    def _cached(self, split: FixedSplit, cache: Path, made: Similarity | None) -> _Tables:
+        kind, count = self._config.similarity, self._config.neighbours
+        digest = hashlib.sha256(repr((split.language, self._pairs)).encode()).hexdigest()
+        path = cache / f"{kind}_{count}_{digest[:16]}.npz"
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(cache / f".{path.stem}.lock"):
+            if not path.exists():
+                content = io.BytesIO()
+                np.savez(content, *nearest(self._pairs, made or similarity(kind, split), count))
+                atomic.write_bytes(path, content.getvalue())
+        with np.load(path) as stored:
+            return stored["arr_0"], stored["arr_1"]
+
+
+def similarity(kind: str, split: FixedSplit) -> Similarity:
+    """Make the function that gives the similarities among the distinct training pairs."""
+    pairs = list(dict.fromkeys(split.train))
+    inputs = [pair.input for pair in pairs]
+    if kind == "string":
+        return kernel(subsequence_features(inputs), normalised=True)
+    if kind == "tree":
+        trees, is_scan = list(map(split.tree, pairs)), split.language == "scan"
+        features = subset_tree_features if is_scan else partial_tree_features
+        return kernel(features(trees), normalised=not is_scan)
+    ids = {word: index for index, word in enumerate(split.vocabulary.words)}
+    rows = [[ids[word] for word in words] for words in inputs]
+    return lambda some: (
+        -process.cdist(rows[some], rows, scorer=Levenshtein.distance, dtype=np.int32)
+    )
+
+
+def nearest(pairs: Sequence[Example], scores_of: Similarity, count: int) -> _Tables:
+    """Find each pair's nearest others and their scores. One with the same input scores -inf."""
+    total, rng = len(pairs), np.random.default_rng(0)
+    count, size = min(count, total), max(1, _CELLS_AT_ONCE // total)
+    ids = {pair.input: index for index, pair in enumerate(pairs)}
+    inputs = np.array([ids[pair.input] for pair in pairs])
+    others, scores = np.empty((total, count), np.int32), np.empty((total, count), np.float32)
+    for start in trange(0, total, size, desc="Neighbours", leave=False, disable=None):
+        rows = slice(start, start + size)
+        block = scores_of(rows).astype(np.float32)
+        block[inputs[rows, None] == inputs] = -np.inf
+        # Ties are many, and the order of the file must not decide them.
+        jittered = block + 1e-9 * rng.random(block.shape)
+        others[rows] = np.argpartition(jittered, -count)[:, -count:]
+        scores[rows] = np.take_along_axis(block, others[rows], axis=1)
+    return others, scores

@@ -1,0 +1,431 @@
+"""From the config of a study on fixed splits to each arm's recipe and training plan."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import permutations
+from pathlib import Path
+from random import Random
+from typing import Any, Literal
+
+import torch
+from filelock import FileLock
+from pydantic import Field, NonNegativeInt
+
+from mlc_lab.base.errors import UserError
+from mlc_lab.base.randomness import stream
+from mlc_lab.base.settings import Settings, merged, validate
+from mlc_lab.core.episodes import Episode, Example, Vocabulary
+from mlc_lab.core.task import Source, Stored
+from mlc_lab.models import checkpoints
+from mlc_lab.models.architecture import ModelConfig
+from mlc_lab.studies.augmentation import SpanSwaps, WordSwaps, recombine
+from mlc_lab.studies.neighbours import MAMLConfig, Neighbours, Similarity, similarity
+from mlc_lab.studies.study import Grid, Job, Measurement, StudyConfig, digest, points
+from mlc_lab.studies.training import CHECKPOINT, check_seeds_apart, train_to_the_end
+from mlc_lab.tasks.mixtures import Mixture
+from mlc_lab.tasks.pairs import scan
+from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
+from mlc_lab.training.config import DatasetConfig, GRPOConfig, TrainConfig
+from mlc_lab.training.corpus import Corpus
+from mlc_lab.training.maml import MetaLoss
+from mlc_lab.training.plan import Parent, Plan
+
+# The config of a study on fixed splits, and the recipe that it gives each arm on each split.
+
+# What the episode recipe does by default, and what has no meaning for a fixed split.
+_FOR_EPISODES_ONLY = {
+    **{"rename": False, "recut": False, "plant_heads": False},
+    **{"curriculum_episodes": 0, "checkpoint": "last"},
+}
+
+
+class SplitsConfig(StudyConfig):
+    arms: dict[str, dict[str, Any]] = Field(min_length=1)
+    splits: list[str] = Field(min_length=1)
+    recipe: dict[str, Any] = Field(default={})
+    by_split: dict[str, dict[str, Any]] = Field(default={})
+    """Changes to the recipe. An arm's own come after them."""
+    for_all: dict[str, Any] = Field(default={})
+    """Changes that come even after an arm's own, as a smoke run needs."""
+    held_out_pairs: int = Field(default=300, ge=1)
+    dev_share: float = Field(default=0, ge=0, le=0.5)
+    """Of the test inputs, which then choose settings and are left out of the score."""
+    tuning_seeds: list[NonNegativeInt] = Field(default=[100], min_length=1)
+    most_pairs: int | None = Field(default=None, ge=10)
+    """For a smoke run: only this many of each part of a split."""
+
+
+class Recipe(Settings):
+    method: Literal[
+        "supervised",
+        "maml",
+        "grpo",
+        "curriculum",
+        "recombination",
+        "word_swaps",
+        "span_swaps",
+        "meta_training",
+        "parent",
+    ] = "supervised"
+    model_name: str = "mlc_lstm"
+    models: dict[str, dict[str, Any]] = Field(default={})
+    """The model config, for each `model_name`."""
+    train: TrainConfig
+    parent: TrainConfig | None = None
+    """Supervised training that comes first, once for each seed, and that the arms share."""
+    maml: MAMLConfig = MAMLConfig()
+    grpo: GRPOConfig = GRPOConfig()
+    curriculum_share: float = Field(default=0.5, ge=0, le=1)
+    """Of the run, for the methods `curriculum` and `meta_training`."""
+    episodes_from: Literal["all_commands", "training_split"] = "all_commands"
+    swap_share: float = Field(default=0.5, gt=0, le=1)
+    grid: Grid | None = None
+    """Settings to choose among on the dev set."""
+
+    def model(self, train: TrainConfig) -> ModelConfig:
+        kind = checkpoints.look_up(self.model_name).architecture.Config
+        values = {"additional_context": False, **self.models.get(self.model_name, {})}
+        return validate(kind, values | ({} if train.use_dropout else {"dropout": 0.0}), "models")
+
+
+def candidates_for(config: SplitsConfig, split: FixedSplit, arm: str) -> dict[str, Recipe]:
+    """The recipe at each point of the arm's grid. Without a grid, there is one."""
+    if grid := recipe_for(config, split, arm).grid:
+        if not split.dev:
+            raise UserError(
+                f"The arm {arm!r} has a grid, and no dev set to choose on. Give the study a "
+                '"dev_share", such as 0.2.'
+            )
+        check_seeds_apart(config.seeds, config.tuning_seeds)
+    return {
+        label: recipe_for(config, split, arm, changes | {"grid": None})
+        for label, changes in points(grid or {}).items()
+    }
+
+
+def recipe_for(
+    config: SplitsConfig, split: FixedSplit, arm: str, point: Mapping[str, Any] | None = None
+) -> Recipe:
+    own = config.arms[arm]
+    layers = [config.recipe, config.by_split.get(split.name, {}), own, config.for_all, point or {}]
+    if not all(isinstance(layer.get("train", {}), dict) for layer in layers):
+        raise UserError(f"The arm {arm!r}: 'train' must be a training config, as in {{}}.")
+    values = merged({"train": _FOR_EPISODES_ONLY}, *layers)
+    if isinstance(values.get("parent"), dict):
+        values["parent"] = _FOR_EPISODES_ONLY | values["parent"]
+    recipe = validate(Recipe, values, f"The arm {arm!r}")
+    model = recipe.model(recipe.train)
+    _check_has_effect(merged(own, point or {}), recipe, arm)
+    _check(recipe, model, split, arm)
+    return recipe
+
+
+def _check_has_effect(own: Mapping[str, Any], recipe: Recipe, arm: str) -> None:
+    """An arm whose settings were passed over would pass for a null result."""
+    for name in recipe.models:
+        if name != recipe.model_name and ":" not in name:
+            checkpoints.look_up(name)
+    readers = {
+        "maml": ["maml"],
+        "grpo": ["grpo"],
+        "curriculum_share": ["curriculum", "meta_training"],
+        "episodes_from": ["meta_training"],
+        "swap_share": ["word_swaps", "span_swaps"],
+    }
+    for key, methods in readers.items():
+        if key in own and recipe.method not in methods:
+            raise UserError(
+                f"The arm {arm!r} sets {key!r}, which its method {recipe.method} does not use. "
+                f'Give it "method": "{methods[0]}", or drop that.'
+            )
+    if "models" in own and recipe.model_name not in own["models"]:
+        raise UserError(
+            f"The arm {arm!r} sets 'models', but not for its model_name {recipe.model_name}. "
+            "Change one of them."
+        )
+
+
+def _check(recipe: Recipe, model: ModelConfig, split: FixedSplit, arm: str) -> None:
+    method, runs = recipe.method, [recipe.train, *filter(None, [recipe.parent])]
+    sees_support = (
+        model.additional_context
+        or getattr(model, "memory", False)
+        or recipe.model_name not in checkpoints.BUILT_IN
+    )
+    problems = {
+        f"{method} needs 'parent', the supervised training to start from": (
+            method in ("grpo", "parent") and not recipe.parent
+        ),
+        "GRPO samples with dropout off, so set use_dropout to false": (
+            method == "grpo" and recipe.train.use_dropout
+        ),
+        "GRPO's settings go beside 'train', with the method grpo": any(run.grpo for run in runs),
+        "rename would scramble a fixed split, so leave it out": any(run.rename for run in runs),
+        "the tree kernel needs SCAN commands, or logical forms of COGS, ReCOGS or SLOG": (
+            method == "maml" and recipe.maml.similarity == "tree" and not split.language
+        ),
+        "meta-training makes SCAN episodes, and needs SCAN's pairs": (
+            method == "meta_training" and split.language != "scan"
+        ),
+        "meta-training needs a network that sees the support, by memory or additional_context": (
+            method == "meta_training" and not sees_support
+        ),
+    }
+    for problem, is_the_case in problems.items():
+        if is_the_case:
+            raise UserError(
+                f"The arm {arm!r} cannot run on the split {split.name}: {problem}. Change it, or "
+                "name the others with --arms."
+            )
+
+
+# A fixed split as episodes, in the orders and the forms that the methods need.
+
+BARE_PRIMITIVES = tuple(Example((word,), (action,)) for word, action in scan.ACTIONS.items())
+
+_FIRST_SHARE = 0.05
+_SUPPORT_SIZE = _QUERY_COUNT = 20
+_STUDY_EXAMPLES = 10
+_PERMUTED_SHARE = 0.95
+
+
+def as_episodes(pairs: Iterable[Example], support: tuple[Example, ...] = ()) -> list[Episode]:
+    return [Episode(support, (pair,), id=str(n), designed=True) for n, pair in enumerate(pairs, 1)]
+
+
+class ShortToLong:
+    """Draws from the shortest pairs, whose share grows evenly until `span` have been drawn."""
+
+    longest, has_designed = None, True
+
+    def __init__(self, pairs: Sequence[Example], span: int) -> None:
+        shuffled = stream(0, "ties").sample(pairs, len(pairs))
+        self._episodes = as_episodes(sorted(shuffled, key=lambda p: len(p.input) + len(p.output)))
+        self._span = span
+
+    def at(self, seed: int, position: int) -> Episode:
+        share = min(1, _FIRST_SHARE + (1 - _FIRST_SHARE) * position / max(1, self._span))
+        allowed = max(1, round(share * len(self._episodes)))
+        return self._episodes[stream(seed, "source", position).randrange(allowed)]
+
+    def anywhere(self, rng: Random) -> Episode:
+        return rng.choice(self._episodes)
+
+
+class Swapped(Stored):
+    """Laps through the pairs, of which a share is changed anew each time."""
+
+    def __init__(
+        self, pairs: Sequence[Example], swap: Callable[[Example, Random], Example], share: float
+    ) -> None:
+        super().__init__(as_episodes(pairs))
+        self._swap, self._share = swap, share
+
+    def at(self, seed: int, position: int) -> Episode:
+        episode, rng = super().at(seed, position), stream(seed, "swaps", position)
+        if rng.random() >= self._share:
+            return episode
+        return replace(episode, queries=(self._swap(episode.queries[0], rng),))
+
+
+def study_examples(train: Sequence[Example], lexicon: Mapping[str, str]) -> tuple[Example, ...]:
+    """The support at test: each aligned word's shortest pair, and others drawn once."""
+    source = PermutedTraining(train, lexicon)
+    return source.unpermuted(stream(0, "study examples"), grown=1).support
+
+
+class _GrowingSupports(ABC):
+    """Episodes whose supports grow to their full size over the first `_span`."""
+
+    longest, has_designed = None, True
+    _span: int
+
+    def at(self, seed: int, position: int) -> Episode:
+        grown = min(1, position / self._span) if self._span else 1
+        return self._draw(stream(seed, "source", position), grown)
+
+    def anywhere(self, rng: Random) -> Episode:
+        return self._draw(rng, grown=1)
+
+    @abstractmethod
+    def _draw(self, rng: Random, grown: float) -> Episode: ...
+
+
+class PermutedTraining(_GrowingSupports):
+    """Lake & Baroni's (2023) episodes: training pairs, with the aligned words and tokens permuted.
+
+    Every support holds the shortest pair of each aligned word, and grows from those alone to its
+    full size over `span` episodes.
+    """
+
+    def __init__(self, train: Sequence[Example], lexicon: Mapping[str, str], span: int = 0) -> None:
+        pairs = sorted({*train}, key=lambda pair: (len(pair.input), len(pair.output), pair))
+        shortest = (next(pair for pair in pairs if word in pair.input) for word in lexicon)
+        self._shortest = tuple(dict.fromkeys(shortest))
+        self._others = [pair for pair in pairs if pair not in self._shortest]
+        self._permuted = Vocabulary(tuple(lexicon), tuple(sorted({*lexicon.values()})))
+        self._span = span
+
+    def unpermuted(self, rng: Random, grown: float) -> Episode:
+        more = round(grown**3 * max(0, _STUDY_EXAMPLES - len(self._shortest)))
+        pairs = rng.sample(self._others, min(len(self._others), _QUERY_COUNT + more))
+        queries, shown = tuple(pairs[:_QUERY_COUNT]), pairs[_QUERY_COUNT:]
+        return Episode((*self._shortest, *shown), queries or self._shortest, designed=True)
+
+    def _draw(self, rng: Random, grown: float) -> Episode:
+        episode = self.unpermuted(rng, grown)
+        is_permuted = rng.random() < _PERMUTED_SHARE
+        return episode.rename(*self._permuted.permutation(rng)) if is_permuted else episode
+
+
+class PermutedScan(_GrowingSupports):
+    """Lake's (2019) episodes: SCAN's four primitives with any meanings but their true ones.
+
+    Commands come from all of SCAN, test inputs included. With a `span`, every support holds the
+    bare primitives, and grows from those alone to its full size over that many episodes.
+    """
+
+    def __init__(self, avoided: Collection[Example], span: int = 0) -> None:
+        self._bare, self._span = BARE_PRIMITIVES if span else (), span
+        left_out = {*avoided, *self._bare}
+        self._pairs = [c.pair for c in scan.commands().values() if c.pair not in left_out]
+        actions = tuple(scan.ACTIONS.values())
+        orders = [order for order in permutations(actions) if order != actions]
+        self._meanings = [dict(zip(actions, order, strict=True)) for order in orders]
+
+    def _draw(self, rng: Random, grown: float) -> Episode:
+        # Slowly at first: the network must find the memory while little else is in it.
+        others = round(grown**3 * (_SUPPORT_SIZE - len(self._bare)))
+        pairs = rng.sample(self._pairs, _QUERY_COUNT + others)
+        support, queries = (*self._bare, *pairs[:others]), tuple(pairs[others:])
+        return Episode(support, queries, designed=True).rename({}, rng.choice(self._meanings))
+
+
+# The plans
+
+
+class Planner:
+    """Makes a split's training plans. Parents and neighbours, which arms share, stay in `runs`."""
+
+    def __init__(self, split: FixedSplit, runs: Path, device: torch.device) -> None:
+        self.split, self._runs, self._device = split, runs, device
+        self._kernels: dict[str, Similarity] = {}
+
+    def make_kernel(self, recipe: Recipe) -> None:
+        """Make MAML's similarity before any training, since it refuses data past its limits."""
+        kind = recipe.maml.similarity
+        if recipe.method == "maml" and kind in ("string", "tree") and kind not in self._kernels:
+            self._kernels[kind] = similarity(kind, self.split)
+
+    def plan(self, recipe: Recipe, seed: int) -> Plan:
+        train, maml = recipe.train, recipe.maml
+        if recipe.method == "grpo":
+            train = train.model_copy(update={"grpo": recipe.grpo})
+        plan = self._plain_plan(recipe, train, self._source(recipe), self.support(recipe), seed)
+        if recipe.method == "maml":
+            # The features are large, and later seeds find the neighbours in the folder.
+            kernel = self._kernels.pop(maml.similarity, None)
+            wrap = partial(
+                MetaLoss,
+                neighbour=Neighbours(self.split, maml, self._runs / ".neighbours", kernel),
+                inner_rate=maml.inner_rate,
+                seed=seed,
+                per_pair=maml.inner_loss == "per_pair",
+            )
+            plan = replace(plan, wrap_loss=wrap)
+        if recipe.parent:
+            plan = replace(plan, parent=Parent.at(self._parent(recipe, recipe.parent, seed)))
+        return plan
+
+    def support(self, recipe: Recipe) -> tuple[Example, ...]:
+        """What the network is shown beside each query that it is scored on."""
+        if recipe.method != "meta_training":
+            return ()
+        if recipe.episodes_from == "all_commands":
+            return BARE_PRIMITIVES
+        return study_examples(self.split.train, self._word_swaps.lexicon)
+
+    def what_was_made(self, recipe: Recipe, seed: int) -> Iterator[Measurement]:
+        """The pairs that a method adds to training may be false, or be test items."""
+        if recipe.method == "recombination":
+            where, made = "recombined", set(self._recombined)
+        elif recipe.method in ("word_swaps", "span_swaps") or (
+            recipe.method == "meta_training" and recipe.episodes_from == "training_split"
+        ):
+            source, count = self._source(recipe), recipe.train.total_steps * recipe.train.batch_size
+            drawn = {pair for at in range(count) for pair in source.at(seed, at).queries}
+            where, made = "made", drawn.difference(self.split.train)
+        else:
+            return
+        counts = {"new_pairs": len(made)}
+        if self.split.language == "scan":
+            counts["true_pairs"] = len(made & scan.pairs())
+        counts["test_items_recreated"] = sum(item.pair in made for item in self.split.test)
+        for metric, value in counts.items():
+            yield Measurement(f"{self.split.name}/{where}", metric, value)
+
+    def _source(self, recipe: Recipe) -> Source:
+        split = self.split
+        span = round(recipe.curriculum_share * recipe.train.total_steps * recipe.train.batch_size)
+        match recipe.method:
+            case "curriculum":
+                return ShortToLong(split.train, span)
+            case "meta_training" if recipe.episodes_from == "all_commands":
+                return PermutedScan(split.held_out, span)
+            case "meta_training":
+                return PermutedTraining(split.train, self._word_swaps.lexicon, span)
+            case "word_swaps":
+                return Swapped(split.train, self._word_swaps, recipe.swap_share)
+            case "span_swaps":
+                return Swapped(split.train, self._span_swaps, recipe.swap_share)
+            case "recombination":
+                return Stored(as_episodes([*split.train, *self._recombined]))
+        return Stored(as_episodes(split.train))
+
+    @cached_property
+    def _recombined(self) -> list[Example]:
+        return recombine(self.split.train, avoided={pair.input for pair in self.split.held_out})
+
+    @cached_property
+    def _word_swaps(self) -> WordSwaps:
+        return WordSwaps(self.split.train)
+
+    @cached_property
+    def _span_swaps(self) -> SpanSwaps:
+        return SpanSwaps(self.split.train)
+
+    def _parent(self, recipe: Recipe, train: TrainConfig, seed: int) -> Path:
+        split = self.split
+        plan = self._plain_plan(recipe, train, Stored(as_episodes(split.train)), (), seed)
+        # Named by what it depends on, so that arms share it exactly when they may.
+        name = digest((plan.identity() | plan.user_code(), split.sha256))
+        folder = self._runs / str(Job(split.name, f".parent_{name}", seed))
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".parent.lock"):
+            # A finished one is never saved again, which could change its hash.
+            if not (folder / "finished").exists():
+                train_to_the_end(plan, folder, self._device)
+                (folder / "finished").touch()
+        return folder / CHECKPOINT
+
+    def _plain_plan(
+        self,
+        recipe: Recipe,
+        train: TrainConfig,
+        source: Source,
+        support: tuple[Example, ...],
+        seed: int,
+    ) -> Plan:
+        split, name = self.split, recipe.model_name
+        watched = as_episodes(split.held_out[: train.held_out_episodes], support)
+        corpus = Corpus(
+            *(Mixture.of(source), watched, split.vocabulary, split.sha256),
+            components={"": [{"name": split.name, "share": 1.0}]},
+            primitives=split.primitives,
+            # A split's dev set is something else, and far harder.
+            held_out_name="held-out training pairs",
+        )
+        kind, dataset = checkpoints.look_up(name).architecture, DatasetConfig(data_dir=split.name)
+        return Plan(name, kind, recipe.model(train), train, dataset, seed, corpus=corpus)

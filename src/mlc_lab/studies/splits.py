@@ -1,0 +1,419 @@
+"""Training methods on fixed splits. Every arm runs through the one training loop."""
+
+import logging
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from mlc_lab.base.errors import UserError, naming, suggest
+from mlc_lab.base.randomness import stream
+from mlc_lab.base.user_code import training_code
+from mlc_lab.core.episodes import Episode, Example, Task, Words
+from mlc_lab.core.task import VALIDATION, Condition
+from mlc_lab.evaluation.tables import as_csv
+from mlc_lab.models import decoding
+from mlc_lab.models.architecture import Architecture, to_device
+from mlc_lab.models.devices import choose_device
+from mlc_lab.reporting.plots import image_files, model_styles, tidy
+from mlc_lab.studies.figures import by_measure, draw_arms
+from mlc_lab.studies.split_plans import (
+    Planner,
+    Recipe,
+    SplitsConfig,
+    as_episodes,
+    candidates_for,
+    recipe_for,
+)
+from mlc_lab.studies.study import RUNS, Job, Mean, Measurement, Outcome, Study, StudyRequest
+from mlc_lab.studies.training import (
+    CHECKPOINT,
+    Tuning,
+    train_to_the_end,
+    trained_network,
+    write_result,
+)
+from mlc_lab.tasks.pairs import cogs
+from mlc_lab.tasks.pairs.cogs import STRUCTURAL_CASES
+from mlc_lab.tasks.pairs.fixed_splits import (
+    FILES,
+    GENERATED,
+    OWN,
+    FixedSplit,
+    load_fixed_split,
+    read_fixed_split,
+)
+from mlc_lab.training.grpo import Reward, rewards_of, share_without_variance
+
+# What is measured of a network that was trained on a fixed split.
+
+FREQUENCIES = ("low", "middle", "high")
+
+_PAIRS_AT_ONCE = 128
+_TRIES = 8
+_PHRASE_LENGTH = 3
+_INPUTS_SAMPLED = 256
+
+
+def accuracies(
+    network: Architecture, split: FixedSplit, support: tuple[Example, ...]
+) -> Iterator[Measurement]:
+    tested = chances(network, [item.pair for item in split.test], support)
+    yield from scores(split, "held_out", chances(network, split.held_out, support))
+    if split.dev:
+        yield from scores(split, "dev", chances(network, split.dev, support))
+    yield from scores(split, "test", tested)
+    for name, members in breakdown(split).items():
+        where = f"{split.name}/test/{name}"
+        yield Measurement(where, "accuracy", fmean(tested[index][0] for index in members))
+        yield Measurement(where, "items", len(members))
+
+
+def scores(split: FixedSplit, part: str, found: Sequence[tuple[bool, float]]) -> list[Measurement]:
+    metrics: dict[str, Sequence[float]] = {
+        "accuracy": [is_right for is_right, _ in found],
+        "pass@1": [chance for _, chance in found],
+        f"pass@{_TRIES}": [1 - (1 - chance) ** _TRIES for _, chance in found],
+    }
+    return [Measurement(f"{split.name}/{part}", name, fmean(v)) for name, v in metrics.items()]
+
+
+def breakdown(split: FixedSplit) -> dict[str, list[int]]:
+    """The test items of each depth, frequency and case."""
+    counts = Counter(phrase for pair in split.train for phrase in set(_phrases(pair.input)))
+    usage = [fmean(counts[phrase] for phrase in _phrases(item.pair.input)) for item in split.test]
+    ranked = sorted(usage)
+    ends_of_thirds = [ranked[(third * len(ranked) - 1) // 3] for third in (1, 2)]
+    groups: dict[tuple[str, int | str], list[int]] = defaultdict(list)
+    for index, ((pair, case), count) in enumerate(zip(split.test, usage, strict=True)):
+        frequency = FREQUENCIES[bisect_left(ends_of_thirds, count)]
+        kind = "structural" if case in cogs.STRUCTURAL_CASES else "lexical"
+        labels = {
+            "depth": split.depth(pair),
+            "frequency": frequency,
+            "kind": kind if case and split.name == "cogs" else None,
+            "case": case or None,
+        }
+        for key, value in labels.items():
+            if value is not None:
+                groups[key, value].append(index)
+    return {f"{key}={value}": groups[key, value] for key, value in sorted(groups)}
+
+
+def groups_without_variance(
+    network: Architecture, split: FixedSplit, size: int, seed: int
+) -> Iterator[Measurement]:
+    """Measure how often a group's rewards all agree, on training inputs, which alone get any."""
+    pairs = stream(0, "groups").sample(split.train, min(_INPUTS_SAMPLED, len(split.train)))
+    episodes = [Episode((), tuple(pairs))]
+    torch.manual_seed(stream(seed, "groups").getrandbits(63))
+    batch = to_device(network.make_batch([episodes[0].task]), network.device)
+    answers = [sample.answers for sample in decoding.sample_groups(network, batch, episodes, size)]
+    for reward in (Reward("binary"), Reward("composite", split.primitives)):
+        share = share_without_variance(rewards_of(answers, episodes, reward))
+        yield Measurement(f"{split.name}/train", f"no_variance_{reward.kind}", share)
+
+
+def _phrases(words: Words) -> list[Words]:
+    return [words[i : i + _PHRASE_LENGTH] for i in range(max(1, len(words) - _PHRASE_LENGTH + 1))]
+
+
+def chances(
+    network: Architecture, pairs: Sequence[Example], support: tuple[Example, ...]
+) -> list[tuple[bool, float]]:
+    """Give for each pair whether the greedy answer is right, and the chance that a sample is."""
+    distinct = sorted(dict.fromkeys(pairs), key=lambda pair: len(pair.output))
+    found: dict[Example, tuple[bool, float]] = {}
+    for start in range(0, len(distinct), _PAIRS_AT_ONCE):
+        some = distinct[start : start + _PAIRS_AT_ONCE]
+        inputs, outputs = zip(*some, strict=True)
+        found |= zip(
+            some, decoding.chances_of(network, [Task(support, inputs)], outputs), strict=True
+        )
+    return [found[pair] for pair in pairs]
+
+
+# Each arm's seeds as dots, beside their mean and any published figure.
+
+_MOST_CASES = 60
+# A panel is as wide as its groups and this margin. Past the limit, level labels would overlap.
+_MARGIN, _MOST_WIDTH_FOR_LEVEL_LABELS = 3, 14
+_BREAKDOWNS = {
+    "depth": "Depth of the test item",
+    "frequency": "Frequency of its phrases\nin training",
+    "kind": "Kind of\ngeneralisation",
+}
+
+
+def splits_figure(outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Figure:
+    splits, seeds = list(dict.fromkeys(job.task for job in outcomes)), by_measure(outcomes)
+    figure = Figure(figsize=(10, 6.4 * len(splits)), layout="constrained")
+    for name, part in zip(splits, figure.subfigures(len(splits), squeeze=False).flat, strict=True):
+        part.suptitle(name)
+        upper, lower = part.subfigures(2)
+        for axes, where in zip(
+            upper.subplots(1, 2, sharey=True), ("held_out", "test"), strict=True
+        ):
+            split = f"{name}/{where}", "accuracy"
+            quoted = {
+                m.arm: m.published for m in means if m[1:3] == split and m.published is not None
+            }
+            draw_arms(axes, [*seeds[split]], seeds[split], quoted, is_share=True)
+            axes.set_xlabel(f"Accuracy on the {where.replace('_', '-')} pairs")
+        upper.supxlabel("A bar is the mean, a dot a seed, and a cross a published figure.", size=10)
+        groups = {key: _of_breakdown(means, f"{name}/test/{key}=") for key in _BREAKDOWNS}
+        varied = [key for key, group in groups.items() if any(len(v) > 1 for v in group.values())]
+        keys = varied or ["frequency"]
+        widths = [max(map(len, groups[key].values())) + _MARGIN for key in keys]
+        panels = lower.subplots(1, len(keys), sharey=True, squeeze=False, width_ratios=widths)[0]
+        for axes, key in zip(panels, keys, strict=True):
+            _draw_breakdown(axes, groups[key], _BREAKDOWNS[key])
+            if sum(widths) > _MOST_WIDTH_FOR_LEVEL_LABELS:
+                labels = [label.get_text().replace("\n", ", ") for label in axes.get_xticklabels()]
+                axes.set_xticks(axes.get_xticks(), labels, rotation=90, fontsize="small")
+        panels[0].set_ylabel("Test accuracy, mean of seeds")
+        # Named outright, or an arm whose name starts with _ would be left out.
+        arms = list(groups[keys[0]])
+        lower.legend(panels[0].get_lines(), arms, loc="outside right center", frameon=False)
+    return figure
+
+
+def cases_figure(means: Sequence[Mean], split: str) -> Figure | None:
+    """Draw the accuracy on each case, if the test set names its cases as COGS does."""
+    prefix = f"{split}/test/case="
+    own = [m for m in means if m.split.startswith(prefix) and m.metric == "accuracy"]
+    cases = sorted(
+        {mean.split.removeprefix(prefix) for mean in own},
+        key=lambda case: (case in STRUCTURAL_CASES, case),
+    )
+    if not 2 <= len(cases) <= _MOST_CASES:
+        return None
+    figure = Figure(figsize=(8, 1.2 + 0.28 * len(cases)), layout="constrained")
+    axes, styles = figure.subplots(), model_styles(dict.fromkeys(mean.arm for mean in own))
+    for index, (arm, style) in enumerate(styles.items()):
+        shift = 0.5 * ((index + 0.5) / len(styles) - 0.5)
+        points = [
+            (m.mean, cases.index(m.split.removeprefix(prefix)) + shift) for m in own if m.arm == arm
+        ]
+        x, y = zip(*points, strict=True)
+        axes.plot(x, y, color=style.colour, marker=style.marker, linestyle="", clip_on=False)
+    labels = [case + " (structural)" * (case in STRUCTURAL_CASES) for case in cases]
+    axes.set_yticks(range(len(cases)), labels, parse_math=False)
+    axes.set(xlabel="Test accuracy, mean of seeds", xlim=(0, 1), ylim=(len(cases) - 0.5, -0.5))
+    tidy(axes, "x")
+    figure.legend(axes.get_lines(), list(styles), loc="outside upper right", ncols=3, frameon=False)
+    return figure
+
+
+def _of_breakdown(means: Sequence[Mean], prefix: str) -> dict[str, dict[str, float]]:
+    """Each arm's accuracies, by a label that says how many items a group has."""
+    own = [mean for mean in means if mean.split.startswith(prefix)]
+    order = {prefix + name: index for index, name in enumerate(FREQUENCIES)}
+    sizes = {mean.split: mean.mean for mean in own if mean.metric == "items"}
+    by_arm: dict[str, dict[str, float]] = {}
+    for mean in sorted(own, key=lambda mean: order.get(mean.split, 0)):
+        if mean.metric == "accuracy":
+            label = f"{mean.split.removeprefix(prefix)}\nn = {sizes[mean.split]:.0f}"
+            by_arm.setdefault(mean.arm, {})[label] = mean.mean
+    return by_arm
+
+
+def _draw_breakdown(axes: Axes, by_arm: Mapping[str, Mapping[str, float]], label: str) -> None:
+    for arm, style in model_styles(by_arm).items():
+        names, accuracies = list(by_arm[arm]), list(by_arm[arm].values())
+        axes.plot(names, accuracies, color=style.colour, marker=style.marker, clip_on=False)
+    axes.set(xlabel=label, ylim=(0, 1))
+    tidy(axes, "y")
+
+
+# Which splits a study runs on, given its config and the flags.
+
+
+def choose_splits(
+    config: SplitsConfig, request: StudyRequest
+) -> tuple[dict[str, FixedSplit], list[str]]:
+    """The splits by name, and those that are left out for want of their files."""
+    _check(config, request)
+    if request.train and request.test:
+        found = {OWN: read_fixed_split(OWN, request.train, request.test)}
+        return {OWN: _ready(found[OWN], config)}, []
+    names = dict.fromkeys(request.splits or config.splits)
+    loaded = {name: load_fixed_split(name, request.data) for name in names}
+    left_out = [name for name, split in loaded.items() if split is None]
+    if left_out and (request.splits or len(left_out) == len(loaded)):
+        raise UserError(
+            f"The split {left_out[0]} is read from files. Give --data a folder that holds "
+            f"{', '.join(FILES[left_out[0]])}."
+        )
+    return {name: _ready(split, config) for name, split in loaded.items() if split}, left_out
+
+
+def _check(config: SplitsConfig, request: StudyRequest) -> None:
+    known = [*GENERATED, *FILES, OWN]
+    for name in sorted(config.by_split.keys() - set(known)):
+        raise UserError(f"by_split has {name!r}, which is no split. {suggest(name, known)}")
+    if bool(request.train) != bool(request.test):
+        raise UserError("--train and --test go together. Give both.")
+    if request.train and (request.splits or request.data):
+        raise UserError("--train and --test take the place of --splits and --data. Drop those.")
+    if request.data and not any((request.data / files[0]).exists() for files in FILES.values()):
+        raise UserError(
+            f"--data {request.data} holds neither {FILES['mcd1'][0]} nor {FILES['cogs'][0]}. "
+            "Name the folder above scan/ and cogs/."
+        )
+
+
+def _ready(split: FixedSplit, config: SplitsConfig) -> FixedSplit:
+    if most := config.most_pairs:
+        rng = stream(0, "most pairs")
+        parts = {"train": split.train, "test": split.test, "held_out": split.held_out}
+        fewer: dict[str, Any] = {k: rng.sample(v, min(most, len(v))) for k, v in parts.items()}
+        split = replace(split, **fewer)
+    if config.dev_share:
+        split = split.cutting_dev(config.dev_share)
+    return split.holding_out(config.held_out_pairs)
+
+
+# The study
+
+_log = logging.getLogger(__name__)
+
+
+class SplitsStudy(Study):
+    Config = SplitsConfig
+    config: SplitsConfig
+    flags = ("data", "splits", "train", "test")
+
+    def __init__(self, config: SplitsConfig, request: StudyRequest) -> None:
+        super().__init__(config, request)
+        self._device = choose_device(request.device)
+        self._splits, self._left_out = choose_splits(config, request)
+        self._planners = {
+            name: Planner(split, request.out_dir / RUNS, self._device)
+            for name, split in self._splits.items()
+        }
+        self._recipes: dict[tuple[str, str], Recipe] = {}
+        self._candidates: dict[tuple[str, str], dict[str, Recipe]] = {}
+        for name, split in self._splits.items():
+            for arm in config.arms:
+                self._recipes[name, arm] = recipe_for(config, split, arm)
+                self._candidates[name, arm] = candidates_for(config, split, arm)
+        for (name, arm), candidates in self._candidates.items():
+            for recipe in candidates.values():
+                with naming(f"The arm {arm!r}"):
+                    self._planners[name].make_kernel(recipe)
+        self._tunings = {key: self._tuning(*key) for key, own in self._recipes.items() if own.grid}
+        for note in self._data_notes():
+            _log.info(note)
+
+    def tasks(self) -> Sequence[str]:
+        return list(self._splits)
+
+    def identity(self, job: Job) -> Mapping[str, Any]:
+        recipe = self._recipes[job.task, job.arm]
+        tuning = {"tuning_seeds": self.config.tuning_seeds} if recipe.grid else {}
+        return self._identity(job.task, recipe) | tuning
+
+    def forecast(self, pending: Sequence[Job]) -> str:
+        tunings = self._tunings.values()
+        left = sum(own.runs_left(label) for own in tunings for label in own.identities)
+        return f"Before them, {left} more choose the settings." if left else ""
+
+    def run(self, job: Job) -> Outcome:
+        planner = self._planners[job.task]
+        recipe = self._candidates[job.task, job.arm][self._chosen(job.task, job.arm)]
+        network, outcome = self._train(job, recipe, self.folder_of(job))
+        self._write_result(job, recipe)
+        found = list(accuracies(network, planner.split, planner.support(recipe)))
+        if recipe.parent:
+            size = recipe.grpo.group_size
+            found += groups_without_variance(network, planner.split, size, job.seed)
+        return outcome._replace(measurements=[*found, *planner.what_was_made(recipe, job.seed)])
+
+    def files(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Mapping[str, bytes]:
+        tuning = [row for own in self._tunings.values() for row in own.rows("accuracy", "pass@1")]
+        files = image_files(splits_figure(outcomes, means), "accuracy")
+        for name in self._splits:
+            if by_case := cases_figure(means, name):
+                files |= image_files(by_case, f"{name}_by_case")
+        return files | ({"tuning.csv": as_csv(tuning)} if tuning else {})
+
+    def is_headline(self, mean: Mean) -> bool:
+        is_sampled = any(recipe.parent for recipe in self._recipes.values())
+        is_whole = "=" not in mean.split or ("/kind=" in mean.split and mean.metric != "items")
+        return is_whole and (
+            not mean.metric.startswith("pass@") or (is_sampled and mean.split.endswith("test"))
+        )
+
+    def notes(self) -> list[str]:
+        privileged = dict.fromkeys(
+            f"The arm {arm} is privileged: it trains on the test inputs. Only the true assignment "
+            "of all four primitives is held out, so some test items come with their true output."
+            for (_, arm), candidates in self._candidates.items()
+            for recipe in candidates.values()
+            if recipe.method == "meta_training" and recipe.episodes_from == "all_commands"
+        )
+        own = super().notes() if self._is_as_published() else []
+        return [*self._data_notes(), *privileged, *own]
+
+    def notes_on(self, outcomes: Mapping[Job, Outcome]) -> list[str]:
+        return [tuning.note() for tuning in self._tunings.values()]
+
+    def _identity(self, split: str, recipe: Recipe) -> dict[str, Any]:
+        objectives = (train.objective_name for train in (recipe.train, recipe.parent) if train)
+        code = training_code(recipe.model_name, *objectives)
+        return {**recipe.model_dump(mode="json"), "data_sha256": self._splits[split].sha256, **code}
+
+    def _train(self, job: Job, recipe: Recipe, folder: Path) -> tuple[Architecture, Outcome]:
+        plan = self._planners[job.task].plan(recipe, job.seed)
+        if recipe.method == "parent":
+            assert plan.parent is not None
+            return trained_network(plan, plan.parent.path, self._device), Outcome([], 0, 0.0, 0.0)
+        trained = train_to_the_end(plan, folder, self._device)
+        outcome = Outcome([], trained.steps, trained.seconds, trained.cpu_seconds)
+        return trained_network(plan, folder / CHECKPOINT, self._device), outcome
+
+    def _write_result(self, job: Job, recipe: Recipe) -> None:
+        planner = self._planners[job.task]
+        items, plan = planner.split.test, planner.plan(recipe, job.seed)
+        episodes = as_episodes((item.pair for item in items), planner.support(recipe))
+        tests: dict[Condition, list[Episode]] = {}
+        for item, episode in zip(items, episodes, strict=True):
+            tests.setdefault(Condition(VALIDATION, item.case or job.task), []).append(episode)
+        label = f"{job.arm} on {job.task}" if len(self._splits) > 1 else job.arm
+        parent = plan.parent.path if plan.parent and recipe.method == "parent" else None
+        write_result(self.folder_of(job), plan, label, tests, self._device, parent)
+
+    def _chosen(self, split: str, arm: str) -> str:
+        tuning = self._tunings.get((split, arm))
+        return tuning.chosen if tuning else next(iter(self._candidates[split, arm]))
+
+    def _tuning(self, split: str, arm: str) -> Tuning:
+        planner, recipes = self._planners[split], self._candidates[split, arm]
+
+        def attempt(job: Job, label: str) -> Outcome:
+            network, outcome = self._train(job, recipes[label], self.folder_of(job))
+            on_dev = chances(network, planner.split.dev, planner.support(recipes[label]))
+            return outcome._replace(measurements=scores(planner.split, "dev", on_dev))
+
+        identities = {label: self._identity(split, recipe) for label, recipe in recipes.items()}
+        return Tuning(split, arm, identities, self.config.tuning_seeds, self.folder_of, attempt)
+
+    def _is_as_published(self) -> bool:
+        """The notes of a config that quotes figures set its scale against theirs, on their data."""
+        quoted = {figure.split.partition("/")[0] for figure in self.config.published}
+        return not quoted or not quoted.isdisjoint(self._splits)
+
+    def _data_notes(self) -> list[str]:
+        lacking = [
+            f"{name} is left out: it needs --data DIR with {FILES[name][0]} and its fellows."
+            for name in self._left_out
+        ]
+        return [*(split.overlap() for split in self._splits.values()), *lacking]

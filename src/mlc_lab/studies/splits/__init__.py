@@ -1,1 +1,0 @@
-"""Studies on fixed splits: MAML, GRPO and augmentation."""

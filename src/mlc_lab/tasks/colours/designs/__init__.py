@@ -1,1 +1,0 @@
-"""Probes and sweeps, from what users write to episodes."""

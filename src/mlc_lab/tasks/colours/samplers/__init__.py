@@ -1,1 +1,0 @@
-"""Drawing grammars and their pairs under constraints."""

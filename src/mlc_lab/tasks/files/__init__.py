@@ -1,1 +1,0 @@
-"""Episodes and datasets on disk."""

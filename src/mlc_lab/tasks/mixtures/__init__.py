@@ -1,1 +1,0 @@
-"""Weighted mixes of conditions and datasets, to train on."""
