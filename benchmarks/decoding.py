@@ -42,7 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results_new/benchmarks/decoding.json"))
     args = parser.parse_args()
-    shipped = ("transformer", "lstm", "relational", "recursive", "recursive_one_reading")
+    shipped = ("transformer", "lstm", "relational", "decoder", "recursive", "recursive_one_reading")
     names = ("baseline", _UNCACHED, *shipped)
     speeds = {name: in_fresh_process(_decode, name) for name in names}
     compare(speeds, "queries_per_second", "baseline")

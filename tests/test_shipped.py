@@ -19,7 +19,14 @@ from mlc_lab.models.decoding import NetworkLearner
 from mlc_lab.reporting.contents import gather
 
 MODELS = ("transformer", "lstm", "relational")
-IN_THE_SUITE = (*MODELS, "transformer_plain", "recursive", "recursive_wide")
+IN_THE_SUITE = (
+    *MODELS,
+    "transformer_plain",
+    "recursive",
+    "recursive_wide",
+    "decoder",
+    "decoder_wide",
+)
 
 
 def table(path):
@@ -94,6 +101,18 @@ def test_the_shipped_checkpoints_give_the_shipped_scores(root):
     assert now["relational"] >= 0.945
     assert now["lstm"] >= 0.70
     assert now["transformer_plain"] >= 0.85
+    assert now["decoder"] >= 0.965
+
+
+@pytest.mark.parametrize("name", ["decoder", "decoder_wide"])
+def test_a_decoder_is_one_run_from_random_weights_and_its_card_is_true(root, name):
+    path = root / "out_models" / f"{name}.pt"
+    (stage,) = lineage(read_checkpoint(path).training)
+    assert (stage["episodes"], stage["finished"]) == (1_200_000, True)
+    assert not (stage["planted_heads"] or stage["learned_from_parse"])
+    (row,) = (r for r in table(root / "results/suite/validation/summary.csv") if r["model"] == name)
+    facts = f"{stage['held_out_accuracy']:.2%} | {float(row['accuracy']):.2%} | `{file_hash(path)}`"
+    assert facts in (root / "out_models/README.md").read_text()
 
 
 @pytest.mark.parametrize("name", ["recursive", "recursive_wide"])

@@ -348,7 +348,7 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
             ["conklin", "no_input_feeding", "plain_dropout", "default_weights", "standard", "lake"],
             "3",
         ),
-        *((n, {"seeds": [0]}, None, "1") for n in ("cogs", "open_ended")),
+        *((n, {"seeds": [0]}, None, "1") for n in ("cogs", "open_ended", "length")),
     ],
 )
 def test_shipped_studies_ran_their_present_configs(root, name, changes, arms, seeds):
@@ -357,5 +357,6 @@ def test_shipped_studies_ran_their_present_configs(root, name, changes, arms, se
     if arms:
         config = config.model_copy(update={"arms": {arm: config.arms[arm] for arm in arms}})
     recorded = json.loads((shipped / "study.json").read_text())["config"]
-    assert recorded == config.model_dump(mode="json", exclude={"quick"})
+    now, then = (own.model_dump(exclude={"quick"}) for own in (config, type(config)(**recorded)))
+    assert then == now
     assert {row["seeds"] for row in values(shipped, "summary.csv")} == {seeds}

@@ -389,7 +389,7 @@ _WIDTH, _PLOTS_HEIGHT = 10.5, 3.3
 
 def overview_figure(validation: Result, length: Result, battery: Result) -> Figure:
     def marks(result: Result) -> list[Point]:
-        return [point for point in points(result.summaries) if point.model not in _LEFT_OUT]
+        return _controls_last([p for p in points(result.summaries) if p.model not in _LEFT_OUT])
 
     episode = _small_example(validation.episodes()["validation"])
     lines = len(episode.support) + 2

@@ -54,7 +54,7 @@ class Cluster:
         It is taken on the CPU, so that nothing waits for a GPU.
         """
         if self.processes == 1:
-            return list(values)
+            return list(map(float, values))
         totals = torch.tensor(values, dtype=torch.float64)
         distributed.all_reduce(totals)
         means: list[float] = (totals / self.processes).tolist()
