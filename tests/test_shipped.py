@@ -109,7 +109,7 @@ def test_a_decoder_is_one_run_from_random_weights_and_its_card_is_true(root, nam
     path = root / "out_models" / f"{name}.pt"
     (stage,) = lineage(read_checkpoint(path).training)
     assert (stage["episodes"], stage["finished"]) == (1_200_000, True)
-    assert not (stage["planted_heads"] or stage["learned_from_parse"])
+    assert stage["planted_heads"] is stage["learned_from_parse"] is False
     (row,) = (r for r in table(root / "results/suite/validation/summary.csv") if r["model"] == name)
     facts = f"{stage['held_out_accuracy']:.2%} | {float(row['accuracy']):.2%} | `{file_hash(path)}`"
     assert facts in (root / "out_models/README.md").read_text()
