@@ -50,8 +50,8 @@ from mlc_lab.tasks.colours.errors import error_type
 from mlc_lab.tasks.colours.family import Ideal, determined
 from mlc_lab.tasks.colours.grammar import hypotheses, induction
 from mlc_lab.tasks.colours.grammar.grammars import MOST_ORDERS, Grammar, Rule
-from mlc_lab.tasks.colours.other_names import MAX_WORD_LIST_BYTES, Names
 from mlc_lab.tasks.colours.sampler import sample_grammar
+from mlc_lab.tasks.colours.variants import MAX_WORD_LIST_BYTES, Names
 from mlc_lab.tasks.episode_files import (
     MAX_EPISODE_BYTES,
     format_episode,

@@ -295,6 +295,7 @@ def print_summaries(result: "Result") -> None:
         "right of those": [percent(s.determined_accuracy) for s in summaries],
         "SD of seeds": [percent(s.seed_sd) for s in summaries],
         "consistency": [percent(s.consistency) for s in summaries],
+        "its interval": [interval(s.consistency_ci_low, s.consistency_ci_high) for s in summaries],
         "always right": [percent(s.always_right) for s in summaries],
     }
     if len({cell.get("support", {}).get("nsupport") for cell in cells}) > 1:

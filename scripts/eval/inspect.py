@@ -127,12 +127,21 @@ def _print_findings(result: "Result") -> None:
 
     table = table_of(result, FINDINGS)
     findings = [] if table is None else records(table)
-    header = ("model", "condition", "question", "verdict", "share", "95% interval", "control")
+    header = (
+        "model",
+        "condition",
+        "question",
+        "verdict",
+        "episodes",
+        "share",
+        "95% interval",
+        "control",
+    )
     for analysis, title in TITLES.items():
         rows = [
             [
                 *(row["model"], row["condition"], row["question"], verdict(row)),
-                percent(row["value"]),
+                *(str(row["episodes"]), percent(row["value"])),
                 interval(row["ci_low"], row["ci_high"]),
                 *(percent(row["control_value"]), percent(row["untrained_value"]), row["where"]),
             ]
@@ -143,7 +152,8 @@ def _print_findings(result: "Result") -> None:
             print(f"\n{analysis}: {title}")
             print_table((*header, "untrained", "where"), rows, text_columns=4)
     if findings:
-        print("\nshown: above the highest control and the untrained network, at 95%.")
+        print("\nshown: above the highest control and any untrained network, at 95%.")
+        print("not shown: no proof of absence, least of all on few episodes.")
     for model, note in notes_of(result):
         print(f"{model}: {note}.")
 

@@ -24,7 +24,7 @@ from mlc_lab.tasks.colours.conditions import (
     read_sweep,
     sweep_conditions,
 )
-from mlc_lab.tasks.colours.other_names import Names
+from mlc_lab.tasks.colours.variants import Names
 from mlc_lab.tasks.datasets import open_split
 from mlc_lab.tasks.episode_files import format_line, parse_episode
 from mlc_lab.tasks.mixtures import read_mixture_file

@@ -310,4 +310,4 @@ def test_caveats_are_printed_for_every_model_in_the_table(capsys):
         score("--validation=e.txt", "--models", model, "--out-dir=out")
     printed = capsys.readouterr().out
     assert "lstm: trained on renamed episodes" in printed
-    assert "oracle: the status of 1 of its answers (100.0%) is no_grammar" in printed
+    assert "oracle: 1 of its answers (100.0%) have the status 'no_grammar'" in printed

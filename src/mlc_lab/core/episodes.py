@@ -13,6 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from mlc_lab.base.errors import UserError, naming
 from mlc_lab.core.trees import Node
 
+if TYPE_CHECKING:
+    from mlc_lab.tasks.colours.grammar.grammars import Grammar
+
 # The pairs that a learner sees.
 
 Words: TypeAlias = tuple[str, ...]
@@ -76,12 +79,6 @@ def make_example(input_text: str, output_text: str) -> Example:
     return Example(words, colours)
 
 
-# An episode: a few-shot task, with its vocabulary and the limits on its size.
-
-if TYPE_CHECKING:
-    from mlc_lab.tasks.colours.grammar.grammars import Grammar
-
-
 # An episode: a few-shot task, with the grammar behind it if that is known.
 
 Pairs: TypeAlias = Mapping[str, str] | Iterable[Sequence[str | Sequence[str]]]
@@ -108,7 +105,7 @@ def _as_text(side: object) -> str:
 
 
 class Task(NamedTuple):
-    """All that a learner may see of an episode."""
+    """All that a learner may see of one episode. What `--task` names is a `Family`."""
 
     support: tuple[Example, ...]
     queries: tuple[Words, ...]
@@ -116,7 +113,9 @@ class Task(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Episode:
-    """The support may be empty, and queries may repeat, with different outputs too.
+    """A support of examples to learn from, and queries to answer.
+
+    The support may be empty, and queries may repeat, with different outputs too.
 
     >>> episode = Episode(support=(), queries=(Example(("a",), ("a",)),))
     >>> print(episode.rename(words={"a": "dax"}, colours={"a": "RED"}).queries[0])

@@ -1,4 +1,7 @@
-"""Gaffke's interval and the test that goes with it, with episodes as the unit."""
+"""Gaffke's interval and the test that goes with it, with episodes as the unit.
+
+docs/reference/scoring.md describes the method.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -58,7 +61,8 @@ def difference_test(
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """
+    """Correct p-values for the number of tests, by Holm's step-down method.
+
     >>> holm([0.04, 0.01, 0.5])
     [0.08, 0.03, 0.5]
     """

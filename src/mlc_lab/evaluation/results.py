@@ -131,7 +131,7 @@ class Result:
             if status != OK:
                 share = count / totals[model]
                 caveats[model].append(
-                    f"the status of {count} of its answers ({share:.1%}) is {status}"
+                    f"{count} of its answers ({share:.1%}) have the status {status!r}"
                 )
         return caveats
 

@@ -27,10 +27,8 @@ from mlc_lab.tasks.colours.family import COLOURS, Oracle
 from mlc_lab.tasks.family import Family
 from mlc_lab.tasks.mixtures import whole_distribution
 
-# Putting episodes to a learner, and marking its answers by exact match.
-
 NeedsEpisodes: TypeAlias = Oracle | GivenAnswers
-"""These see more than a learner may, and so are no protocol that a user's class could meet."""
+"""These two get whole episodes, targets included, which no other learner may see."""
 Scorable: TypeAlias = Learner | NeedsEpisodes
 
 
@@ -121,7 +119,7 @@ COLUMNS = (
 )
 
 
-# The types with capitals, and `boolean`, have a missing value.
+# `boolean`, `Int64` and `Float64` are pandas' types that can hold a missing value.
 _TYPES = {
     "correct": "bool",
     **dict.fromkeys(("determined", "words_seen"), "boolean"),

@@ -23,7 +23,7 @@ from mlc_lab.evaluation.kinds import VARIANTS
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.tables import as_csv
-from mlc_lab.experiments.running import Episodes, Evaluation, Options, held_out
+from mlc_lab.experiments.running import Episodes, Evaluation, Options, held_out, record_of
 from mlc_lab.loading import Models
 from mlc_lab.tasks.choosing import load_task, task_behind
 from mlc_lab.tasks.colours.variants import CHANGES
@@ -71,8 +71,8 @@ def consistency(
             groups[change] += variants_of(episode, change, variants, vocabulary, run.seed, family)
     if idle := [change for change, group in groups.items() if not group]:
         reason = (
-            "each needs a support, remove needs determined queries, and all others but rename "
-            "and reorder need a grammar that gives the episode's pairs"
+            "each needs a support, remove also needs the task to tell which queries are "
+            "determined, and a change to a rule or its words needs the episode's grammar"
         )
         if len(idle) == len(groups) - 1:
             raise UserError(f"No change applies to these episodes: {reason}.")
@@ -87,7 +87,10 @@ def consistency(
         return findings.with_files({"consistency.csv": as_csv(table.drop(columns=ORIGINAL))})
 
     by_condition = {Condition(EXPERIMENT, label, decoder_cap=cap): g for label, g in groups.items()}
-    return run.evaluate(Experiment(by_condition, design={"variants": variants}, analyse=analyse))
+    records = {next(iter(by_condition)): record_of(family, data)}
+    return run.evaluate(
+        Experiment(by_condition, design={"variants": variants}, records=records, analyse=analyse)
+    )
 
 
 def variants_of(

@@ -18,7 +18,7 @@ from mlc_lab.experiments.running import Evaluation, Options, check_can_be_rename
 from mlc_lab.loading import Models
 from mlc_lab.tasks.choosing import TaskChoice, load_task
 from mlc_lab.tasks.colours.drawing import Drawing, Sampling
-from mlc_lab.tasks.colours.other_names import Names
+from mlc_lab.tasks.colours.variants import Names
 from mlc_lab.tasks.datasets import check_exists
 from mlc_lab.tasks.family import Definition, Family
 

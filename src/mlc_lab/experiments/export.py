@@ -21,7 +21,7 @@ from mlc_lab.learners.prompts import (
     read_template,
 )
 from mlc_lab.tasks.colours.drawing import Drawing, Sampling
-from mlc_lab.tasks.colours.other_names import Names
+from mlc_lab.tasks.colours.variants import Names
 from mlc_lab.tasks.family import Definition, Family
 
 ByCondition: TypeAlias = Mapping[str, Sequence[Episode]]

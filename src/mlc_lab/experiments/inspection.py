@@ -13,7 +13,7 @@ from mlc_lab.evaluation.kinds import EPISODES, INSPECTED_QUERIES
 from mlc_lab.evaluation.results import INDEX, Result, read_index
 from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.tables import parse_table
-from mlc_lab.experiments.running import Episodes, Evaluation, Options, held_out
+from mlc_lab.experiments.running import Episodes, Evaluation, Options, held_out, record_of
 from mlc_lab.loading import Models
 from mlc_lab.tasks.choosing import load_task, task_behind
 from mlc_lab.tasks.colours.drawing import Drawing
@@ -61,6 +61,7 @@ def inspect(
         read_index(run.out_dir)
     run.warn_of_overlap(read)
     groups, records = _groups(run, read, designed, drawing, episodes, queries)
+    records[next(iter(groups))] = record_of(family, data)
     check_request(run.specs, list(groups.values()), named)
 
     def analyse(findings: Findings) -> Findings:

@@ -26,7 +26,7 @@ from mlc_lab.loading import Models, find_models, load_pending, replies_file
 from mlc_lab.tasks.choosing import TaskChoice, load_task
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, VALIDATION_EPISODES
 from mlc_lab.tasks.colours.drawing import Drawing
-from mlc_lab.tasks.colours.other_names import Names
+from mlc_lab.tasks.colours.variants import Names
 from mlc_lab.tasks.datasets import EpisodeFolder, checked_list, is_benchmark, load_split
 from mlc_lab.tasks.family import Family
 
@@ -212,13 +212,14 @@ class Evaluation:
                 experiment, design={**experiment.design, "names": paths.portable(named)}
             )
 
-        from mlc_lab.reporting.figures import experiment_figure
+        from mlc_lab.reporting.figures import result_figures
         from mlc_lab.reporting.plots import image_files
 
         def analyse(findings: Findings) -> Findings:
             findings = experiment.analyse(findings)
-            figure = experiment_figure(findings.run, findings.summaries)
-            return findings.with_files(image_files(figure, "accuracy"))
+            for name, figure in result_figures(findings).items():
+                findings = findings.with_files(image_files(figure, name))
+            return findings
 
         evaluate(
             self.specs,
@@ -241,6 +242,11 @@ def check_can_be_renamed(family: Family, vocabulary: str | Path | None) -> None:
 def is_drawn(family: Family, data: Episodes) -> bool:
     """Tell whether `data` is the default, which for a task with no benchmark means new episodes."""
     return not family.benchmark and isinstance(data, str | Path) and is_benchmark(Path(data), "val")
+
+
+def record_of(family: Family, data: Episodes) -> dict[str, Any]:
+    """Give the design of `held_out`'s episodes if they are drawn, by which `trained_on` tells."""
+    return family.ordinary().record() if is_drawn(family, data) else {}
 
 
 def held_out(

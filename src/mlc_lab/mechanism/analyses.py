@@ -47,7 +47,7 @@ ANALYSES = {
         patch,
         needs_grammar=True,
     ),
-    "attribute": Analysis("input", "the ideal learner needs no single pair"),
+    "attribute": Analysis("input", "there is no ideal learner, or it needs no single pair"),
 }
 
 
@@ -78,7 +78,7 @@ def obstacle(analysis: str, spec: ModelSpec, episodes: Sequence[Episode]) -> str
         )
     for episode in episodes:
         if episode.grammar is None and ANALYSES[analysis].needs_grammar:
-            return f"{episode.where} has no grammar, so the true parse of its queries is unknown"
+            return f"it needs a true parse, and episodes such as {episode.id} have no grammar"
         if network.takes_any_outputs and not episode.colours() <= {*network.vocabulary.colours}:
             return f"{episode.where} has output tokens that are none of the network's own"
         for pair in (*episode.support, *episode.queries):

@@ -16,6 +16,7 @@ from mlc_lab.core.task import IN_RANGE, YES
 from mlc_lab.core.trees import Node
 from mlc_lab.evaluation.kinds import Kind, as_numbers, task_of
 from mlc_lab.evaluation.results import Result
+from mlc_lab.evaluation.runner import Findings
 from mlc_lab.evaluation.scoring import CONTROLS, IDEALS, is_shortcut
 from mlc_lab.evaluation.summaries import Summary, model_of
 from mlc_lab.evaluation.tables import Frame
@@ -166,6 +167,11 @@ class Scores(NamedTuple):
     points: Sequence[Point]
     measure: str
     """What they are, and on which queries."""
+
+
+def result_figures(findings: Findings) -> dict[str, Figure]:
+    """Draw the figures that every result folder gets, by the names of their files."""
+    return {"accuracy": experiment_figure(findings.run, findings.summaries)}
 
 
 def experiment_figure(

@@ -29,8 +29,8 @@ def percent(share: float | None, digits: int = 1) -> str:
     return "" if share is None else f"{share:.{digits}%}"
 
 
-def interval(low: float, high: float) -> str:
-    return f"{percent(low)} to {percent(high)}"
+def interval(low: float | None, high: float | None) -> str:
+    return "" if low is None else f"{percent(low)} to {percent(high)}"
 
 
 def with_interval(value: float | None, low: float | None, high: float | None) -> str:

@@ -67,6 +67,7 @@ class Wanted:
 
     parameters: Parameters
     frames: Sequence[Words] = ANY_FRAME
+    """The patterns that an input may grow from, by filling in their variables."""
     keeps: Callable[[Example], bool] | None = None
     suits: Callable[[Node], bool] | None = None
     """A test of the parse, which may not depend on which primitives stand in it."""
@@ -83,7 +84,9 @@ class Effort:
 
 
 class PairDrawer:
-    """Draws by plain rejection while that is quick. Then it aims, unless told not to."""
+    """Draws pairs by plain rejection while that is quick. Then, if it `aims`, it builds only
+    inputs that could meet the constraints.
+    """
 
     def __init__(
         self, rng: Random, grammar: Grammar, effort: Effort | None = None, *, aims: bool = True
@@ -194,7 +197,9 @@ class _Search:
         return pair if self.wanted.keeps is None or self.wanted.keeps(pair) else None
 
     def skeleton_test(self) -> Callable[[Words], bool]:
-        """Whether some choice of primitives might make a skeleton a pair that is wanted."""
+        """Make a test of a skeleton, an input whose primitives are still to be chosen: whether
+        some choice might make it a pair that is wanted.
+        """
         by_width = sorted(self._grammar.primitives, key=lambda rule: len(rule.template))
         narrowest, widest = by_width[0], by_width[-1]
         output_length, nesting = self._interpreter.output_length, self._interpreter.nesting

@@ -46,6 +46,8 @@ def number_variables(variables: Sequence[str]) -> list[str]:
 class Rule:
     """A rewrite from a pattern of words to an output template.
 
+    A variable `u1` takes one word, and `x1` a span of one or more. `[x1]` is that span's output.
+
     >>> rule = Rule.parse("u1 fep x1 -> [x1] RED [u1]")
     >>> rule.pattern, rule.variables, rule.slots
     (('u1', 'fep', 'x1'), ('u1', 'x1'), (1, 'RED', 0))
