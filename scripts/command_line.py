@@ -37,6 +37,8 @@ class Parser(argparse.ArgumentParser):
             return flags.get(match[0].replace("_", "-"), match[0])
 
         given = sys.argv[1:] if args is None else args
+        if sys.getfilesystemencoding() == "ascii" and not all(map(str.isascii, given)):
+            self.error("this locale reads only ASCII arguments. Set PYTHONUTF8=1.")
         return super().parse_known_args(
             [re.sub(r"^--[\w-]+", respell, a) for a in given], namespace
         )

@@ -255,6 +255,11 @@ def cell(function, args, kwargs):
     return by_cpu_kernel(function, args, kwargs, autocast_dtype())
 
 
+def normalisation(function, args, kwargs):
+    """On CUDA this too is a fused kernel."""
+    return by_cpu_kernel(function, args, kwargs, None)
+
+
 def from_python_values(function, args, kwargs):
     return function(*args, **kwargs | {"device": CPU}).to(CUDA)
 
@@ -283,6 +288,7 @@ class Functions(TorchFunctionMode):
 STAND_INS = {
     torch.nn.functional.scaled_dot_product_attention: attention,
     torch.lstm_cell: cell,
+    torch.nn.functional.rms_norm: normalisation,
     **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], recurrence),
     **dict.fromkeys([torch.Tensor.__getitem__, torch.Tensor.__setitem__], subscript),
 }

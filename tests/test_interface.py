@@ -12,6 +12,7 @@ from mlc_lab.scripts.eval.score import main as score
 import mlc_lab
 from mlc_lab import Episode, NoAnswer, UserError, experiments
 from mlc_lab.evaluation.identity import why_not_seeds
+from mlc_lab.training.plan import make_plan
 
 SUPPORT = {"dax": "RED", "lug": "BLUE", "dax fep": "RED RED RED"}
 
@@ -166,11 +167,9 @@ def test_a_table_of_pairs_is_scored_by_its_cases():
         ["short", 2, 1],
         ["long", 1, 0],
     ]
-    with pytest.raises(UserError, match=r"train_config_pairs\.json"):
-        mlc_lab.train("mlc_lstm", out_dir="out", data="pairs.tsv")
     Path("mixed.json").write_text('{"mixture": [{"data_dir": "pairs.tsv", "weight": 1}]}')
-    with pytest.raises(UserError, match=r"train_config_pairs\.json"):
-        mlc_lab.train("mlc_lstm", out_dir="out", dataset_config_file="mixed.json")
+    for data in ({"data_dir": "pairs.tsv"}, {"dataset_config_file": "mixed.json"}):
+        assert not make_plan(model_name="mlc_lstm", **data).train.rename
     recipe = {"train_config_file": "train_config_pairs.json", "max_steps": 1}
     checkpoint = mlc_lab.train("mlc_lstm", out_dir="out", data="pairs.tsv", **recipe)
     assert len(mlc_lab.evaluate([checkpoint], "pairs.tsv").predictions) == 3

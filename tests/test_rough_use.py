@@ -211,16 +211,19 @@ def test_a_closed_pipe_ends_a_command_in_silence(arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "locale",
-    [{"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}, {"PYTHONIOENCODING": "ascii"}],
-)
-def test_an_ascii_locale_takes_any_label_and_path(locale):
+def test_an_ascii_locale_takes_any_label_and_path_once_it_is_given_what_it_asks_for():
     Path("é.txt").write_text("*QUERY*\nIN: λ OUT: RED")
     arguments = ["validation", "--validation=é.txt", "--models", "模型=oracle", "--out-dir=où"]
-    done = subprocess.run(
-        command("eval.score", *arguments), env=os.environ | locale, capture_output=True
-    )
+
+    def run(**locale):
+        locale |= {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": "ascii"}
+        line = command("eval.score", *arguments)
+        return subprocess.run(line, env=os.environ | locale, capture_output=True)
+
+    refused = run(PYTHONUTF8="0")
+    assert refused.returncode == 2
+    assert b"PYTHONUTF8=1" in refused.stderr
+    done = run(PYTHONUTF8="1")
     assert (done.returncode, done.stderr) == (0, b"")
     (row,) = experiments.Result("où").table()
     assert (row["model"], row["episode"], row["input"]) == ("模型", "é", "λ")

@@ -61,7 +61,8 @@ def test_the_report_has_every_shipped_network(root):
 
 @pytest.mark.slow
 def test_the_profiles_in_the_manual_are_those_of_the_suite(root):
-    results = [mlc_lab.Result(folder) for folder in sorted(root.glob("results/suite/*/"))]
+    names = "validation battery length_x length_y length_x_long length_y_long nesting_deep"
+    results = [mlc_lab.Result(root / "results/suite" / n) for n in (*names.split(), "consistency")]
     (profile,) = gather(results, THRESHOLD, failures=0).profiles
     readme, findings = ((root / p).read_text() for p in ("README.md", "docs/findings/behaviour.md"))
     for name in IN_THE_SUITE:

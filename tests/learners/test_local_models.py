@@ -208,7 +208,7 @@ def test_a_template_that_writes_todays_date_gives_the_same_prompt_every_day():
 
 def test_reasoning_that_the_template_opens_is_no_answer_until_it_ends():
     template = "{{ messages[0].content }}{% if thinking is not false %}<think>{% endif %}"
-    reciting(["Answer:", "BLUE", ".", "Done", "</think>", "RED"], [], template)
+    reciting(["<answer>", "BLUE", "</answer>", "Done", "</think>", "RED"], [], template)
     assert answers() == {("ok", "RED")}
     assert answers(max_tokens=4) == {("cut_off", "")}
     assert answers(max_tokens=4, template_arguments={"thinking": False}) == {("ok", "BLUE")}

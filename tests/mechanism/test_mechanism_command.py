@@ -80,7 +80,7 @@ def test_a_folder_resumes_and_extends_to_the_files_of_one_run(monkeypatch, refus
     flags = ["--out-dir=out", *flags]
     with pytest.raises(SystemExit):
         inspect(["--models=net.pt", *flags])
-    inspect(["--models=net.pt", *flags])
+    inspect(["--models=net.pt", "--resume", *flags])
     Path("out/patch.csv.gz").write_bytes(gzip.compress(Path("out/patch.csv").read_bytes()))
     Path("out/patch.csv").unlink()
     inspect(["--models=other=net.pt", *flags])
@@ -160,7 +160,7 @@ def test_the_manuals_python_runs(root, capsys):
         ("--models lstm --analyses pach", "Did you mean 'patch'"),
         ("--models ideal --analyses decode", "no network"),
         ("--models lstm --analyses patch --episodes 3", "takes 4 or more"),
-        ("--models lstm --analyses ablate --validation bare.jsonl", "has no grammar"),
+        ("--models lstm --analyses patch --validation bare.jsonl", "have no grammar"),
         ("--models lstm --analyses decode --validation noisy.jsonl", "does not give its pair"),
         ("--models lstm --validation empty.jsonl", "has no support"),
         ("--models lstm --cells length_x", "SWEEP=VALUE"),
