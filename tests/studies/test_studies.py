@@ -127,6 +127,7 @@ def test_only_runs_that_differ_are_removed_and_finished_ones_only_by_overwrite()
     def record(**jobs):
         return {
             "config": {"seeds": [0]},
+            "versions": {"mlc-lab": "1.1.0"},
             "jobs": {arm: {"rate": rate} for arm, rate in jobs.items()},
         }
 
