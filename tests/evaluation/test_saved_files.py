@@ -28,7 +28,7 @@ from mlc_lab.tasks.colours.variants import Names
 from mlc_lab.tasks.datasets import open_split
 from mlc_lab.tasks.episode_files import format_line, parse_episode
 from mlc_lab.tasks.mixtures import read_mixture_file
-from mlc_lab.tasks.pairs.pair_files import read_items
+from mlc_lab.tasks.pairs.pair_files import items_by_line
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 
 EPISODE = """\
@@ -68,7 +68,7 @@ def episodes(name, clean):
 
 def pairs(family, name, row, header=""):
     def read(path):
-        return [item.pair for item in read_items(path)]
+        return [item.pair for item in items_by_line(path).values()]
 
     clean = header + "".join(row.format(i=i, o=o) + "\n" for i, o in ROWS)
     return Kind(family, name, clean, read, lambda found: found == PAIRS)

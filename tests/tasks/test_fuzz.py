@@ -29,7 +29,7 @@ from mlc_lab.tasks.episode_files import (
     read_lines,
 )
 from mlc_lab.tasks.pairs import cogs
-from mlc_lab.tasks.pairs.pair_files import read_items
+from mlc_lab.tasks.pairs.pair_files import items_by_line
 
 RULES = "dax -> RED\nx1 fep -> [x1] [x1]\nu1 kiki x1 -> [x1] RED [u1]\nu1 x1 -> [u1] [x1]"
 EPISODE = f"*SUPPORT*\nIN: dax OUT: RED\n*QUERY*\nIN: dax fep OUT: RED RED\n*GRAMMAR*\n{RULES}\n"
@@ -103,11 +103,14 @@ def check_episode_lines(text):
 
 
 def check_pairs(text):
-    items = read_items(saved(text))
+    items = list(items_by_line(saved(text)).values())
     assert all(item.pair.input and item.pair.output for item in items)
     rows = [{**item.pair._asdict(), "case": item.case} for item in items]
     with reading_back():
-        assert read_items(saved("\n".join(map(json.dumps, rows)), "f.jsonl")) == items
+        assert (
+            list(items_by_line(saved("\n".join(map(json.dumps, rows)), "f.jsonl")).values())
+            == items
+        )
 
 
 def check_json(text):

@@ -145,8 +145,10 @@ def unedited(path: Path, text: str, sha256: str | None) -> str:
 
 def plausible(path: Path, text: str) -> str:
     """Give back the text of a table whose numbers must lie where those of its kind can."""
+    if path.name not in _RANGES:
+        return text
     for number, row in enumerate(parse_csv(text), start=2):
-        for column, (low, high) in _RANGES.get(path.name, {}).items():
+        for column, (low, high) in _RANGES[path.name].items():
             if not _is_empty_or_within(row.get(column), low, high):
                 fault = f"{column} is {row[column]!r}" if column in row else f"{column} is missing"
                 raise UserError(

@@ -17,9 +17,16 @@ from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.summaries import Marks, by_model_and_condition
 from mlc_lab.evaluation.tables import Frame, as_csv, parse_table
 from mlc_lab.experiments.designed import evaluate_drawn
-from mlc_lab.experiments.running import Episodes, Evaluation, Options, first_episodes, is_drawn
+from mlc_lab.experiments.running import (
+    Episodes,
+    Evaluation,
+    Options,
+    first_episodes,
+    is_drawn,
+    settle_task,
+)
 from mlc_lab.loading import Models
-from mlc_lab.tasks.choosing import load_task, task_behind
+from mlc_lab.tasks.choosing import task_behind
 from mlc_lab.tasks.colours.datasets_grammar import VALIDATION_EPISODES
 from mlc_lab.tasks.colours.drawing import Drawing
 from mlc_lab.tasks.colours.structure import Census
@@ -42,7 +49,7 @@ def validation(
 ) -> Result:
     """`mlc-score validation`. `data` is its `--validation`, and `limit` its `--episodes`."""
     data = data if isinstance(data, str | Path | Episode) else list(data)
-    family = options["task"] = load_task(options.get("task") or task_behind(data))
+    family = settle_task(options, data)
     if is_drawn(family, data):
         drawn = [Condition(VALIDATION, VALIDATION, family.ordinary(), decoder_cap)]
         count = VALIDATION_EPISODES if limit is None else limit

@@ -23,9 +23,15 @@ from mlc_lab.evaluation.kinds import VARIANTS
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.tables import as_csv
-from mlc_lab.experiments.running import Episodes, Evaluation, Options, held_out, record_of
+from mlc_lab.experiments.running import (
+    Episodes,
+    Evaluation,
+    Options,
+    held_out,
+    record_of,
+    settle_task,
+)
 from mlc_lab.loading import Models
-from mlc_lab.tasks.choosing import load_task, task_behind
 from mlc_lab.tasks.colours.variants import CHANGES
 from mlc_lab.tasks.datasets import BENCHMARK
 from mlc_lab.tasks.family import Family, Original
@@ -49,7 +55,7 @@ def consistency(
 ) -> Result:
     """`mlc-score consistency`. `data` is its `--validation`, and `limit` its `--episodes`."""
     check_count("variants", variants)
-    family = options["task"] = load_task(options.get("task") or task_behind(data))
+    family = settle_task(options, data)
     known = family.changes
     changes = [changes] if isinstance(changes, str) else changes
     changes = [*known] if changes is _EVERY_CHANGE else changes

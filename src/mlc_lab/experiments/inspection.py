@@ -13,9 +13,15 @@ from mlc_lab.evaluation.kinds import EPISODES, INSPECTED_QUERIES
 from mlc_lab.evaluation.results import INDEX, Result, read_index
 from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.tables import parse_table
-from mlc_lab.experiments.running import Episodes, Evaluation, Options, held_out, record_of
+from mlc_lab.experiments.running import (
+    Episodes,
+    Evaluation,
+    Options,
+    held_out,
+    record_of,
+    settle_task,
+)
 from mlc_lab.loading import Models
-from mlc_lab.tasks.choosing import load_task, task_behind
 from mlc_lab.tasks.colours.drawing import Drawing
 from mlc_lab.tasks.datasets import BENCHMARK
 from mlc_lab.tasks.family import Definition, Family
@@ -51,7 +57,7 @@ def inspect(
         raise UserError("--shuffle-support would part each query from its true parse. Drop it.")
     chosen = [name for name in ANALYSES if name in (named or ANALYSES)]
     drawing = drawing or Drawing()
-    family = options["task"] = load_task(options.get("task") or task_behind(data))
+    family = settle_task(options, data)
     designed = _designed(family, probes, cells, sweeps or {}, drawing)
     check_experiment(episodes * len(designed), pairs=0)
     run = Evaluation(models, out_dir, **options)
@@ -107,7 +113,7 @@ def steps_behind_answers(
     from mlc_lab.mechanism import Inspector
     from mlc_lab.models.decoding import NetworkLearner
 
-    family = options["task"] = load_task(options.get("task"))
+    family = settle_task(options, data)
     designed = _designed(family, probes, cells, sweeps, drawing)
     check_experiment(episodes * len(designed), pairs=0)
     options["overwrite"] = True  # Nothing is written, so no folder has to take the answers.

@@ -23,7 +23,7 @@ from mlc_lab.evaluation.scoring import SHUFFLED, ModelSpec, as_shown_to
 from mlc_lab.learners.language import LanguageLearner
 from mlc_lab.learners.prompts import LanguageOptions
 from mlc_lab.loading import Models, find_models, load_pending, replies_file
-from mlc_lab.tasks.choosing import TaskChoice, load_task
+from mlc_lab.tasks.choosing import TaskChoice, load_task, task_behind
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, VALIDATION_EPISODES
 from mlc_lab.tasks.colours.drawing import Drawing
 from mlc_lab.tasks.colours.variants import Names
@@ -237,6 +237,12 @@ def check_can_be_renamed(family: Family, vocabulary: str | Path | None) -> None:
         raise UserError(
             f"Other names could change what the episodes of {family.name} mean. Drop --vocabulary."
         )
+
+
+def settle_task(options: Options, data: Episodes) -> Family:
+    """Load the named task, or else the one that drew `data`, and keep it in `options`."""
+    family = options["task"] = load_task(options.get("task") or task_behind(data))
+    return family
 
 
 def is_drawn(family: Family, data: Episodes) -> bool:

@@ -324,7 +324,7 @@ def run_study(
     kind, config = read_study(name, quick=quick, changes=changes)
     earlier, versions = read_record(request.out_dir), package_versions()
     # A release may change a built-in study, but the command that began a folder must finish it.
-    is_again = str(name) in built_in() and not overwrite and earlier.get("command") == [*command]
+    is_again = earlier.get("command") == [*command] and not overwrite and str(name) in built_in()
     begun_by = earlier["begun_by"] if is_again else versions["mlc-lab"]
     if begun_by != versions["mlc-lab"]:
         _log.warning("%s keeps the settings that release %s gave it.", request.out_dir, begun_by)

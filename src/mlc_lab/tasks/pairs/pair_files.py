@@ -60,10 +60,6 @@ class Item(NamedTuple):
     case: str = ""
 
 
-def read_items(path: Path) -> list[Item]:
-    return list(items_by_line(path).values())
-
-
 def items_by_line(path: Path) -> dict[int, Item]:
     text = "" if suffix_of(path) == PARQUET else read_text(path, MAX_PAIR_FILE_BYTES)
     marked = len(_PAIR_LINE.findall(text))
