@@ -9,10 +9,14 @@ from mlc_lab import Example, UserError
 from mlc_lab.core.trees import Tree
 from mlc_lab.tasks.pairs import cogs, scan
 from mlc_lab.tasks.pairs.fixed_splits import GENERATED, load_fixed_split, read_fixed_split
-from mlc_lab.tasks.pairs.pair_files import read_items
+from mlc_lab.tasks.pairs.pair_files import items_by_line
 
 ROWS = [("A cat ran .", "* cat ( x _ 1 ) ; run . agent ( x _ 2 , x _ 1 )"), ("Zoë", "Zoë")]
 PAIRS = [Example(tuple(i.split()), tuple(o.split())) for i, o in ROWS]
+
+
+def read_items(path):
+    return list(items_by_line(path).values())
 
 
 def saved(text, name="pairs.txt"):

@@ -25,9 +25,13 @@ from mlc_lab.tasks.colours.people import People
 from mlc_lab.tasks.datasets import open_split
 from mlc_lab.tasks.pairs import cogs, scan
 from mlc_lab.tasks.pairs.fixed_splits import load_fixed_split, read_fixed_split
-from mlc_lab.tasks.pairs.pair_files import read_items
+from mlc_lab.tasks.pairs.pair_files import items_by_line
 
 CASES = Path(__file__).parents[1] / "cases"
+
+
+def read_items(path):
+    return list(items_by_line(path).values())
 
 
 def saved(name, text):
