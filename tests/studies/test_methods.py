@@ -16,7 +16,7 @@ from mlc_lab import Example, Task, Vocabulary
 from mlc_lab.base.store import as_first_recorded
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.learner import CAPPED, Answer
-from mlc_lab.core.trees import Tree
+from mlc_lab.core.trees import Node
 from mlc_lab.models import checkpoints, decoding
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.models.contract import check_contract
@@ -156,13 +156,13 @@ def nodes(tree):
 
 
 def subset_delta(a, b):
-    if a.label != b.label:
+    if a.rule != b.rule:
         return 0
     return math.prod(1 + subset_delta(*both) for both in zip(a.children, b.children, strict=True))
 
 
 def partial_delta(a, b):
-    return (a.label == b.label) * (
+    return (a.rule == b.rule) * (
         1
         + sum(
             math.prod(map(partial_delta, ours, theirs))
@@ -184,7 +184,7 @@ def over_nodes(delta):
 
 def random_tree(rng, depth=2):
     children = (random_tree(rng, depth - 1) for _ in range(rng.randint(0, 3) if depth else 0))
-    return Tree(rng.choice("ab"), tuple(children))
+    return Node(rng.choice("ab"), tuple(children))
 
 
 @pytest.mark.parametrize(

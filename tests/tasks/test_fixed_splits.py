@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from mlc_lab import Example, UserError
-from mlc_lab.core.trees import Tree
+from mlc_lab.core.trees import Node
 from mlc_lab.tasks.pairs import cogs, scan
 from mlc_lab.tasks.pairs.fixed_splits import GENERATED, load_fixed_split, read_fixed_split
 from mlc_lab.tasks.pairs.pair_files import items_by_line
@@ -73,12 +73,12 @@ def test_cogs_is_tuned_on_its_dev_file_and_scored_without_it(shared):
 def test_a_logical_form_becomes_its_dependency_tree():
     form = "want . agent ( x _ 1 , Ava ) AND want . xcomp ( x _ 1 , x _ 3 )"
     form += " AND run . agent ( x _ 3 , Ava )"
-    agent = Tree("agent", (Tree("Ava"),))
+    agent = Node("agent", (Node("Ava"),))
     tree = cogs.dependency_tree(tuple(form.split()))
-    assert tree == Tree("want", (agent, Tree("xcomp", (Tree("run", (agent,)),))))
+    assert tree == Node("want", (agent, Node("xcomp", (Node("run", (agent,)),))))
     assert cogs.depth_of(tree) == 2
     assert cogs.depth_of(cogs.dependency_tree(tuple(f"* cat ( x _ 9 ) ; {form}".split()))) == 2
-    assert cogs.depth_of(Tree("AND", (Tree("cat", (Tree("*"),)), Tree("dog")))) == 0
+    assert cogs.depth_of(Node("AND", (Node("cat", (Node("*"),)), Node("dog")))) == 0
     for malformed in ("I_JUMP I_JUMP", "f . r ( a , b ) AND g . r ( b , b )"):
         assert cogs.dependency_tree(tuple(malformed.split())) is None
 

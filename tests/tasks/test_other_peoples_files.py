@@ -7,6 +7,7 @@ import json
 import re
 import shutil
 import sys
+from collections import namedtuple
 from pathlib import Path
 from types import ModuleType
 
@@ -48,7 +49,7 @@ def split_of(folder, extension="tsv"):
 
 
 def spelt(tree):
-    return tree.label + f"({' '.join(map(spelt, tree.children))})" * bool(tree.children)
+    return tree.rule + f"({' '.join(map(spelt, tree.children))})" * bool(tree.children)
 
 
 def tree_of(form):
@@ -196,7 +197,12 @@ def test_a_form_has_no_tree_rather_than_one_that_loses_a_word(form):
 @pytest.mark.slow
 def test_cogs_keeps_the_trees_and_depths_of_release_1_0_0_also_in_recogs_notation(shared):
     split = load_fixed_split("cogs", shared)
-    found = repr([(split.tree(each), split.depth(each)) for each in split.pairs])
+    Tree = namedtuple("Tree", ["label", "children"])  # As that release printed them.
+
+    def as_then(node):
+        return Tree(node.rule, tuple(map(as_then, node.children)))
+
+    found = repr([(as_then(split.tree(each)), split.depth(each)) for each in split.pairs])
     assert hashlib.sha256(found.encode()).hexdigest().startswith("07f7560a3c9d5c5b")
     for each in split.pairs[::20]:
         form = " ".join(each.output).replace("x _ ", "")

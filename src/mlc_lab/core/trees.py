@@ -1,27 +1,32 @@
-"""Parse trees, and what they measure."""
+"""The one kind of tree, and what a parse of the colours measures."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias
+
+from typing_extensions import TypeVar
 
 if TYPE_CHECKING:
     from mlc_lab.tasks.colours.grammar.grammars import Rule
 
 Span: TypeAlias = tuple[int, int]
 """Token positions from a start up to, but not including, an end."""
+RuleT = TypeVar("RuleT", default="Rule", covariant=True)
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
-    """One application of a rule, with a child for each of its variables."""
+class Node(Generic[RuleT]):
+    """One application of a rule, with a child for each of its arguments."""
 
-    rule: "Rule"
-    children: tuple["Node", ...]
-    input_span: Span
-    output_spans: tuple[Span, ...]
+    rule: RuleT
+    """A rule of the task's grammar, or only a text. `str(rule)` is the node's label."""
+    children: tuple["Node[RuleT]", ...] = ()
+    input_span: Span = (0, 0)
+    """Empty where the task cannot place the node in the input."""
+    output_spans: tuple[Span, ...] = ()
     """Where its output stands in the whole: several times if copied, nowhere if dropped."""
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["Node[RuleT]"]:
         """Yield this node and all below it, parents first, from left to right."""
         waiting = [self]
         while waiting:
@@ -64,11 +69,3 @@ def constituent_score(answer: Sequence[str], target: Sequence[str], tree: Node) 
     parts = [node for node in tree.walk() if node.output_spans][1:]
     placed = (all(answer[a:b] == target[a:b] for a, b in node.output_spans) for node in parts)
     return ((answer == target) + sum(placed)) / (1 + len(parts))
-
-
-# Labelled trees, which SCAN commands and COGS logical forms both have.
-
-
-class Tree(NamedTuple):
-    label: str
-    children: tuple["Tree", ...] = ()

@@ -14,7 +14,7 @@ from pandas import DataFrame
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
 from mlc_lab.core.episodes import Example
-from mlc_lab.core.trees import Tree
+from mlc_lab.core.trees import Node
 from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.reporting.plots import COLOURS, image_files
 from mlc_lab.tasks.pairs.fixed_splits import OWN, FixedSplit, read_fixed_split
@@ -151,16 +151,16 @@ def _compounds(split: FixedSplit, pair: Example) -> Iterator[str]:
         yield from (" ".join(pair.input[i : i + size]) for i in range(len(pair.input) - size + 1))
 
 
-def _subtrees(tree: Tree, is_parse: bool) -> Iterator[str]:
+def _subtrees(tree: Node[str], is_parse: bool) -> Iterator[str]:
     """A node with its children. In a dependency tree, each child stands with its role."""
     if is_parse:
         if tree.children:
-            yield f"{tree.label} ({', '.join(child.label for child in tree.children)})"
+            yield f"{tree.rule} ({', '.join(child.rule for child in tree.children)})"
         below = tree.children
     else:
-        links = [(role.label, child) for role in tree.children for child in role.children]
-        yield from (f"{tree.label} ({role}: {child.label})" for role, child in links)
-        below = tree.children if tree.label == "AND" else tuple(child for _, child in links)
+        links = [(role.rule, child) for role in tree.children for child in role.children]
+        yield from (f"{tree.rule} ({role}: {child.rule})" for role, child in links)
+        below = tree.children if tree.rule == "AND" else tuple(child for _, child in links)
     for child in below:
         yield from _subtrees(child, is_parse)
 

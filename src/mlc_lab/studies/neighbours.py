@@ -24,7 +24,7 @@ from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import Settings
 from mlc_lab.core.episodes import Example, Words
-from mlc_lab.core.trees import Tree
+from mlc_lab.core.trees import Node
 from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
 
 # String and tree kernels, each as counts of features whose dot product is the kernel.
@@ -60,23 +60,23 @@ def subsequence_features(inputs: Sequence[Words]) -> Any:
     return sparse.csr_array((np.ones(len(columns), np.float32), (np.concatenate(rows), columns)))
 
 
-def subset_tree_features(trees: Sequence[Tree]) -> Any:
+def subset_tree_features(trees: Sequence[Node[str]]) -> Any:
     """Collins & Duffy's fragments: a production, each of whose children may be expanded."""
     return _fragment_features(trees, keeps_places=True)
 
 
-def partial_tree_features(trees: Sequence[Tree]) -> Any:
+def partial_tree_features(trees: Sequence[Node[str]]) -> Any:
     """Moschitti's fragments: a label, above fragments of any subsequence of its children."""
     return _fragment_features(trees, keeps_places=False)
 
 
-def _fragment_features(trees: Sequence[Tree], *, keeps_places: bool) -> Any:
+def _fragment_features(trees: Sequence[Node[str]], *, keeps_places: bool) -> Any:
     ids: dict[tuple[object, ...], int] = defaultdict(count().__next__)
     left_out = (None,) if keeps_places else ()
 
     @cache
-    def rooted_at(node: Tree) -> Counter[int]:
-        fragments = Counter[tuple[object, ...]]({(node.label,): 1})
+    def rooted_at(node: Node[str]) -> Counter[int]:
+        fragments = Counter[tuple[object, ...]]({(node.rule,): 1})
         for child in node.children:
             choices = [(left_out, 1), *(((f,), n) for f, n in rooted_at(child).items())]
             if (
@@ -91,7 +91,7 @@ def _fragment_features(trees: Sequence[Tree], *, keeps_places: bool) -> Any:
             fragments = grown
         return Counter({ids[fragment]: ways for fragment, ways in fragments.items()})
 
-    def anywhere_in(node: Tree) -> Counter[int]:
+    def anywhere_in(node: Node[str]) -> Counter[int]:
         return sum(map(anywhere_in, node.children), rooted_at(node))
 
     return _as_matrix(map(anywhere_in, trees))

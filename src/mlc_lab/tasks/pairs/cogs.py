@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from mlc_lab.core.episodes import Words
-from mlc_lab.core.trees import Tree
+from mlc_lab.core.trees import Node
 
 STRUCTURAL_CASES = frozenset({"obj_pp_to_subj_pp", "cp_recursion", "pp_recursion"})
 
@@ -48,7 +48,7 @@ class _Graph:
         if self.words.setdefault(head, word) != word:
             raise _NoTreeError
 
-    def tree(self) -> Tree:
+    def tree(self) -> Node[str]:
         if not self.roles.keys() <= self.words.keys():
             raise _NoTreeError
         dependents = {dependent for own in self.roles.values() for _, dependent in own}
@@ -59,10 +59,10 @@ class _Graph:
             reached: list[str] = []
             trees = tuple(self._grow(root, {}, reached) for root in roots)
             if self.words.keys() <= set(reached):
-                return Tree("AND", trees) if trees[1:] else trees[0]
+                return Node("AND", trees) if trees[1:] else trees[0]
         raise _NoTreeError
 
-    def _grow(self, variable: str, above: dict[str, str], reached: list[str]) -> Tree:
+    def _grow(self, variable: str, above: dict[str, str], reached: list[str]) -> Node[str]:
         """`above` has each ancestor, with the role that leads here from it."""
         reached.append(variable)
         # An argument of two verbs stands under both, so a short form could have a huge tree.
@@ -72,12 +72,12 @@ class _Graph:
         if variable in above:
             if above[variable] != _RELATIVE_CLAUSE:
                 raise _NoTreeError
-            return Tree(word)
+            return Node(word)
         roles = [
-            Tree(role, (self._grow(below, {**above, variable: role}, reached),))
+            Node(role, (self._grow(below, {**above, variable: role}, reached),))
             for role, below in self.roles.get(variable, ())
         ]
-        return Tree(word, (*[Tree("*")] * (variable in self.definite), *roles))
+        return Node(word, (*[Node("*")] * (variable in self.definite), *roles))
 
 
 def is_lexical(token: str) -> bool:
@@ -89,18 +89,18 @@ def has_bare_roles(form: Words) -> bool:
     return any(map(_BARE_ROLE.fullmatch, _terms(form)))
 
 
-def dependency_tree(form: Words) -> Tree | None:
+def dependency_tree(form: Words) -> Node[str] | None:
     """Words, with each role as a node between a head and its dependent. None if it is no form.
 
     Within its own relative clause, a noun is a leaf.
 
     >>> tree = dependency_tree(tuple("* cat ( x _ 1 ) ; run . agent ( x _ 2 , x _ 1 )".split()))
-    >>> tree == Tree("run", (Tree("agent", (Tree("cat", (Tree("*"),)),)),))
+    >>> tree == Node("run", (Node("agent", (Node("cat", (Node("*"),)),)),))
     True
     """
     terms, graph = _terms(form), _Graph()
     if not terms[1:] and re.fullmatch(r"\w+", terms[0]):
-        return Tree(terms[0])
+        return Node(terms[0])
     try:
         for term in terms:
             graph.add(term)
@@ -113,9 +113,9 @@ def _terms(form: Words) -> list[str]:
     return re.split(" AND | ; ", re.sub(r"^(LAMBDA \w \. )*", "", " ".join(form)))
 
 
-def depth_of(tree: Tree) -> int:
+def depth_of(tree: Node[str]) -> int:
     """How many roles lie on its longest path."""
-    if tree.label == "AND":  # It joins several trees, and its children are no roles.
+    if tree.rule == "AND":  # It joins several trees, and its children are no roles.
         return max(map(depth_of, tree.children), default=0)
     roles = [child for child in tree.children if child.children]
     return max((1 + depth_of(role.children[0]) for role in roles), default=0)

@@ -12,7 +12,7 @@ from typing import Literal
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.randomness import stream
 from mlc_lab.core.episodes import Example, Vocabulary
-from mlc_lab.core.trees import Tree
+from mlc_lab.core.trees import Node
 from mlc_lab.tasks.pairs import cogs, scan
 from mlc_lab.tasks.pairs.pair_files import ADD_A_HEADER, Item, items_by_line, other_sides
 
@@ -118,7 +118,7 @@ class FixedSplit:
             return frozenset(filter(cogs.is_lexical, self.vocabulary.colours))
         return frozenset(scan.ACTIONS.values()) if self.language else None
 
-    def tree(self, pair: Example) -> Tree:
+    def tree(self, pair: Example) -> Node[str]:
         tree = (
             scan.commands()[pair.input].tree if self.language == "scan" else self._cogs_tree(pair)
         )
@@ -162,7 +162,7 @@ class FixedSplit:
         )
 
     @staticmethod
-    def _cogs_tree(pair: Example) -> Tree | None:
+    def _cogs_tree(pair: Example) -> Node[str] | None:
         return cogs.dependency_tree(pair.output)
 
 

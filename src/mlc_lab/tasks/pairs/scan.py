@@ -6,7 +6,7 @@ from itertools import product
 from typing import NamedTuple
 
 from mlc_lab.core.episodes import Example, Words
-from mlc_lab.core.trees import Tree
+from mlc_lab.core.trees import Node
 
 ACTIONS = {"walk": "I_WALK", "look": "I_LOOK", "run": "I_RUN", "jump": "I_JUMP"}
 TURNS = {"left": "I_TURN_LEFT", "right": "I_TURN_RIGHT"}
@@ -19,7 +19,7 @@ _OTHERS_FOR_EACH_BARE_JUMP = 9
 
 class Command(NamedTuple):
     pair: Example
-    tree: Tree
+    tree: Node[str]
     """Each node is labelled with its production."""
     depth: int
     """How many modifiers and conjunctions stand above its deepest verb."""
@@ -69,7 +69,7 @@ def _verb_phrases() -> list[Command]:
 def _command(production: str, words: Words, actions: Words, *parts: Command) -> Command:
     has_operator = len(production.split()) > 3
     depth = has_operator + max((part.depth for part in parts), default=0)
-    return Command(Example(words, actions), Tree(production, tuple(p.tree for p in parts)), depth)
+    return Command(Example(words, actions), Node(production, tuple(p.tree for p in parts)), depth)
 
 
 def add_jump() -> tuple[list[Example], list[Example]]:
