@@ -9,7 +9,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from mlc_lab.studies.neighbours import MAMLConfig, Neighbours
-from mlc_lab.tasks.pairs.fixed_splits import load_fixed_split
+from mlc_lab.tasks.pairs.sources import load_fixed_split
 
 _NEIGHBOURS = {"mcd1": 100, "cogs": 1000}
 

@@ -1,6 +1,7 @@
 """Show learners a support, and print their answers to some queries."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from .command_line import Parser, add_device, add_task, print_table, reporting
 from .eval import flags
@@ -24,10 +25,9 @@ def build_parser() -> Parser:
     )
     add(
         "--support",
-        required=True,
         metavar="FILE|PAIRS",
         help="an episode's file, a file of lines such as 'dax -> RED', or those lines themselves, "
-        "parted by line breaks or semicolons (required)",
+        "parted by line breaks or semicolons (default: none, as for a fixed split)",
     )
     flags.add_architecture(parser)
     add_task(parser)
@@ -44,9 +44,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         from mlc_lab.tasks.choosing import load_task
         from mlc_lab.tasks.episode_files import read_support
 
-        support, own = read_support(args.support)
+        support, own = read_support(args.support) if args.support is not None else ((), ())
+        if not (own or args.queries) and args.support is None:
+            args.models, args.queries = _parted(args.models)
         if not (queries := args.queries or [" ".join(words) for words in own]):
-            parser.error("give a query, after --support and its value")
+            parser.error("give a query in quotation marks, as the last argument")
         specs = load_specs(
             args.models,
             device=args.device,
@@ -62,6 +64,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             for answer in [given[index]]
         ]
         print_table(("query", "model", "answer"), rows, text_columns=3)
+
+
+def _parted(items: list[str]) -> tuple[list[str], list[str]]:
+    """Take the queries back from --models: all from the first phrase on, or else the last."""
+    phrases = (at for at, item in enumerate(items) if " " in item and not Path(item).exists())
+    first = max(1, next(phrases, len(items) - 1))
+    return items[:first], items[first:]
 
 
 if __name__ == "__main__":

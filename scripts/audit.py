@@ -12,8 +12,9 @@ _COMPOUNDS_SHOWN = 5
 def build_parser() -> Parser:
     parser = Parser(prog="mlc-audit", description=__doc__)
     add = parser.add_argument
-    add("--train", required=True, metavar="FILE", help="the training pairs (required)")
-    add("--test", required=True, metavar="FILE", help="the test pairs (required)")
+    add("--task", metavar="TASK", help="a split's name, or a folder with train.* and test.*")
+    add("--train", metavar="FILE", help="the training pairs, in place of --task")
+    add("--test", metavar="FILE", help="the test pairs, with --train")
     add(
         "--out-dir",
         type=Path,
@@ -33,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with reporting("mlc-audit"):
         from mlc_lab.experiments.audit import audit_files
 
-        found = audit_files(args.train, args.test, args.out_dir, args.split_brackets)
+        found = audit_files(args.train, args.test, args.out_dir, args.split_brackets, args.task)
         rows = [
             (name, "unknown" if math.isnan(value) else f"{round(value, 4):.10g}")
             for name, value in found.measures.itertuples(index=False)

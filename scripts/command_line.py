@@ -96,11 +96,13 @@ def positive_number(text: str) -> float:
     return float(text)
 
 
-def add_task(parser: Parser) -> None:
+def add_task(parser: Parser, default: str = "colours") -> None:
     parser.add_argument(
         "--task",
         metavar="TASK",
-        help="colours, edits, or your own as file.py:Class or module:Class (default: colours)",
+        help="colours; edits; the splits add_jump, length, around_right, mcd1, mcd2, mcd3, cogs, "
+        "cogs_varfree and slog; a folder with train.* and test.*; or your own class, as "
+        f"file.py:Class or module:Class (default: {default})",
     )
 
 

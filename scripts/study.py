@@ -70,13 +70,13 @@ def build_parser() -> Parser:
         "folder's runs of it are kept (default: refuse)",
     )
     add_device(parser)
-    add_task(parser)
+    add_task(parser, "the study's")
     add(
         "--data",
         type=_path,
         metavar="DIR",
-        help="a folder with scan/ (the MCD splits) or cogs/ (default: none, which leaves those "
-        "splits out); for open_ended, the participants' answers",
+        help="a folder with scan/, cogs/ or slog/ (default: MLC_DATA; what is missing is "
+        "downloaded); for open_ended, the participants' answers",
     )
     add = parser.add_argument_group("several runs at once").add_argument
     add(
@@ -107,8 +107,7 @@ def build_parser() -> Parser:
         nargs="+",
         default=(),
         metavar="SPLIT",
-        help="add_jump, length or around_right; with --data, also mcd1, mcd2, mcd3 or cogs "
-        "(default: the study's)",
+        help="several of the splits that --task takes (default: the study's)",
     )
     add(
         "--train",

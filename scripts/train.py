@@ -1,4 +1,4 @@
-"""Meta-train a network on episodes. A config flag takes a path or a name in configs/."""
+"""Train a network on episodes or a split. A config flag takes a path or a name in configs/."""
 
 import argparse
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,8 +25,9 @@ def build_parser() -> Parser:
     add(
         "--model_name",
         metavar="NAME",
-        help="mlc_transformer, mlc_lstm, mlc_relational, mlc_recursive, mlc_decoder, or your own "
-        "as file.py:Class (default: that of --init-from, else mlc_transformer)",
+        help="mlc_transformer, mlc_lstm, mlc_relational, mlc_recursive, mlc_decoder, hf:MODEL to "
+        "fine-tune a pretrained one, or your own as file.py:Class (default: that of --init-from, "
+        "else mlc_transformer)",
     )
     add(
         "--additional-context",

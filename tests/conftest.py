@@ -25,6 +25,11 @@ settings.register_profile(
 
 ROOT = Path(__file__).parents[1]
 
+# No test reads the user's cache, or downloads a split from anywhere but a server of its own.
+os.environ["MLC_DATA"] = str(ROOT.parent / "shared" / "data")
+os.environ["MLC_DATA_HOST"] = "file:///no-downloads-in-tests"
+os.environ["MLC_CACHE"] = str(ROOT / ".pytest_cache" / "mlc-lab")
+
 
 @pytest.fixture(scope="session")
 def root():

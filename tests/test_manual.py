@@ -20,9 +20,11 @@ def test_every_released_name_still_takes_its_arguments(released):
     now = surface.names()
     for module, names in released["names"].items():
         for name, arguments in names.items():
-            # New arguments may follow the released ones.
-            start = (arguments or "").removesuffix("**options")
-            assert (now[module][name] or "").startswith(start), name
+            # New arguments may follow the released ones, and a default may become None.
+            released_ones = (arguments or "").removesuffix("**options").rstrip(", ").split(", ")
+            for was, own in zip(released_ones, (now[module][name] or "").split(", "), strict=False):
+                assert own in (was, f"{was.partition('=')[0]}=None") or not was, name
+            assert len((now[module][name] or "").split(", ")) >= len(released_ones), name
 
 
 def test_every_released_flag_is_still_taken(released):

@@ -305,6 +305,18 @@ def print_summaries(result: "Result") -> None:
         print_table(list(columns), list(zip(*columns.values(), strict=True)), text_columns=2)
 
 
+def print_cases(result: "Result") -> None:
+    from mlc_lab.evaluation.results import CASES
+    from mlc_lab.evaluation.tables import records
+    from mlc_lab.reporting.tables import case_table
+
+    if CASES in result.run["more_files"]:
+        table = case_table(records(result.frame(CASES)))
+        print()
+        print_table(table.header, table.rows, table.text_columns)
+        print(f"{table.caption}.")
+
+
 def finish(result: "Result") -> None:
     """Print the caveats and the folder, and fail if the run is incomplete."""
     print()

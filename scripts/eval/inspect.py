@@ -37,10 +37,9 @@ def build_parser() -> Parser:
     add(
         "--episodes",
         type=flags.EPISODE_COUNT,
-        default=kinds.EPISODES,
         metavar="N",
         help="episodes in each condition; an analysis that chooses a place does so on half, and "
-        "reports on the other half (default: %(default)s)",
+        f"reports on the other half (default: {kinds.EPISODES}, or 600 items of a fixed split)",
     )
     add(
         "--queries",

@@ -73,8 +73,9 @@ def build_parser() -> Parser:
         type=flags.EPISODE_COUNT,
         metavar="N",
         help="episodes in each of the suite's probes and cells; consistency and the human study "
-        "get up to twice as many, and validation up to four times "
-        f"(default: {kinds.SUITE_EPISODES}, or {kinds.QUICK_EPISODES} with --quick)",
+        "get up to twice as many, and validation up to four times; of a fixed split, items of each "
+        f"case (default: {kinds.SUITE_EPISODES}, {kinds.QUICK_EPISODES} with --quick, or a split's "
+        "whole test set)",
     )
     add(
         "--quick",
@@ -152,7 +153,7 @@ def _run_suite(args: argparse.Namespace) -> list["Result"]:
     return experiments.suite(
         args.models,
         args.results_dir or args.out_dir / ("results_quick" if args.quick else "results"),
-        episodes=args.episodes or kinds.SUITE_EPISODES,
+        episodes=args.episodes,
         human_data=args.human_data,
         quick=args.quick,
         jobs=args.jobs,

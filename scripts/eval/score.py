@@ -38,8 +38,8 @@ def build_parser() -> Parser:
             "--episodes",
             type=flags.EPISODE_COUNT,
             metavar="N",
-            help="take only the first N episodes, in validation of each condition "
-            "(default: all, or 200 of a task that is not the colours)",
+            help="take only N episodes of each condition, or N items of each case of a fixed "
+            "split (default: all, or 200 of a task that draws them)",
         )
         flags.add_decoder_cap(command, "the longest target")
     consistency.add_argument(
@@ -77,6 +77,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with flags.running("mlc-score"):
         result = _run(args)
         flags.print_summaries(result)
+        flags.print_cases(result)
         if args.experiment == "human":
             _print_comparison_with_people(result)
         flags.finish(result)

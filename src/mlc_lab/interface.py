@@ -198,13 +198,14 @@ def report(results: Sequence[Result | str | Path], out_dir: str | Path, **option
 
 
 def audit(
-    train: str | Path,
-    test: str | Path,
+    train: str | Path | None = None,
+    test: str | Path | None = None,
     *,
     out_dir: str | Path | None = None,
     split_brackets: bool = False,
+    task: str | Path | None = None,
 ) -> "DataFrame":
     """`mlc-audit`: what is new in a test set, as the rows of `audit.csv`."""
     from mlc_lab.experiments.audit import audit_files
 
-    return audit_files(train, test, out_dir, split_brackets).measures
+    return audit_files(train, test, out_dir, split_brackets, task).measures

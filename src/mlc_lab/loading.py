@@ -9,14 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import chdir
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, overload
 
 from pydantic import Field
 
 from mlc_lab.base import paths
-from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.errors import UserError, require, suggest
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings, read_object, validate
 from mlc_lab.base.store import file_hash
@@ -133,10 +132,12 @@ def language_settings(
     return None
 
 
-def template_of(settings: LanguageSettings) -> str:
+def template_of(settings: LanguageSettings, family: Family) -> str:
     """A constrained model could not write the mark that the default asks for."""
+    if settings.constrain and not family.has_supports:
+        raise family.lacks("--constrain")
     is_plain = settings.constrain and not settings.prompt
-    return PLAIN_TEMPLATE if is_plain else read_template(settings.prompt)
+    return PLAIN_TEMPLATE if is_plain else read_template(settings.prompt, family.has_supports)
 
 
 def replies_file(options: LanguageOptions, out_dir: Path) -> Path:
@@ -147,13 +148,13 @@ def load_language_model(
     label: str,
     settings: LanguageSettings,
     options: LanguageOptions,
+    template: str,
     *,
     out_dir: Path,
     device: str,
     batch_size: int,
     seed: int,
 ) -> ModelSpec:
-    template = template_of(settings)
     if model_of(label) != label:
         # Labels such as mine@1 ask for samples of their own.
         seed = stream(seed, label.removeprefix(model_of(label))).getrandbits(32)
@@ -167,7 +168,7 @@ def load_language_model(
     }
     backend: Backend
     if settings.is_local:
-        _require("transformers", "hf")
+        require("transformers", "hf")
         from mlc_lab.models.devices import choose_device
         from mlc_lab.models.pretrained import LocalModel
 
@@ -183,7 +184,7 @@ def load_language_model(
             "them in extra_body, as chat_template_kwargs."
         )
     else:
-        _require("openai", "openai")
+        require("openai", "openai")
         from mlc_lab.learners.served import Server
 
         backend = server = Server(settings)
@@ -207,14 +208,6 @@ def _caveats(settings: LanguageSettings) -> list[str]:
         f"it sampled at temperature {settings.temperature}": bool(settings.temperature),
     }
     return [fact for fact, holds in facts.items() if holds]
-
-
-def _require(package: str, extra: str) -> None:
-    if find_spec(package) is None:
-        raise UserError(
-            f"{extra}: models need the package {package}. In the clone, run "
-            f"`uv sync --extra {extra}` or `pip install '.[{extra}]'`."
-        )
 
 
 # A loaded learner, which can be asked in plain text.
@@ -346,10 +339,12 @@ def find_models(
         elif target.startswith(given_answers.PREFIX):
             found[label] = Pending.of(_load_answers(label, target))
         elif settings := language_settings(target, language, registry):
-            template_of(settings)
+            if not settings.max_tokens and (needed := family.reply_tokens()):
+                most = max(needed, settings.token_limit)
+                settings = settings.model_copy(update={"max_tokens": most})
             load = partial(
                 load_language_model,
-                *(label, settings, language),
+                *(label, settings, language, template_of(settings, family)),
                 out_dir=out_dir,
                 device=device,
                 batch_size=batch_size,
@@ -474,7 +469,7 @@ def load_network(
     batch_size: int,
     architecture: str | None,
 ) -> ModelSpec:
-    from mlc_lab.models.checkpoints import BUILT_IN, build_network, read_checkpoint
+    from mlc_lab.models.checkpoints import build_network, is_built_in, read_checkpoint
     from mlc_lab.models.decoding import NetworkLearner
     from mlc_lab.models.devices import choose_device
 
@@ -495,7 +490,7 @@ def load_network(
         "caveats": checkpoint.caveats(),
         "device": chosen_device.type,
     }
-    if checkpoint.architecture not in BUILT_IN:
+    if not is_built_in(checkpoint.architecture):
         code, files = fingerprint(type(network), network)
         identity |= {"architecture_sha256": code, **files}
     learner = NetworkLearner(network.to(chosen_device), batch_size)

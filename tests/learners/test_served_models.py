@@ -16,7 +16,6 @@ from mlc_lab.scripts.eval import battery, report
 from mlc_lab.scripts.eval.score import main
 
 from mlc_lab import Example, experiments
-from mlc_lab import loading as registered
 from mlc_lab.evaluation import runner as evaluation
 from mlc_lab.experiments import Result
 from mlc_lab.learners import language as learner
@@ -391,7 +390,7 @@ def test_bad_input_is_named(mock, refusal, monkeypatch):
     )
     assert "pass the model's context" in refusal(main, *arguments)
     assert "no prompt file" in refusal(main, *arguments, "--prompt=nowhere.txt")
-    monkeypatch.setattr(registered, "find_spec", lambda _: None)
+    monkeypatch.setattr("mlc_lab.base.errors.find_spec", lambda _: None)
     assert "pip install '.[openai]'" in refusal(main, *arguments)
     assert "uv sync --extra hf" in refusal(main, "validation", "--models=hf:any", "--out-dir=out")
 

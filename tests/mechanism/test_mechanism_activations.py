@@ -88,7 +88,7 @@ def test_patching_nothing_changes_nothing_and_everything_gives_the_twins_answer(
         Inspector.load(name),
         replace(validation[0], queries=validation[0].queries[:3]),
     )
-    learner, colours = NetworkLearner(inspector.network), DEFAULT_VOCABULARY.colours
+    learner = NetworkLearner(inspector.network)
     before = learner.answer(*episode.task)
     nothing = dict.fromkeys(inspector.names, lambda activation: activation.values)
     assert [inspector.answer(episode, query, nothing) for query in range(3)] == before
@@ -100,7 +100,7 @@ def test_patching_nothing_changes_nothing_and_everything_gives_the_twins_answer(
         assert outcome.right == [
             a == q.output for a, q in zip(before, episode.queries, strict=True)
         ]
-    twin = twin_of(episode, TWIN_CHANGES[0], colours, Random(0)).episode
+    twin = twin_of(TWIN_CHANGES[0], episode, DEFAULT_VOCABULARY, Random(0)).episode
     theirs = learner.answer(*twin.task)
     query = next(i for i in range(3) if theirs[i] != before[i])
     donated = inspector.read(twin, query, answer=theirs[query])
@@ -133,7 +133,7 @@ def test_a_twin_differs_in_one_rule_and_in_no_length(validation):
         (episode, twin)
         for episode in validation[:20]
         for change in TWIN_CHANGES
-        if (twin := twin_of(episode, change, DEFAULT_VOCABULARY.colours, Random(0)))
+        if (twin := twin_of(change, episode, DEFAULT_VOCABULARY, Random(0)))
     ]
     assert len(twins) > 30
     for episode, (twin, word) in twins:

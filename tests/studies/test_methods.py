@@ -22,13 +22,14 @@ from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.models.contract import check_contract
 from mlc_lab.studies import neighbours
 from mlc_lab.studies import splits as study
-from mlc_lab.studies.augmentation import recombine
 from mlc_lab.studies.neighbours import MAMLConfig, Neighbours
 from mlc_lab.studies.split_plans import PermutedScan, ShortToLong, as_episodes
 from mlc_lab.tasks.colours.grammar.grammars import Grammar
 from mlc_lab.tasks.pairs import scan
-from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, load_fixed_split
+from mlc_lab.tasks.pairs.augmentation import recombine
+from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
 from mlc_lab.tasks.pairs.pair_files import Item
+from mlc_lab.tasks.pairs.sources import load_fixed_split
 from mlc_lab.training import grpo
 from mlc_lab.training.config import GRPOConfig, TrainConfig
 from mlc_lab.training.grpo import Reward

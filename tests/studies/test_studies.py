@@ -291,9 +291,9 @@ def test_a_detectable_lead_shows_in_four_of_five_studies(seeds):
         ({"arms": {"plain": {"grid": {"maml.inner_rate": [1]}}}, **DEV}, OWN, "does not use"),
         ({"arms": {"plain": TUNED}, "tuning_seeds": [0], **DEV}, OWN, "flatters"),
         ({}, ["--arms", "plan"], "Did you mean 'plain'"),
-        ({}, ["--splits", "mcd1"], "scan/tasks_train_mcd1.txt"),
+        ({}, ["--splits", "length", "--task", "mcd1"], "Give one of them"),
         ({}, ["--splits", "mdc1"], "Did you mean 'mcd1'"),
-        ({}, ["--data", "nowhere"], "holds neither"),
+        ({}, ["--data", "nowhere"], "is no folder"),
         ({}, OWN[:2], "go together"),
         ({}, ["--init-from", "lstm"], "not for this study"),
         ({}, ["--quick"], "no 'quick' settings"),
@@ -314,11 +314,10 @@ def test_the_built_in_studies_are_listed_and_valid(capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["maml", "maml_small", "grpo", "augmentation", "transfer"])
-def test_a_quick_run_measures_every_arm(name, capsys):
-    study([name, "--quick", "--out-dir", "out"])
+def test_a_quick_run_measures_every_arm(name):
+    generated = ["--task", "length"] if name in ("maml", "maml_small", "grpo") else []
+    study([name, "--quick", *generated, "--out-dir", "out"])
     assert {row["arm"] for row in values("out")} == read_study(name)[1].arms.keys()
-    has_mcd1 = name in ("maml", "maml_small", "grpo")
-    assert ("mcd1 is left out" in capsys.readouterr().out) == has_mcd1
     assert len([*Path("out").glob("*.png")]) == 1
 
 

@@ -3,11 +3,12 @@ from random import Random
 import pytest
 
 from mlc_lab import Example
-from mlc_lab.studies.augmentation import SpanSwaps, WordSwaps, align
 from mlc_lab.studies.split_plans import PermutedTraining, Swapped, study_examples
 from mlc_lab.tasks.pairs import scan
-from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, load_fixed_split
+from mlc_lab.tasks.pairs.augmentation import SpanSwaps, WordSwaps, align
+from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
 from mlc_lab.tasks.pairs.pair_files import Item
+from mlc_lab.tasks.pairs.sources import load_fixed_split
 
 SCAN_WORDS = scan.ACTIONS | scan.TURNS
 
@@ -99,7 +100,7 @@ def test_the_dev_set_takes_whole_inputs_out_of_the_test_set():
 
 
 def test_cogs_has_its_own_dev_set_and_its_lexicon_is_learned(shared):
-    split = load_fixed_split("cogs", shared).cutting_dev(0.2)
+    split = load_fixed_split("cogs", shared).apart_from_dev().cutting_dev(0.2)
     assert (len(split.dev), len(split.held_out)) == (2100, 0)
     lexicon = align(split.train)
     assert [lexicon[word] for word in ("ate", "eaten", "hedgehog")] == ["eat", "eat", "hedgehog"]

@@ -8,8 +8,9 @@ import pytest
 from mlc_lab import Example, UserError
 from mlc_lab.core.trees import Node
 from mlc_lab.tasks.pairs import cogs, scan
-from mlc_lab.tasks.pairs.fixed_splits import GENERATED, load_fixed_split, read_fixed_split
+from mlc_lab.tasks.pairs.fixed_splits import read_fixed_split
 from mlc_lab.tasks.pairs.pair_files import items_by_line
+from mlc_lab.tasks.pairs.sources import GENERATED, load_fixed_split
 
 ROWS = [("A cat ran .", "* cat ( x _ 1 ) ; run . agent ( x _ 2 , x _ 1 )"), ("Zoë", "Zoë")]
 PAIRS = [Example(tuple(i.split()), tuple(o.split())) for i, o in ROWS]
@@ -59,7 +60,7 @@ def test_holding_out_spares_the_bare_jump():
 
 @pytest.mark.slow
 def test_cogs_is_tuned_on_its_dev_file_and_scored_without_it(shared):
-    split = load_fixed_split("cogs", shared).holding_out(300)
+    split = load_fixed_split("cogs", shared).apart_from_dev().holding_out(300)
     assert (len(split.train), len(split.held_out), split.language) == (24_155, 2100, "cogs")
     assert 18_890 <= len(split.test) <= 18_900
     assert {item.pair for item in split.test}.isdisjoint(split.held_out)
@@ -157,7 +158,7 @@ def test_numbers_in_json_lines_are_tokens_as_written():
 
 def test_dev_items_leave_the_test_set():
     train, test = saved("a\tA\nb\tB\n", "train.tsv"), saved("a b\tA B\nb a\tB A\n", "test.tsv")
-    split = read_fixed_split("own", train, test, saved("a b\tA B\n", "dev.tsv"))
+    split = read_fixed_split("own", train, test, saved("a b\tA B\n", "dev.tsv")).apart_from_dev()
     assert split.held_out == [Example(("a", "b"), ("A", "B"))]
     assert [item.pair for item in split.test] == [Example(("b", "a"), ("B", "A"))]
 

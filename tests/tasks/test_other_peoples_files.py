@@ -25,8 +25,9 @@ from mlc_lab.studies.splits import breakdown
 from mlc_lab.tasks.colours.people import People
 from mlc_lab.tasks.datasets import open_split
 from mlc_lab.tasks.pairs import cogs, scan
-from mlc_lab.tasks.pairs.fixed_splits import load_fixed_split, read_fixed_split
+from mlc_lab.tasks.pairs.fixed_splits import read_fixed_split
 from mlc_lab.tasks.pairs.pair_files import items_by_line
+from mlc_lab.tasks.pairs.sources import load_fixed_split
 
 CASES = Path(__file__).parents[1] / "cases"
 
@@ -185,7 +186,7 @@ def test_the_trees_of_recogs_and_slog(form, tree):
         "Ada ( 0 ) ; agent ( 1 , 0 )",
         "cat . big ( x _ 1 )",
         "cat ( c ) AND f . r ( a , b ) AND g . r ( b , a )",
-        "hug ( agent = Ada , theme = Bo )",
+        "hug ( agent = Ada , theme = Bo",
         " AND ".join(f"say . ccomp ( {n} , {n + 1} )" for n in range(300)),
     ],
     ids=lambda form: form[:40],
@@ -196,7 +197,7 @@ def test_a_form_has_no_tree_rather_than_one_that_loses_a_word(form):
 
 @pytest.mark.slow
 def test_cogs_keeps_the_trees_and_depths_of_release_1_0_0_also_in_recogs_notation(shared):
-    split = load_fixed_split("cogs", shared)
+    split = load_fixed_split("cogs", shared).apart_from_dev()
     Tree = namedtuple("Tree", ["label", "children"])  # As that release printed them.
 
     def as_then(node):

@@ -330,8 +330,6 @@ def test_inspection_traces_answers_by_the_tasks_own_ideal_learner(page):
     solved = answers[answers["correct"] == 1]
     assert (solved["ideal_needs"] != "").any()
     assert [*solved["rests_on"]] == [*solved["ideal_needs"]]
-    with pytest.raises(UserError, match=r"decode does not apply .* no grammar"):
-        experiments.inspect(["relational_edits"], "other", task="edits", analyses=["decode"])
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 
 class UserError(Exception):
@@ -32,3 +33,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name, choices, n=1)
     guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{guess}The choices are: {', '.join(choices)}."
+
+
+def require(package: str, extra: str) -> None:
+    if find_spec(package) is None:
+        raise UserError(
+            f"{extra}: models need the package {package}. In the clone, run "
+            f"`uv sync --extra {extra}` or `pip install '.[{extra}]'`."
+        )

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import platform
 import time
 from collections.abc import Collection, Iterable, Mapping
@@ -9,6 +10,8 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+from platformdirs import user_cache_dir
 
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
@@ -19,6 +22,11 @@ from mlc_lab.base.text import read_text
 _PACKAGE = Path(__file__).parents[1]
 _DECIDE_NO_ANSWER = ("reporting", "scripts")
 _IMPORTED_AT = time.time()
+
+
+def cache_folder() -> Path:
+    """Give the folder for what can be fetched or computed again."""
+    return Path(os.environ.get("MLC_CACHE") or user_cache_dir("mlc-lab")).expanduser()
 
 
 def file_hash(path: Path) -> str:

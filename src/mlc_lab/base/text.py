@@ -154,6 +154,7 @@ PARQUET = ".parquet"
 
 _JSON_LINE = re.compile(r"""(\[\s*+)?\{\s*+["'][^"']*["']\s*:|\[$""")
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_BYTES_ABOVE_A_HEADER = 2**16
 _ROWS_ABOVE_A_HEADER = 20
 _log = logging.getLogger(__name__)
 
@@ -181,12 +182,15 @@ def read_table(
         _JSON_LINE.match(line) for _, line in numbered_lines(text[: 2**16])[:1]
     ):
         return list(_json_records(text, path))
+    # Without quotation marks each line stands alone, so the first few tell of a header.
+    top = text if '"' in text else text[: text.find("\n", _BYTES_ABOVE_A_HEADER) + 1 or None]
     for delimiter in "\t;,":
-        lines = _split(text, delimiter)
+        lines = _split(top, delimiter)
         for index, header in enumerate(lines[:_ROWS_ABOVE_A_HEADER]):
             with naming(f"{path}, line {header.number}"):
                 is_found = is_header(header.cells)
             if is_found:
+                lines = lines if top is text else _split(text, delimiter)
                 _check_is_a_title(lines[:index], header, delimiter, path)
                 below = [line for line in lines[index + 1 :] if line.cells != header.cells]
                 if len(below) < len(lines) - index - 1:

@@ -171,7 +171,7 @@ def names_a_class(text: str) -> bool:
     >>> [names_a_class(text) for text in ("my dir/a.py:B", "a.b:C", "C:/net.pt", "lstm")]
     [True, True, False, False]
     """
-    return re.fullmatch(r"(.+\.py|[\w.]+):\w+", text, re.IGNORECASE) is not None
+    return re.fullmatch(r"(?!hf:)(.+\.py|[\w.]+):\w+", text, re.IGNORECASE) is not None
 
 
 def fingerprint(kind: type, owner: object) -> tuple[str, dict[str, str]]:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from random import Random
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -231,10 +232,17 @@ def in_file_order(episodes: Iterable[Episode]) -> list[Episode]:
 # The words and colours that a dataset uses or a network knows.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Vocabulary:
     words: Words
     colours: Words
+
+    def has(self, pair: Example) -> bool:
+        return self._sets[0].issuperset(pair.input) and self._sets[1].issuperset(pair.output)
+
+    @cached_property
+    def _sets(self) -> tuple[set[str], set[str]]:
+        return {*self.words}, {*self.colours}
 
     def respell(self, episode: Episode, owner: str, *, any_words: bool = False) -> Episode:
         """The episode in this vocabulary's letter case. A token that it lacks is an error."""
@@ -253,7 +261,7 @@ class Vocabulary:
     def _spellings(self, episode: Episode, kind: str, owner: str) -> dict[str, str]:
         used = episode.words() if kind == "word" else episode.colours()
         known = self.words if kind == "word" else self.colours
-        if used.issubset(known):
+        if used <= self._sets[kind != "word"]:
             return {}
         rules = episode.grammar.rules if episode.grammar else ()
         in_rules = {t for rule in rules for t in (rule.words if kind == "word" else rule.colours)}

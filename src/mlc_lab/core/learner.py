@@ -26,6 +26,8 @@ CUT_OFF, EMPTY, UNREADABLE, AMBIGUOUS = UNREAD = (
     "ambiguous",
 )
 """Why no answer was read from a language model's reply, which may yet have been right."""
+UNKNOWN_TOKEN = "unknown_token"
+"""An item of a fixed split has a token that the network lacks."""
 DEFAULT_BATCH_SIZE = 64
 SHORTCUT_PREFIX = "shortcut-"
 """Starts the name of a shortcut that a task brings."""
@@ -98,6 +100,8 @@ class HasVocabulary(Protocol):
     """A learner that knows only certain tokens, so that episodes are checked before it runs."""
 
     def respell(self, episode: Episode, owner: str) -> Episode: ...
+
+    def knows(self, pair: Example) -> bool: ...
 
 
 # From whatever a learner returns to answers that can be scored.

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from mlc_lab.core.episodes import ORIGINAL, Episode, Words, case_matches
 from mlc_lab.core.learner import OK
-from mlc_lab.core.task import CONSISTENCY
+from mlc_lab.core.task import CLUSTER, CONSISTENCY
 from mlc_lab.evaluation.summaries import Marks, Summary, by_model_and_condition
 from mlc_lab.evaluation.tables import Frame
-from mlc_lab.tasks.family import PART, QUERY, TOKENS_BACK
+from mlc_lab.tasks.family import PART, QUERY, TEMPLATE, TOKENS_BACK
 
 EXPERIMENT, UNCHANGED = CONSISTENCY, "original"
+_OF_THE_QUERY = ("episode", "input", "target", "determined", CLUSTER)
 
 
 class _Trial(NamedTuple):
@@ -49,7 +50,7 @@ def consistency_rows(rows: Frame, episodes: Mapping[str, Sequence[Episode]]) -> 
 
 
 def _by_episode(rows: Frame) -> dict[str, list[Any]]:
-    records = rows[["episode", "input", "target", "prediction", "status", "correct", "determined"]]
+    records = rows.filter([*_OF_THE_QUERY, "prediction", "status", "correct"])
     return {str(e): [*own] for e, own in groupby(records.itertuples(), attrgetter("episode"))}
 
 
@@ -57,7 +58,7 @@ def _compared(was: Any, trials: Sequence[_Trial], colours: set[str]) -> Iterator
     """The answer to one query under each variant, beside the original answer."""
     for number, trial in enumerate(trials, start=1):
         yield {
-            **{key: getattr(was, key) for key in ("episode", "input", "target", "determined")},
+            **{key: getattr(was, key) for key in _OF_THE_QUERY if hasattr(was, key)},
             "variant": number,
             "original_prediction": was.prediction,
             "prediction_mapped_back": " ".join(trial.answer),
@@ -104,9 +105,11 @@ def _trials(
             answer = tuple(back.get(colour, colour) for colour in _words(own[0], colours))
             yield _Trial(original.id, query, answer, own[0].status, is_right)
             continue
-        assert original.grammar is not None
         parts = {int(tag[PART]): _words(row, colours) for tag, row in zip(tags, own, strict=True)}
-        slots = original.grammar.parse(original.queries[query].input).rule.slots
+        if original.grammar:
+            slots = original.grammar.parse(original.queries[query].input).rule.slots
+        else:
+            slots = json.loads(tags[0][TEMPLATE])
         answer = tuple(c for s in slots for c in (parts[s] if isinstance(s, int) else [s]))
         status = OK if all(row.status == OK for row in own) else "a part is unanswered"
         yield _Trial(original.id, query, answer, status, is_right)

@@ -5,10 +5,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from importlib.util import find_spec
+from math import sqrt
 from pathlib import Path
+from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
+from rapidfuzz.distance import Levenshtein
+
 from mlc_lab.base.errors import UserError, naming
+from mlc_lab.base.randomness import stream
 from mlc_lab.base.text import NumberedRow, read_table, read_text, tokens_text
 from mlc_lab.core.episodes import Episode, Example, Words, examples_of, in_file_order, split_tokens
 from mlc_lab.core.learner import CAPPED, OK, UNASKED, UNREAD, Answer
@@ -95,6 +100,7 @@ def _query_of(row: dict[str, Any]) -> dict[str, Any]:
 
 PREFIX = "answers:"
 
+_FEWEST_TO_TELL_ORDER, _STANDARD_ERRORS = 20, 4
 _SUCCEEDED = ("", OK, "success", "completed", "200", "200.0")
 _WRONG_ANSWERS = (CAPPED, "no_answer", *UNREAD)
 _MISSING_VALUES = ("nan", "null", "none", "<na>", "na", "#n/a", "#value!")
@@ -139,6 +145,9 @@ class GivenAnswers:
         self._matched: dict[tuple[str, str, int], _Row] = {}
         self._tokens = OutputTokens(())
 
+    def __len__(self) -> int:
+        return len(self._rows)
+
     def expect(self, episodes: Sequence[Episode]) -> None:
         """Find each query's row, and refuse a file that is for other queries or is misread."""
         queries = [_Query(e, i) for e in in_file_order(episodes) for i in range(len(e.queries))]
@@ -180,6 +189,7 @@ class GivenAnswers:
             ids = [int(own) for row in rows if (own := str(row.cells.get("id"))).isdecimal()]
             if ids != sorted(ids):
                 raise UserError(f"{self._path} is not in the order of its ids. Add a column input.")
+            self._check_is_in_order(queries)
             return rows
         has_conditions = any(row.condition for row in rows)
         by_key, asked = defaultdict(list), defaultdict(list)
@@ -194,6 +204,25 @@ class GivenAnswers:
         for key, same in asked.items():
             found |= zip(map(id, same), self._one_each(by_key[key], same), strict=True)
         return [found[id(query)] for query in queries]
+
+    def _check_is_in_order(self, queries: Sequence[_Query]) -> None:
+        """Refuse answers that hold many of the targets, but are no closer to their own."""
+        given = [_tokens_of(row.given) for row in self._rows]
+        targets = [query.pair.output for query in queries]
+        if len({*given} & {*targets}) < _FEWEST_TO_TELL_ORDER:
+            return
+        others = stream(0, "order").sample(targets, len(targets))
+        similarity = Levenshtein.normalized_similarity
+        gains = [
+            similarity(*own) - similarity(own[0], other)
+            for *own, other in zip(given, targets, others, strict=True)
+        ]
+        if fmean(gains) <= _STANDARD_ERRORS * pstdev(gains) / sqrt(len(gains)):
+            raise UserError(
+                f"The answers in {self._path} seem to be in another order than the test items: "
+                "they are no more like their own targets than like others. Add a column input, "
+                "or name the folder of the files that they were made for as --task."
+            )
 
     def _check_covers(self, asked: dict[Any, list[_Query]], by_key: dict[Any, list[_Row]]) -> None:
         extra = [rows[0] for key, rows in by_key.items() if key not in asked]
@@ -254,6 +283,10 @@ class GivenAnswers:
                 "they are written as the targets are.",
                 *(self._path, " ".join(token for token, _ in commonest)),
             )
+
+
+def _tokens_of(given: Answer | Reply) -> Words:
+    return given.words if isinstance(given, Answer) else tuple(given.text.split())
 
 
 def _records(path: Path) -> list[NumberedRow]:

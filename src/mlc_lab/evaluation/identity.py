@@ -13,7 +13,7 @@ from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.store import as_first_recorded, lineage
 from mlc_lab.core.episodes import Episode, Example
-from mlc_lab.core.task import IN_RANGE, NO, PARTLY, UNKNOWN, YES
+from mlc_lab.core.task import IN_DISTRIBUTION, IN_RANGE, NO, PARTLY, UNKNOWN, YES
 from mlc_lab.evaluation.kinds import task_of
 from mlc_lab.evaluation.summaries import Summary, model_of, seed_groups
 from mlc_lab.evaluation.tables import Record
@@ -168,7 +168,8 @@ def overlap_warnings(
 ) -> Iterator[str]:
     """Say why a score on these counts for less than it seems. `stored` is `stored_episodes`."""
     keys = [episode.content_key() for episode in episodes]
-    if (different := len({*keys})) < len(keys):
+    is_clustered = episodes[0].drawn_by and not episodes[0].drawn_by.has_supports
+    if (different := len({*keys})) < len(keys) and not is_clustered:
         yield (
             f"only {different} of the {len(keys)} episodes differ, but each copy counts as an "
             "episode, so its interval is too narrow"
@@ -278,6 +279,10 @@ def mark(
     """`design` is a `Design.record`, unless the episodes came from files."""
     if "task" not in design:
         return covered(components, design, episodes)
+    if trained := design["task"].get("train_sha256"):
+        if {c.get("task", {}).get("train_sha256") for c in components} != {trained}:
+            return UNKNOWN
+        return YES if IN_DISTRIBUTION in design["parameters"] else NO
     # Only the same code draws the same episodes, and an object in memory has no hash.
     own = [c["parameters"] for c in components if c.get("task") == design["task"]]
     asked, ranges = design["parameters"], design["training_ranges"]

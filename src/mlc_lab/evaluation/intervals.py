@@ -19,10 +19,14 @@ _RANDOM_WEIGHTS = 10_000_000
 _FEWEST_DRAWS, _MOST_DRAWS = 2000, 500_000
 _WEIGHTS_AT_ONCE = 1_000_000
 _DRAWS_FOR_A_COMPARISON = 20_000
+_MOST_WEIGHED_APART = 1000
 
 
 def accuracy_interval(
-    right: Sequence[float], asked: Sequence[float], seeds: Sequence[float] = ()
+    right: Sequence[float],
+    asked: Sequence[float],
+    seeds: Sequence[float] = (),
+    of_templates: bool = False,
 ) -> tuple[float, float]:
     """The 95% interval, from the number of right answers and of queries in each episode.
 
@@ -30,11 +34,14 @@ def accuracy_interval(
     the lower end and all right for the upper. Its size is the average, or the largest less the
     average if that is more. Where `right` is a mean over seeds, `seeds` holds their accuracies.
 
+    `of_templates` is for the templates of a fixed split. Any sample of its items would have the
+    largest, so the imaginary one has the size that an item's own template has on average.
+
     >>> [round(end, 2) for end in accuracy_interval([10] * 10 + [0] * 10, [10] * 20)]
     [0.27, 0.73]
     """
     draws = min(max(_RANDOM_WEIGHTS // len(asked), _FEWEST_DRAWS), _MOST_DRAWS)
-    return _interval(tuple(right), tuple(asked), (tuple(seeds),), 0, draws)
+    return _interval(tuple(right), tuple(asked), (tuple(seeds),), 0, draws, of_templates)
 
 
 def difference_interval(
@@ -47,14 +54,17 @@ def difference_interval(
 
 
 def difference_test(
-    lead: Sequence[float], asked: Sequence[int], seeds: Sequence[Sequence[float]] = ()
+    lead: Sequence[float],
+    asked: Sequence[int],
+    seeds: Sequence[Sequence[float]] = (),
+    of_templates: bool = False,
 ) -> tuple[float, float, float]:
     """`difference_interval`, and the two-sided p-value: the level at which it would just reach 0.
 
     >>> round(difference_test([10, 10, 10], [10] * 3)[2], 1)  # Three wins of three.
     0.3
     """
-    lows, highs = _ends(lead, asked, seeds, -1, _DRAWS_FOR_A_COMPARISON)
+    lows, highs = _ends(lead, asked, seeds, -1, _DRAWS_FOR_A_COMPARISON, of_templates)
     past_zero = min((lows <= 0).sum(), (highs >= 0).sum())
     p_value = min(1.0, 2 * float(1 + past_zero) / (1 + _DRAWS_FOR_A_COMPARISON))
     return *_quantiles(lows, highs, -1), p_value
@@ -79,8 +89,9 @@ def _interval(
     seeds: tuple[tuple[float, ...], ...],
     least: int,
     draws: int,
+    of_templates: bool = False,
 ) -> tuple[float, float]:
-    return _quantiles(*_ends(sums, asked, seeds, least, draws), least)
+    return _quantiles(*_ends(sums, asked, seeds, least, draws, of_templates), least)
 
 
 def _quantiles(lows: Array, highs: Array, least: int) -> tuple[float, float]:
@@ -93,15 +104,27 @@ def _ends(
     seeds: Sequence[Sequence[float]],
     least: int,
     draws: int,
+    of_templates: bool,
 ) -> tuple[Array, Array]:
     """Draws of the weighted mean, with the imaginary episode at its worst and at its best."""
     counts = np.array([sums, asked], dtype=np.float64).T / np.mean(asked)
     # An accuracy is a ratio, and an episode that the sample missed may be as large as its largest.
-    imaginary = _imaginary_weights(draws) * max(1, counts[:, 1].max() - 1)
-    hits, total = np.concatenate([block @ counts for block in _weights(len(asked), draws)]).T
+    size = np.square(counts[:, 1]).mean() if of_templates else max(1, counts[:, 1].max() - 1)
+    imaginary = _imaginary_weights(draws) * size
+    hits, total = _weighted_sums(counts, draws).T
     noise = _seed_noise(seeds, draws)
     total += imaginary
     return (hits + least * imaginary) / total + noise, (hits + imaginary) / total + noise
+
+
+def _weighted_sums(counts: Array, draws: int) -> Array:
+    if len(counts) <= _MOST_WEIGHED_APART:
+        return np.concatenate([block @ counts for block in _weights(len(counts), draws)])
+    # The exponential weights of equal episodes add up to one gamma weight.
+    kinds, sizes = np.unique(counts, axis=0, return_counts=True)
+    rng, rows = np.random.default_rng(2), max(1, _WEIGHTS_AT_ONCE // len(kinds))
+    shapes = ((min(rows, draws - start), len(kinds)) for start in range(0, draws, rows))
+    return np.concatenate([rng.standard_gamma(sizes, shape) @ kinds for shape in shapes])
 
 
 @lru_cache(maxsize=4)

@@ -5,7 +5,18 @@ from enum import Enum
 from math import isfinite
 from typing import Any, NamedTuple
 
-from mlc_lab.core.task import BATTERY, CONSISTENCY, HUMAN, MECHANISM, VALIDATION
+from mlc_lab.core.task import (
+    BATTERY,
+    CONSISTENCY,
+    DEEPER,
+    HUMAN,
+    IN_DISTRIBUTION,
+    LONGER,
+    MECHANISM,
+    NEW_COMBINATION,
+    NEW_ROLE,
+    VALIDATION,
+)
 
 # The defaults that the commands and `mlc_lab.experiments` share.
 #
@@ -103,6 +114,8 @@ class Ability(NamedTuple):
     about: str
     conditions: Mapping[str, Sequence[str]]
     """By experiment."""
+    only: str = ""
+    """A column of the predictions, if only the items for which it is 1 count."""
 
 
 BENCHMARK = Ability(
@@ -154,6 +167,41 @@ UNDER_CHANGES = Ability(
     {CONSISTENCY: ["rename", "reorder", "substitute", "localism", "synonym", "remove", "resample"]},
 )
 ABILITIES = (BENCHMARK, FAMILIAR_RULES, LENGTH, DEPTH, NEW_RULES, NEW_PRIMITIVES, UNDER_CHANGES)
+
+
+_TEST_SET = {VALIDATION: [VALIDATION]}
+OF_A_SPLIT = (
+    Ability(
+        "In distribution",
+        "Pairs like those of training that the learner did not train on, where that is known",
+        {BATTERY: [IN_DISTRIBUTION]},
+    ),
+    Ability(BENCHMARK.name, "The whole test set", _TEST_SET),
+    Ability(LENGTH.name, "An input or an output longer than any in training", _TEST_SET, LONGER),
+    Ability(DEPTH.name, "A tree deeper than any in training", _TEST_SET, DEEPER),
+    Ability(
+        "New combinations",
+        "A parent and a child that never met in training, within training's sizes",
+        _TEST_SET,
+        NEW_COMBINATION,
+    ),
+    Ability(
+        "Words in new roles",
+        "A word in a place that it never had in training, within training's sizes",
+        _TEST_SET,
+        NEW_ROLE,
+    ),
+    Ability(
+        UNDER_CHANGES.name,
+        "Items that are right, stay so when two interchangeable words are swapped, and whose "
+        "parts are right when asked alone",
+        {CONSISTENCY: ["substitute", "localism"]},
+    ),
+)
+
+
+def is_of_split(run: Mapping[str, Any]) -> bool:
+    return "train_sha256" in (task_of(run) or ())
 
 
 def conditions_in(experiment: str) -> list[str]:

@@ -41,7 +41,7 @@ EPISODES, PREDICTIONS, SUMMARY, RUN = FILES = (
     "summary.csv",
     "run.json",
 )
-PROGRESS = ".progress"
+CASES, PROGRESS = "cases.csv", ".progress"
 _PICTURES = (".png", ".pdf", ".svg")
 STUDY_RECORD, STUDY_RUNS, STUDY_RESULT = "study.json", "runs", "result"
 """A study's folder has a result folder in that of each run."""

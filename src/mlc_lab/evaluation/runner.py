@@ -21,7 +21,7 @@ from mlc_lab.base.settings import differences
 from mlc_lab.base.store import own_code_hash, package_versions
 from mlc_lab.base.text import compressed_names, stored
 from mlc_lab.core.episodes import Episode
-from mlc_lab.core.task import Condition
+from mlc_lab.core.task import VALIDATION, Condition
 from mlc_lab.evaluation.given_answers import GivenAnswers
 from mlc_lab.evaluation.identity import (
     COMPUTED_BY,
@@ -35,6 +35,7 @@ from mlc_lab.evaluation.identity import (
 )
 from mlc_lab.evaluation.kinds import task_of
 from mlc_lab.evaluation.results import (
+    CASES,
     EPISODES,
     FILES,
     FORMAT_VERSION,
@@ -57,12 +58,21 @@ from mlc_lab.evaluation.summaries import (
     accuracy_table,
     compare,
     count_errors,
+    scores_by_case,
     strict_scores,
     summarise,
     with_strict,
     without_models,
 )
-from mlc_lab.evaluation.tables import Frame, Record, as_csv, format_csv, read_csv, text_hash
+from mlc_lab.evaluation.tables import (
+    Frame,
+    Record,
+    as_csv,
+    format_csv,
+    format_rows,
+    read_csv,
+    text_hash,
+)
 from mlc_lab.learners.language import LanguageLearner
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.datasets import content_hash
@@ -78,6 +88,7 @@ _READY = "ready"
 _REPLACING = "replacing"
 """A file in `.progress/`, while a run that `--overwrite` started is unfinished."""
 _REMEDY = "Choose another --out-dir, or give --overwrite to drop all that this one holds."
+_NO_ROWS = 0, ""
 _KEY = itemgetter("model", "condition", "episode")
 _log = logging.getLogger(__name__)
 
@@ -132,7 +143,8 @@ class ResultFolder:
         self.run: dict[str, Any] = {"format_version": FORMAT_VERSION, **run}
         self._episodes = episodes
         self._columns = columns_for(chain(*episodes.values()), run.get("columns", ()))
-        self._rows: dict[tuple[str, str, str], list[Record]] = {}
+        self._rows: dict[tuple[str, str, str], tuple[int, str]] = {}
+        """The number of an episode's rows, and their text."""
         self._pieces = 0
         self._named = list(run["models"])
         self.is_replacing = False
@@ -170,7 +182,7 @@ class ResultFolder:
         for label in self._named:
             self._announce(label)
         with atomic.new_folder(self._progress) as draft:
-            atomic.write_text(draft / EPISODES, self._episode_lines())
+            atomic.write_text(draft / EPISODES, self._episode_lines)
             atomic.write_text(draft / RUN, store.manifest_text(self.run))
             if self.is_replacing:
                 (draft / _REPLACING).touch()
@@ -183,7 +195,7 @@ class ResultFolder:
         return key in self._outdated and key not in self._rows
 
     def has(self, model: str, condition: str, episode: Episode) -> bool:
-        return len(self._rows.get((model, condition, episode.id), ())) == len(episode.queries)
+        return self._rows.get((model, condition, episode.id), _NO_ROWS)[0] == len(episode.queries)
 
     def lacking(self, model: str) -> int:
         """How many episodes the model has not answered."""
@@ -195,15 +207,14 @@ class ResultFolder:
         if rows:
             self._pieces += 1
             piece = self._progress / f"piece-{self._pieces}.csv"
-            atomic.write_text(piece, format_csv(self._columns, rows))
-            self._remember(rows)
+            atomic.write_text(piece, format_csv(self._columns, ()) + self._remember(rows))
 
     @cached_property
     def predictions(self) -> str:
         """The text of their file, once all have been added."""
         asked = [(label, e.id) for label, group in self._episodes.items() for e in group]
-        found = (self._rows.get((model, *key), ()) for model in self.run["models"] for key in asked)
-        return format_csv(self._columns, chain.from_iterable(found))
+        keys = ((model, *key) for model in self.run["models"] for key in asked)
+        return format_csv(self._columns, ()) + "".join(self._rows.get(k, _NO_ROWS)[1] for k in keys)
 
     def finish(self, summaries: Sequence[Summary], more_files: Mapping[str, bytes]) -> None:
         predictions = self.predictions
@@ -212,7 +223,7 @@ class ResultFolder:
             "more_files": sorted(more_files),
         }
         texts = {
-            EPISODES: self._episode_lines(),
+            EPISODES: self._episode_lines,
             PREDICTIONS: predictions,
             SUMMARY: format_csv(Summary._fields, (summary._asdict() for summary in summaries)),
             RUN: store.manifest_text(self.run),
@@ -345,10 +356,15 @@ class ResultFolder:
             if is_same_data and was["decoder_cap"] != settings["decoder_cap"]:
                 yield f"with decoder_cap {was['decoder_cap']}, not {settings['decoder_cap']}"
 
-    def _remember(self, rows: Iterable[Record]) -> None:
+    def _remember(self, rows: Iterable[Record]) -> str:
+        """Keep whole episodes' rows, and give their text."""
+        texts = []
         for key, group in groupby(rows, _KEY):
-            self._rows[key] = list(group)
+            texts.append(format_rows(self._columns, own := [*group]))
+            self._rows[key] = len(own), texts[-1]
+        return "".join(texts)
 
+    @cached_property
     def _episode_lines(self) -> str:
         groups = self._episodes.items()
         return "".join(format_line(label, episode) for label, group in groups for episode in group)
@@ -404,7 +420,7 @@ def evaluate(
     }
     for spec in specs:
         if isinstance(spec.learner, GivenAnswers | LanguageLearner):
-            spec.learner.expect([e for group in episodes.values() for e in group])
+            spec.learner.expect(_expected_of(spec.learner, episodes, experiment.family))
     caps = {condition: condition.cap_for(group) for condition, group in episodes.items()}
     # Every unknown token is found before the first answer is computed.
     shown = [{c: as_shown_to(spec, group) for c, group in episodes.items()} for spec in specs]
@@ -421,6 +437,20 @@ def evaluate(
             _score_missing(folder, spec, groups, caps, verdicts, experiment.family)
         _finish(folder, experiment, by_label)
     return Result(out_dir)
+
+
+def _expected_of(
+    learner: GivenAnswers | LanguageLearner,
+    episodes: Mapping[Condition, Sequence[Episode]],
+    family: Family,
+) -> list[Episode]:
+    """Give the episodes that are asked, or a whole test set if a file has a row for each item."""
+    asked, (first, *_) = [e for group in episodes.values() for e in group], episodes
+    if isinstance(learner, GivenAnswers) and first.design and first.experiment == VALIDATION:
+        whole = family.whole_test()
+        if len(asked) < len(whole) == len(learner):
+            return [replace(episode, condition=first.label) for episode in whole]
+    return asked
 
 
 def _describe(
@@ -546,6 +576,8 @@ def _findings(run: Mapping[str, Any], rows: Frame) -> Findings:
     if len(rows):
         files["errors.csv"] = as_csv(count_errors(rows))
         files["accuracy.csv"] = as_csv(accuracy_table(summaries))
+    if cases := scores_by_case(rows):
+        files[CASES] = as_csv(cases)
     if comparisons := compare(rows):
         files["comparisons.csv"] = as_csv(comparisons)
     return Findings(run, rows, summaries, files)

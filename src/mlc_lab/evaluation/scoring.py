@@ -12,6 +12,7 @@ from mlc_lab.core.episodes import ORIGINAL, Episode, Example, Vocabulary
 from mlc_lab.core.learner import (
     SHORTCUT_PREFIX,
     UNASKED,
+    UNKNOWN_TOKEN,
     Answer,
     BatchedLearner,
     HasVocabulary,
@@ -46,6 +47,13 @@ def as_seen_by(learner: Scorable, episodes: Sequence[Episode], label: str) -> Se
     if isinstance(learner, HasVocabulary):
         return [learner.respell(episode, f"the model {label!r}") for episode in episodes]
     return episodes
+
+
+def within_vocabulary(spec: "ModelSpec", episodes: Sequence[Episode]) -> list[Episode]:
+    """Leave out the items of a fixed split that have a token which the network lacks."""
+    if not isinstance(learner := spec.learner, HasVocabulary):
+        return [*episodes]
+    return [e for e in episodes if e.support or e.queries[1:] or learner.knows(e.queries[0])]
 
 
 def score(learner: Scorable, episodes: Sequence[Episode], cap: int) -> list[list[Prediction]]:
@@ -192,13 +200,20 @@ def _decimal(share: object) -> str:
 
 # One spec answers episodes, a batch at a time.
 
-_EPISODES_PER_BATCH = 50
+_EPISODES_PER_BATCH, _ITEMS_PER_BATCH = 50, 512
+_NOT_ASKED = Answer((), UNKNOWN_TOKEN)
 
 
 def as_shown_to(spec: ModelSpec, episodes: Sequence[Episode]) -> list[tuple[Episode, Episode]]:
     """Each episode in the learner's spelling, and with the support that the learner gets."""
+    known, outputs = within_vocabulary(spec, episodes), spec.vocabulary and spec.vocabulary.colours
+    # A network that has none of the output tokens is for another task.
+    if not known and not any(e.colours() & {*(outputs or ())} for e in episodes):
+        known = [*episodes]
     try:
-        spelt = as_seen_by(spec.learner, episodes, spec.label)
+        respelt = dict(
+            zip(map(id, known), as_seen_by(spec.learner, known, spec.label), strict=True)
+        )
     except UserError as error:
         parts = whole_distribution(spec.details.get("training", {}))
         for task in (part["task"] for part in parts if "task" in part):
@@ -206,10 +221,11 @@ def as_shown_to(spec: ModelSpec, episodes: Sequence[Episode]) -> list[tuple[Epis
                 f"{error} It trained on the task {task['name']}; check --task."
             ) from None
         raise
+    spelt = [respelt.get(id(episode), episode) for episode in episodes]
     if not spec.identity.get(SHUFFLED):
         return [(episode, episode) for episode in spelt]
-    if len(spelt) < 2:
-        raise UserError("--shuffle-support needs two episodes or more in each condition.")
+    if len(spelt) < 2 or not any(episode.support for episode in spelt):
+        raise UserError("--shuffle-support needs two episodes with supports in each condition.")
     # The one before, so that more episodes leave the earlier ones as they were.
     lenders = [spelt[1], *spelt[:-1]]
     return [(e, replace(e, support=o.support)) for e, o in zip(spelt, lenders, strict=True)]
@@ -237,10 +253,13 @@ def score_in_turn(
     spec: ModelSpec, episodes: Sequence[Episode], cap: int
 ) -> Iterator[list[Prediction]]:
     size = _EPISODES_PER_BATCH if isinstance(spec.learner, BatchedLearner) else 1
+    if size > 1 and not any(episode.support for episode in episodes):
+        size = _ITEMS_PER_BATCH
     for start in range(0, len(episodes), size):
         batch = episodes[start : start + size]
+        known = within_vocabulary(spec, batch)
         try:
-            yield from score(spec.learner, batch, cap)
+            scored = dict(zip(map(id, known), score(spec.learner, known, cap), strict=True))
         except UserError as error:
             place = batch[0].where + (" or one of the next" if batch[1:] else "")
             raise UserError(
@@ -248,3 +267,5 @@ def score_in_turn(
                 "mend this, and run the same command again, with --resume if no earlier answer "
                 "would change."
             ) from error.__cause__
+        for episode in batch:
+            yield scored.get(id(episode), [Prediction(episode.queries[0], _NOT_ASKED)])

@@ -3,8 +3,8 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import combinations
+from dataclasses import dataclass, replace
+from itertools import combinations, product
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from mlc_lab.core.episodes import ORIGINAL, split_tokens
 from mlc_lab.core.learner import OK, UNREAD
-from mlc_lab.core.task import BATTERY
+from mlc_lab.core.task import BATTERY, CASE, CLUSTER, SEMANTIC_MATCH
 from mlc_lab.evaluation.intervals import accuracy_interval, difference_test, holm
 from mlc_lab.evaluation.kinds import STORED_DIGITS
 from mlc_lab.evaluation.tables import Frame
@@ -21,6 +21,7 @@ from mlc_lab.tasks.colours.errors import ERROR_TYPES
 
 # Right answers counted by episode, for one model or for the seeds of one.
 
+ALL_CASES = "(all)"
 _SEED = re.compile(r"(.+)@[0-9]+")
 
 
@@ -39,19 +40,20 @@ class Marks:
     asked: Mapping[str, int]
     seeds: Sequence[float] = ()
     """The accuracy of each seed, if there are several."""
+    of_templates: bool = False
 
     @staticmethod
     def of(rows: Frame, column: str = "correct") -> "Marks":
-        """Each label is a seed. Variants of one episode count as that episode."""
-        units = rows[ORIGINAL].where(rows[ORIGINAL] != "", rows["episode"])
+        """Each label is a seed. A unit is an episode with its variants, or a split's template."""
+        units = rows[CLUSTER] if CLUSTER in rows else _originals(rows)
         (episode, names), (seed, labels) = units.factorize(), rows["model"].factorize()
         right, asked = np.zeros((2, len(labels), len(names)), dtype=int)
         np.add.at(right, (seed, episode), rows[column].to_numpy(int))
         np.add.at(asked, (seed, episode), 1)
         shared = np.flatnonzero(asked.all(0))
-        return Marks.pooled(
-            right[:, shared].tolist(), asked[:1, shared].flatten().tolist(), names[shared]
-        )
+        sizes = asked[:1, shared].flatten().tolist()
+        marks = Marks.pooled(right[:, shared].tolist(), sizes, names[shared])
+        return replace(marks, of_templates=CLUSTER in rows)
 
     @staticmethod
     def pooled(
@@ -59,8 +61,9 @@ class Marks:
     ) -> "Marks":
         """Pool each seed's number of right answers in each episode.
 
-        >>> Marks.pooled([[2, 0], [1, 0]], asked=[2, 2])
-        Marks(right={'0': 1.5, '1': 0.0}, asked={'0': 2, '1': 2}, seeds=[0.5, 0.25])
+        >>> marks = Marks.pooled([[2, 0], [1, 0]], asked=[2, 2])
+        >>> marks.right, marks.seeds
+        ({'0': 1.5, '1': 0.0}, [0.5, 0.25])
         """
         names = list(map(str, range(len(asked))) if episodes is None else episodes)
         right = dict(zip(names, map(fmean, zip(*seeds, strict=True)), strict=True))
@@ -71,8 +74,13 @@ class Marks:
         if not self.asked:
             return None
         right, asked = list(self.right.values()), list(self.asked.values())
-        low, high = (round(end, 4) for end in accuracy_interval(right, asked, self.seeds))
+        ends = accuracy_interval(right, asked, self.seeds, self.of_templates)
+        low, high = (round(end, 4) for end in ends)
         return Score(len(asked), sum(asked), sum(right) / sum(asked), low, high)
+
+
+def _originals(rows: Frame) -> Any:
+    return rows[ORIGINAL].where(rows[ORIGINAL] != "", rows["episode"])
 
 
 def model_of(label: str) -> str:
@@ -166,6 +174,7 @@ def summary(model: str, rows: Frame) -> Summary:
     names = rows["experiment"].iloc[0], model, rows["condition"].iloc[0]
     scores: tuple[Any, ...] = (*names, *score, *_on_a_part(determined), *_on_a_part(seen))
     return Summary(*scores)._replace(
+        episodes=_originals(rows).nunique() if CLUSTER in rows else score.episodes,
         edit_similarity=_mean(rows["edit_similarity"].dropna()),
         constituent_score=_mean(rows["constituent_score"].dropna()),
         unanswered=_mean(rows["status"] != OK),
@@ -197,6 +206,26 @@ def accuracy_table(summaries: Sequence[Summary]) -> list[dict[str, object]]:
         cells = {name: s.accuracy, f"{name}_ci_low": s.ci_low, f"{name}_ci_high": s.ci_high}
         rows.setdefault(s.condition, {first: s.condition}).update(cells)
     return list(rows.values())
+
+
+def scores_by_case(rows: Frame) -> list[dict[str, object]]:
+    """Score each case of a fixed split, and the whole by any looser match that it has."""
+    if CASE not in rows or (rows[ORIGINAL] != "").any():
+        return []
+    matches = {"exact": "correct"} | (
+        {"semantic": SEMANTIC_MATCH} if SEMANTIC_MATCH in rows else {}
+    )
+    table: list[dict[str, object]] = []
+    for model, conditions in by_model_and_condition(rows, pool_seeds=True).items():
+        for own in conditions.values():
+            cases = dict([*own.groupby(CASE)]) if own[CASE].nunique() > 1 else {}
+            groups = [*cases.items(), (ALL_CASES, own)] if cases or len(matches) > 1 else []
+            for (case, part), (match, column) in product(groups, matches.items()):
+                score = Marks.of(part, column).score()
+                assert score is not None
+                cells = zip(("queries", "accuracy", "ci_low", "ci_high"), score[1:], strict=True)
+                table.append({"model": model, CASE: case, "match": match, **dict(cells)})
+    return table
 
 
 def error_types_in(rows: Frame) -> list[str]:
@@ -265,7 +294,7 @@ def difference(a: Marks, b: Marks) -> tuple[int, float, float, float, float]:
     """Episodes, a's lead, its interval and p. Rounding never moves one across 0 or 0.05."""
     leads = [a.right[episode] - b.right[episode] for episode in a.asked]
     asked = list(a.asked.values())
-    low, high, p_value = difference_test(leads, asked, (a.seeds, b.seeds))
+    low, high, p_value = difference_test(leads, asked, (a.seeds, b.seeds), a.of_templates)
     ends = (
         max(round(low, 3), 0.001) if low > 0 else round(low, 3) + 0.0,
         min(round(high, 3), -0.001) if high < 0 else round(high, 3),

@@ -6,6 +6,7 @@ import io
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -29,17 +30,23 @@ _TEXT_COLUMNS = {
     *("experiment", "model", "condition", "trained_on", "episode", "input", "task", "bias"),
     *("analysis", "evidence", "question", "series", "site", "part", "half", "where", "control"),
     *("rests_on", "ideal_needs", "by", "group", "dataset", "split", "feature", "between"),
-    "likelihood_from",
+    *("likelihood_from", "case", "match"),
 }
 _IS_COUNT = re.compile(r"episodes|\w*queries|seeds|count|correct|seen|shown|of")
 
 
 def format_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
     # A model's label can head a column.
-    writer.writerow(map(_escaped, columns))
-    writer.writerows([_escaped(row.get(column)) for column in columns] for row in rows)
+    return format_rows(columns, [dict(zip(columns, columns, strict=True)), *rows])
+
+
+def format_rows(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
+    """Write the lines below the header."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        [_escaped(c) if isinstance(c, str) and c else c for c in map(row.get, columns)]
+        for row in rows
+    )
     return text.getvalue()
 
 
@@ -94,9 +101,8 @@ def parse_table(text: str) -> Frame:
     return parse_frame(text, {n: "Int64" if _IS_COUNT.fullmatch(n) else "Float64" for n in names})
 
 
-def _escaped(cell: object) -> object:
-    if not isinstance(cell, str):
-        return cell
+@lru_cache(maxsize=2**12)  # Most cells repeat.
+def _escaped(cell: str) -> str:
     if not cell.isprintable():
         # Reading the file back turns every line end into `\n`, and pandas ends a cell at a NUL.
         cell = cell.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "")

@@ -17,7 +17,9 @@ from mlc_lab.core.episodes import Example
 from mlc_lab.core.trees import Node
 from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.reporting.plots import COLOURS, image_files
+from mlc_lab.tasks.pairs import sources
 from mlc_lab.tasks.pairs.fixed_splits import OWN, FixedSplit, read_fixed_split
+from mlc_lab.tasks.pairs.novelty import Novelty
 
 # Keysers et al. (2020): what matters of a compound is whether training has it at all.
 _ATOM_ALPHA, _COMPOUND_ALPHA = 0.5, 0.1
@@ -37,16 +39,21 @@ class Audit(NamedTuple):
 
 
 def audit_files(
-    train: str | Path,
-    test: str | Path,
+    train: str | Path | None = None,
+    test: str | Path | None = None,
     out_dir: str | Path | None = None,
     split_brackets: bool = False,
+    task: str | Path | None = None,
 ) -> Audit:
-    given = [Path(path).expanduser() for path in (train, test)]
-    split = read_fixed_split(OWN, *given)
+    if task and not (train or test):
+        split = sources.split_named(task)
+    elif train and test and not task:
+        split = read_fixed_split(OWN, Path(train).expanduser(), Path(test).expanduser())
+    else:
+        raise UserError("Give either --task, or both --train and --test.")
+    given = [*split.lines]
     if split_brackets:
-        tested = [item._replace(pair=_split_at_brackets(item.pair)) for item in split.test]
-        split = FixedSplit(OWN, [*map(_split_at_brackets, split.train)], tested)
+        split = split.converted(_split_at_brackets)
     found = audit_split(split)
     if out_dir is not None:
         folder = Path(out_dir).expanduser()
@@ -63,14 +70,15 @@ def audit_files(
 
 def audit_split(split: FixedSplit) -> Audit:
     train, test = Counter(split.train), Counter(item.pair for item in split.test)
-    compounds = {pair: [*_compounds(split, pair)] for pair in (*train, *test)}
+    novelty = Novelty(split)
+    compounds = {pair: [*_compounds(novelty, pair)] for pair in (*train, *test)}
     atoms, parts = (
         [_frequencies((of(pair), count) for pair, count in side.items()) for side in (train, test)]
         for of in (_atoms, compounds.__getitem__)
     )
     inputs = {pair.input for pair in train}
     longest_input, longest_output = (max(len(pair[side]) for pair in train) for side in (0, 1))
-    deepest = max(split.depth(pair) or 0 for pair in train)
+    deepest = max(novelty.depth(pair) or 0 for pair in train)
     new = {pair: sorted({c for c in compounds[pair] if c not in parts[0]}) for pair in test}
     items = DataFrame(
         {
@@ -79,7 +87,7 @@ def audit_split(split: FixedSplit) -> Audit:
             "unseen_tokens": " ".join(sorted({a[1] for a in _atoms(pair) if a not in atoms[0]})),
             "longer_input": len(pair.input) > longest_input,
             "longer_output": len(pair.output) > longest_output,
-            "deeper": None if (depth := split.depth(pair)) is None else depth > deepest,
+            "deeper": None if (depth := novelty.depth(pair)) is None else depth > deepest,
             "new_compounds": " | ".join(new[pair]),
         }
         for pair, case in split.test
@@ -89,7 +97,7 @@ def audit_split(split: FixedSplit) -> Audit:
         "unseen_tokens": len(atoms[1].keys() - atoms[0].keys()),
         "longer_inputs": items["longer_input"].mean(),
         "longer_outputs": items["longer_output"].mean(),
-        "deeper": items["deeper"].mean() if split.language else None,
+        "deeper": items["deeper"].mean() if novelty.source else None,
         "new_compounds": (items["new_compounds"] != "").mean(),
         "atom_divergence": divergence(atoms[0], atoms[1], _ATOM_ALPHA),
         "compound_divergence": divergence(parts[0], parts[1], _COMPOUND_ALPHA),
@@ -106,7 +114,7 @@ def audit_split(split: FixedSplit) -> Audit:
     return Audit(
         measures.astype({"value": float}).round(6),
         items,
-        "subtrees of two levels" if split.language else "runs of two and three input tokens",
+        "subtrees of two levels" if novelty.source else "runs of two and three input tokens",
         Counter(compound for pair in test.elements() for compound in new[pair]),
     )
 
@@ -143,9 +151,11 @@ def _atoms(pair: Example) -> list[tuple[int, str]]:
     return [(side, token) for side, tokens in enumerate(pair) for token in tokens]
 
 
-def _compounds(split: FixedSplit, pair: Example) -> Iterator[str]:
-    if split.language:
-        yield from _subtrees(split.tree(pair), split.language == "scan")
+def _compounds(novelty: Novelty, pair: Example) -> Iterator[str]:
+    split = novelty.split
+    if novelty.source:
+        if tree := split.tree(pair) or novelty.tree(pair):
+            yield from _subtrees(tree, split.language in ("scan", None))
         return
     for size in (2, 3):
         yield from (" ".join(pair.input[i : i + size]) for i in range(len(pair.input) - size + 1))
@@ -155,7 +165,7 @@ def _subtrees(tree: Node[str], is_parse: bool) -> Iterator[str]:
     """A node with its children. In a dependency tree, each child stands with its role."""
     if is_parse:
         if tree.children:
-            yield f"{tree.rule} ({', '.join(child.rule for child in tree.children)})"
+            yield f"{tree.rule} ({', '.join(str(child.rule) for child in tree.children)})"
         below = tree.children
     else:
         links = [(role.rule, child) for role in tree.children for child in role.children]

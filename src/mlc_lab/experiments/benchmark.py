@@ -27,7 +27,6 @@ from mlc_lab.experiments.running import (
 )
 from mlc_lab.loading import Models
 from mlc_lab.tasks.choosing import task_behind
-from mlc_lab.tasks.colours.datasets_grammar import VALIDATION_EPISODES
 from mlc_lab.tasks.colours.drawing import Drawing
 from mlc_lab.tasks.colours.structure import Census
 from mlc_lab.tasks.datasets import BENCHMARK, description_of, load_split
@@ -52,7 +51,7 @@ def validation(
     family = settle_task(options, data)
     if is_drawn(family, data):
         drawn = [Condition(VALIDATION, VALIDATION, family.ordinary(), decoder_cap)]
-        count = VALIDATION_EPISODES if limit is None else limit
+        count = family.test_episodes if limit is None else limit
         return evaluate_drawn(Evaluation(models, out_dir, **options), drawn, count, Drawing(), {})
     episodes = first_episodes(data, limit, by_condition=True)
     run = Evaluation(models, out_dir, **options)

@@ -41,6 +41,10 @@ _EVERY_CHANGE = tuple(CHANGES)
 _log = logging.getLogger(__name__)
 
 
+class NothingChangesError(UserError):
+    pass
+
+
 @with_plain_arguments
 def consistency(
     models: Models,
@@ -79,9 +83,11 @@ def consistency(
         reason = (
             "each needs a support, remove also needs the task to tell which queries are "
             "determined, and a change to a rule or its words needs the episode's grammar"
+            if family.has_supports
+            else "the training pairs show no interchangeable words, or no parts that stand alone"
         )
         if len(idle) == len(groups) - 1:
-            raise UserError(f"No change applies to these episodes: {reason}.")
+            raise NothingChangesError(f"No change applies to these episodes: {reason}.")
         _log.warning("%s applied to no episode: %s.", ", ".join(idle), reason)
     groups = {label: group for label, group in groups.items() if group}
     everything = [episode for group in groups.values() for episode in group]

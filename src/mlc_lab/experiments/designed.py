@@ -172,7 +172,11 @@ def _check_plan(
     for dataset in drawing.training_data:
         check_exists(dataset)
     settings = {
-        c.label: {"episodes": episodes, "cap": c.decoder_cap, "design": c.design.record()}
+        c.label: {
+            "episodes": run.family.count_drawn(c, episodes),
+            "cap": c.decoder_cap,
+            "design": c.design.record(),
+        }
         for c in conditions
         if c.design
     }

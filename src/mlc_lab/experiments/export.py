@@ -111,7 +111,7 @@ def query_rows(
     template: str | Path | None = None,
     support_order: SupportOrder = "given",
 ) -> Iterator[Record]:
-    text = read_template(template)
+    text = read_template(template, family.has_supports)
     named = (replace(e, condition=label) for label, group in episodes.items() for e in group)
     for episode in in_file_order(named):
         found = family.analyse(episode, [Answer(query.output) for query in episode.queries])

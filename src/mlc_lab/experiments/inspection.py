@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from math import ceil
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -25,6 +26,9 @@ from mlc_lab.loading import Models
 from mlc_lab.tasks.colours.drawing import Drawing
 from mlc_lab.tasks.datasets import BENCHMARK
 from mlc_lab.tasks.family import Definition, Family
+from mlc_lab.tasks.pairs.family import SplitTask
+
+_ITEMS = 600
 
 
 @with_plain_arguments
@@ -33,7 +37,7 @@ def inspect(
     out_dir: str | Path,
     *,
     analyses: Sequence[str] | None = None,
-    episodes: int = EPISODES,
+    episodes: int | None = None,
     queries: int = INSPECTED_QUERIES,
     data: Episodes = BENCHMARK,
     probes: Sequence[str | Definition] = (),
@@ -48,6 +52,11 @@ def inspect(
     from mlc_lab.reporting.mechanism import analysis_figure
     from mlc_lab.reporting.plots import image_files
 
+    family = settle_task(options, data)
+    if isinstance(family, SplitTask):
+        # A network is right on few of its test items, and ablation needs right answers.
+        probes, episodes = probes or family.probe_names, episodes or ceil(_ITEMS / family.cases)
+    episodes = EPISODES if episodes is None else episodes
     check_count("episodes", episodes)
     check_count("queries", queries)
     named = [analyses] if isinstance(analyses, str) else analyses
@@ -57,7 +66,6 @@ def inspect(
         raise UserError("--shuffle-support would part each query from its true parse. Drop it.")
     chosen = [name for name in ANALYSES if name in (named or ANALYSES)]
     drawing = drawing or Drawing()
-    family = settle_task(options, data)
     designed = _designed(family, probes, cells, sweeps or {}, drawing)
     check_experiment(episodes * len(designed), pairs=0)
     run = Evaluation(models, out_dir, **options)
@@ -68,7 +76,7 @@ def inspect(
     run.warn_of_overlap(read)
     groups, records = _groups(run, read, designed, drawing, episodes, queries)
     records[next(iter(groups))] = record_of(family, data)
-    check_request(run.specs, list(groups.values()), named)
+    check_request(run.specs, list(groups.values()), named, family)
 
     def analyse(findings: Findings) -> Findings:
         store = Store(run.out_dir, findings.run, overwrite=findings.is_replacing)
@@ -100,7 +108,7 @@ def inspect(
 def steps_behind_answers(
     models: Models,
     *,
-    episodes: int,
+    episodes: int | None,
     queries: int,
     data: Episodes,
     probes: Sequence[str | Definition],
@@ -113,7 +121,7 @@ def steps_behind_answers(
     from mlc_lab.mechanism import Inspector
     from mlc_lab.models.decoding import NetworkLearner
 
-    family = settle_task(options, data)
+    family, episodes = settle_task(options, data), episodes or EPISODES
     designed = _designed(family, probes, cells, sweeps, drawing)
     check_experiment(episodes * len(designed), pairs=0)
     options["overwrite"] = True  # Nothing is written, so no folder has to take the answers.

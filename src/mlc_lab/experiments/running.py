@@ -24,7 +24,7 @@ from mlc_lab.learners.language import LanguageLearner
 from mlc_lab.learners.prompts import LanguageOptions
 from mlc_lab.loading import Models, find_models, load_pending, replies_file
 from mlc_lab.tasks.choosing import TaskChoice, load_task, task_behind
-from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, VALIDATION_EPISODES
+from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.colours.drawing import Drawing
 from mlc_lab.tasks.colours.variants import Names
 from mlc_lab.tasks.datasets import EpisodeFolder, checked_list, is_benchmark, load_split
@@ -262,7 +262,7 @@ def held_out(
     if not is_drawn(family, data):
         return first_episodes(data, limit, by_condition=by_condition)
     ordinary = Condition(VALIDATION, VALIDATION, family.ordinary())
-    count = VALIDATION_EPISODES if limit is None else limit
+    count = family.test_episodes if limit is None else limit
     check_count("limit", count)
     return family.draw([ordinary], count, seed, Drawing(), DEFAULT_VOCABULARY)[ordinary].episodes
 

@@ -8,15 +8,26 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from logging.handlers import BufferingHandler
+from math import ceil
 from pathlib import Path
-from typing import TypeAlias, TypeVar, Unpack
+from typing import Any, TypeAlias, TypeVar, Unpack
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import with_plain_arguments
 from mlc_lab.base.user_code import names_a_class
 from mlc_lab.base.workers import worker_pool
 from mlc_lab.core.episodes import check_count
-from mlc_lab.core.task import BATTERY, CONSISTENCY, HUMAN, VALIDATION, Condition
+from mlc_lab.core.task import (
+    BATTERY,
+    CONSISTENCY,
+    HUMAN,
+    IN_DISTRIBUTION,
+    VALIDATION,
+    YES,
+    Condition,
+)
+from mlc_lab.evaluation.given_answers import PREFIX as ANSWERS
+from mlc_lab.evaluation.identity import mark
 from mlc_lab.evaluation.kinds import (
     PROFILE_VARIANTS,
     QUICK,
@@ -26,7 +37,7 @@ from mlc_lab.evaluation.kinds import (
 )
 from mlc_lab.evaluation.results import Result
 from mlc_lab.experiments.benchmark import validation
-from mlc_lab.experiments.changes import consistency
+from mlc_lab.experiments.changes import NothingChangesError, consistency
 from mlc_lab.experiments.designed import battery, evaluate_drawn, sweep, with_one_query
 from mlc_lab.experiments.people import human
 from mlc_lab.experiments.running import Demand, DryRun, Evaluation, Options, first_episodes
@@ -35,6 +46,8 @@ from mlc_lab.loading import Models, labelled, language_settings, registered_mode
 from mlc_lab.tasks.choosing import load_task
 from mlc_lab.tasks.colours.drawing import Drawing
 from mlc_lab.tasks.family import Definition, Family
+from mlc_lab.tasks.mixtures import whole_distribution
+from mlc_lab.tasks.pairs.family import SplitTask
 
 # Experiments side by side. Much of one is plain Python, which leaves the other cores idle.
 
@@ -108,7 +121,9 @@ def with_messages(step: Callable[[], _T]) -> tuple[_T, list[tuple[int, str]]]:
 
 _log = logging.getLogger(__name__)
 
-_Steps: TypeAlias = dict[str, Callable[..., Result]]
+_Steps: TypeAlias = dict[str, Callable[..., Any]]
+"""Each gives its result, or None if it applies to no learner."""
+_QUICK_ITEMS, _CHANGED_ITEMS = 300, 1000
 
 
 @with_plain_arguments
@@ -116,7 +131,7 @@ def suite(
     models: Models,
     out_dir: str | Path,
     *,
-    episodes: int = SUITE_EPISODES,
+    episodes: int | None = None,
     human_data: str | Path | None = None,
     drawing: Drawing | None = None,
     quick: bool = False,
@@ -125,8 +140,9 @@ def suite(
 ) -> list[Result]:
     """A result folder for each experiment, with the ideal learner and the shortcuts added.
 
-    `quick` asks the profile's conditions alone, with at most 20 episodes each. `jobs` experiments
-    run at once, in new processes; None chooses that by the learners and the cores.
+    Each condition has 50 `episodes` by default, and a fixed split all its test items. `quick` asks
+    the profile's conditions alone, with at most 20 episodes each. `jobs` experiments run at once,
+    in new processes; None chooses that by the learners and the cores.
     """
     family = load_task(options.get("task"))
     own = labelled(models, registered_models())
@@ -137,13 +153,14 @@ def suite(
         raise family.lacks("--human-data")
     if human_data and quick:
         raise UserError("--quick leaves out the human study. Drop it or --human-data.")
-    if quick:
-        episodes = min(episodes, QUICK_EPISODES)
-    steps = (
-        _quick_steps(family, episodes, drawing or Drawing(), options.get("seed", 0))
-        if quick
-        else _full_steps(family, episodes, drawing or Drawing(), human_data)
-    )
+    count = SUITE_EPISODES if episodes is None else episodes
+    count = min(count, QUICK_EPISODES) if quick else count
+    if isinstance(family, SplitTask):
+        steps = _steps_of_split(family, episodes, quick)
+    elif quick:
+        steps = _quick_steps(family, count, drawing or Drawing(), options.get("seed", 0))
+    else:
+        steps = _full_steps(family, count, drawing or Drawing(), human_data)
     calls = {
         name: partial(step, everyone, Path(out_dir, re.sub(r"[^\w-]", "_", name)), **options)
         for name, step in steps.items()
@@ -152,7 +169,7 @@ def suite(
     is_dry = options.get("language", LanguageOptions()).dry_run
     is_long = family.is_cheap_to_share and not (quick or is_dry)
     if jobs is None:
-        is_worth_it = is_long and episodes >= QUICK_EPISODES
+        is_worth_it = is_long and count >= QUICK_EPISODES
         jobs = usual_jobs(own, options.get("device", "auto")) if is_worth_it else 1
     check_count("jobs", jobs)
     if jobs == 1:
@@ -170,11 +187,11 @@ def suite(
 
 
 def _in_turn(steps: _Steps) -> list[Result]:
-    results, demands = [], list[Demand]()
+    results, demands = list[Result](), list[Demand]()
     for number, (name, step) in enumerate(steps.items(), start=1):
         _log.info("%d of %d: %s", number, len(steps), name)
         try:
-            results.append(step())
+            results += filter(None, [step()])
         except DryRun as dry:
             demands += dry.demands
     if not results:
@@ -195,6 +212,47 @@ def _full_steps(
     if HUMAN in family.further_tests:
         steps[HUMAN] = partial(human, data=human_data, namings=2 * episodes)
     return steps
+
+
+def _steps_of_split(family: SplitTask, episodes: int | None, quick: bool) -> _Steps:
+    def of_each_case(items: int) -> int:
+        return episodes or ceil((_QUICK_ITEMS if quick else items) / family.cases)
+
+    def askable(models: Mapping[str, Any]) -> dict[str, Any]:
+        """A file of answers has nothing to say of other inputs."""
+        return {label: m for label, m in models.items() if not str(m).startswith(ANSWERS)}
+
+    def in_distribution(models: Mapping[str, Any], out_dir: Path, **options: Any) -> Result | None:
+        if not (models := askable(models)).keys() - {*family.usual_controls}:
+            return None
+        run = Evaluation(models, out_dir, **options)
+        (condition,) = family.probe_conditions([IN_DISTRIBUTION])
+        assert condition.design
+        record = condition.design.record()
+        # Any other learner may have trained on the pairs that our own training holds out.
+        run.specs = [
+            spec
+            for spec in run.specs
+            if family.has_file_in_distribution
+            or mark(whole_distribution(spec.details.get("training", {})), record, ()) == YES
+        ]
+        count = episodes or (_QUICK_ITEMS if quick else _CHANGED_ITEMS)
+        return evaluate_drawn(run, [condition], count, Drawing(), {}) if run.specs else None
+
+    def changed(models: Mapping[str, Any], out_dir: Path, **options: Any) -> Result | None:
+        if not (models := askable(models)).keys() - {*family.usual_controls}:
+            return None
+        limit = of_each_case(_CHANGED_ITEMS)
+        try:
+            return consistency(models, out_dir, limit=limit, variants=PROFILE_VARIANTS, **options)
+        except NothingChangesError:
+            _log.warning("No two words of %s are interchangeable in its test items.", family.name)
+            return None
+
+    steps: _Steps = {VALIDATION: partial(validation, limit=of_each_case(0) if quick else episodes)}
+    return (
+        steps | ({BATTERY: in_distribution} if family.probe_names else {}) | {CONSISTENCY: changed}
+    )
 
 
 def _quick_steps(family: Family, episodes: int, drawing: Drawing, seed: int) -> _Steps:

@@ -251,9 +251,10 @@ _FIELD = re.compile(r"\{(\w+)\}")
 _FIELDS = ("support", "query", "colours")
 
 
-def read_template(name: str | Path | None) -> str:
+def read_template(name: str | Path | None, has_supports: bool = True) -> str:
+    """Without supports, the default is the bare input, which a fine-tuned model expects."""
     if not name:
-        return DEFAULT_TEMPLATE
+        return DEFAULT_TEMPLATE if has_supports else "{query}"
     path = paths.find(name, "configs")
     if path is None and name == PLAIN:
         return PLAIN_TEMPLATE
@@ -264,7 +265,7 @@ def read_template(name: str | Path | None) -> str:
     for key in fields:
         if key not in _FIELDS:
             raise UserError(f"{path} has the field {{{key}}}. {suggest(key, _FIELDS)}")
-    for key in ("support", "query"):
+    for key in ("support", "query") if has_supports else ("query",):
         if key not in fields:
             raise UserError(f"{path} lacks the field {{{key}}}. Add it.")
     return template

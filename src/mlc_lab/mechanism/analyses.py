@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.core.episodes import MAX_INSPECTED_TOKENS, Episode, check_source
-from mlc_lab.evaluation.scoring import ModelSpec, as_seen_by
+from mlc_lab.evaluation.scoring import ModelSpec, as_seen_by, within_vocabulary
 from mlc_lab.mechanism.ablate import ablate
 from mlc_lab.mechanism.attention import attention
 from mlc_lab.mechanism.attribute import attribute, pair_groups
@@ -29,24 +29,15 @@ class Analysis(NamedTuple):
     """What was missing, if it ends with no finding."""
     kind_of_site: str | None = None
     look_inside: Callable[[Subject], Tables] | None = None
-    needs_grammar: bool = False
 
 
 ANALYSES = {
-    "decode": Analysis(
-        "correlation", "no label varies at a named token", "states", decode, needs_grammar=True
-    ),
+    "decode": Analysis("correlation", "no label varies at a named token", "states", decode),
     "attention": Analysis(
         "correlation", "no pattern leads to the query or the support", "pattern", attention
     ),
     "ablate": Analysis("cause", "too few answers are right for any to be lost", "heads", ablate),
-    "patch": Analysis(
-        "cause",
-        "no change of a colour or a rule reaches a named token",
-        "states",
-        patch,
-        needs_grammar=True,
-    ),
+    "patch": Analysis("cause", "no twin's change reaches a named token", "states", patch),
     "attribute": Analysis("input", "there is no ideal learner, or it needs no single pair"),
 }
 
@@ -55,20 +46,20 @@ class Material:
     """The episodes of one condition."""
 
     def __init__(self, episodes: Sequence[Episode], cap: int, family: Family) -> None:
-        self.episodes, self.cap, self._family = episodes, cap, family
+        self.episodes, self.cap, self.family = episodes, cap, family
 
     @cached_property
     def pair_groups(self) -> list[list[list[str]]]:
-        return [pair_groups(episode, self.cap, self._family) for episode in self.episodes]
+        return [pair_groups(episode, self.cap, self.family) for episode in self.episodes]
 
 
-def obstacle(analysis: str, spec: ModelSpec, episodes: Sequence[Episode]) -> str | None:
-    """Why the analysis does not apply, if it does not."""
-    for episode in episodes:
-        if not episode.support:
-            return f"{episode.where} has no support, so there is nothing to trace an answer to"
+def obstacle(
+    analysis: str, spec: ModelSpec, episodes: Sequence[Episode], family: Family
+) -> str | None:
+    """Say why the analysis does not apply, if it does not."""
     if (kind := ANALYSES[analysis].kind_of_site) is None:
-        return None
+        bare = [episode.where for episode in episodes if not episode.support]
+        return f"it leaves out pairs of a support, and {bare[0]} has no support" if bare else None
     if not isinstance(spec.learner, NetworkLearner):
         return "it is no network with a checkpoint, so it has no activations to look at"
     if not sites_of(network := spec.learner.network, kind):
@@ -76,8 +67,14 @@ def obstacle(analysis: str, spec: ModelSpec, episodes: Sequence[Episode]) -> str
             f"{type(network).__name__}.sites names no activation of the kind {kind!r} "
             "(see docs/reference/own-architecture.md)"
         )
+    episodes = within_vocabulary(spec, episodes)
+    if analysis == "patch" and not family.twins:
+        return "it needs twins, which a task gives through its ideal learner and its determined"
+    has_trees = not family.record or any(family.tree(e, q) for e in episodes for q in e.queries)
+    if analysis == "decode" and not has_trees:
+        return "it needs trees: a grammar, a task's steps, or outputs with brackets"
     for episode in episodes:
-        if episode.grammar is None and ANALYSES[analysis].needs_grammar:
+        if episode.grammar is None and analysis in ("decode", "patch") and not family.record:
             return f"it needs a true parse, and episodes such as {episode.id} have no grammar"
         if network.takes_any_outputs and not episode.colours() <= {*network.vocabulary.colours}:
             return f"{episode.where} has output tokens that are none of the network's own"
@@ -93,11 +90,14 @@ def obstacle(analysis: str, spec: ModelSpec, episodes: Sequence[Episode]) -> str
 
 
 def check_request(
-    specs: Sequence[ModelSpec], groups: Sequence[Sequence[Episode]], named: Sequence[str] | None
+    specs: Sequence[ModelSpec],
+    groups: Sequence[Sequence[Episode]],
+    named: Sequence[str] | None,
+    family: Family,
 ) -> None:
     """An analysis that was asked for by name must apply. Otherwise, one at least."""
     for spec, episodes in product(specs, groups):
-        obstacles = {name: obstacle(name, spec, episodes) for name in named or ANALYSES}
+        obstacles = {name: obstacle(name, spec, episodes, family) for name in named or ANALYSES}
         for name, reason in obstacles.items():
             if reason and (named or all(obstacles.values())):
                 raise UserError(
@@ -107,11 +107,10 @@ def check_request(
         if isinstance(spec.learner, NetworkLearner):
             for episode in episodes:
                 check_source(episode, "mlc-inspect", MAX_INSPECTED_TOKENS)
-        if isinstance(learner := spec.learner, NetworkLearner) and all(
-            episode.support for episode in episodes
-        ):
+        known = within_vocabulary(spec, episodes)[:2]
+        if isinstance(learner := spec.learner, NetworkLearner) and known:
             # A wrong Site should fail now, and not after the other learners' work.
-            cases = cases_of(as_seen_by(learner, episodes[:2], spec.label))
+            cases = cases_of(as_seen_by(learner, known, spec.label), family)
             if all(
                 case.episode.colours() <= {*learner.network.vocabulary.colours} for case in cases
             ):
@@ -136,12 +135,13 @@ def run_analyses(
 
 def _piece(name: str, spec: ModelSpec, material: Material, seed: int) -> Piece:
     analysis, episodes = ANALYSES[name], material.episodes
-    if reason := obstacle(name, spec, episodes):
+    if reason := obstacle(name, spec, episodes, material.family):
         return Piece([], [], [], [f"{name} does not apply: {reason}"])
     if analysis.look_inside and isinstance(learner := spec.learner, NetworkLearner):
         network = learner.network
         untrained = untrained_twin(network, spec.details.get("training", {}), seed)
-        cases = cases_of(as_seen_by(learner, episodes, spec.label))
+        known = within_vocabulary(spec, episodes)
+        cases = cases_of(as_seen_by(learner, known, spec.label), material.family)
         tables = analysis.look_inside(Subject(network, untrained, cases, seed, learner.batch_size))
         notes = list(_caveats(spec))
     else:

@@ -28,10 +28,10 @@ def _word_that_gives(token: Token, seen: Sequence[Token], _case: Case) -> list[i
 
 def _pairs_with_the_rule(token: Token, seen: Sequence[Token], case: Case) -> list[int]:
     """Find the pairs that show the innermost operator above the next colour."""
-    operators = [node for node in token.path if node.rule.is_operator]
-    if token.part != ANSWER or not operators:
+    if token.part != ANSWER or not case.episode.grammar:
         return []
-    return _in_pairs_with(operators[-1].rule.words[0], seen, case)
+    operators = [node for node in token.path if node.rule.is_operator]
+    return _in_pairs_with(operators[-1].rule.words[0], seen, case) if operators else []
 
 
 def _pairs_with_the_word(token: Token, seen: Sequence[Token], case: Case) -> list[int]:

@@ -43,7 +43,13 @@ def _depth(token: Token) -> object:
 
 def _source(token: Token) -> object:
     node = token.path[-1]
-    return node.input_span[0] if node.rule.is_primitive else None
+    return None if node.children else node.input_span[0]
+
+
+def _argument_of(token: Token) -> object:
+    """Give the rule above the token's own, and which of its arguments that is."""
+    *_, parent, node = (None, *token.path)
+    return (str(parent.rule), parent.children.index(node)) if parent else "root"
 
 
 # For each question: the tokens that it is asked at, and their label, or None to pass one over.
@@ -56,6 +62,14 @@ QUESTIONS: dict[str, tuple[str, Callable[[Token], object]]] = {
     "argument order of a query word": (QUERY, _first_argument),
     "depth of a query word": (QUERY, _depth),
     "source of the next colour": (ANSWER, _source),
+}
+# Of any other tree than a grammar's. A word alone tells none of these.
+QUESTIONS_OF_TREES: dict[str, tuple[str, Callable[[Token], object]]] = {
+    "role of a query word": (QUERY, _argument_of),
+    "depth of a query word": (QUERY, _depth),
+    "role of the next token": (ANSWER, _argument_of),
+    "depth of the next token": (ANSWER, _depth),
+    "source of the next token": (ANSWER, _source),
 }
 
 
@@ -81,7 +95,7 @@ class Samples(NamedTuple):
 def decode(subject: Subject) -> Tables:
     tables = Tables()
     trained, untrained = (_collect(subject, net) for net in (subject.network, subject.untrained))
-    for question in QUESTIONS:
+    for question in trained:
         if trained[question] and _can_be_learnt(next(iter(trained[question].values()))):
             _ask(tables, question, trained[question], untrained[question], subject.seed)
     return tables
@@ -118,12 +132,13 @@ def _ask(
 def _collect(subject: Subject, network: Architecture) -> dict[str, dict[str, Samples]]:
     """Gather the states that have a label, by question and site."""
     sites = sites_of(network, "states")
-    found = {question: defaultdict[str, list[Samples]](list) for question in QUESTIONS}
+    questions = QUESTIONS if subject.cases[0].episode.grammar else QUESTIONS_OF_TREES
+    found = {question: defaultdict[str, list[Samples]](list) for question in questions}
     for batch in subject.batches(network, subject.cases):
         activations, _ = batch.read(sites)
         for site, states in activations.items():
             rows = batch.tokens(sites[site].layout)
-            for question, (part, label_of) in QUESTIONS.items():
+            for question, (part, label_of) in questions.items():
                 labelled = [
                     (row, column, str(label), case.episode_index)
                     for row, case in enumerate(batch.cases)

@@ -24,6 +24,8 @@ from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.models.contract import blaming
 from mlc_lab.models.decoding import NetworkLearner, decode_batch, judge_steps
 from mlc_lab.models.layers import SEGMENTS, HookPoint, Layout, Site, additive_mask
+from mlc_lab.tasks.colours.family import COLOURS
+from mlc_lab.tasks.family import Family
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.plan import Plan
 
@@ -50,7 +52,7 @@ class Token(NamedTuple):
 
     @property
     def operators_above(self) -> list[Node]:
-        return [node for node in self.path[:-1] if node.rule.is_operator]
+        return [node for node in self.path[:-1] if getattr(node.rule, "is_operator", True)]
 
 
 _Parsed: TypeAlias = tuple[list[Token], list[Token]]
@@ -63,16 +65,19 @@ class Case(NamedTuple):
     episode: Episode
     query_index: int
     episode_index: int = 0
+    """Episodes that are one unit share it, and so lie in the same half."""
+    family: Family = COLOURS
+    """The task, which knows the query's parse."""
 
     @property
     def query(self) -> Example:
         return self.episode.queries[self.query_index]
 
 
-def cases_of(episodes: Sequence[Episode]) -> list[Case]:
+def cases_of(episodes: Sequence[Episode], family: Family = COLOURS) -> list[Case]:
     return [
-        Case(episode, query_index, episode_index)
-        for episode_index, episode in enumerate(episodes)
+        Case(episode, query_index, unit, family)
+        for unit, episode in zip(family.units(episodes), episodes, strict=True)
         for query_index in range(len(episode.queries))
     ]
 
@@ -111,7 +116,8 @@ class Alignment:
 
     @cached_property
     def _query(self) -> _Parsed:
-        return _parsed(self._case.query, self._case.episode)
+        case = self._case
+        return _parsed(case.query, case.family.tree(case.episode, case.query))
 
     @property
     def _support(self) -> list[_Parsed]:
@@ -143,13 +149,12 @@ class Alignment:
 # Every query of an episode brings the same support, to every network and analysis.
 @lru_cache(maxsize=2**10)
 def _parsed_support(episode: Episode) -> list[_Parsed]:
-    return [_parsed(example, episode, pair) for pair, example in enumerate(episode.support)]
+    return [_parsed(own, episode.parse_of(own), pair) for pair, own in enumerate(episode.support)]
 
 
-def _parsed(example: Example, episode: Episode, pair: int | None = None) -> _Parsed:
+def _parsed(example: Example, root: Node | None, pair: int | None = None) -> _Parsed:
     words: list[tuple[Node, ...]] = [()] * len(example.input)
     colours: list[tuple[Node, ...]] = [()] * len(example.output)
-    root = episode.parse_of(example)
     # Children come after their parent, which so keeps only the tokens of its own rule.
     for path in _paths((root,)) if root else ():
         node = path[-1]
@@ -486,7 +491,8 @@ class Inspector:
         if query not in range(len(episode.queries)):
             raise UserError(f"query is {query!r}. Give an index below {len(episode.queries)}.")
         spelt = NetworkLearner(self.network).respell(episode, "this network")
-        return Case(self.network.vocabulary.respell(spelt, "this network", any_words=True), query)
+        spelt = self.network.vocabulary.respell(spelt, "this network", any_words=True)
+        return Case(spelt, query, family=episode.drawn_by or COLOURS)
 
 
 def _aligned(batch: Batch, name: str, rows: Tensor) -> Activation:

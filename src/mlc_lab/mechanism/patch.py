@@ -35,7 +35,7 @@ from mlc_lab.mechanism.passes import (
     sites_of,
 )
 from mlc_lab.models.architecture import Architecture
-from mlc_lab.tasks.colours.variants import TWIN_CHANGES, Twin, twin_of
+from mlc_lab.tasks.family import Twin, TwinMaker
 
 WORD, CHANGED, STEPS = "word in query", "changed outputs", "answer"
 _MARKED = {"support", "sorted_support"}
@@ -87,9 +87,9 @@ class _Patcher:
     """
 
     def __init__(
-        self, network: Architecture, cases: Sequence[Case], twins: Mapping[int, Twin]
+        self, network: Architecture, cases: Sequence[Case], twins: Mapping[str, Twin]
     ) -> None:
-        self._cases, self._twins = cases, [twins[case.episode_index] for case in cases]
+        self._cases, self._twins = cases, [twins[case.episode.id] for case in cases]
         donors = [c._replace(episode=t.episode) for c, t in zip(cases, self._twins, strict=True)]
         wanted = [donor.query.output for donor in donors]
         self._batch, sites = Batch(network, cases, wanted), sites_of(network, "states")
@@ -145,12 +145,12 @@ class _Patcher:
 
 def patch(subject: Subject) -> Tables:
     tables = Tables()
-    for change in TWIN_CHANGES:
+    for change, make in subject.cases[0].family.twins.items():
         tallies: _Tallies = defaultdict(lambda: defaultdict(EpisodeSums))
-        twins = _twins(subject, change)
+        twins = _twins(subject, change, make)
         cases = [case for case in subject.cases if _answer_moves(case, twins)]
         _try_every_place(subject, cases, twins, tallies)
-        chosen = dict(_choose(tallies))
+        chosen = dict(_choose(tallies, any(_changes_query(case, twins) for case in cases)))
         reported = [case for case in cases if half_of(case.episode_index) == REPORTING]
         _try_controls(subject, reported, twins, sorted(set(chosen.values())), tallies)
         for (measure, series), by_place in tallies.items():
@@ -167,22 +167,22 @@ def patch(subject: Subject) -> Tables:
     return tables
 
 
-def _twins(subject: Subject, change: str) -> dict[int, Twin]:
-    colours, twins = subject.network.vocabulary.colours, {}
-    for index, episode in {case.episode_index: case.episode for case in subject.cases}.items():
+def _twins(subject: Subject, change: str, make: TwinMaker) -> dict[str, Twin]:
+    twins = {}
+    for episode in {case.episode.id: case.episode for case in subject.cases}.values():
         rng = stream(subject.seed, "twin", change, episode.id)
-        if twin := twin_of(episode, change, colours, rng):
-            twins[index] = twin
+        if twin := make(episode, subject.network.vocabulary, rng):
+            twins[episode.id] = twin
     return twins
 
 
-def _answer_moves(case: Case, twins: Mapping[int, Twin]) -> bool:
-    twin = twins.get(case.episode_index)
+def _answer_moves(case: Case, twins: Mapping[str, Twin]) -> bool:
+    twin = twins.get(case.episode.id)
     return twin is not None and twin.episode.queries[case.query_index] != case.query
 
 
 def _try_every_place(
-    subject: Subject, cases: Sequence[Case], twins: Mapping[int, Twin], tallies: _Tallies
+    subject: Subject, cases: Sequence[Case], twins: Mapping[str, Twin], tallies: _Tallies
 ) -> None:
     places = [
         (name, group)
@@ -199,10 +199,19 @@ def _try_every_place(
         patcher.record(tallies, TWIN, _NO_PLACE, patcher.twin)
 
 
-def _choose(tallies: _Tallies) -> Iterator[tuple[tuple[str, str], Place]]:
+def _changes_query(case: Case, twins: Mapping[str, Twin]) -> bool:
+    return twins[case.episode.id].episode.queries[case.query_index].input != case.query.input
+
+
+def _choose(tallies: _Tallies, changes_query: bool) -> Iterator[tuple[tuple[str, str], Place]]:
     for measure in MEASURES:
+        # Moving a swapped word's embedding only changes the input.
+        tried = [
+            (place, tally)
+            for place, tally in tallies[measure, TRAINED].items()
+            if not (changes_query and "embedding" in place[0])
+        ]
         for headline, groups in _HEADLINES.items():
-            tried = tallies[measure, TRAINED].items()
             if best := best_of({place: tally for place, tally in tried if place[1] in groups}):
                 yield (measure, headline), best
 
@@ -210,7 +219,7 @@ def _choose(tallies: _Tallies) -> Iterator[tuple[tuple[str, str], Place]]:
 def _try_controls(
     subject: Subject,
     cases: Sequence[Case],
-    twins: Mapping[int, Twin],
+    twins: Mapping[str, Twin],
     places: Sequence[Place],
     tallies: _Tallies,
 ) -> None:

@@ -49,6 +49,9 @@ class SourceSymbols:
 class TargetSymbols:
     """The colours in the vocabulary's order, then `SOS`, `EOS`, `PAD`."""
 
+    has_one_spelling = True
+    """Whether just one sequence of symbols gives an output."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         count = len(vocabulary.colours)
         self.names = (*vocabulary.colours, "SOS", "EOS", "PAD")
@@ -57,6 +60,12 @@ class TargetSymbols:
 
     def ids(self, colours: Words) -> list[int]:
         return [self._ids[colour] for colour in colours]
+
+    def tokens(self, symbols: Sequence[int]) -> Words:
+        return tuple(self.names[symbol] for symbol in symbols)
+
+    def most_symbols(self, tokens: int) -> int:
+        return tokens
 
     def teacher_forcing(
         self, outputs: Sequence[Words]
@@ -164,6 +173,8 @@ class Architecture(nn.Module, ABC):
     takes_any_words: ClassVar[bool] = False
     takes_any_outputs: ClassVar[bool] = False
     """Whether its output tokens mean nothing by themselves, so that they can stand for others."""
+    writes_any_tokens: ClassVar[bool] = False
+    """Whether it can spell output tokens that its vocabulary lacks."""
     learns_from_parse: ClassVar[bool] = False
     has_lookup_built_in: ClassVar[bool] = False
 

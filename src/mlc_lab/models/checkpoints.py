@@ -13,16 +13,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mlc_lab.base import atomic
+from mlc_lab.base import atomic, paths
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import validate
 from mlc_lab.base.store import check_format_version, lineage
 from mlc_lab.base.user_code import import_class
 from mlc_lab.core.episodes import Vocabulary
+from mlc_lab.learners.prompts import LOCAL
 from mlc_lab.models.architecture import Architecture, ModelConfig, SourceSymbols, TargetSymbols
 from mlc_lab.models.contract import build_within_limits
 from mlc_lab.models.decoder import Decoder
+from mlc_lab.models.finetuning import Pretrained
 from mlc_lab.models.lstm import MemoryLSTM
 from mlc_lab.models.recursive import Recursive
 from mlc_lab.models.relational import Relational
@@ -183,13 +185,34 @@ BUILT_IN = {
 }
 
 
-def look_up(name: str) -> Entry:
+_FOR_SPLITS = {
+    "mlc_transformer": "MLC_TRANSFORMER_config_split.json",
+    "mlc_lstm": "MLC_LSTM_config_split.json",
+}
+
+
+def is_built_in(name: str) -> bool:
+    return name in BUILT_IN or name.startswith(LOCAL)
+
+
+def settings_in(name: str) -> dict[str, str]:
+    """Give the part of a model config that stands in the architecture's name."""
+    return {"pretrained": paths.portable(name[len(LOCAL) :])} if name.startswith(LOCAL) else {}
+
+
+def look_up(name: str, has_supports: bool = True) -> Entry:
+    """Without supports, the configs are those for a fixed split."""
+    if name.startswith(LOCAL):
+        return Entry(Pretrained, None, "train_config_pretrained.json")
+    if not has_supports:
+        kind, model_config_file, _ = look_up(name)
+        return Entry(kind, _FOR_SPLITS.get(name, model_config_file), "train_config_split.json")
     if name in BUILT_IN:
         return BUILT_IN[name]
     if ":" not in name:
         raise UserError(
             f"There is no architecture {name!r}. {suggest(name, BUILT_IN)} "
-            "Name your own as file.py:Class."
+            "Name your own as file.py:Class, or a pretrained model as hf:NAME."
         )
     found = import_class(name)
     if not issubclass(found, Architecture):
@@ -226,6 +249,12 @@ class Checkpoint:
     trained_episodes: Tensor | None = None
     """The `content_key` of each stored episode that it trained on, but for the benchmark's."""
 
+    @property
+    def model_name(self) -> str:
+        """Give the architecture as `--model_name` takes it."""
+        is_pretrained = self.architecture == LOCAL
+        return f"{LOCAL}{self.model_config['pretrained']}" if is_pretrained else self.architecture
+
     def caveats(self) -> list[str]:
         """What a reader of its scores should know about how it was trained."""
         runs = lineage(self.training)
@@ -240,6 +269,7 @@ class Checkpoint:
         readings = self.model_config.get("readings", 1) if is_recursive else 1
         objectives = [recipe.get("objective") for recipe in recipes]
         facts = {
+            f"it is {self.model_name}, fine-tuned": self.architecture == LOCAL,
             "started from hand-initialised heads": any(run.get("planted_heads") for run in runs),
             "began with look-ups of primitives and their concatenations": any(
                 run.get("lookup_episodes") for run in runs
@@ -313,7 +343,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 def build_network(checkpoint: Checkpoint, path: Path, architecture: str | None) -> Architecture:
     """`architecture` says where a user's class is: a checkpoint alone never imports code."""
-    if checkpoint.architecture in BUILT_IN:
+    if is_built_in(checkpoint.architecture):
         architecture = checkpoint.architecture
     elif architecture is None:
         raise UserError(

@@ -53,7 +53,7 @@ def greedy(network: Architecture, tasks: Sequence[Task], cap: int) -> list[Answe
     going = torch.ones(count, 1, dtype=torch.bool, device=device)
     go_on, state = _stepper(network), None
     # One step more than the cap, to see whether an answer of just that length ends there.
-    for _ in range(cap + 1):
+    for _ in range(target.most_symbols(cap) + 1):
         logits, state = go_on(encoded, emitted.where(going, target.pad), state)
         choice = logits.argmax(-1, keepdim=True)
         emitted = torch.cat([emitted, choice], dim=1)
@@ -102,7 +102,7 @@ def _sample(network: Architecture, encoded: Any, count: int, cap: int) -> Decode
     emitted = torch.full((count, 1), target.start, device=network.device)
     going = torch.ones_like(emitted, dtype=torch.bool)
     go_on, state, chances = _stepper(network), None, []
-    for _ in range(cap + 1):
+    for _ in range(target.most_symbols(cap) + 1):
         logits, state = go_on(encoded, emitted.where(going, target.pad), state)
         scores = logits.float().where(going, 0).log_softmax(-1)
         choice = scores.exp().multinomial(1)
@@ -129,8 +129,8 @@ def symbol_scores(
 def _read(network: Architecture, symbols: list[int], cap: int) -> Answer:
     target = network.target
     length = next((i for i, symbol in enumerate(symbols) if symbol >= target.start), len(symbols))
-    words = tuple(target.names[symbol] for symbol in symbols[:length])
-    if length > cap:
+    words = target.tokens(symbols[:length])
+    if len(words) > cap or length == len(symbols):
         return Answer(words[:cap], CAPPED)
     return Answer(words, OK if symbols[length] == target.end else "special_token")
 
@@ -140,7 +140,8 @@ def symbol_log_likelihoods(
 ) -> list[list[float]]:
     """Score each symbol of an output to each query of each task, with the end mark last."""
     chosen, _ = _teacher_forced(network, tasks, outputs)
-    return [row[: len(output) + 1] for row, output in zip(chosen.tolist(), outputs, strict=True)]
+    rows = zip(chosen.tolist(), map(network.target.ids, outputs), strict=True)
+    return [row[: len(symbols) + 1] for row, symbols in rows]
 
 
 def chances_of(
@@ -151,14 +152,16 @@ def chances_of(
     One pass tells both: greedy decoding gives an output if each of its symbols scores highest.
     A network's own decoding has no chances, so its answer counts as certain.
     """
-    if network.defines("decode"):
+
+    def decoded() -> list[bool]:
         answers = greedy(network, tasks, max(map(len, outputs)))
-        right = map(Answer.is_right, answers, outputs)
-        return [(is_right, float(is_right)) for is_right in right]
+        return [*map(Answer.is_right, answers, outputs)]
+
+    if network.defines("decode"):
+        return [(is_right, float(is_right)) for is_right in decoded()]
     chosen, is_highest = _teacher_forced(network, tasks, outputs)
-    return list(
-        zip(is_highest.all(1).tolist(), chosen.cpu().double().sum(1).exp().tolist(), strict=True)
-    )
+    right = is_highest.all(1).tolist() if network.target.has_one_spelling else decoded()
+    return list(zip(right, chosen.cpu().double().sum(1).exp().tolist(), strict=True))
 
 
 @torch.no_grad()
@@ -196,6 +199,8 @@ class NetworkLearner:
     def respell(self, episode: Episode, owner: str) -> Episode:
         check_source(episode, owner)
         network, vocabulary = self.network, self.network.vocabulary
+        if network.writes_any_tokens:
+            return episode
         if network.takes_any_words:
             # As for any other network, `Lug` in a query is the support's `lug`.
             shown = {word for pair in episode.support for word in pair.input}
@@ -209,6 +214,11 @@ class NetworkLearner:
                 )
             return episode
         return vocabulary.respell(episode, owner, any_words=network.takes_any_words)
+
+    def knows(self, pair: Example) -> bool:
+        network = self.network
+        asked = pair._replace(input=()) if network.takes_any_words else pair
+        return network.writes_any_tokens or network.vocabulary.has(asked)
 
     def _stand_ins(self, support: Sequence[Example]) -> dict[str, str]:
         """Give a colour for each output token, if the support has any that is no colour."""
@@ -241,8 +251,9 @@ class NetworkLearner:
         ]
 
     def _answer_in_own_tokens(self, tasks: Sequence[Task], cap: int) -> list[list[Answer]]:
-        # Supports of like size share a batch, so that little of it is padding.
-        order = sorted(range(len(tasks)), key=lambda place: _support_size(tasks[place]))
+        # Tasks of like size share a batch, so that little of it is padding.
+        sizes = [_support_size(task) or max(map(len, task.queries), default=0) for task in tasks]
+        order = sorted(range(len(tasks)), key=sizes.__getitem__)
         batches = self._batches([tasks[place] for place in order])
         answers = (a for batch in batches for a in greedy(self.network, batch, cap))
         by_place = {place: list(islice(answers, len(tasks[place].queries))) for place in order}

@@ -21,7 +21,7 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.base.store import file_hash
 from mlc_lab.core.episodes import Words
 from mlc_lab.learners.language import Request
-from mlc_lab.learners.prompts import LanguageSettings, Reply, open_reasoning
+from mlc_lab.learners.prompts import LOCAL, LanguageSettings, Reply, open_reasoning
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
 # The tests show that padding changes none of their replies. Others, such as GPT-Neo and RWKV,
@@ -37,6 +37,42 @@ _FIXED_DATE = datetime(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\(\s*('[^']*'|"[^"]*")\s*\)""")
 
 
+def load_tokenizer(name: str) -> tuple[Any, Any]:
+    """Give a model's config and its tokenizer."""
+    with _loading(name):
+        config = transformers.AutoConfig.from_pretrained(_expanded(name))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(_expanded(name))
+    # Without its files, transformers makes up a tokenizer that knows no words.
+    if not any(token.isalnum() for token in tokenizer.get_vocab()):
+        raise UserError(
+            f"{LOCAL}{name} has no tokenizer. Save one there with tokenizer.save_pretrained."
+        )
+    return config, tokenizer
+
+
+def load_network(name: str, config: Any, dtype: torch.dtype | str) -> Any:
+    is_seq2seq = config.is_encoder_decoder
+    kind = transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
+    with _loading(name):
+        return kind.from_pretrained(_expanded(name), dtype=dtype)
+
+
+def _expanded(name: str) -> str:
+    return str(Path(name).expanduser()) if name[:1] == "~" else name
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(
+            f"Cannot load {LOCAL}{name}: {' '.join(str(error).split())[:300]} Name a "
+            "causal or sequence-to-sequence model on the Hugging Face hub, or its folder."
+        ) from error
+
+
 class LocalModel:
     """A Hugging Face model, whose weights are loaded only when there is something to ask."""
 
@@ -45,17 +81,8 @@ class LocalModel:
     ) -> None:
         self._settings, self._device = settings, device
         self._seed = seed
-        self._name = (
-            str(Path(settings.name).expanduser()) if settings.name[0] == "~" else settings.name
-        )
-        with self._loading():
-            self._config = transformers.AutoConfig.from_pretrained(self._name)
-            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(self._name)
-        # Without its files, transformers makes up a tokenizer that knows no words.
-        if not any(token.isalnum() for token in self.tokenizer.get_vocab()):
-            raise UserError(
-                f"{settings.model} has no tokenizer. Save one there with tokenizer.save_pretrained."
-            )
+        self._name = _expanded(settings.name)
+        self._config, self.tokenizer = load_tokenizer(settings.name)
         self._batch_size = batch_size if self._config.model_type in _IGNORE_PADDING else 1
 
     @property
@@ -79,14 +106,9 @@ class LocalModel:
 
     @cached_property
     def network(self) -> Any:
-        is_seq2seq = self._config.is_encoder_decoder
-        kind = (
-            transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
-        )
-        with self._loading():
-            # In half precision, rounding would let the batch change an answer far more often.
-            dtype = torch.float32 if self._device.type == "cpu" else "auto"
-            network: Any = kind.from_pretrained(self._name, dtype=dtype)
+        # In half precision, rounding would let the batch change an answer far more often.
+        dtype = torch.float32 if self._device.type == "cpu" else "auto"
+        network = load_network(self._settings.name, self._config, dtype)
         own = network.generation_config
         ends = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
         ends = [
@@ -207,17 +229,6 @@ class LocalModel:
             end = next((i for i, token in enumerate(row) if token in config.eos_token_id), None)
             replies.append(Reply(self._reply_text(request, row[:end]), is_cut_off=end is None))
         return replies
-
-    @contextmanager
-    def _loading(self) -> Iterator[None]:
-        transformers.logging.disable_progress_bar()
-        try:
-            yield
-        except (OSError, ValueError, ImportError) as error:
-            raise UserError(
-                f"Cannot load {self._settings.model}: {' '.join(str(error).split())[:300]} Name a "
-                "causal or sequence-to-sequence model on the Hugging Face hub, or its folder."
-            ) from error
 
 
 class _Chooser(transformers.LogitsProcessor):

@@ -23,6 +23,7 @@ from mlc_lab.evaluation.summaries import (
     compare,
     error_types_in,
     model_of,
+    scores_by_case,
     seed_groups,
     strict_scores,
     where,
@@ -30,7 +31,7 @@ from mlc_lab.evaluation.summaries import (
 from mlc_lab.evaluation.tables import Frame, Record, records
 from mlc_lab.reporting import figures
 from mlc_lab.reporting.sections import Answers, Labels, Section, counted
-from mlc_lab.reporting.tables import Table, percent, score_columns, with_interval
+from mlc_lab.reporting.tables import Table, case_table, percent, score_columns, with_interval
 from mlc_lab.tasks.colours.structure import are_ordinary, limits_only_sizes
 
 # From a score on determined queries to one word.
@@ -280,6 +281,7 @@ def side_tables(answers: Answers, learners: Collection[str], queries: str) -> li
     scored = of_learners(answers.scored)
     tables = [
         *(() if answers.changed is None else [_same(counted(answers.changed, queries))]),
+        case_table(scores_by_case(answers.rows)),
         _strict(of_learners(answers.rows), answers.labels),
         _seeds(scored),
         _errors(of_learners(answers.rows), with_unseen=not answers.section.task),

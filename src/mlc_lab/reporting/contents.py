@@ -29,7 +29,7 @@ from mlc_lab.reporting.mechanism import Inspection
 from mlc_lab.reporting.plots import mark_of, token_styles
 from mlc_lab.reporting.profile import Profile, profile_of
 from mlc_lab.reporting.sections import Answers, Labels, group_into_sections, load
-from mlc_lab.tasks.choosing import STEPS
+from mlc_lab.tasks.family import STEPS
 
 # Wrong answers to browse, as plain data for the page's script.
 

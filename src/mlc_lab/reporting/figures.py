@@ -15,11 +15,11 @@ from mlc_lab.core.episodes import Episode, Example, Words
 from mlc_lab.core.task import IN_RANGE, YES
 from mlc_lab.core.trees import Node
 from mlc_lab.evaluation.kinds import Kind, as_numbers, task_of
-from mlc_lab.evaluation.results import Result
+from mlc_lab.evaluation.results import CASES, Result
 from mlc_lab.evaluation.runner import Findings
 from mlc_lab.evaluation.scoring import CONTROLS, IDEALS, is_shortcut
 from mlc_lab.evaluation.summaries import Summary, model_of
-from mlc_lab.evaluation.tables import Frame
+from mlc_lab.evaluation.tables import Frame, Record, parse_table, records
 from mlc_lab.reporting.plots import (
     COLOURS,
     Point,
@@ -161,6 +161,7 @@ def fit_to_lines(figure: Figure, axes: Axes, right: float, bottom: float) -> Non
 # The figure of each kind of experiment, from its summaries and its `run.json`.
 
 ON_ALL_QUERIES = "Exact answers, on all queries"
+_MOST_CASES = 60
 
 
 class Scores(NamedTuple):
@@ -171,7 +172,19 @@ class Scores(NamedTuple):
 
 def result_figures(findings: Findings) -> dict[str, Figure]:
     """Draw the figures that every result folder gets, by the names of their files."""
-    return {"accuracy": experiment_figure(findings.run, findings.summaries)}
+    figures = {"accuracy": experiment_figure(findings.run, findings.summaries)}
+    if table := findings.files.get(CASES):
+        figures["cases"] = case_figure(records(parse_table(table.decode())))
+    return figures
+
+
+def case_figure(scores: Sequence[Record]) -> Figure:
+    """Draw the exact matches among the rows of `cases.csv`."""
+    keys = "model", "case", "accuracy", "ci_low", "ci_high"
+    marks = [Point(*map(row.__getitem__, keys)) for row in scores if row["match"] == "exact"]
+    shown = [*dict.fromkeys(point.condition for point in marks)][-_MOST_CASES:]
+    marks = [point for point in _controls_last(marks) if point.condition in shown]
+    return by_condition(Scores(marks, ON_ALL_QUERIES), "By case")
 
 
 def experiment_figure(

@@ -24,7 +24,7 @@ TITLES = {
     "decode": "Labels that a linear classifier reads rightly (correlation)",
     "attention": "Each head's attention that falls on the target (correlation)",
     "ablate": "Right answers that are lost without a head (cause)",
-    "patch": "Answers that follow the changed grammar (cause)",
+    "patch": "Answers that follow the twin (cause)",
     "attribute": "Answers that change when a support pair is left out (input only)",
 }
 _GREY = "#666666"

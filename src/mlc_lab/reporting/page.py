@@ -23,7 +23,7 @@ from mlc_lab.evaluation.summaries import model_of
 from mlc_lab.evaluation.tables import as_csv, format_csv
 from mlc_lab.reporting.chapters import Chapter, JudgedScore, drop, verdict_rows
 from mlc_lab.reporting.contents import Contents, gather
-from mlc_lab.reporting.figures import Scores, experiment_figure, structure_figure
+from mlc_lab.reporting.figures import Scores, case_figure, experiment_figure, structure_figure
 from mlc_lab.reporting.mechanism import (
     EVIDENCE,
     TITLES,
@@ -79,6 +79,9 @@ def scored_files(contents: Contents, kinds: Sequence[str]) -> dict[str, bytes]:
         figure = experiment_figure(chapter.section.run, chapter.summaries, _scores(chapter))
         files |= _images(name, figure, kinds) | _tables(name, [table, *chapter.tables])
         files[f"figures/{name}.csv"] = as_csv(_figure_rows(chapter))
+        for cases in (own.data for own in chapter.tables if own.name == "cases" and own.data):
+            files |= _images(f"{name}.cases", case_figure(cases), kinds)
+            files[f"figures/{name}.cases.csv"] = as_csv(cases)
     for profile in contents.profiles:
         files |= _of_profile(profile, kinds)
     return files | {

@@ -12,7 +12,18 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.core.task import BATTERY, IN_RANGE, NO, PARTLY, STANDARD_TESTS, UNKNOWN, YES
+from mlc_lab.core.task import (
+    BATTERY,
+    CONSISTENCY,
+    IN_DISTRIBUTION,
+    IN_RANGE,
+    NO,
+    PARTLY,
+    STANDARD_TESTS,
+    UNKNOWN,
+    VALIDATION,
+    YES,
+)
 from mlc_lab.evaluation.consistency import UNCHANGED
 from mlc_lab.evaluation.intervals import accuracy_interval
 from mlc_lab.evaluation.kinds import (
@@ -20,6 +31,7 @@ from mlc_lab.evaluation.kinds import (
     BENCHMARK,
     DEPTH,
     LENGTH,
+    OF_A_SPLIT,
     PROFILE_VARIANTS,
     QUICK,
     UNDER_CHANGES,
@@ -27,9 +39,10 @@ from mlc_lab.evaluation.kinds import (
     Ability,
     Kind,
     as_numbers,
+    is_of_split,
 )
 from mlc_lab.evaluation.scoring import IDEALS, is_shortcut
-from mlc_lab.evaluation.summaries import Marks, Score, model_of
+from mlc_lab.evaluation.summaries import Marks, Score, model_of, where
 from mlc_lab.evaluation.tables import Frame
 from mlc_lab.reporting.chapters import Chapter, JudgedScore, judge
 from mlc_lab.reporting.figures import Scores, by_condition
@@ -41,6 +54,7 @@ from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.colours.structure import is_same_design
 
 NOT_TESTED = "not tested"
+_IN_A_SENTENCE = {BENCHMARK.name: "the benchmark", "In distribution": "pairs like its training"}
 
 
 class _Part(NamedTuple):
@@ -91,6 +105,8 @@ class Profile:
     judged_on: str
     help: Mapping[str, Sequence[str]]
     """What each learner had beyond inputs and outputs."""
+    about_trees: str = ""
+    """Where a fixed split's trees come from."""
 
     @property
     def ideal(self) -> list[Standing | None]:
@@ -140,7 +156,10 @@ def profile_of(
 ) -> Profile:
     """Make the profile from the chapters of one task."""
     task = chapters[0].section.task
-    listed = list(_abilities_of_task(chapters)) if task else ABILITIES
+    listed: Sequence[Ability] = ABILITIES
+    if task:
+        is_split = is_of_split(chapters[0].section.run)
+        listed = [*(_abilities_of_split if is_split else _abilities_of_task)(chapters)]
     models = dict.fromkeys(m for c in chapters for test in c.tests for m in test.outcomes)
     own = [model for model in learners if model in models]
     standings = {m: [_standing(m, a, chapters, queries, threshold) for a in listed] for m in models}
@@ -156,7 +175,25 @@ def profile_of(
         any(chapter.section.run.get("design", {}).get(QUICK) for chapter in chapters),
         bases.pop() if len(bases) == 1 else MIXED,
         {model: _help_given(model, chapters[0].answers.labels.models) for model in own},
+        _about_trees(chapters),
     )
+
+
+def _about_trees(chapters: Sequence[Chapter]) -> str:
+    designs = (chapter.section.run["design"] for chapter in chapters)
+    for source in (design["trees"] for design in designs if "trees" in design):
+        if source:
+            return f"Trees come from {source}. Items that share a template are one unit."
+        return "No tree fits these pairs, so what is new is told by runs of two words."
+    return ""
+
+
+def _abilities_of_split(chapters: Sequence[Chapter]) -> Iterator[Ability]:
+    """Only some splits have parts that can be asked alone, so a lacking change is no gap."""
+    ran = {c for own in chapters if own.section.kind is Kind.CHANGES for c in own.answers.episodes}
+    *others, changes = OF_A_SPLIT
+    labels = [label for label in changes.conditions[CONSISTENCY] if label in ran]
+    yield from (*others, changes._replace(conditions={CONSISTENCY: labels}) if labels else changes)
 
 
 def _abilities_of_task(chapters: Sequence[Chapter]) -> Iterator[Ability]:
@@ -190,10 +227,15 @@ def _standing(
 ) -> Standing:
     wanted = [(e, label) for e, labels in ability.conditions.items() for label in labels]
     parts = [part for key in wanted if (part := _part(model, *key, chapters))]
+    if ability.only:
+        parts = [part for part in parts if part.chapter.answers.rows[ability.only].any()]
     if not parts:
         return Standing(model, ability.name, None, NOT_TESTED, 0, len(wanted))
-    notes = []
-    if ability is UNDER_CHANGES:
+    notes, is_of_changes = [], ability.name == UNDER_CHANGES.name
+    settings = parts[0].chapter.section.run["settings"][parts[0].condition]
+    if VALIDATION in ability.conditions and settings.get("items", 0) > settings["episodes"]:
+        notes.append(f"on {settings['episodes']:,} of the {settings['items']:,} test items")
+    if is_of_changes:
         chapter = parts[0].chapter
         parts = [part for part in parts if part.chapter is chapter]
         if (variants := chapter.section.run["design"]["variants"]) != PROFILE_VARIANTS:
@@ -203,7 +245,10 @@ def _standing(
 
     def mean(answers_of: Callable[[Answers], Answers]) -> Score | None:
         tested = [(answers_of(part.chapter.answers), part.condition) for part in parts]
-        if ability is UNDER_CHANGES:
+        if ability.only:
+            rows = tested[0][0].rows_of(model, VALIDATION)
+            return Marks.of(where(rows, ability.only)).score()
+        if is_of_changes:
             own = tested[0][0]
             return _mean([(own.places(UNCHANGED), _under_every_change(own, model, queries))])
         return _mean([(a.places(c), counted(a.rows_of(model, c), queries)) for a, c in tested])
@@ -234,9 +279,16 @@ def _part(model: str, experiment: str, label: str, chapters: Sequence[Chapter]) 
         if chapter.section.experiment == experiment
         for test in chapter.tests
         if test.condition == label and (outcome := test.outcomes.get(model))
-        if outcome.score and is_standard(chapter, label)
+        if outcome.score and is_standard(chapter, label) and not _may_have_seen(chapter, outcome)
     )
     return max(parts, key=lambda part: part.outcome.overall.queries, default=None)
+
+
+def _may_have_seen(chapter: Chapter, outcome: JudgedScore) -> bool:
+    """Only a network that we trained is known to have left out the held-out training pairs."""
+    settings = chapter.section.run["settings"].get(IN_DISTRIBUTION, {})
+    is_held_out = settings.get("parameters", {}).get(IN_DISTRIBUTION) == "held out"
+    return is_held_out and outcome.trained_on != YES
 
 
 def is_standard(chapter: Chapter, label: str) -> bool:
@@ -275,6 +327,8 @@ def _under_every_change(answers: Answers, model: str, queries: str) -> Frame:
 
 def _mean(conditions: Sequence[tuple[Mapping[str, int], Frame]]) -> Score | None:
     """Each condition weighs the same. Episodes of one place may share a grammar, so form a unit."""
+    if len(conditions) == 1:
+        return Marks.of(conditions[0][1]).score()
     right, asked = defaultdict[int, float](float), defaultdict[int, float](float)
     strays, count = defaultdict[str, list[float]](list), 0
     for places, rows in conditions:
@@ -286,8 +340,6 @@ def _mean(conditions: Sequence[tuple[Mapping[str, int], Frame]]) -> Score | None
             asked[places[episode]] += own / total
         for label, accuracy in zip(rows["model"].unique(), marks.seeds, strict=False):
             strays[label].append(accuracy - fmean(marks.seeds))
-    if len(conditions) == 1:
-        return marks.score()
     units, seeds = sorted(asked), list(map(fmean, strays.values()))
     ends = accuracy_interval([right[u] for u in units], [asked[u] for u in units], seeds)
     value = round(sum(right.values()) / len(conditions), 12)
@@ -324,7 +376,7 @@ def _sentence(model: str, standings: Sequence[Standing]) -> str:
     failed = {own.ability for own in standings if own.verdict == "fails"}
 
     def named(own: Standing) -> str:
-        name = "the " * (own.ability == BENCHMARK.name) + own.ability[0].lower() + own.ability[1:]
+        name = _IN_A_SENTENCE.get(own.ability, own.ability[0].lower() + own.ability[1:])
         remarks = [f"{own.score.value:.0%}"] if own.score else []
         if own.ability == DEPTH.name and {LENGTH.name, DEPTH.name} <= failed:
             remarks.append("which length alone may explain")
@@ -342,8 +394,10 @@ def _sentence(model: str, standings: Sequence[Standing]) -> str:
         for word, verb in verbs.items()
         if (names := [named(own) for own in standings if own.verdict == word])
     ]
-    if BENCHMARK.name in failed and len(failed) > 1:
-        clauses[0] += ", though a learner that fails the benchmark says little by failing the rest"
+    # The first ability is on items like training's. A split's benchmark is not.
+    if standings[0].ability in failed and len(failed) > 1:
+        first = _IN_A_SENTENCE[standings[0].ability]
+        clauses[0] += f", though a learner that fails {first} says little by failing the rest"
     return f"{model} {'; it '.join(clauses)}."
 
 
@@ -393,10 +447,10 @@ def title_of(profile: Profile) -> str:
 def note_below(profile: Profile) -> str:
     lines = [
         f"On {QUERIES[profile.judged_on]}, with 95% intervals.",
-        "*: trained on these; +: on some; !: not the standard conditions.",
+        "*: trained on such items; +: on some; !: not the standard conditions.",
         *(f"{model}: {', '.join(given)}." for model, given in profile.help.items() if given),
     ]
-    return "\n".join(lines)
+    return "\n".join(filter(None, [*lines, profile.about_trees]))
 
 
 def profile_table(profile: Profile) -> Table:

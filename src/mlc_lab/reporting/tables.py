@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # Tables for people to read, on the page, in LaTeX or in a terminal.
 
@@ -39,6 +39,25 @@ def with_interval(value: float | None, low: float | None, high: float | None) ->
         if value is None or low is None or high is None
         else f"{value:.1%} ({100 * low:.1f} to {100 * high:.1f})"
     )
+
+
+def case_table(scores: Sequence[Mapping[str, Any]]) -> Table:
+    """Lay out the rows of `cases.csv`, with a column for each model and kind of match."""
+    is_exact = all(row["match"] == "exact" for row in scores)
+    columns: dict[str, dict[str, str]] = {}
+    for row in scores:
+        name = row["model"] if is_exact else f"{row['model']}, {row['match']}"
+        cell = with_interval(row["accuracy"], row["ci_low"], row["ci_high"])
+        columns.setdefault(name, {})[row["case"]] = cell
+    sizes = {row["case"]: str(row["queries"]) for row in scores}
+    rows = [[case, sizes[case], *(own.get(case, "") for own in columns.values())] for case in sizes]
+    caption = "Accuracy by case"
+    if not is_exact:
+        caption += (
+            ". Every other score is by exact match. The semantic match, by which SLOG and ReCOGS "
+            "are published, ignores the order of roles and the numbers of variables"
+        )
+    return Table("cases", caption, ["case", "items", *columns], rows, data=scores)
 
 
 # Tables as LaTeX, which needs the booktabs package.

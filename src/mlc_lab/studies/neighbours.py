@@ -172,7 +172,8 @@ def similarity(kind: str, split: FixedSplit) -> Similarity:
     if kind == "string":
         return kernel(subsequence_features(inputs), normalised=True)
     if kind == "tree":
-        trees, is_scan = list(map(split.tree, pairs)), split.language == "scan"
+        trees, is_scan = [*filter(None, map(split.tree, pairs))], split.language == "scan"
+        assert len(trees) == len(pairs)
         features = subset_tree_features if is_scan else partial_tree_features
         return kernel(features(trees), normalised=not is_scan)
     ids = {word: index for index, word in enumerate(split.vocabulary.words)}

@@ -1,7 +1,7 @@
 """From the config of a study on fixed splits to each arm's recipe and training plan."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import permutations
@@ -20,13 +20,13 @@ from mlc_lab.core.episodes import Episode, Example, Vocabulary
 from mlc_lab.core.task import Source, Stored
 from mlc_lab.models import checkpoints
 from mlc_lab.models.architecture import ModelConfig
-from mlc_lab.studies.augmentation import SpanSwaps, WordSwaps, recombine
 from mlc_lab.studies.neighbours import MAMLConfig, Neighbours, Similarity, similarity
 from mlc_lab.studies.study import Grid, Job, Measurement, StudyConfig, digest, points
 from mlc_lab.studies.training import CHECKPOINT, check_seeds_apart, train_to_the_end
 from mlc_lab.tasks.mixtures import Mixture
 from mlc_lab.tasks.pairs import scan
-from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
+from mlc_lab.tasks.pairs.augmentation import SpanSwaps, WordSwaps, recombine
+from mlc_lab.tasks.pairs.fixed_splits import HELD_OUT_PAIRS, FixedSplit, as_episodes
 from mlc_lab.training.config import DatasetConfig, GRPOConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus
 from mlc_lab.training.maml import MetaLoss
@@ -49,7 +49,7 @@ class SplitsConfig(StudyConfig):
     """Changes to the recipe. An arm's own come after them."""
     for_all: dict[str, Any] = Field(default={})
     """Changes that come even after an arm's own, as a smoke run needs."""
-    held_out_pairs: int = Field(default=300, ge=1)
+    held_out_pairs: int = Field(default=HELD_OUT_PAIRS, ge=1)
     dev_share: float = Field(default=0, ge=0, le=0.5)
     """Of the test inputs, which then choose settings and are left out of the score."""
     tuning_seeds: list[NonNegativeInt] = Field(default=[100], min_length=1)
@@ -87,6 +87,7 @@ class Recipe(Settings):
     def model(self, train: TrainConfig) -> ModelConfig:
         kind = checkpoints.look_up(self.model_name).architecture.Config
         values = {"additional_context": False, **self.models.get(self.model_name, {})}
+        values |= checkpoints.settings_in(self.model_name)
         return validate(kind, values | ({} if train.use_dropout else {"dropout": 0.0}), "models")
 
 
@@ -189,10 +190,6 @@ _FIRST_SHARE = 0.05
 _SUPPORT_SIZE = _QUERY_COUNT = 20
 _STUDY_EXAMPLES = 10
 _PERMUTED_SHARE = 0.95
-
-
-def as_episodes(pairs: Iterable[Example], support: tuple[Example, ...] = ()) -> list[Episode]:
-    return [Episode(support, (pair,), id=str(n), designed=True) for n, pair in enumerate(pairs, 1)]
 
 
 class ShortToLong:

@@ -28,7 +28,6 @@ from mlc_lab.studies.split_plans import (
     Planner,
     Recipe,
     SplitsConfig,
-    as_episodes,
     candidates_for,
     recipe_for,
 )
@@ -40,14 +39,12 @@ from mlc_lab.studies.training import (
     trained_network,
     write_result,
 )
-from mlc_lab.tasks.pairs import cogs
+from mlc_lab.tasks.pairs import cogs, sources
 from mlc_lab.tasks.pairs.cogs import STRUCTURAL_CASES
 from mlc_lab.tasks.pairs.fixed_splits import (
-    FILES,
-    GENERATED,
     OWN,
     FixedSplit,
-    load_fixed_split,
+    as_episodes,
     read_fixed_split,
 )
 from mlc_lab.training.grpo import Reward, rewards_of, share_without_variance
@@ -98,7 +95,7 @@ def breakdown(split: FixedSplit) -> dict[str, list[int]]:
         labels = {
             "depth": split.depth(pair),
             "frequency": frequency,
-            "kind": kind if case and split.name == "cogs" else None,
+            "kind": kind if case and split.name.startswith("cogs") else None,
             "case": case or None,
         }
         for key, value in labels.items():
@@ -236,38 +233,23 @@ def _draw_breakdown(axes: Axes, by_arm: Mapping[str, Mapping[str, float]], label
 # Which splits a study runs on, given its config and the flags.
 
 
-def choose_splits(
-    config: SplitsConfig, request: StudyRequest
-) -> tuple[dict[str, FixedSplit], list[str]]:
-    """The splits by name, and those that are left out for want of their files."""
-    _check(config, request)
-    if request.train and request.test:
-        found = {OWN: read_fixed_split(OWN, request.train, request.test)}
-        return {OWN: _ready(found[OWN], config)}, []
-    names = dict.fromkeys(request.splits or config.splits)
-    loaded = {name: load_fixed_split(name, request.data) for name in names}
-    left_out = [name for name, split in loaded.items() if split is None]
-    if left_out and (request.splits or len(left_out) == len(loaded)):
-        raise UserError(
-            f"The split {left_out[0]} is read from files. Give --data a folder that holds "
-            f"{', '.join(FILES[left_out[0]])}."
-        )
-    return {name: _ready(split, config) for name, split in loaded.items() if split}, left_out
-
-
-def _check(config: SplitsConfig, request: StudyRequest) -> None:
-    known = [*GENERATED, *FILES, OWN]
+def choose_splits(config: SplitsConfig, request: StudyRequest) -> dict[str, FixedSplit]:
+    known = [*sources.NAMES, OWN]
     for name in sorted(config.by_split.keys() - set(known)):
         raise UserError(f"by_split has {name!r}, which is no split. {suggest(name, known)}")
     if bool(request.train) != bool(request.test):
         raise UserError("--train and --test go together. Give both.")
-    if request.train and (request.splits or request.data):
-        raise UserError("--train and --test take the place of --splits and --data. Drop those.")
-    if request.data and not any((request.data / files[0]).exists() for files in FILES.values()):
-        raise UserError(
-            f"--data {request.data} holds neither {FILES['mcd1'][0]} nor {FILES['cogs'][0]}. "
-            "Name the folder above scan/ and cogs/."
-        )
+    if sum(map(bool, (request.train, request.splits, request.task))) > 1:
+        raise UserError("--task, --splits and --train each name the data. Give one of them.")
+    if request.data and not request.data.is_dir():
+        raise UserError(f"--data {request.data} is no folder. Name the one above scan/ and cogs/.")
+    if request.train and request.test:
+        splits = [read_fixed_split(OWN, request.train, request.test)]
+    else:
+        names = dict.fromkeys([request.task] if request.task else request.splits or config.splits)
+        splits = [sources.split_named(name, request.data) for name in names]
+    named = (own if own.name in sources.NAMES else replace(own, name=OWN) for own in splits)
+    return {split.name: _ready(split.apart_from_dev(), config) for split in named}
 
 
 def _ready(split: FixedSplit, config: SplitsConfig) -> FixedSplit:
@@ -289,12 +271,12 @@ _log = logging.getLogger(__name__)
 class SplitsStudy(Study):
     Config = SplitsConfig
     config: SplitsConfig
-    flags = ("data", "splits", "train", "test")
+    flags = ("data", "splits", "task", "train", "test")
 
     def __init__(self, config: SplitsConfig, request: StudyRequest) -> None:
         super().__init__(config, request)
         self._device = choose_device(request.device)
-        self._splits, self._left_out = choose_splits(config, request)
+        self._splits = choose_splits(config, request)
         self._planners = {
             name: Planner(split, request.out_dir / RUNS, self._device)
             for name, split in self._splits.items()
@@ -412,8 +394,4 @@ class SplitsStudy(Study):
         return not quoted or not quoted.isdisjoint(self._splits)
 
     def _data_notes(self) -> list[str]:
-        lacking = [
-            f"{name} is left out: it needs --data DIR with {FILES[name][0]} and its fellows."
-            for name in self._left_out
-        ]
-        return [*(split.overlap() for split in self._splits.values()), *lacking]
+        return [split.overlap() for split in self._splits.values()]

@@ -9,6 +9,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import partial
+from itertools import pairwise, product
 from pathlib import Path
 from random import Random
 from typing import Annotated, Any, TypeAlias
@@ -21,8 +22,8 @@ from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings, validate
 from mlc_lab.base.text import plain
 from mlc_lab.base.user_code import fingerprint, import_class, names_a_class, running
-from mlc_lab.core.episodes import Episode, Example, Vocabulary, check_experiment
-from mlc_lab.core.learner import OK, SHORTCUT_PREFIX, Answer, plain_error_type
+from mlc_lab.core.episodes import Episode, Example, Task, Vocabulary, Words, check_experiment
+from mlc_lab.core.learner import OK, SHORTCUT_PREFIX, Answer, ask, plain_error_type
 from mlc_lab.core.task import (
     BATTERY,
     STANDARD_TESTS,
@@ -34,19 +35,20 @@ from mlc_lab.core.task import (
     check_name,
     check_sweep_name,
 )
-from mlc_lab.core.trees import Measures
+from mlc_lab.core.trees import Measures, Node
 from mlc_lab.tasks.colours.conditions import DesignOptions, last_given
 from mlc_lab.tasks.colours.drawing import Drawing, Sampling
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.edits import Edits
 from mlc_lab.tasks.episode_files import as_read_back, format_episode, parse_episode
-from mlc_lab.tasks.family import Cells, Definition, Family
+from mlc_lab.tasks.family import STEPS, Cells, Definition, Family, Twin, TwinMaker
+from mlc_lab.tasks.pairs import sources
+from mlc_lab.tasks.pairs.family import SplitTask
 
 # A `TaskFamily` as the rest of the product needs it, with all that it gives checked.
 
-STEPS = "steps"
 _log = logging.getLogger(__name__)
-_EPISODES_TRIED = 20
+_EPISODES_TRIED = _SWAPS_TRIED = 20
 _EPISODES_FOR_A_VOCABULARY = 1000
 _PLAIN_DATA = {"sweeps", "probes", "training_ranges"}
 _METHODS = ("determined", "measures", "error_type", STEPS)
@@ -170,8 +172,7 @@ class SampledFamily(Family):
         drawing: Drawing,
         vocabulary: Vocabulary,
     ) -> dict[Condition, Sample]:
-        if replace(drawing, overrides=None) != Drawing():
-            raise self.lacks("Each of --sampler, --exclude and --training-data")
+        self.refuse_drawing(drawing)
         samples, pairs = {}, 0
         for condition in conditions:
             design, drawn = condition.design, []
@@ -302,15 +303,48 @@ class SampledFamily(Family):
                 raise self._gave("measures", episode, given, "a dict such as {'depth': 2}")
             if value is not None:
                 facts[name] = int(value) if isinstance(value, bool) else value
-        if steps := self._ask(STEPS, episode, query):
-            try:
-                lines = [(int(depth), _text(part), _text(out)) for depth, part, out in steps]
-            except (TypeError, ValueError):
-                raise self._gave(
-                    STEPS, episode, steps, "a list of (depth, input, output)"
-                ) from None
-            facts[STEPS] = json.dumps(lines, ensure_ascii=False)
+        if steps := self._steps(episode, query):
+            facts[STEPS] = json.dumps(steps, ensure_ascii=False)
         return facts
+
+    def _steps(self, episode: Episode, pair: Example) -> list[tuple[int, str, str]]:
+        steps = self._ask(STEPS, episode, pair) or ()
+        try:
+            return [(int(depth), _text(part), _text(output)) for depth, part, output in steps]
+        except (TypeError, ValueError):
+            raise self._gave(STEPS, episode, steps, "a list of (depth, input, output)") from None
+
+    def tree(self, episode: Episode, pair: Example) -> Node[Any] | None:
+        steps = [(depth, tuple(part.split())) for depth, part, _ in self._steps(episode, pair)]
+        return _tree_of(steps, 0) if steps and steps[0][1] == pair.input else None
+
+    @property
+    def twins(self) -> Mapping[str, TwinMaker]:  # type: ignore[override]
+        can_tell = self.declared.ideal and hasattr(self._own, "determined")
+        return {"word": self._twin} if can_tell else {}
+
+    def _twin(self, episode: Episode, known: Vocabulary, rng: Random) -> Twin | None:
+        """Replace a word of the queries by one that they lack. The ideal learner tells the rest."""
+        asked = {word for query in episode.queries for word in query.input}
+
+        def changed(query: Example, swap: dict[str, str]) -> Example:
+            words = query.rename(swap, {}).input
+            if words == query.input or {*swap.values()} & {*query.input}:
+                return query
+            ((answer,),) = ask(
+                self.declared.ideal, [Task(episode.support, (words,))], len(query.output)
+            )
+            new = Example(words, answer.words)
+            fits = answer.status == OK and len(new.output) == len(query.output) and known.has(new)
+            is_settled = fits and self._ask("determined", episode, new)
+            return new if is_settled and new.output != query.output else query
+
+        swaps = [*product(sorted(asked), sorted(episode.words()))]
+        for word, other in rng.sample(swaps, min(len(swaps), _SWAPS_TRIED)):
+            queries = tuple(changed(query, {word: other}) for query in episode.queries)
+            if queries != episode.queries:
+                return Twin(replace(episode, queries=queries), word)
+        return None
 
     def _error(self, episode: Episode, query: Example, answer: Answer) -> str:
         if answer.is_right(query.output):
@@ -347,9 +381,8 @@ class SampledFamily(Family):
         self, own: Mapping[str, JsonValue], overrides: Sequence[DesignOptions]
     ) -> _Parameters:
         given = dict(own)
+        self.refuse_options(overrides, "params")
         for layer in overrides:
-            for key in layer.model_dump(exclude_defaults=True).keys() - {"params", "decoder_cap"}:
-                raise self.lacks(f"The option {key!r}")
             for key in sorted(layer.params.keys() & own.keys()):
                 raise UserError(
                     f"This test sets {key} itself, and another value would mislabel it. Drop that."
@@ -442,14 +475,33 @@ def _as_arguments(parameters: Mapping[str, object]) -> list[str]:
     return [f"{name}={value!r}" for name, value in parameters.items()]
 
 
+def _tree_of(steps: Sequence[tuple[int, Words]], start: int) -> Node[str] | None:
+    """Make a tree of the depth and the input of each step, if each stands within its parent's.
+
+    >>> _tree_of([(0, ("f", "a", ",", "b")), (1, ("a",)), (1, ("b",))], 0).rule
+    'f _ , _'
+    """
+    (depth, words), *below = steps
+    firsts = [place for place, step in enumerate(below) if step[0] == depth + 1]
+    children, rule, at = [], list[str](), 0
+    for first, end in pairwise([*firsts, len(below)]):
+        part = below[first][1]
+        found = next((i for i in range(at, len(words)) if words[i : i + len(part)] == part), None)
+        if found is None or not (child := _tree_of(below[first:end], start + found)):
+            return None
+        children.append(child)
+        rule, at = [*rule, *words[at:found], "_"], found + len(part)
+    return Node(" ".join([*rule, *words[at:]]), tuple(children), (start, start + len(words)))
+
+
 def _text(tokens: str | Iterable[str]) -> str:
     return tokens if isinstance(tokens, str) else " ".join(tokens)
 
 
 # What `--task` means.
 
-TaskChoice: TypeAlias = str | TaskFamily | Family | None
-"""A built-in name, `file.py:Class`, `module:Class`, or the family itself. None is the colours."""
+TaskChoice: TypeAlias = str | Path | TaskFamily | Family | None
+"""A name, a split's folder, `file.py:Class`, `module:Class`, or an object. None is the colours."""
 
 
 def load_task(task: TaskChoice) -> Family:
@@ -463,10 +515,13 @@ def load_task(task: TaskChoice) -> Family:
         raise UserError(f"{task.__name__} is a class. Give a task: {task.__name__}().")
     if not isinstance(task, str | Path):
         return SampledFamily(task, {"name": type(task).__name__, "object": True})
+    if task in sources.NAMES or Path(task).expanduser().is_dir():
+        return SplitTask(sources.split_named(task))
     if not names_a_class(str(task)):
         raise UserError(
-            f"There is no task {str(task)!r}. {suggest(str(task), [COLOURS.name, 'edits'])} "
-            "Name your own as file.py:Class."
+            f"There is no task {str(task)!r}. "
+            f"{suggest(str(task), [COLOURS.name, 'edits', *sources.NAMES])} Name your own as "
+            "file.py:Class, or give a folder with train.* and test.*."
         )
     return SampledFamily.imported(str(task))
 

@@ -12,14 +12,20 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.core.episodes import ORIGINAL, Episode, Example, Vocabulary
 from mlc_lab.core.learner import Answer
 from mlc_lab.core.task import Condition, Sample, SamplingDesign, Source
+from mlc_lab.core.trees import Node
 from mlc_lab.tasks.colours.conditions import DesignOptions
+from mlc_lab.tasks.colours.datasets_grammar import VALIDATION_EPISODES
 from mlc_lab.tasks.colours.drawing import Drawing, Sampling
 from mlc_lab.tasks.colours.wide_prior import WidePrior
 
 # Changes to an episode that must not change its answers. These two apply to any task.
 
-QUERY, TOKENS_BACK, PART = "original_query", "colours_back", "part"
-"""Tags: the index of the original query; how to map an answer back; which argument this is."""
+QUERY, TOKENS_BACK, PART, TEMPLATE = "original_query", "colours_back", "part", "template"
+"""Tags: the index of the original query; how to map an answer back; which argument this is; and
+how the arguments' outputs make up the whole, where no grammar says so.
+"""
+STEPS = "steps"
+"""The column of a query's parse, where its episode has no grammar."""
 
 
 class Original(NamedTuple):
@@ -70,6 +76,17 @@ def remove(original: Original) -> Episode | None:
     return with_support(original, support[:at] + support[at + 1 :])
 
 
+class Twin(NamedTuple):
+    """An episode that differs in one word or its meaning, and whose pairs keep their lengths."""
+
+    episode: Episode
+    word: str
+
+
+TwinMaker: TypeAlias = Callable[[Episode, Vocabulary, Random], Twin | None]
+"""Gives a twin in a network's tokens, if there is one in which an answer moves."""
+
+
 # What evaluation and training ask of a task, whether that is the colours or a `TaskFamily`.
 
 Definition: TypeAlias = Mapping[str, Any]
@@ -99,6 +116,14 @@ class Family(ABC):
     further_tests: Collection[str] = ()
     """The experiments that the standard suite runs besides validation, probes and sweeps."""
     changes: Mapping[str, Change] = MappingProxyType({"reorder": reorder, "remove": remove})
+    twins: Mapping[str, TwinMaker] = MappingProxyType({})
+    has_supports = True
+    """False for a fixed split, whose learners learn from its training pairs."""
+    test_episodes = VALIDATION_EPISODES
+    """How many of each case validation draws by default."""
+    held_out_name = "dev episodes"
+    primitives: frozenset[str] | None = None
+    """The output tokens that are no mere structure. None is all."""
     parameters: Collection[str] = ()
     """The names that `params` may set. If there are none, it checks them as it draws."""
     has_arbitrary_names = False
@@ -160,6 +185,39 @@ class Family(ABC):
 
     def lacks(self, what: str) -> UserError:
         return UserError(f"{what} is for the colours, and not for the task {self.name}. Drop it.")
+
+    def refuse_options(self, overrides: Sequence[DesignOptions], *but: str) -> None:
+        for layer in overrides:
+            for key in layer.model_dump(exclude_defaults=True).keys() - {"decoder_cap", *but}:
+                raise self.lacks(f"The option {key!r}")
+
+    def refuse_drawing(self, drawing: Drawing) -> None:
+        if replace(drawing, overrides=None) != Drawing():
+            raise self.lacks("Each of --sampler, --exclude and --training-data")
+
+    def count_drawn(self, condition: Condition, episodes: int) -> int:
+        """Tell how many episodes `draw` gives when it is asked for so many."""
+        return episodes
+
+    def units(self, episodes: Sequence[Episode]) -> list[int]:
+        """Number the episodes. Those that are not independent get the same number."""
+        return [*range(len(episodes))]
+
+    def whole_test(self) -> list[Episode]:
+        """Give all of a fixed test set, which a file of answers may cover though few are asked."""
+        return []
+
+    def stored_episodes(self) -> list[Episode]:
+        """Give all of a fixed training set, so that a checkpoint can tell what it has seen."""
+        return []
+
+    def reply_tokens(self) -> int | None:
+        """Give the tokens that a language model needs for an answer, if the usual are too few."""
+        return None
+
+    def tree(self, episode: Episode, pair: Example) -> Node[Any] | None:
+        """Give the true parse of one of the episode's pairs, if it is known."""
+        return episode.parse_of(pair)
 
     def check_can_draw(
         self, conditions: Sequence[Condition], episodes: int, sampling: Sampling, knows_names: bool

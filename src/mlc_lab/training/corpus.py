@@ -166,12 +166,14 @@ def _load_mixture(
     mixture = open_mixture(items, "train", sampling, lambda name: datasets[name].trained)
     others = open_mixture(items, "aside", sampling, lambda name: Stored(datasets[name].aside))
     aside = [others.at(0, position)[1] for position in range(train.held_out_episodes)]
+    aside = aside if family.has_supports else list(dict.fromkeys(aside))
     used: list[_Dataset | Vocabulary] = [*datasets.values()]
     if len(datasets) < len(items):
         used.append(sampling.vocabulary)
     words = {word for source in used for word in source.words}
     colours = {colour for source in used for colour in source.colours}
     tally, keys = Tally(), {key for dataset in datasets.values() for key in dataset.content_keys}
+    keys.update(episode.content_key() for episode in family.stored_episodes())
     for position in range(min(_EPISODES_TALLIED, train.total_steps * train.batch_size)):
         name, episode = mixture.at(seed, position)
         with naming(about_item(name)):
@@ -181,11 +183,13 @@ def _load_mixture(
     return Corpus(
         mixture,
         aside,
-        known or _vocabulary(words, colours, aside),
+        known or (_vocabulary(words, colours, aside) if family.has_supports else vocabulary),
         _mixture_hash(items, datasets.values(), aside),
         {item.name: distribution_of([item]) for item in items},
         tally.record(),
-        content_keys=keys,
+        family.primitives,
+        family.held_out_name,
+        keys,
     )
 
 

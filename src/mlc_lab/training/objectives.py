@@ -94,7 +94,10 @@ class NextTokenLoss(Objective):
         return self._encoder.make_batch(alone)
 
     def prepare(self, episodes: Sequence[Episode], turn: Turn) -> Supervised:
-        tokens = sum(len(query.output) + 1 for episode in episodes for query in episode.queries)
+        ids = self._encoder.target.ids
+        tokens = sum(
+            len(ids(query.output)) + 1 for episode in episodes for query in episode.queries
+        )
         own = episodes[turn.rank :: turn.processes]
         outputs = [query.output for episode in own for query in episode.queries]
         prefixes, following = self._encoder.target.teacher_forcing(outputs)

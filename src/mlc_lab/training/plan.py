@@ -12,6 +12,7 @@ from mlc_lab.base.settings import Settings, merged, nested, read_settings, valid
 from mlc_lab.base.store import file_hash
 from mlc_lab.base.user_code import import_class, training_code
 from mlc_lab.core.episodes import Vocabulary
+from mlc_lab.learners.prompts import LOCAL
 from mlc_lab.loading import locate_checkpoint
 from mlc_lab.models import checkpoints
 from mlc_lab.models.architecture import Architecture, ModelConfig
@@ -105,8 +106,10 @@ class Plan:
 
     def identity(self) -> dict[str, Any]:
         """What may not change between a stop and `--resume`. The data may move, but not change."""
+        # A pretrained model's own name stands in its config, and may be a path.
+        name = self.model_name
         return {
-            "model_name": Path(self.model_name).name,
+            "model_name": LOCAL if name.startswith(LOCAL) else Path(name).name,
             "model_config": self.model.model_dump(mode="json"),
             "train_config": self.train.model_dump(mode="json"),
             "condition": self.dataset.condition,
@@ -165,12 +168,13 @@ def make_plan(
         parent = Parent.at(path)
         model_name = model_name or parent_architecture or _built_in_name(parent)
     model_name = model_name or "mlc_transformer"
-    entry = checkpoints.look_up(model_name)
+    entry = checkpoints.look_up(model_name, family.has_supports)
     if parent:
         _check_same_architecture(parent, model_name)
     with naming("--set"):
         own = by_config(changes or {}, entry.architecture.Config)
-    model = merged(_model_values(entry, model_config_file, parent), own["model"])
+    model = _model_values(entry, model_config_file, parent)
+    model = merged(model, checkpoints.settings_in(model_name), own["model"])
     train = read_settings(TrainConfig, train_config_file or entry.train_config_file, own["train"])
     dataset = _dataset_for(
         family, read_settings(DatasetConfig, dataset_config_file, own["dataset"])
@@ -265,8 +269,8 @@ def _model_values(
 
 
 def _built_in_name(parent: Parent) -> str:
-    name = parent.checkpoint.architecture
-    if name not in checkpoints.BUILT_IN:
+    name = parent.checkpoint.model_name
+    if not checkpoints.is_built_in(name):
         raise UserError(
             f"{parent.path} holds the architecture {name}, which is not built in. "
             "Say where it is with --model_name file.py:Class. "
@@ -276,8 +280,8 @@ def _built_in_name(parent: Parent) -> str:
 
 
 def _check_same_architecture(parent: Parent, model_name: str) -> None:
-    theirs = parent.checkpoint.architecture
-    if theirs != model_name and not checkpoints.BUILT_IN.keys().isdisjoint((theirs, model_name)):
+    theirs = parent.checkpoint.model_name
+    if theirs != model_name and any(map(checkpoints.is_built_in, (theirs, model_name))):
         raise UserError(
             f"{paths.portable(parent.path)} holds {theirs}, not {model_name}. "
             "Change --model_name or --init-from."

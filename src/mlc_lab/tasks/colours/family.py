@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import repeat
 from pathlib import Path
 from random import Random
@@ -54,7 +54,7 @@ from mlc_lab.tasks.colours.grammar.hypotheses import (
     is_searchable,
 )
 from mlc_lab.tasks.colours.grammar.induction import Fits, fitting_grammars
-from mlc_lab.tasks.colours.variants import CHANGES
+from mlc_lab.tasks.colours.variants import CHANGES, TWIN_CHANGES, twin_of
 from mlc_lab.tasks.colours.wide_prior import WidePrior
 from mlc_lab.tasks.datasets import BENCHMARK
 from mlc_lab.tasks.family import Cells, Definition, Family
@@ -147,6 +147,7 @@ class Colours(Family):
     benchmark = BENCHMARK
     further_tests = (CONSISTENCY, HUMAN)
     changes = CHANGES
+    twins = MappingProxyType({change: partial(twin_of, change) for change in TWIN_CHANGES})
     parameters = tuple(Parameters.model_fields)
     has_arbitrary_names = is_cheap_to_share = True
 

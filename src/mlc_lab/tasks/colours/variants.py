@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import combinations, product
 from pathlib import Path
 from random import Random
-from typing import NamedTuple
 
 from pydantic import Field
 
@@ -19,7 +18,7 @@ from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameter
 from mlc_lab.tasks.colours.grammar.grammars import Grammar, Interpreter, Rule, is_variable
 from mlc_lab.tasks.colours.planting import draw_support
 from mlc_lab.tasks.colours.sampler import PairDrawer, ShortfallError
-from mlc_lab.tasks.family import PART, Change, Original, asking, remove, reorder, with_support
+from mlc_lab.tasks.family import PART, Change, Original, Twin, asking, remove, reorder, with_support
 
 # Other names than the published ones, which language models have read.
 
@@ -221,13 +220,7 @@ CHANGES: Mapping[str, Change] = {
 COLOUR, RULE = TWIN_CHANGES = "colour", "rule"
 
 
-class Twin(NamedTuple):
-    episode: Episode
-    word: str
-    """The primitive or the operator whose meaning differs."""
-
-
-def twin_of(episode: Episode, change: str, colours: Sequence[str], rng: Random) -> Twin | None:
+def twin_of(change: str, episode: Episode, known: Vocabulary, rng: Random) -> Twin | None:
     """One whose support shows the change and in which an answer moves, if there is any.
 
     A primitive gets an unused colour, or an operator another order of its right side. Neither
@@ -235,12 +228,15 @@ def twin_of(episode: Episode, change: str, colours: Sequence[str], rng: Random) 
 
     >>> grammar = Grammar.from_rules(["a -> A", "b -> B", "u1 f u2 -> [u1] [u2]"])
     >>> pair = Example(("a", "f", "b"), ("A", "B"))
-    >>> print(twin_of(Episode((pair,), (pair,), grammar), RULE, [], Random(0)).episode.queries[0])
+    >>> twin = twin_of(RULE, Episode((pair,), (pair,), grammar), DEFAULT_VOCABULARY, Random(0))
+    >>> print(twin.episode.queries[0])
     IN: a f b OUT: B A
     """
-    assert episode.grammar is not None
+    if episode.grammar is None:
+        return None
     rules = episode.grammar.rules
-    candidates = list(_recoloured(rules, colours) if change == COLOUR else _reordered(rules, rng))
+    changed = _recoloured(rules, known.colours) if change == COLOUR else _reordered(rules, rng)
+    candidates = list(changed)
     rng.shuffle(candidates)
     for old, new in candidates:
         twin = _under(episode, Grammar(tuple(new if rule == old else rule for rule in rules)))

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 from mlc_lab.core.episodes import Words
 from mlc_lab.core.trees import Node
@@ -10,8 +11,9 @@ from mlc_lab.core.trees import Node
 STRUCTURAL_CASES = frozenset({"obj_pp_to_subj_pp", "cp_recursion", "pp_recursion"})
 
 _ROLES = ("agent", "theme", "recipient", "ccomp", "xcomp", "nmod")
+_SUBJECTS = ("agent", "theme", "recipient")
 _RELATIVE_CLAUSE = "nmod"  # With a preposition after it, it is a prepositional phrase.
-_NOTATION = frozenset({*"(),.;*_?xabe", "AND", "LAMBDA", *_ROLES})
+_NOTATION = frozenset({*"(),.;*_?=xabe", "AND", "LAMBDA", *_ROLES})
 _ARGUMENT = r"(x _ \d+|\w+|\?)"
 _NAMING = re.compile(rf"(\* )?(\w+|\?) \( {_ARGUMENT} \)")
 _LINK = rf" \( {_ARGUMENT} , {_ARGUMENT} \)"
@@ -98,6 +100,8 @@ def dependency_tree(form: Words) -> Node[str] | None:
     >>> tree == Node("run", (Node("agent", (Node("cat", (Node("*"),)),)),))
     True
     """
+    if "=" in form:
+        return _tree_without_variables(form)
     terms, graph = _terms(form), _Graph()
     if not terms[1:] and re.fullmatch(r"\w+", terms[0]):
         return Node(terms[0])
@@ -119,3 +123,122 @@ def depth_of(tree: Node[str]) -> int:
         return max(map(depth_of, tree.children), default=0)
     roles = [child for child in tree.children if child.children]
     return max((1 + depth_of(role.children[0]) for role in roles), default=0)
+
+
+def as_rules(tree: Node[str]) -> Node[str]:
+    """Turn a dependency tree into one whose leaves are the words, and whose rules are frames.
+
+    A frame is a head's roles in their order, which tells an active verb from a passive. A head's
+    first role is its subject.
+
+    >>> tree = as_rules(Node("run", (Node("agent", (Node("cat", (Node("*"),)),)),)))
+    >>> [node.rule for node in tree.walk()]
+    ['frame agent', 'run', 'agent as subject', 'cat']
+    """
+    if tree.rule == "AND":
+        return Node("AND", tuple(map(as_rules, tree.children)))
+    roles = [child for child in tree.children if child.children]
+    names = [role.rule.replace("nmod.", "preposition.").partition(".")[0] for role in roles]
+    below = (
+        Node(f"{name} as subject" if not at and name in _SUBJECTS else name, (as_rules(child),))
+        for at, (name, role) in enumerate(zip(names, roles, strict=True))
+        for child in role.children
+    )
+    return (
+        Node(" ".join(["frame", *names]), (Node(tree.rule), *below)) if roles else Node(tree.rule)
+    )
+
+
+# Forms without variables, as in `see ( agent = * dog , theme = Emma )` (Qiu et al., 2022).
+
+
+def without_variables(form: Words) -> Words | None:
+    """Convert a form of COGS, or give None if it is none.
+
+    >>> form = "* cat ( x _ 1 ) ; run . agent ( x _ 2 , x _ 1 )"
+    >>> " ".join(without_variables(tuple(form.split())))
+    'run ( agent = * cat )'
+    """
+
+    def spelt(node: Node[str]) -> str:
+        roles = [
+            f"{role.rule.replace('.', ' . ')} = {spelt(role.children[0])}"
+            for role in node.children
+            if role.children
+        ]
+        head = f"* {node.rule}" if len(roles) < len(node.children) else node.rule
+        return f"{head} ( {' , '.join(roles)} )" if roles else head
+
+    if not (tree := dependency_tree(form)):
+        return None
+    return (tree.rule,) if form[0] == "LAMBDA" else tuple(spelt(tree).split())
+
+
+def _tree_without_variables(form: Words) -> Node[str] | None:
+    waiting = ["", *reversed(form)]
+
+    def take(token: str) -> bool:
+        return waiting[-1] == token and bool(waiting.pop())
+
+    def word() -> str:
+        if waiting[-1] in ("", *"(),=*."):
+            raise _NoTreeError
+        return waiting.pop()
+
+    def term(depth: int) -> Node[str]:
+        children = [Node("*")] if take("*") else []
+        head, has_more = word(), take("(")
+        while has_more:
+            role = word()
+            role += f".{word()}" if take(".") else ""
+            if depth > _MOST_DEPTH or not take("="):
+                raise _NoTreeError
+            children.append(Node(role, (term(depth + 1),)))
+            if not ((has_more := take(",")) or take(")")):
+                raise _NoTreeError
+        return Node(head, tuple(children))
+
+    try:
+        tree = term(0)
+    except _NoTreeError:
+        return None
+    return None if waiting[1:] else tree
+
+
+# The looser matches by which the authors of SLOG and of ReCOGS score.
+
+
+def differ_only_in_order(one: Words, other: Words) -> bool:
+    """Tell whether two forms without variables are the same but for the order of their roles."""
+
+    def unordered(node: Node[str]) -> tuple[str, list[Any]]:
+        return node.rule, sorted(map(unordered, node.children))
+
+    if sorted(one) != sorted(other):
+        return False
+    ours, theirs = map(_tree_without_variables, (one, other))
+    return bool(ours and theirs and unordered(ours) == unordered(theirs))
+
+
+def are_the_same_graph(one: Words, other: Words) -> bool:
+    """Tell whether two forms have the same terms, under some one-to-one renaming of variables.
+
+    That is the semantic exact match of ReCOGS (Wu et al., 2023).
+    """
+    import networkx
+
+    def graph_of(form: Words) -> Any:
+        graph = networkx.DiGraph()
+        for term in {*re.split(" AND | ; ", " ".join(form))}:
+            variables = [token for token in term.split() if token.isdecimal()]
+            graph.add_node(
+                (term,), label=" ".join("" if t.isdecimal() else t for t in term.split())
+            )
+            # The order of a term's variables shows in the labels between it and them.
+            for place, variable in enumerate(variables):
+                graph.add_node((term, place), label=str(place))
+                networkx.add_path(graph, [(term,), (term, place), variable])
+        return graph
+
+    graphs = graph_of(one), graph_of(other)
+    return bool(networkx.vf2pp_is_isomorphic(*graphs, node_label="label", default_label=""))

@@ -3,28 +3,21 @@
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from mlc_lab.base.errors import UserError, suggest
+from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
-from mlc_lab.core.episodes import Example, Vocabulary
+from mlc_lab.core.episodes import Episode, Example, Vocabulary, Words
 from mlc_lab.core.trees import Node
 from mlc_lab.tasks.pairs import cogs, scan
 from mlc_lab.tasks.pairs.pair_files import ADD_A_HEADER, Item, items_by_line, other_sides
 
-GENERATED = {"add_jump": scan.add_jump, "length": scan.length, "around_right": scan.around_right}
-FILES = {
-    **{
-        f"mcd{n}": [f"scan/tasks_{part}_mcd{n}.txt" for part in ("train", "test")]
-        for n in (1, 2, 3)
-    },
-    "cogs": ["cogs/train.tsv", "cogs/gen.tsv", "cogs/gen_dev.tsv"],
-}
 OWN = "own"
+HELD_OUT_PAIRS = 300
 
 _USES_THAT_SPARE_ONE = 5
 _RECOGS_IS_SCORED_STRICTLY = (
@@ -40,17 +33,30 @@ class FixedSplit:
     train: Sequence[Example]
     test: Sequence[Item]
     held_out: Sequence[Example] = ()
-    """Pairs taken out of the training set, or a dev file until `cutting_dev` takes that."""
+    """Pairs that show how training goes, and are never trained on."""
     lines: Mapping[Path, Mapping[int, Item]] = field(
         default_factory=dict, compare=False, repr=False
     )
     """What was read from each file, so that a message can say where a pair stands."""
-
     dev: Sequence[Example] = ()
-    """For choosing settings: pairs like the test items, and none of them."""
+    """For choosing settings. Those of a file may stand among the test items too, as COGS's do."""
+    is_altered: bool = False
+    """Whether it has a published split's name, and other files."""
+
+    def converted(self, change: Callable[[Example], Example]) -> "FixedSplit":
+        tested = [Item(change(pair), case) for pair, case in self.test]
+        train, dev = ([*map(change, pairs)] for pairs in (self.train, self.dev))
+        return replace(self, train=train, test=tested, dev=dev)
+
+    def apart_from_dev(self) -> "FixedSplit":
+        """Take the dev pairs out of the test set, and watch them in training."""
+        tuned_on = {*self.dev}
+        if not (tested := [item for item in self.test if item.pair not in tuned_on]):
+            raise UserError(f"Every test item of {self.name} is a dev pair too. Check both files.")
+        return replace(self, test=tested, held_out=self.dev, dev=())
 
     def cutting_dev(self, share: float) -> "FixedSplit":
-        """A split that comes with a dev file has that as its dev set, and keeps its test items."""
+        """Cut a dev set from the test inputs, unless `apart_from_dev` found one."""
         if self.held_out:
             return replace(self, held_out=(), dev=self.held_out)
         inputs = sorted({item.pair.input for item in self.test})
@@ -86,7 +92,7 @@ class FixedSplit:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        words, colours = (tuple(sorted(tokens)) for tokens in _tokens(self.pairs))
+        words, colours = (tuple(sorted(tokens)) for tokens in tokens_of(self.pairs))
         return Vocabulary(words, colours)
 
     @cached_property
@@ -118,23 +124,22 @@ class FixedSplit:
             return frozenset(filter(cogs.is_lexical, self.vocabulary.colours))
         return frozenset(scan.ACTIONS.values()) if self.language else None
 
-    def tree(self, pair: Example) -> Node[str]:
-        tree = (
-            scan.commands()[pair.input].tree if self.language == "scan" else self._cogs_tree(pair)
-        )
-        assert tree is not None
-        return tree
+    def tree(self, pair: Example) -> Node[str] | None:
+        """Give the derivation of a command of SCAN, or the dependency tree of a logical form."""
+        if self.language == "scan":
+            return command.tree if (command := scan.commands().get(pair.input)) else None
+        return self._cogs_tree(pair) if self.language else None
 
     def depth(self, pair: Example) -> int | None:
-        if self.language in ("cogs", "recogs"):
-            return cogs.depth_of(self.tree(pair))
-        return scan.commands()[pair.input].depth if self.language else None
+        if not (tree := self.tree(pair)):
+            return None
+        return scan.commands()[pair.input].depth if self.language == "scan" else cogs.depth_of(tree)
 
     def overlap(self) -> str:
         """A note on what the test set shares with training, and on what else limits its score."""
         trained, tested = set(self.train), [item.pair for item in self.test]
-        known = _tokens(self.train)
-        unseen = [tokens - own for tokens, own in zip(_tokens(tested), known, strict=True)]
+        known = tokens_of(self.train)
+        unseen = [tokens - own for tokens, own in zip(tokens_of(tested), known, strict=True)]
         affected = sum(bool({*i} & unseen[0] or {*o} & unseen[1]) for i, o in tested)
         names = sorted(unseen[0]) + sorted(unseen[1])
         shown = f" ({' '.join(names[:8])}{' …' if names[8:] else ''})" if names else ""
@@ -161,21 +166,18 @@ class FixedSplit:
             *(next(places, f"'{min(strays)}'"), fault, len(strays), self.name),
         )
 
-    @staticmethod
-    def _cogs_tree(pair: Example) -> Node[str] | None:
-        return cogs.dependency_tree(pair.output)
+    def _cogs_tree(self, pair: Example) -> Node[str] | None:
+        if pair.output not in self._forms:
+            self._forms[pair.output] = cogs.dependency_tree(pair.output)
+        return self._forms[pair.output]
+
+    @cached_property
+    def _forms(self) -> dict[Words, Node[str] | None]:
+        return {}
 
 
-def load_fixed_split(name: str, data: Path | None) -> FixedSplit | None:
-    """Load a split by its name, or give None if it is read from files that `data` lacks."""
-    if name in GENERATED:
-        train, test = GENERATED[name]()
-        return FixedSplit(name, train, list(map(Item, test)))
-    if name not in FILES:
-        raise UserError(f"There is no split {name!r}. {suggest(name, [*GENERATED, *FILES])}")
-    if data is None or not (data / FILES[name][0]).exists():
-        return None
-    return read_fixed_split(name, *(data / file for file in FILES[name]))
+def as_episodes(pairs: Iterable[Example], support: tuple[Example, ...] = ()) -> list[Episode]:
+    return [Episode(support, (pair,), id=str(n), designed=True) for n, pair in enumerate(pairs, 1)]
 
 
 def read_fixed_split(name: str, train: Path, test: Path, dev: Path | None = None) -> FixedSplit:
@@ -191,10 +193,7 @@ def read_fixed_split(name: str, train: Path, test: Path, dev: Path | None = None
         _check_no_shared_header(trained, lines[path], path)
         _check_same_columns(trained, lines[path], path)
     tuned_on = dict.fromkeys(item.pair for item in lines[dev].values()) if dev else {}
-    tested = [item for item in lines[test].values() if item.pair not in tuned_on]
-    if not tested:
-        raise UserError(f"Every item of {test} also stands in {dev}. Check both files.")
-    return FixedSplit(name, trained, tested, list(tuned_on), lines)
+    return FixedSplit(name, trained, [*lines[test].values()], (), lines, [*tuned_on])
 
 
 def _are_the_same_pairs(one: Mapping[int, Item], other: Mapping[int, Item]) -> bool:
@@ -210,7 +209,7 @@ def _check_no_shared_header(
     others = [*trained[1:], *(item.pair for n, item in items.items() if n != number)]
     if first != trained[0] or first in others:
         return
-    words, colours = _tokens(others)
+    words, colours = tokens_of(others)
     recur = len(words) < sum(len(pair.input) for pair in set(others))
     if recur and words.isdisjoint(first.input) and colours.isdisjoint(first.output):
         raise UserError(
@@ -220,8 +219,8 @@ def _check_no_shared_header(
 
 
 def _check_same_columns(trained: Sequence[Example], items: Mapping[int, Item], path: Path) -> None:
-    words, colours = _tokens(trained)
-    own_words, own_colours = _tokens([item.pair for item in items.values()])
+    words, colours = tokens_of(trained)
+    own_words, own_colours = tokens_of([item.pair for item in items.values()])
     if own_words.isdisjoint(words) and own_colours & (words - colours):
         raise UserError(
             f"{path} seems to have other columns than the training file: the words of the "
@@ -229,5 +228,5 @@ def _check_same_columns(trained: Sequence[Example], items: Mapping[int, Item], p
         )
 
 
-def _tokens(pairs: Sequence[Example]) -> tuple[set[str], set[str]]:
+def tokens_of(pairs: Sequence[Example]) -> tuple[set[str], set[str]]:
     return {w for pair in pairs for w in pair.input}, {c for pair in pairs for c in pair.output}

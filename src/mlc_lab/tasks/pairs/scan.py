@@ -7,10 +7,23 @@ from typing import NamedTuple
 
 from mlc_lab.core.episodes import Example, Words
 from mlc_lab.core.trees import Node
+from mlc_lab.tasks.colours.grammar.grammars import Grammar, Interpreter
 
 ACTIONS = {"walk": "I_WALK", "look": "I_LOOK", "run": "I_RUN", "jump": "I_JUMP"}
 TURNS = {"left": "I_TURN_LEFT", "right": "I_TURN_RIGHT"}
 
+_RULES = (
+    "x1 after x2 -> [x2] [x1]",
+    "x1 and x2 -> [x1] [x2]",
+    "x1 twice -> [x1] [x1]",
+    "x1 thrice -> [x1] [x1] [x1]",
+    "turn opposite u1 -> [u1] [u1]",
+    "turn around u1 -> [u1] [u1] [u1] [u1]",
+    "turn u1 -> [u1]",
+    "u1 opposite u2 -> [u2] [u2] [u1]",
+    "u1 around u2 -> [u2] [u1] [u2] [u1] [u2] [u1] [u2] [u1]",
+    "u1 u2 -> [u2] [u1]",
+)
 _REPEATS = {"twice": 2, "thrice": 3}
 _LONGEST_TRAINING_OUTPUT = 22
 # The published file repeats the bare command until it is a tenth of the training set.
@@ -46,6 +59,18 @@ def commands() -> Mapping[Words, Command]:
         ):
             whole.append(_command(f"C -> S {word} S", (*first, word, *second), actions, one, two))
     return {command.pair.input: command for command in whole}
+
+
+def parse(pair: Example) -> Node | None:
+    """Give a tree whose nodes know their places in the pair, or None if that is not SCAN's."""
+    is_known = pair.input in commands() and commands()[pair.input].pair == pair
+    return _interpreter().parse(pair.input) if is_known else None
+
+
+@cache
+def _interpreter() -> Interpreter:
+    primitives = (f"{word} -> {action}" for word, action in (ACTIONS | TURNS).items())
+    return Interpreter(Grammar.from_rules([*primitives, *_RULES]))
 
 
 def pairs() -> set[Example]:

@@ -138,13 +138,18 @@ class WordSwaps:
                 self._fillers[slot].setdefault(output, set()).add(word)
 
     def __call__(self, pair: Example, rng: Random) -> Example:
-        words = {}
+        words = {word: rng.choice(others) for word, others in self.alternatives(pair).items()}
+        return pair.rename(words, {self.lexicon[a]: self.lexicon[b] for a, b in words.items()})
+
+    def alternatives(self, pair: Example) -> dict[str, list[str]]:
+        """Give for each free word those that could take its place, itself among them."""
+        found = {}
         for word, slot, output in self._slots(pair, self.free_words(pair.input)):
             by_output = self._fillers.get(slot, {})
             own = by_output.get(output, {word})
             decides = any(own.isdisjoint(others) for others in by_output.values())
-            words[word] = rng.choice(sorted(own) if decides else self._class[word])
-        return pair.rename(words, {self.lexicon[a]: self.lexicon[b] for a, b in words.items()})
+            found[word] = sorted(own) if decides else self._class[word]
+        return found
 
     def pattern(self, words: Words) -> Words:
         """Replace each aligned word by the first word of its class."""

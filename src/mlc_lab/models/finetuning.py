@@ -1,0 +1,144 @@
+"""A pretrained model of Hugging Face as an architecture, which our own loop can fine-tune."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Bool, Float, Int
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mlc_lab.base.errors import UserError, require
+from mlc_lab.core.episodes import Task, Vocabulary, Words
+from mlc_lab.models.architecture import Architecture, ModelConfig, TargetSymbols, padded
+
+_NEVER = -1e4
+_SPARE_PIECES = 8
+
+
+class PretrainedConfig(ModelConfig):
+    pretrained: str = ""
+    """A name on the hub, or a folder. `--model_name hf:NAME` sets it."""
+    dropout: float = Field(default=0.1, ge=0, lt=1)
+
+
+class PieceSymbols(TargetSymbols):
+    """All the sub-word pieces of a tokenizer, and then `SOS`, `EOS`, `PAD`."""
+
+    has_one_spelling = False
+
+    def __init__(self, vocabulary: Vocabulary, tokenizer: Any, pieces: int, name: str) -> None:
+        super().__init__(vocabulary)
+        self.start, self.end, self.pad, self.size = range(pieces, pieces + 4)
+        self._tokenizer, self._name = tokenizer, name
+        # Each token is tried first and after another, since a space may be part of a piece.
+        spellings = (self.ids((token, token)) for token in vocabulary.colours)
+        self._most_pieces = max((len(own) + 1) // 2 + 1 for own in spellings)
+
+    def ids(self, colours: Words) -> list[int]:
+        ids: list[int] = self._tokenizer.encode(" ".join(colours), add_special_tokens=False)
+        if (back := self.tokens(ids)) != colours or {*ids} & {*self._tokenizer.all_special_ids}:
+            lost = next((token for token in colours if token not in back), colours[0])
+            raise UserError(
+                f"The tokenizer of {self._name} cannot write the output token {lost!r}, so no "
+                "answer with it could be right. Respell it in your data, or take another model."
+            )
+        return ids
+
+    def tokens(self, symbols: Sequence[int]) -> Words:
+        return tuple(self._tokenizer.decode(symbols, clean_up_tokenization_spaces=False).split())
+
+    def most_symbols(self, tokens: int) -> int:
+        return tokens * self._most_pieces + _SPARE_PIECES
+
+
+class PromptPieces(NamedTuple):
+    ids: Int[Tensor, "query piece"]
+    present: Bool[Tensor, "query piece"]
+
+
+class Pretrained(Architecture):
+    """Reads a query's bare input, after any support, and writes the output as text."""
+
+    Config = PretrainedConfig
+    config: PretrainedConfig
+    takes_any_words = writes_any_tokens = True
+
+    def __init__(self, config: PretrainedConfig, vocabulary: Vocabulary) -> None:
+        super().__init__(config, vocabulary)
+        require("transformers", "hf")
+        from mlc_lab.models.pretrained import load_network, load_tokenizer
+
+        own, self._tokenizer = load_tokenizer(config.pretrained)
+        self._is_seq2seq = own.is_encoder_decoder
+        self.model = load_network(config.pretrained, own, torch.float32)
+        pieces = self.model.get_output_embeddings().weight.shape[0]
+        self.target = PieceSymbols(vocabulary, self._tokenizer, pieces, config.pretrained)
+        self._end = self._tokenizer.eos_token_id
+        self._set_dropout()
+
+    def make_batch(self, tasks: Sequence[Task]) -> PromptPieces:
+        prompts = [self._prompt(task, query) for task in tasks for query in task.queries]
+        rows = self._tokenizer(prompts, verbose=False).input_ids
+        # A causal model goes on from its prompt's end, so its padding stands on the left.
+        ids = padded([row if self._is_seq2seq else row[::-1] for row in rows], -1)
+        ids = ids if self._is_seq2seq else ids.flip(1)
+        return PromptPieces(ids.where(ids >= 0, self._end), ids >= 0)
+
+    def encode(self, batch: PromptPieces) -> Any:
+        if not self._is_seq2seq:
+            return batch
+        encoded = self.model.get_encoder()(input_ids=batch.ids, attention_mask=batch.present)
+        return {"encoder_outputs": encoded, "attention_mask": batch.present}
+
+    def next_token_logits(
+        self, encoded: Any, prefixes: Int[Tensor, "query step"]
+    ) -> Float[Tensor, "query step symbol"]:
+        inputs = self._inputs(encoded, prefixes, prefixes.shape[1])
+        return self._with_marks(self.model(**inputs, use_cache=False).logits)
+
+    def continue_decoding(
+        self, encoded: Any, prefixes: Int[Tensor, "query step"], state: Any
+    ) -> tuple[Float[Tensor, "query symbol"], Any]:
+        inputs = self._inputs(encoded, prefixes, 1)
+        if state is not None:
+            newest = inputs.keys() & {"decoder_input_ids", "input_ids", "position_ids"}
+            inputs |= {key: inputs[key][:, -1:] for key in newest}
+        output = self.model(**inputs, cache=state, use_cache=True)
+        return self._with_marks(output.logits[:, -1]), output.cache
+
+    def _prompt(self, task: Task, query: Words) -> str:
+        shown = task.support if self.config.additional_context else ()
+        text = "".join(f"{' '.join(i)} => {' '.join(o)} ; " for i, o in shown) + " ".join(query)
+        # Nothing else would tell a causal model that the input has ended.
+        return text if self._is_seq2seq else f"{text}\n"
+
+    def _inputs(self, encoded: Any, prefixes: Tensor, scored: int) -> dict[str, Any]:
+        """Give the model's arguments, for the scores after the last so many steps."""
+        written = prefixes[:, 1:].where(prefixes[:, 1:] < self.target.start, self._end)
+        if self._is_seq2seq:
+            first = self.model.config.decoder_start_token_id
+            return {**encoded, "decoder_input_ids": functional.pad(written, (1, 0), value=first)}
+        present = functional.pad(encoded.present, (0, written.shape[1]), value=True)
+        return {
+            "input_ids": torch.cat([encoded.ids, written], dim=1),
+            "attention_mask": present,
+            "position_ids": (present.cumsum(1) - 1).clamp(min=0),
+            "logits_to_keep": scored,
+        }
+
+    def _with_marks(self, logits: Tensor) -> Tensor:
+        """Move the score of the model's own end token to where ours stands."""
+        never = torch.full_like(logits[..., :1], _NEVER)
+        before, end, after = logits.tensor_split([self._end, self._end + 1], dim=-1)
+        return torch.cat([before, never, after, never, end, never], dim=-1)
+
+    def _set_dropout(self) -> None:
+        """Each kind of model has other names for its rates, and some are plain numbers."""
+        for module in self.model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = self.config.dropout
+            for name, value in vars(module).items():
+                if name.endswith("dropout") and isinstance(value, float) and value:
+                    vars(module)[name] = self.config.dropout

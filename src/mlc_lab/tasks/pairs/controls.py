@@ -1,0 +1,51 @@
+"""The controls of a fixed split, which learn from its training pairs and not from a support."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from rapidfuzz import process
+from rapidfuzz.distance import Levenshtein
+
+from mlc_lab.core.episodes import Example, Task, Words
+from mlc_lab.core.learner import CAPPED, OK, Answer
+
+_FIRST_LETTER = 1
+
+
+class Translator:
+    """Gives each aligned word's output token, and skips the other words."""
+
+    def __init__(self, lexicon: Mapping[str, str]) -> None:
+        self._lexicon = lexicon
+
+    def answer(self, support: Sequence[Example], queries: Sequence[Words]) -> list[Words]:
+        return [tuple(filter(None, map(self._lexicon.get, words))) for words in queries]
+
+
+class NearestInTraining:
+    """Copies the output of the training input that is closest by edit distance."""
+
+    def __init__(self, train: Sequence[Example]) -> None:
+        self._pairs = list(dict.fromkeys(train))
+        words = dict(Counter(word for pair in self._pairs for word in pair.input).most_common())
+        # Rapidfuzz is fastest on texts, and on their first 256 letters, so common words get those.
+        self._letters = {word: chr(number) for number, word in enumerate(words, _FIRST_LETTER)}
+        self._inputs = [self._spelt(pair.input) for pair in self._pairs]
+
+    def answer(self, support: Sequence[Example], queries: Sequence[Words]) -> list[Words]:
+        asked = [*map(self._spelt, queries)]
+        distances = process.cdist(asked, self._inputs, scorer=Levenshtein.distance, workers=-1)
+        return [self._pairs[place].output for place in distances.argmin(1)]
+
+    def answer_tasks(self, tasks: Sequence[Task], cap: int) -> list[list[Answer]]:
+        outputs = iter(self.answer((), [query for task in tasks for query in task.queries]))
+        return [
+            [
+                Answer(o[:cap], CAPPED if o[cap:] else OK)
+                for _, o in zip(t.queries, outputs, strict=False)
+            ]
+            for t in tasks
+        ]
+
+    def _spelt(self, words: Words) -> str:
+        return "".join(self._letters.get(word, "\0") for word in words)
