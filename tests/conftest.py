@@ -1,3 +1,5 @@
+import base64
+import gzip
 import json
 import os
 from pathlib import Path
@@ -45,8 +47,9 @@ def shared():
 
 
 @pytest.fixture(autouse=True)
-def empty_working_directory(tmp_path, monkeypatch):
+def empty_working_directory_and_cache(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLC_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture(scope="session")
@@ -130,6 +133,17 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def packed():
+    """Give the failures and the files that a report's page holds."""
+
+    def unpack(page):
+        text = Path(page).read_text().partition('id="data">')[2].partition("<")[0]
+        return json.loads(gzip.decompress(base64.b64decode(text)))
+
+    return unpack
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from mlc_lab.reporting.profile import Profile
 
 _log = logging.getLogger("mlc_lab")
+_MOST_JOBS_TO_DRAW = 4
 _WORDS = ("holds", "unclear", "fails")
 
 
@@ -86,8 +88,8 @@ def build_parser() -> Parser:
         "--jobs",
         type=whole_number(1, 64),
         metavar="N",
-        help="experiments of the full suite to run at once, with about 1 GB each (default: one "
-        "for each core, up to 4, for checkpoints on a CPU; else 1)",
+        help="experiments of the suite to run at once, with about 1 GB each, and figures to draw "
+        "(default: one for each core, up to 4; experiments only for checkpoints on a CPU)",
     )
     add(
         "--results-dir",
@@ -125,7 +127,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with flags.running(parser.prog):
         from mlc_lab.reporting.page import write_report
 
-        for flag in ("episodes", "human_data", "results_dir", "jobs") if not args.models else ():
+        for flag in ("episodes", "human_data", "results_dir") if not args.models else ():
             if getattr(args, flag):
                 _log.warning("Without --models, --%s has no effect.", flag.replace("_", "-"))
         suite = _run_suite(args) if args.models else []
@@ -136,6 +138,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             failures=args.failures,
             overwrite=args.overwrite,
             queries=args.queries,
+            jobs=args.jobs or min(os.cpu_count() or 1, _MOST_JOBS_TO_DRAW),
         )
         _print(report)
         for result in suite:

@@ -15,7 +15,7 @@ from mlc_lab.core.learner import Answer
 from mlc_lab.core.trees import constituent_score
 from mlc_lab.evaluation.intervals import difference_test
 from mlc_lab.evaluation.scoring import parse_predictions
-from mlc_lab.evaluation.summaries import Marks, compare, difference, summarise
+from mlc_lab.evaluation.summaries import Marks, compare, difference, leads_of, summarise
 from mlc_lab.evaluation.tables import format_csv
 from mlc_lab.experiments import DryRun, LanguageOptions
 from mlc_lab.tasks.colours.errors import error_type
@@ -260,7 +260,7 @@ def test_a_difference_keeps_its_error_rate_and_never_disagrees_with_its_interval
 
     for lead in [0] * 400 + [2] * 100 + [8] * 100:
         hardness = rng.normal(0, 2, episodes)
-        *_, low, high, p_value = difference(marks(hardness, lead), marks(hardness, 0))
+        *_, low, high, p_value = difference(leads_of(marks(hardness, lead), marks(hardness, 0)))
         assert (p_value < 0.05) == (low > 0 or high < 0)
         found[lead] += p_value < 0.05
     assert found[0] <= 0.05 * 400

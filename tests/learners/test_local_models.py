@@ -5,15 +5,19 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from mlc_lab.scripts.eval.score import main
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from mlc_lab import UserError, experiments
 from mlc_lab.learners.prompts import DEFAULT_TEMPLATE, make_prompt
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 
 pytestmark = pytest.mark.slow
+transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
+Tokenizer, models, pre_tokenizers = (
+    tokenizers.Tokenizer,
+    tokenizers.models,
+    tokenizers.pre_tokenizers,
+)
 
 TOKENS = [
     "<end>",

@@ -80,11 +80,11 @@ def test_no_name_leads_a_file_out_of_its_folder(written):
     assert {name for name in files if not re.fullmatch(inside, name)} == {"names.json"}
 
 
-def test_the_page_holds_names_tokens_and_replies_as_text(written):
+def test_the_page_holds_names_tokens_and_replies_as_text(written, packed):
     page = Page(written / "report/index.html")
     assert page.tags.count("script") == 2
     assert {*MODELS, f"../../{MARKUP}"} <= set(page.texts)
-    (data,) = (json.loads(text) for text in page.texts if text.startswith('{"cases"'))
+    data = packed(written / "report/index.html")
     assert {(c["reply"], c["prediction"]) for c in data["cases"]} == {(REPLY, f"=2+2 {MARKUP}")}
     assert all(MARKUP in case["input"] for case in data["cases"])
 

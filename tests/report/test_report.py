@@ -187,6 +187,7 @@ def test_the_page_works_offline_in_a_real_browser(written, width):
         page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda message: problems.append(message.text))
         page.goto((written / "out/index.html").as_uri())
+        page.wait_for_selector("body[data-ready]")
         assert page.locator("#profile").bounding_box()["y"] < 800
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert (

@@ -20,7 +20,7 @@ from mlc_lab.scripts.export import main as export
 
 import mlc_lab
 from mlc_lab import Example, Result, UserError, experiments
-from mlc_lab.evaluation.intervals import accuracy_interval
+from mlc_lab.evaluation.intervals import Sums, accuracy_interval, estimates
 from mlc_lab.reporting.contents import gather
 from mlc_lab.tasks.choosing import load_task
 from mlc_lab.tasks.pairs import cogs, scan, sources
@@ -150,16 +150,20 @@ def test_a_whole_is_compared_with_the_learners_own_parts():
     assert {row["same"] for row in rows} == {"0", "1"}
 
 
+def perfect(sizes):
+    return estimates([Sums((*sizes,), (*sizes,), of_templates=True)])[0][0]
+
+
 def test_items_of_one_template_are_one_unit_and_a_perfect_score_can_hold(folder):
     result = mlc_lab.evaluate({"right": Lacking()}, task=folder)
     (row,), items = result.summaries, result.predictions
     sizes = items.groupby("template_cluster", sort=False).size().tolist()
     assert row.episodes == row.queries == len(items) > len(sizes)
-    assert row.ci_low == round(accuracy_interval(sizes, sizes, (), True)[0], 4)
+    assert row.ci_low == round(perfect(sizes), 4)
     assert row.ci_low < accuracy_interval([1] * len(items), [1] * len(items))[0]
     # As on COGS, one template has a twentieth of the items.
     sizes = [1000] + [7] * 2800
-    assert accuracy_interval(sizes, sizes, (), True)[0] > 0.98
+    assert perfect(sizes) > 0.98
 
 
 def test_many_units_get_the_interval_that_fewer_would():

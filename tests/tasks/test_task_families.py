@@ -251,7 +251,9 @@ def test_training_gets_a_tasks_episodes_unchanged_and_never_those_of_a_test():
 
 
 @pytest.mark.slow
-def test_two_tasks_in_one_report_keep_their_own_controls_and_baselines():
+def test_two_tasks_in_one_report_keep_their_own_controls_and_baselines(
+    packed,
+):
     models = {"mine": Reverser()}
     suite = experiments.suite(models, "edits", episodes=2, task="edits")
     other = reversal(sweeps={"length": [2, 4]}, determined=lambda *_: True)
@@ -262,7 +264,7 @@ def test_two_tasks_in_one_report_keep_their_own_controls_and_baselines():
     }
     own = [(r["model"], r["drop"]) for r in rows if r["experiment"] == "Mine: length"]
     assert own == [("mine", "0.0")] * 2
-    assert '"parse":[[0,' in Path("report/index.html").read_text()
+    assert packed("report/index.html")["cases"][0]["parse"][0][0] == 0
 
 
 @pytest.mark.slow

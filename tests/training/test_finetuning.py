@@ -5,14 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import mlc_lab
 from mlc_lab import UserError
 from mlc_lab.models.checkpoints import read_checkpoint
 
 pytestmark = pytest.mark.slow
+transformers = pytest.importorskip("transformers")
 
 PIECES = ["<end>", "<unknown>", "\n", "▁", *string.ascii_letters]
 SHARED = {"vocab_size": len(PIECES), "eos_token_id": 0, "bos_token_id": 0, "pad_token_id": 0}
@@ -23,6 +22,8 @@ RECIPE |= {"learning_rate": 0.01, "dropout": 0, "precision": "float32"}
 
 @pytest.fixture(params=["t5", "gpt2"])
 def model(request):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
     torch.manual_seed(0)
     if request.param == "t5":
         sizes = {"d_model": 32, "d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 4}

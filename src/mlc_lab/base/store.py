@@ -3,13 +3,15 @@
 import hashlib
 import json
 import os
+import pickle
 import platform
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from platformdirs import user_cache_dir
 
@@ -22,6 +24,8 @@ from mlc_lab.base.text import read_text
 _PACKAGE = Path(__file__).parents[1]
 _DECIDE_NO_ANSWER = ("reporting", "scripts")
 _IMPORTED_AT = time.time()
+_MOST_CACHED_BYTES = 2**29
+_T = TypeVar("_T")
 
 
 def cache_folder() -> Path:
@@ -46,6 +50,34 @@ def own_code_hash() -> str:
             lines = path.read_bytes().splitlines()
             digest.update(repr((name, lines, is_newer and _IMPORTED_AT)).encode())
     return digest.hexdigest()
+
+
+def cached(key: object, compute: Callable[[], _T]) -> _T:
+    """Compute a value once on this machine. `key` must show, with our code, all that decides it."""
+    name = hashlib.sha256(repr((own_code_hash(), platform.python_version(), key)).encode())
+    path = cache_folder() / "computed" / name.hexdigest()
+    with suppress(OSError, EOFError, pickle.UnpicklingError):
+        value: _T = pickle.loads(path.read_bytes())
+        path.touch()
+        return value
+    value = compute()
+    # Under a name of its own at first, since another process may be computing the same.
+    with suppress(OSError, UserError):
+        _make_room(path.parent)
+        atomic.write_bytes(draft := path.with_suffix(f".{os.getpid()}"), pickle.dumps(value))
+        draft.replace(path)
+    return value
+
+
+@cache
+def _make_room(folder: Path) -> None:
+    """Delete what was least recently used, until the cache is within its size."""
+    files = sorted((file.stat().st_mtime, file.stat().st_size, file) for file in folder.glob("*"))
+    excess = sum(size for _, size, _ in files) - _MOST_CACHED_BYTES
+    for _, size, file in files:
+        if excess > 0:
+            file.unlink()
+        excess -= size
 
 
 def package_versions() -> dict[str, str]:

@@ -3,18 +3,24 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, suppress
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
+from operator import call
+from typing import TypeVar
 
 from mlc_lab.base.errors import UserError
 
+_T = TypeVar("_T")
+
 
 @contextmanager
-def worker_pool(count: int, start: Callable[[], None], flag: str) -> Iterator[ProcessPoolExecutor]:
+def worker_pool(
+    count: int, start: Callable[[], object], flag: str
+) -> Iterator[ProcessPoolExecutor]:
     """Each calls `start` first. `flag` is the one by which a user asks for fewer."""
     context = get_context("spawn")
     watched, held = context.Pipe(duplex=False)
@@ -32,7 +38,18 @@ def worker_pool(count: int, start: Callable[[], None], flag: str) -> Iterator[Pr
         watched.close()
 
 
-def _start(watched: Connection, start: Callable[[], None]) -> None:
+def parallel_map(
+    work: Sequence[Callable[[], _T]], jobs: int, flag: str, start: Callable[[], object] = tuple
+) -> Iterator[_T]:
+    """Yield each call's result in order. With one job, all run in this process."""
+    if jobs == 1:
+        yield from map(call, work)
+        return
+    with worker_pool(min(jobs, len(work)), start, flag) as pool:
+        yield from pool.map(call, work)
+
+
+def _start(watched: Connection, start: Callable[[], object]) -> None:
     # Ctrl-C reaches the workers too, and their parent is the one to clear up.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_when_closed, args=[watched], daemon=True).start()

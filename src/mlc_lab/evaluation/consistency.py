@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 from mlc_lab.core.episodes import ORIGINAL, Episode, Words, case_matches
 from mlc_lab.core.learner import OK
 from mlc_lab.core.task import CLUSTER, CONSISTENCY
-from mlc_lab.evaluation.summaries import Marks, Summary, by_model_and_condition
+from mlc_lab.evaluation.summaries import (
+    Summary,
+    by_model_and_condition,
+    groups_of,
+    marks_of,
+    scores_of,
+)
 from mlc_lab.evaluation.tables import Frame
 from mlc_lab.tasks.family import PART, QUERY, TEMPLATE, TOKENS_BACK
 
@@ -72,14 +78,14 @@ def once_per_query(table: Frame) -> Frame:
 
 
 def with_consistency(summaries: Sequence[Summary], table: Frame) -> list[Summary]:
-    grouped = by_model_and_condition(table) | by_model_and_condition(table, pool_seeds=True)
+    groups = groups_of(table) | groups_of(table, pool_seeds=True)
+    stays_same = scores_of(marks_of(table, groups, "same"))
+    stays_right = scores_of(marks_of(table, groups, "always_right", only=table["variant"] == 1))
 
     def extended(summary: Summary) -> Summary:
         if summary.condition == UNCHANGED:
             return summary
-        seeds = grouped[summary.model][summary.condition]
-        same = Marks.of(seeds, "same").score()
-        always = Marks.of(once_per_query(seeds), "always_right").score()
+        same, always = (own[summary.model, summary.condition] for own in (stays_same, stays_right))
         assert same is not None
         assert always is not None
         return summary._replace(

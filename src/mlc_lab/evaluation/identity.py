@@ -252,14 +252,16 @@ def trained_on(
     episodes: Mapping[str, Sequence[Episode]],
 ) -> dict[str, dict[str, str]]:
     """A mark for each checkpoint and condition, from those two parts of a `run.json`."""
-    marks = {}
+    marks: dict[str, dict[str, str]] = {}
+    # Most networks of a report share their training distribution.
+    known: dict[str, dict[str, str]] = {}
     for label, model in models.items():
         if "training" in model:
-            components = whole_distribution(model["training"])
-            marks[label] = {
-                condition: mark(components, settings[condition], group)
-                for condition, group in episodes.items()
-            }
+            parts = whole_distribution(model["training"])
+            key = repr([{**part, "name": "", "share": 0} for part in parts])
+            if key not in known:
+                known[key] = {c: mark(parts, settings[c], group) for c, group in episodes.items()}
+            marks[label] = known[key]
     for model, seeds in seed_groups(models).items():
         if seeds[1:] and marks.keys() >= {*seeds}:
             found = {c: {marks[seed][c] for seed in seeds} for c in episodes}

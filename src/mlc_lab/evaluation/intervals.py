@@ -3,9 +3,11 @@
 docs/reference/scoring.md describes the method.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import TypeAlias
+from statistics import fmean
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,57 +19,77 @@ _TAIL = 0.025
 # of random weights keeps that error near a few ten-thousandths.
 _RANDOM_WEIGHTS = 10_000_000
 _FEWEST_DRAWS, _MOST_DRAWS = 2000, 500_000
-_WEIGHTS_AT_ONCE = 1_000_000
+_WEIGHTS_AT_ONCE, _SUMS_AT_ONCE = 1_000_000, 5_000_000
+_MOST_REMEMBERED, _THINNING = 20_000, 100
 _DRAWS_FOR_A_COMPARISON = 20_000
 _MOST_WEIGHED_APART = 1000
 
 
-def accuracy_interval(
-    right: Sequence[float],
-    asked: Sequence[float],
-    seeds: Sequence[float] = (),
-    of_templates: bool = False,
-) -> tuple[float, float]:
-    """The 95% interval, from the number of right answers and of queries in each episode.
+class Sums(NamedTuple):
+    """What an interval is computed from."""
 
-    Each episode gets an exponential weight, and so does an imaginary one, which is all wrong for
-    the lower end and all right for the upper. Its size is the average, or the largest less the
-    average if that is more. Where `right` is a mean over seeds, `seeds` holds their accuracies.
-
-    `of_templates` is for the templates of a fixed split. Any sample of its items would have the
+    sums: tuple[float, ...]
+    """In each episode, the right answers, or one model's lead over another."""
+    asked: tuple[float, ...]
+    seeds: tuple[tuple[float, ...], ...] = ()
+    """For each model whose sums are a mean over seeds, the accuracies of those."""
+    of_templates: bool = False
+    """Whether the units are a fixed split's templates. Any sample of its items would have the
     largest, so the imaginary one has the size that an item's own template has on average.
+    """
+
+
+Estimate: TypeAlias = tuple[float, float, float]
+"""The ends of the 95% interval, and the level at which it would just reach 0."""
+_remembered: dict[tuple[Sums, bool], Estimate] = {}
+
+
+def accuracy_interval(
+    right: Sequence[float], asked: Sequence[float], seeds: Sequence[float] = ()
+) -> tuple[float, float]:
+    """Give the 95% interval, from the number of right answers and of queries in each episode.
 
     >>> [round(end, 2) for end in accuracy_interval([10] * 10 + [0] * 10, [10] * 20)]
     [0.27, 0.73]
     """
-    draws = min(max(_RANDOM_WEIGHTS // len(asked), _FEWEST_DRAWS), _MOST_DRAWS)
-    return _interval(tuple(right), tuple(asked), (tuple(seeds),), 0, draws, of_templates)
-
-
-def difference_interval(
-    lead: Sequence[float], asked: Sequence[int], seeds: Sequence[Sequence[float]] = ()
-) -> tuple[float, float]:
-    """The same for one model's lead over another, which in an episode runs from -1 to 1."""
-    return _interval(
-        tuple(lead), tuple(asked), tuple(map(tuple, seeds)), -1, _DRAWS_FOR_A_COMPARISON
-    )
+    return estimates([Sums((*right,), (*asked,), ((*seeds,),))])[0][:2]
 
 
 def difference_test(
-    lead: Sequence[float],
-    asked: Sequence[int],
-    seeds: Sequence[Sequence[float]] = (),
-    of_templates: bool = False,
-) -> tuple[float, float, float]:
-    """`difference_interval`, and the two-sided p-value: the level at which it would just reach 0.
+    lead: Sequence[float], asked: Sequence[int], seeds: Sequence[Sequence[float]] = ()
+) -> Estimate:
+    """Give the interval of one model's lead over another, and its two-sided p-value.
 
     >>> round(difference_test([10, 10, 10], [10] * 3)[2], 1)  # Three wins of three.
     0.3
     """
-    lows, highs = _ends(lead, asked, seeds, -1, _DRAWS_FOR_A_COMPARISON, of_templates)
-    past_zero = min((lows <= 0).sum(), (highs >= 0).sum())
-    p_value = min(1.0, 2 * float(1 + past_zero) / (1 + _DRAWS_FOR_A_COMPARISON))
-    return *_quantiles(lows, highs, -1), p_value
+    return estimates([Sums((*lead,), (*asked,), (*map(tuple, seeds),))], are_leads=True)[0]
+
+
+def estimates(wanted: Sequence[Sums], *, are_leads: bool = False) -> list[Estimate]:
+    """Compute many intervals at once, which is far faster than one by one.
+
+    Each episode gets an exponential weight, and so does an imaginary one, which is at its worst
+    for the lower end and at its best for the upper.
+    """
+    if len(_remembered) > _MOST_REMEMBERED:
+        _remembered.clear()
+    by_size = defaultdict(list)
+    for own in dict.fromkeys(wanted):
+        if (own, are_leads) not in _remembered:
+            by_size[len(own.asked)].append(own)
+    for size, alike in by_size.items():
+        draws = min(max(_RANDOM_WEIGHTS // size, _FEWEST_DRAWS), _MOST_DRAWS)
+        draws = _DRAWS_FOR_A_COMPARISON if are_leads else draws
+        step = max(1, _SUMS_AT_ONCE // draws) if size <= _MOST_WEIGHED_APART else 1
+        for some in (alike[start : start + step] for start in range(0, len(alike), step)):
+            # Most share their numbers of queries.
+            rows = [*dict.fromkeys(side for own in some for side in own[:2])]
+            weighted = dict(zip(rows, _weighted_sums(np.array(rows, float), draws), strict=True))
+            for own in some:
+                hits, total = weighted[own.sums], weighted[own.asked]
+                _remembered[own, are_leads] = _estimate(own, hits, total, -are_leads)
+    return [_remembered[own, are_leads] for own in wanted]
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -82,49 +104,42 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return corrected
 
 
-@lru_cache(maxsize=2**12)
-def _interval(
-    sums: tuple[float, ...],
-    asked: tuple[float, ...],
-    seeds: tuple[tuple[float, ...], ...],
-    least: int,
-    draws: int,
-    of_templates: bool = False,
-) -> tuple[float, float]:
-    return _quantiles(*_ends(sums, asked, seeds, least, draws, of_templates), least)
-
-
-def _quantiles(lows: Array, highs: Array, least: int) -> tuple[float, float]:
-    return float(max(np.quantile(lows, _TAIL), least)), float(min(np.quantile(highs, 1 - _TAIL), 1))
-
-
-def _ends(
-    sums: Sequence[float],
-    asked: Sequence[float],
-    seeds: Sequence[Sequence[float]],
-    least: int,
-    draws: int,
-    of_templates: bool,
-) -> tuple[Array, Array]:
-    """Draws of the weighted mean, with the imaginary episode at its worst and at its best."""
-    counts = np.array([sums, asked], dtype=np.float64).T / np.mean(asked)
+def _estimate(own: Sums, hits: Array, total: Array, least: int) -> Estimate:
+    sizes, mean, draws = np.array(own.asked), fmean(own.asked), len(hits)
     # An accuracy is a ratio, and an episode that the sample missed may be as large as its largest.
-    size = np.square(counts[:, 1]).mean() if of_templates else max(1, counts[:, 1].max() - 1)
+    size = np.square(sizes).mean() / mean if own.of_templates else max(mean, sizes.max() - mean)
     imaginary = _imaginary_weights(draws) * size
-    hits, total = _weighted_sums(counts, draws).T
-    noise = _seed_noise(seeds, draws)
-    total += imaginary
-    return (hits + least * imaginary) / total + noise, (hits + imaginary) / total + noise
+    total = total + imaginary
+    lows, highs = (hits - imaginary if least else hits) / total, (hits + imaginary) / total
+    for noise in _seed_noise(own.seeds, draws):
+        lows, highs = lows + noise, highs + noise
+    past_zero = min(np.count_nonzero(lows <= 0), np.count_nonzero(highs >= 0))
+    p_value = min(1.0, 2 * (1 + past_zero) / (1 + draws))
+    return (
+        max(_quantile(lows, _TAIL), float(least)),
+        min(0.0 - _quantile(-highs, _TAIL), 1.0),
+        p_value,
+    )
+
+
+def _quantile(values: Array, share: float) -> float:
+    """Give what `np.quantile` does for a small share, by looking at little more than that tail."""
+    place, fraction = divmod(share * (len(values) - 1), 1)
+    at, few = int(place), np.sort(values[::_THINNING])
+    tail = values[values <= few[int(2 * share * len(few))]]
+    tail = np.partition(tail if len(tail) > at + 1 else values, at)
+    return float(tail[at] + fraction * (tail[at + 1 :].min() - tail[at]))
 
 
 def _weighted_sums(counts: Array, draws: int) -> Array:
-    if len(counts) <= _MOST_WEIGHED_APART:
-        return np.concatenate([block @ counts for block in _weights(len(counts), draws)])
+    """Give each row's sum over the episodes, under each draw of their weights."""
+    if (size := counts.shape[1]) <= _MOST_WEIGHED_APART:
+        return np.concatenate([counts @ block.T for block in _weights(size, draws)], axis=1)
     # The exponential weights of equal episodes add up to one gamma weight.
-    kinds, sizes = np.unique(counts, axis=0, return_counts=True)
-    rng, rows = np.random.default_rng(2), max(1, _WEIGHTS_AT_ONCE // len(kinds))
-    shapes = ((min(rows, draws - start), len(kinds)) for start in range(0, draws, rows))
-    return np.concatenate([rng.standard_gamma(sizes, shape) @ kinds for shape in shapes])
+    kinds, sizes = np.unique(counts, axis=1, return_counts=True)
+    rng, rows = np.random.default_rng(2), max(1, _WEIGHTS_AT_ONCE // len(sizes))
+    shapes = ((min(rows, draws - start), len(sizes)) for start in range(0, draws, rows))
+    return np.concatenate([kinds @ rng.standard_gamma(sizes, s).T for s in shapes], axis=1)
 
 
 @lru_cache(maxsize=4)
@@ -146,14 +161,14 @@ def _block(number: int, size: int) -> Array:
     return np.random.default_rng([0, number]).standard_exponential(size)
 
 
-def _seed_noise(models: Sequence[Sequence[float]], draws: int) -> Array:
-    """How far each model's mean over seeds may be off.
+def _seed_noise(models: Sequence[Sequence[float]], draws: int) -> Iterator[Array]:
+    """Draw how far each model's mean over seeds may be off.
 
     From Student's t: drawing two or three seeds with replacement would be far too sure.
     """
-    rng, noise = np.random.default_rng(1), np.zeros(1)
+    rng = np.random.default_rng(1) if any(seeds[1:] for seeds in models) else None
     for seeds in models:
-        if len(seeds) > 1:
-            error = np.std(seeds, ddof=1) / np.sqrt(len(seeds))
-            noise = noise + error * rng.standard_t(len(seeds) - 1, draws)
-    return noise
+        if rng and seeds[1:]:
+            yield (
+                np.std(seeds, ddof=1) / np.sqrt(len(seeds)) * rng.standard_t(len(seeds) - 1, draws)
+            )

@@ -92,8 +92,11 @@ class Result:
 
     def frame(self, name: str) -> Frame:
         """Give one of its tables, with numbers as numbers."""
-        text = self._checked(name)
-        return parse_predictions(text, self.run) if name == PREDICTIONS else parse_table(text)
+        return self._predictions.copy() if name == PREDICTIONS else parse_table(self._checked(name))
+
+    @cached_property
+    def _predictions(self) -> Frame:
+        return parse_predictions(self._checked(PREDICTIONS), self.run)
 
     def _checked(self, name: str) -> str:
         if name == PREDICTIONS:

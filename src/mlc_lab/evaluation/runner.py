@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path
@@ -512,17 +512,15 @@ def _determine(
     episodes: Mapping[Condition, Sequence[Episode]],
     family: Family,
 ) -> dict[Condition, dict[str, list[bool | None]]]:
-    waiting = [
-        (condition, episode)
-        for condition, group in episodes.items()
-        for episode in group
-        if not all(folder.has(spec.label, condition.label, episode) for spec in specs)
-    ]
-    verdicts: dict[Condition, dict[str, list[bool | None]]] = {c: {} for c in episodes}
-    for condition, episode in tqdm(
-        waiting, "Determined?", unit=" episodes", leave=False, disable=None
-    ):
-        verdicts[condition][episode.id] = family.determined(episode)
+    def judged(group: Sequence[Episode]) -> dict[str, list[bool | None]]:
+        bar = tqdm(group, "Determined?", unit=" episodes", leave=False, disable=None)
+        return {episode.id: family.determined(episode) for episode in bar}
+
+    verdicts = {}
+    for condition, group in episodes.items():
+        waiting = [e for e in group if not all(folder.has(s.label, e.condition, e) for s in specs)]
+        slow = waiting if family.has_supports else ()
+        verdicts[condition] = family.remembered("determined", slow, partial(judged, waiting))
     return verdicts
 
 

@@ -238,8 +238,24 @@ def answer_rows(
     cap: int,
     verdicts: Mapping[str, Sequence[bool | None]],
     family: Family = COLOURS,
+) -> Iterable[list[Record]]:
+    """Give each episode's rows in turn, and none for one in which a query could not be asked."""
+    rows = _rows_in_turn(spec, condition, episodes, cap, verdicts, family)
+    if spec.identity.keys() != {"control"}:
+        return rows
+    what = spec.identity, spec.label, condition.experiment, condition.label, cap
+    known = [verdicts[episode.id] for episode, _ in episodes]
+    return family.remembered((what, known), [episode for episode, _ in episodes], lambda: [*rows])
+
+
+def _rows_in_turn(
+    spec: ModelSpec,
+    condition: Condition,
+    episodes: Sequence[tuple[Episode, Episode]],
+    cap: int,
+    verdicts: Mapping[str, Sequence[bool | None]],
+    family: Family,
 ) -> Iterator[list[Record]]:
-    """Each episode's rows in turn; none for one in which a query could not be asked."""
     scored = score_in_turn(spec, [given for _, given in episodes], cap)
     for (episode, _), predictions in zip(episodes, scored, strict=True):
         if any(prediction.answer.status == UNASKED for prediction in predictions):

@@ -6,14 +6,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 from statistics import fmean, stdev
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlc_lab.core.episodes import ORIGINAL, split_tokens
 from mlc_lab.core.learner import OK, UNREAD
 from mlc_lab.core.task import BATTERY, CASE, CLUSTER, SEMANTIC_MATCH
-from mlc_lab.evaluation.intervals import accuracy_interval, difference_test, holm
+from mlc_lab.evaluation.intervals import Sums, estimates, holm
 from mlc_lab.evaluation.kinds import STORED_DIGITS
 from mlc_lab.evaluation.tables import Frame
 from mlc_lab.learners.prompts import asks_for_mark, read_mark
@@ -21,7 +22,13 @@ from mlc_lab.tasks.colours.errors import ERROR_TYPES
 
 # Right answers counted by episode, for one model or for the seeds of one.
 
+Group: TypeAlias = tuple[str, str]
+"""A model and a condition."""
+Places: TypeAlias = NDArray[np.intp]
+_Key = TypeVar("_Key")
+
 ALL_CASES = "(all)"
+_PARTIAL = ("edit_similarity", "constituent_score")
 _SEED = re.compile(r"(.+)@[0-9]+")
 
 
@@ -40,20 +47,9 @@ class Marks:
     asked: Mapping[str, int]
     seeds: Sequence[float] = ()
     """The accuracy of each seed, if there are several."""
+    labels: Sequence[str] = ()
+    """Those of the seeds, or the one."""
     of_templates: bool = False
-
-    @staticmethod
-    def of(rows: Frame, column: str = "correct") -> "Marks":
-        """Each label is a seed. A unit is an episode with its variants, or a split's template."""
-        units = rows[CLUSTER] if CLUSTER in rows else _originals(rows)
-        (episode, names), (seed, labels) = units.factorize(), rows["model"].factorize()
-        right, asked = np.zeros((2, len(labels), len(names)), dtype=int)
-        np.add.at(right, (seed, episode), rows[column].to_numpy(int))
-        np.add.at(asked, (seed, episode), 1)
-        shared = np.flatnonzero(asked.all(0))
-        sizes = asked[:1, shared].flatten().tolist()
-        marks = Marks.pooled(right[:, shared].tolist(), sizes, names[shared])
-        return replace(marks, of_templates=CLUSTER in rows)
 
     @staticmethod
     def pooled(
@@ -66,17 +62,78 @@ class Marks:
         ({'0': 1.5, '1': 0.0}, [0.5, 0.25])
         """
         names = list(map(str, range(len(asked))) if episodes is None else episodes)
-        right = dict(zip(names, map(fmean, zip(*seeds, strict=True)), strict=True))
+        right = dict(zip(names, np.mean(seeds, axis=0).tolist() if seeds else (), strict=True))
         accuracies = [sum(own) / (sum(asked) or 1) for own in seeds] if seeds[1:] else ()
         return Marks(right, dict(zip(names, asked, strict=True)), accuracies)
 
     def score(self) -> Score | None:
-        if not self.asked:
-            return None
-        right, asked = list(self.right.values()), list(self.asked.values())
-        ends = accuracy_interval(right, asked, self.seeds, self.of_templates)
-        low, high = (round(end, 4) for end in ends)
-        return Score(len(asked), sum(asked), sum(right) / sum(asked), low, high)
+        return scores_of({"": self})[""]
+
+
+def scores_of(marks: Mapping[_Key, Marks]) -> dict[_Key, Score | None]:
+    """Give each its accuracy and interval, or None if it has no query."""
+    sums = {
+        key: Sums(
+            (*own.right.values(),), (*own.asked.values(),), ((*own.seeds,),), own.of_templates
+        )
+        for key, own in marks.items()
+        if own.asked
+    }
+    scores: dict[_Key, Score | None] = dict.fromkeys(marks)
+    for key, (low, high, _) in zip(sums, estimates([*sums.values()]), strict=True):
+        right, asked = sum(sums[key].sums), sum(marks[key].asked.values())
+        scores[key] = Score(
+            len(sums[key].asked), asked, right / asked, round(low, 4), round(high, 4)
+        )
+    return scores
+
+
+def groups_of(rows: Frame, pool_seeds: bool = False, by: str = "condition") -> dict[Group, Places]:
+    """Give the places of each model's rows in each condition, in the table's order."""
+    (label, labels), (key, keys) = rows["model"].factorize(), rows[by].factorize()
+    seeds = seed_groups(labels) if pool_seeds else {label: [label] for label in labels}
+    groups = {}
+    for model, own in seeds.items():
+        places = np.flatnonzero(np.isin(label, [*map([*labels].index, own)]))
+        for number in dict.fromkeys(key[places].tolist()):
+            groups[model, keys[number]] = places[key[places] == number]
+    return groups
+
+
+def marks_of(
+    rows: Frame, groups: Mapping[_Key, Places], column: str = "correct", only: Any = None
+) -> dict[_Key, Marks]:
+    """Count each group's right answers, among the rows for which `only` is known to be true.
+
+    Each label is a seed. A unit is an episode with its variants, or a fixed split's template.
+    """
+    from pandas import factorize
+
+    unit, names = (rows[CLUSTER] if CLUSTER in rows else _originals(rows)).factorize()
+    label, labels = rows["model"].factorize()
+    texts = [np.array([*map(str, own)], dtype=object) for own in (names, labels)]
+    is_right = rows[column].to_numpy(int)
+    counts = np.ones(len(rows), bool) if only is None else only.to_numpy(bool, na_value=False)
+
+    def count(places: Places) -> Marks:
+        (episode, episodes), (seed, seeds) = factorize(unit[places]), factorize(label[places])
+        right, asked = np.zeros((2, len(seeds), len(episodes)), dtype=int)
+        np.add.at(right, (seed, episode), is_right[places])
+        np.add.at(asked, (seed, episode), 1)
+        shared = np.flatnonzero(asked.all(0))
+        sizes = asked[:1, shared].flatten().tolist()
+        marks = Marks.pooled(right[:, shared].tolist(), sizes, texts[0][episodes[shared]])
+        return replace(marks, labels=[*texts[1][seeds]], of_templates=CLUSTER in rows)
+
+    return {key: count(places[counts[places]]) for key, places in groups.items()}
+
+
+def accuracy(
+    rows: Frame, column: str = "correct", only: Any = None, by: str = "condition"
+) -> dict[Group, Score]:
+    """Score each model in each condition, with its seeds pooled. Empty groups are left out."""
+    scores = scores_of(marks_of(rows, groups_of(rows, True, by), column, only))
+    return {group: score for group, score in scores.items() if score}
 
 
 def _originals(rows: Frame) -> Any:
@@ -99,21 +156,22 @@ def seed_groups(labels: Iterable[str]) -> dict[str, list[str]]:
     return {model if len(own) > 1 else own[0]: own for model, own in groups.items()}
 
 
-def by_model_and_condition(rows: Frame, *, pool_seeds: bool = False) -> dict[str, dict[str, Frame]]:
-    """Group the rows, in the table's order. `pool_seeds` puts a model's seeds together."""
-    models = rows["model"]
-    if pool_seeds:
-        groups = seed_groups(models.unique()).items()
-        models = models.map({label: model for model, labels in groups for label in labels})
-    return {
-        str(model): {str(name): part for name, part in own.groupby("condition", sort=False)}
-        for model, own in rows.groupby(models, sort=False)
-    }
+def by_model_and_condition(rows: Frame) -> dict[str, dict[str, Frame]]:
+    """Part the rows, in the table's order."""
+    parts: dict[str, dict[str, Frame]] = defaultdict(dict)
+    for (model, condition), places in groups_of(rows).items():
+        is_one_run = places[-1] - places[0] + 1 == len(places)
+        parts[model][condition] = rows.iloc[
+            slice(places[0], places[-1] + 1) if is_one_run else places
+        ]
+    return dict(parts)
 
 
-def where(rows: Frame, column: str) -> Frame:
-    """The rows for which it is known to be true."""
-    return rows[rows[column].to_numpy(bool, na_value=False)]
+def alone_and_pooled(rows: Frame) -> dict[Group, Places]:
+    """Give a group for each label, and then one for each model that has several seeds there."""
+    labels = rows["model"].factorize()[0]
+    pooled = groups_of(rows, pool_seeds=True).items()
+    return groups_of(rows) | {group: own for group, own in pooled if np.ptp(labels[own])}
 
 
 def without_models(rows: Frame, labels: Iterable[str]) -> Frame:
@@ -159,33 +217,37 @@ class Summary(NamedTuple):
 
 
 def summarise(rows: Frame) -> list[Summary]:
-    """A row for each label, and then one for each model that has several seeds."""
-    grouped, pooled = by_model_and_condition(rows), by_model_and_condition(rows, pool_seeds=True)
-    alone = [summary(label, own) for label, group in grouped.items() for own in group.values()]
-    several = ((m, own) for m, group in pooled.items() for own in group.values())
-    return alone + [summary(model, own) for model, own in several if own["model"].nunique() > 1]
-
-
-def summary(model: str, rows: Frame) -> Summary:
-    marks = Marks.of(rows)
-    score = marks.score()
-    assert score is not None
-    determined, seen = (Marks.of(where(rows, key)).score() for key in ("determined", "words_seen"))
-    names = rows["experiment"].iloc[0], model, rows["condition"].iloc[0]
-    scores: tuple[Any, ...] = (*names, *score, *_on_a_part(determined), *_on_a_part(seen))
-    return Summary(*scores)._replace(
-        episodes=_originals(rows).nunique() if CLUSTER in rows else score.episodes,
-        edit_similarity=_mean(rows["edit_similarity"].dropna()),
-        constituent_score=_mean(rows["constituent_score"].dropna()),
-        unanswered=_mean(rows["status"] != OK),
-        unread=_mean(rows["status"].isin(UNREAD)) if has_replies(rows) else None,
-        seeds=len(marks.seeds) or 1,
-        seed_sd=round(stdev(marks.seeds), STORED_DIGITS) if marks.seeds else None,
+    """Give a row for each label, and then one for each model that has several seeds."""
+    groups = alone_and_pooled(rows)
+    marks = marks_of(rows, groups)
+    parts = (marks_of(rows, groups, only=rows[key]) for key in ("determined", "words_seen"))
+    overall, determined, seen = map(scores_of, (marks, *parts))
+    similarity, constituents = (rows[key].to_numpy(float, na_value=np.nan) for key in _PARTIAL)
+    is_unanswered, is_unread = (
+        (rows["status"] != OK).to_numpy(),
+        rows["status"].isin(UNREAD).to_numpy(),
+    )
+    has_reply, episodes = (
+        is_unread | (rows["reply"] != "").to_numpy(),
+        _originals(rows).factorize()[0],
     )
 
+    def summary(group: Group, own: Places) -> Summary:
+        score, seeds = overall[group], marks[group].seeds
+        assert score is not None
+        on_parts = *_on_a_part(determined[group]), *_on_a_part(seen[group])
+        cells: tuple[Any, ...] = (rows["experiment"].iloc[0], *group, *score, *on_parts)
+        return Summary(*cells)._replace(
+            episodes=len(np.unique(episodes[own])) if CLUSTER in rows else score.episodes,
+            edit_similarity=_mean(similarity[own]),
+            constituent_score=_mean(constituents[own]),
+            unanswered=_mean(is_unanswered[own]),
+            unread=_mean(is_unread[own]) if has_reply[own].any() else None,
+            seeds=len(seeds) or 1,
+            seed_sd=round(stdev(seeds), STORED_DIGITS) if seeds else None,
+        )
 
-def has_replies(rows: Frame) -> bool:
-    return bool(((rows["reply"] != "") | rows["status"].isin(UNREAD)).any())
+    return [summary(*own) for own in groups.items()]
 
 
 def _on_a_part(score: Score | None) -> tuple[int, float | None, float | None, float | None]:
@@ -193,7 +255,8 @@ def _on_a_part(score: Score | None) -> tuple[int, float | None, float | None, fl
 
 
 def _mean(values: Any) -> float | None:
-    return round(fmean(values.tolist()), 4) if len(values) else None
+    known = values[~np.isnan(values)].tolist()
+    return round(fmean(known), 4) if known else None
 
 
 def accuracy_table(summaries: Sequence[Summary]) -> list[dict[str, object]]:
@@ -212,20 +275,17 @@ def scores_by_case(rows: Frame) -> list[dict[str, object]]:
     """Score each case of a fixed split, and the whole by any looser match that it has."""
     if CASE not in rows or (rows[ORIGINAL] != "").any():
         return []
-    matches = {"exact": "correct"} | (
-        {"semantic": SEMANTIC_MATCH} if SEMANTIC_MATCH in rows else {}
-    )
-    table: list[dict[str, object]] = []
-    for model, conditions in by_model_and_condition(rows, pool_seeds=True).items():
-        for own in conditions.values():
-            cases = dict([*own.groupby(CASE)]) if own[CASE].nunique() > 1 else {}
-            groups = [*cases.items(), (ALL_CASES, own)] if cases or len(matches) > 1 else []
-            for (case, part), (match, column) in product(groups, matches.items()):
-                score = Marks.of(part, column).score()
-                assert score is not None
-                cells = zip(("queries", "accuracy", "ci_low", "ci_high"), score[1:], strict=True)
-                table.append({"model": model, CASE: case, "match": match, **dict(cells)})
-    return table
+    matches = {"exact": "correct", "semantic": SEMANTIC_MATCH}
+    matches = {match: column for match, column in matches.items() if column in rows}
+    has_cases = rows[CASE].nunique() > 1
+    parts = [rows] if has_cases else []
+    parts += [rows.assign(**{CASE: ALL_CASES})] if has_cases or len(matches) > 1 else []
+    return [
+        {"model": model, CASE: case, "match": match, "queries": score.queries}
+        | {"accuracy": score.value, "ci_low": score.low, "ci_high": score.high}
+        for part, (match, column) in product(parts, matches.items())
+        for (model, case), score in accuracy(part, column, by=CASE).items()
+    ]
 
 
 def error_types_in(rows: Frame) -> list[str]:
@@ -235,23 +295,12 @@ def error_types_in(rows: Frame) -> list[str]:
 
 def count_errors(rows: Frame) -> list[dict[str, object]]:
     table: list[dict[str, object]] = []
-    kinds = error_types_in(rows)
-    for model, conditions in by_model_and_condition(rows).items():
-        for condition, own in conditions.items():
-            counts = Counter(own["error_type"].tolist())
-            names = {
-                "experiment": own["experiment"].iloc[0],
-                "model": model,
-                "condition": condition,
-            }
-            wrong = {"queries": len(own), "wrong": len(own) - counts[""]}
-            table.append(
-                {
-                    **names,
-                    **wrong,
-                    **{(f"error_{k}" if k in names | wrong else k): counts[k] for k in kinds},
-                }
-            )
+    kinds, errors = error_types_in(rows), rows["error_type"].to_numpy()
+    for (model, condition), own in groups_of(rows).items():
+        counts = Counter(errors[own])
+        row = {"experiment": rows["experiment"].iloc[0], "model": model, "condition": condition}
+        row |= {"queries": len(own), "wrong": len(own) - counts[""]}
+        table.append(row | {(f"error_{k}" if k in row else k): counts[k] for k in kinds})
     return table
 
 
@@ -275,32 +324,38 @@ class Comparison(NamedTuple):
 
 
 def compare(rows: Frame) -> list[Comparison]:
-    marks = {
-        model: {condition: Marks.of(seeds) for condition, seeds in conditions.items()}
-        for model, conditions in by_model_and_condition(rows, pool_seeds=True).items()
+    marks: dict[str, dict[str, Marks]] = defaultdict(dict)
+    for (model, condition), own in marks_of(rows, groups_of(rows, pool_seeds=True)).items():
+        marks[model][condition] = own
+    pairs = {
+        (a, b): {c: leads_of(marks[a][c], marks[b][c]) for c in marks[a] if c in marks[b]}
+        for a, b in combinations(marks, 2)
     }
+    estimates([leads for own in pairs.values() for leads in own.values()], are_leads=True)
     comparisons = []
-    for a, b in combinations(marks, 2):
-        shared = [condition for condition in marks[a] if condition in marks[b]]
-        tests = [difference(marks[a][condition], marks[b][condition]) for condition in shared]
+    for models, by_condition in pairs.items():
+        tests = [*map(difference, by_condition.values())]
         corrected = holm([test[-1] for test in tests])
-        for condition, test, p_holm in zip(shared, tests, corrected, strict=True):
-            row = (str(rows["experiment"].iloc[0]), condition, a, b, *test)
+        for condition, test, p_holm in zip(by_condition, tests, corrected, strict=True):
+            row = (str(rows["experiment"].iloc[0]), condition, *models, *test)
             comparisons.append(Comparison._make([*row, _rounded(p_holm, p_holm < LEVEL)]))
     return comparisons
 
 
-def difference(a: Marks, b: Marks) -> tuple[int, float, float, float, float]:
-    """Episodes, a's lead, its interval and p. Rounding never moves one across 0 or 0.05."""
-    leads = [a.right[episode] - b.right[episode] for episode in a.asked]
-    asked = list(a.asked.values())
-    low, high, p_value = difference_test(leads, asked, (a.seeds, b.seeds), a.of_templates)
+def leads_of(a: Marks, b: Marks) -> Sums:
+    leads = tuple(a.right[episode] - b.right[episode] for episode in a.asked)
+    return Sums(leads, (*a.asked.values(),), ((*a.seeds,), (*b.seeds,)), a.of_templates)
+
+
+def difference(leads: Sums) -> tuple[int, float, float, float, float]:
+    """Give the episodes, the lead, its interval and p. Rounding moves none across 0 or 0.05."""
+    ((low, high, p_value),) = estimates([leads], are_leads=True)
     ends = (
         max(round(low, 3), 0.001) if low > 0 else round(low, 3) + 0.0,
         min(round(high, 3), -0.001) if high < 0 else round(high, 3),
     )
-    lead = round(sum(leads) / sum(asked), STORED_DIGITS)
-    return len(asked), lead, *ends, _rounded(p_value, low > 0 or high < 0)
+    lead = round(sum(leads.sums) / sum(leads.asked), STORED_DIGITS)
+    return len(leads.asked), lead, *ends, _rounded(p_value, low > 0 or high < 0)
 
 
 def _rounded(p_value: float, is_significant: bool) -> float:
@@ -316,22 +371,19 @@ def strict_scores(
 ) -> dict[tuple[str, str], Score]:
     """Score by the mark alone each model that was asked for one, in each condition."""
 
+    replied = rows[rows["reply"] != ""]
+
     def was_asked(label: str) -> bool:
         if "prompt" in (model := models.get(label, {})):
             return asks_for_mark(model["prompt"]) and not model["identity"].get("constrain")
         # The prompt behind answers from elsewhere is unknown.
-        return any(map(asks_for_mark, rows["reply"][rows["model"] == label]))
+        return any(map(asks_for_mark, replied["reply"][replied["model"] == label]))
 
     rows = rows[rows["model"].isin([*filter(was_asked, rows["model"].unique())])]
     pairs = zip(rows["reply"], rows["target"], strict=True)
     rows = rows.assign(correct=[read_mark(r).is_right(split_tokens(t)) for r, t in pairs])
-    grouped = by_model_and_condition(rows) | by_model_and_condition(rows, pool_seeds=True)
-    return {
-        (model, condition): score
-        for model, conditions in grouped.items()
-        for condition, own in conditions.items()
-        if (score := Marks.of(own).score())
-    }
+    scores = scores_of(marks_of(rows, groups_of(rows) | groups_of(rows, pool_seeds=True)))
+    return {group: score for group, score in scores.items() if score}
 
 
 def with_strict(

@@ -5,9 +5,10 @@ import hashlib
 import io
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from math import inf
+from math import inf, nan
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -82,14 +83,19 @@ def parse_frame(text: str, types: Mapping[str, str], columns: Sequence[str] = ()
     """Columns without a type are text. Those of `columns` that the file lacks are added, empty."""
     import pandas  # Here, since a refusal or a preview should not wait for it.
 
-    table = pandas.read_csv(io.BytesIO(text.encode()), dtype=str, na_filter=False)
-    table = table.rename(columns=unescaped)
-    for name in table.columns:
-        if "'" in text and any(cell[:1] == "'" for cell in table[name].unique()):
+    header = next(csv.reader([text.partition("\n")[0]]), [])
+    numbers = {name: [""] for name in header if unescaped(name) in types}
+    table = pandas.read_csv(
+        io.BytesIO(text.encode()),
+        dtype=defaultdict(lambda: "str", dict.fromkeys(numbers, "float")),
+        na_values=numbers,
+        keep_default_na=False,
+    ).rename(columns=unescaped)
+    for name in {*table.columns} - types.keys() if "'" in text else ():
+        if any(cell[:1] == "'" for cell in table[name].unique()):
             table[name] = table[name].map(unescaped)
-    table = table.assign(**{name: "" for name in columns if name not in table})
-    for name in types.keys() & {*table.columns}:
-        table[name] = table[name].mask(table[name] == "").astype(float)
+    lacking = [name for name in columns if name not in table]
+    table = table.assign(**{name: nan if name in types else "" for name in lacking})
     return table.astype({name: kind for name, kind in types.items() if name in table})
 
 

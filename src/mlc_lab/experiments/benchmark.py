@@ -14,7 +14,7 @@ from mlc_lab.core.episodes import Episode, in_memory
 from mlc_lab.core.task import VALIDATION, Condition
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.runner import Experiment, Findings
-from mlc_lab.evaluation.summaries import Marks, by_model_and_condition
+from mlc_lab.evaluation.summaries import accuracy, seed_groups
 from mlc_lab.evaluation.tables import Frame, as_csv, parse_table
 from mlc_lab.experiments.designed import evaluate_drawn
 from mlc_lab.experiments.running import (
@@ -192,8 +192,8 @@ def _accuracy_by_group(
     }
     for depth in sorted(rows["nesting"].dropna().unique()):
         groups["nesting", str(depth)] = (rows["nesting"] == depth).fillna(False)
-    for model, conditions in by_model_and_condition(rows, pool_seeds=True).items():
-        own = conditions[VALIDATION]
-        for (by, group), is_member in groups.items():
-            if score := Marks.of(own[is_member[own.index]]).score():
-                yield dict(zip(_GROUP_COLUMNS, (model, by, group, *score), strict=True))
+    scores = {group: accuracy(rows, only=is_member) for group, is_member in groups.items()}
+    for model in seed_groups(rows["model"].unique()):
+        for group, own in scores.items():
+            if score := own.get((model, VALIDATION)):
+                yield dict(zip(_GROUP_COLUMNS, (model, *group, *score), strict=True))

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias, TypeVar, Unpack
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import with_plain_arguments
 from mlc_lab.base.user_code import names_a_class
-from mlc_lab.base.workers import worker_pool
+from mlc_lab.base.workers import parallel_map
 from mlc_lab.core.episodes import check_count
 from mlc_lab.core.task import (
     BATTERY,
@@ -83,11 +83,11 @@ def run_side_by_side(steps: Sequence[Callable[[], Result]], jobs: int) -> Iterat
     import torch
 
     start = partial(start_worker, max(1, torch.get_num_threads() // jobs))
-    with worker_pool(min(jobs, len(steps)), start, "--jobs") as pool:
-        for path, messages in pool.map(with_messages, [partial(_path_of, s) for s in steps]):
-            for level, message in messages:
-                _package_log.log(level, "%s", message)
-            yield Result(path)
+    work = [partial(with_messages, partial(_path_of, step)) for step in steps]
+    for path, messages in parallel_map(work, jobs, "--jobs", start):
+        for level, message in messages:
+            _package_log.log(level, "%s", message)
+        yield Result(path)
 
 
 def start_worker(threads: int) -> None:
@@ -167,7 +167,7 @@ def suite(
     }
     # New processes pay only in a long run, and a user's task is imported once.
     is_dry = options.get("language", LanguageOptions()).dry_run
-    is_long = family.is_cheap_to_share and not (quick or is_dry)
+    is_long = family.is_cheap_to_share and not is_dry
     if jobs is None:
         is_worth_it = is_long and count >= QUICK_EPISODES
         jobs = usual_jobs(own, options.get("device", "auto")) if is_worth_it else 1
@@ -176,7 +176,7 @@ def suite(
         return _in_turn({name: partial(call, task=family) for name, call in calls.items()})
     if not (is_long and can_be_shared_out(own)):
         raise UserError(
-            "--jobs is for the full suite on the colours, without language models or objects in "
+            "--jobs is for the suite on the colours, without language models or objects in "
             "memory. Drop it."
         )
     results = []
@@ -261,13 +261,7 @@ def _quick_steps(family: Family, episodes: int, drawing: Drawing, seed: int) -> 
     def drawn(
         conditions: Sequence[Condition], count: int, design: Definition
     ) -> Callable[..., Result]:
-        return lambda models, out_dir, **options: evaluate_drawn(
-            Evaluation(models, out_dir, **options),
-            conditions,
-            count,
-            drawing,
-            {**design, QUICK: True},
-        )
+        return partial(_drawn, conditions, count, drawing, {**design, QUICK: True})
 
     def wanted(conditions: Sequence[Condition]) -> list[Condition]:
         """A user's task has all its tests in its profile, and the colours only some."""
@@ -291,3 +285,16 @@ def _quick_steps(family: Family, episodes: int, drawing: Drawing, seed: int) -> 
             consistency, data=held_out[:episodes], variants=PROFILE_VARIANTS
         )
     return steps
+
+
+def _drawn(
+    conditions: Sequence[Condition],
+    count: int,
+    drawing: Drawing,
+    design: Definition,
+    models: Models,
+    out_dir: Path,
+    **options: Unpack[Options],
+) -> Result:
+    run = Evaluation(models, out_dir, **options)
+    return evaluate_drawn(run, conditions, count, drawing, design)

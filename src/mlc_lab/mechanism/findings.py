@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from mlc_lab.base import atomic
 from mlc_lab.base.text import compressed_names, read_text, stored
 from mlc_lab.evaluation.identity import code_of
-from mlc_lab.evaluation.intervals import difference_interval
+from mlc_lab.evaluation.intervals import difference_test
 from mlc_lab.evaluation.kinds import STORED_DIGITS
 from mlc_lab.evaluation.results import (
     ANSWERS,
@@ -133,7 +133,7 @@ def _beside(tally: EpisodeSums, other: EpisodeSums, prefix: str) -> dict[str, ob
     lead: list[float | None] = [None] * 3
     if other.counts == tally.counts:
         leads = [tally.sums[index] - other.sums[index] for index in tally.counts]
-        ends = difference_interval(leads, list(tally.counts.values()))
+        *ends, _ = difference_test(leads, list(tally.counts.values()))
         lead = [round(number, STORED_DIGITS) for number in (tally.mean - other.mean, *ends)]
     cells = _share(other) | dict(zip(("lead", "lead_low", "lead_high"), lead, strict=True))
     return {prefix + name: cell for name, cell in cells.items()}

@@ -1,32 +1,35 @@
 """What a report says of one experiment: its verdicts, and the tables beside them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import ceil, log
 from statistics import fmean, stdev
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import pandas
 
 from mlc_lab.evaluation.identity import EPISODE_WARNINGS, seed_warnings
-from mlc_lab.evaluation.intervals import accuracy_interval
 from mlc_lab.evaluation.kinds import ALL, DETERMINED, THRESHOLD, Kind
 from mlc_lab.evaluation.scoring import IDEALS, SHORTCUTS, is_shortcut
 from mlc_lab.evaluation.summaries import (
     LEVEL,
     Comparison,
     Marks,
+    Places,
     Score,
     Summary,
-    by_model_and_condition,
+    accuracy,
     compare,
     error_types_in,
+    groups_of,
+    marks_of,
     model_of,
     scores_by_case,
+    scores_of,
     seed_groups,
     strict_scores,
-    where,
 )
 from mlc_lab.evaluation.tables import Frame, Record, records
 from mlc_lab.reporting import figures
@@ -112,38 +115,29 @@ class Test:
 def judge_section(
     answers: Answers, learners: Collection[str], queries: str, threshold: float
 ) -> list[Test]:
-    grouped = by_model_and_condition(answers.scored, pool_seeds=True)
-
-    def name(model: str) -> str:
-        """A seed that is alone here may have others in another section."""
-        return model_of(model) if model_of(model) in learners else model
-
-    def outcome(model: str, condition: str) -> JudgedScore:
-        seeds = grouped[model][condition]
-        on_all, determined = Marks.of(seeds), Marks.of(where(seeds, "determined"))
-        overall, count = on_all.score(), seeds["model"].nunique()
+    rows = answers.scored
+    groups, is_known = groups_of(rows, pool_seeds=True), rows["determined"].notna().to_numpy()
+    marks = {ALL: answers.marks(ALL), DETERMINED: marks_of(rows, groups, only=rows["determined"])}
+    scores = {basis: scores_of(own) for basis, own in marks.items()}
+    outcomes: dict[str, dict[str, JudgedScore]] = defaultdict(dict)
+    for group, places in groups.items():
+        model, condition = group
+        judged_on = queries if is_known[places].any() else ALL
+        overall, count = scores[ALL][group], len(marks[ALL][group].labels)
         assert overall is not None
-        judged_on = queries if seeds["determined"].notna().any() else ALL
-        judged = on_all if judged_on == ALL else determined
-        best = None
-        if answers.at_best:
-            rows = answers.at_best.rows_of(model, condition)
-            best = Marks.of(rows if judged_on == ALL else where(rows, "determined")).score()
-        verdict = judge(judged.score(), threshold, best)
-        if verdict.why and not judge(replace(judged, seeds=()).score(), threshold, best).why:
+        best = answers.at_best.marks(judged_on)[group].score() if answers.at_best else None
+        verdict = judge(scores[judged_on][group], threshold, best)
+        one_seed = replace(marks[judged_on][group], seeds=())
+        if count > 1 and verdict.why and not judge(one_seed.score(), threshold, best).why:
             verdict = verdict._replace(why=f"too few seeds: {count}, and they differ")
         training = answers.training.get(model, {}).get(condition)
-        return JudgedScore(
-            name(model), overall, determined.score(), verdict, count, training, judged_on
+        # A seed that is alone here may have others in another section.
+        name = model_of(model) if model_of(model) in learners else model
+        outcomes[condition][name] = JudgedScore(
+            name, overall, scores[DETERMINED][group], verdict, count, training, judged_on
         )
-
-    tests = [
-        Test(
-            c, settings.get("expect"), {name(m): outcome(m, c) for m in grouped if c in grouped[m]}
-        )
-        for c, settings in answers.section.run["settings"].items()
-    ]
-    return [test for test in tests if test.outcomes]
+    settings = answers.section.run["settings"]
+    return [Test(c, settings[c].get("expect"), outcomes[c]) for c in settings if c in outcomes]
 
 
 def drop(outcome: JudgedScore, baselines: Mapping[str, JudgedScore]) -> float | None:
@@ -223,31 +217,51 @@ def matches_for(
         unit = rows["episode"].map(answers.places(label)).astype(int) % units
         parts.append(rows[["model", "correct", *_SIZES]].assign(unit=unit))
     pool, rows = pandas.concat(parts, ignore_index=True), counted(probes.rows, queries)
-    owners = rows["model"].map(lambda label: label if label in learners else model_of(label))
+    sizes = pandas.concat([pool[_SIZES], rows[_SIZES]]).groupby(_SIZES).ngroup()
+    # A query without a parse has no nesting, and so no size.
+    numbers = sizes.fillna(-1).to_numpy(int) + 1
+    pool, rows = pool.assign(size=numbers[: len(pool)]), rows.assign(size=numbers[len(pool) :])
+    # For each seed, the queries and the right answers of each size in each unit.
+    tallies = {label: np.zeros((2, numbers.max() + 1, units)) for label in rows["model"].unique()}
+    for label, (asked, right) in tallies.items():
+        own = pool[(pool["model"] == label) & (pool["size"] > 0)]
+        np.add.at(asked, (own["size"], own["unit"]), 1)
+        np.add.at(right, (own["size"], own["unit"]), own["correct"])
+    groups = {
+        (model if model in learners else model_of(model), probe): places
+        for (model, probe), places in groups_of(rows, pool_seeds=True).items()
+        if model in learners or model_of(model) in learners
+    }
+    labels, size = rows["model"].to_numpy(), rows["size"].to_numpy()
+    seeds = {g: np.array([tallies[m] for m in dict.fromkeys(labels[p])]) for g, p in groups.items()}
+    # Each seed must have answered each size, or the two scores would be of different seeds.
+    is_usable = {g: ((own[:, 0] > 0).sum(2) >= _FEWEST_EPISODES).all(0) for g, own in seeds.items()}
+    matched = {g: places[is_usable[g][size[places]]] for g, places in groups.items()}
+    on_probes = scores_of(marks_of(rows, matched))
+    pools = {g: _weighted(seeds[g], size[own]) for g, own in matched.items() if len(own)}
+    ordinaries = scores_of({g: marks for g, (marks, _) in pools.items()})
     return {
-        (str(model), str(probe)): _match(own, pool[pool["model"].isin(own["model"].unique())])
-        for (model, probe), own in rows.groupby([owners, "condition"], sort=False)
-        if model in learners
+        g: MatchedControl(
+            len(own) / len(groups[g]),
+            on_probes[g],
+            score._replace(queries=pools[g][1], value=round(score.value, 12))
+            if (score := ordinaries.get(g))
+            else None,
+        )
+        for g, own in matched.items()
     }
 
 
-def _match(probe: Frame, pool: Frame) -> MatchedControl:
-    # Each seed must have answered each size, or the two scores would be of different seeds.
-    episodes = pool.groupby([*_SIZES, "model"])["unit"].nunique()
-    enough = (episodes >= _FEWEST_EPISODES).groupby(_SIZES).sum() == probe["model"].nunique()
-    matched = probe[probe.set_index(_SIZES).index.isin(enough.index[enough])]
-    if not len(matched):
-        return MatchedControl(0.0)
-    shares = matched.groupby(_SIZES).size().rename("share") / len(matched)
-    pool = pool.join(shares, on=_SIZES, how="inner")
-    weights = pool["share"] / pool.groupby([*_SIZES, "model"])["share"].transform("size")
-    weighted = pool.assign(asked=weights, right=weights * pool["correct"])
-    by_unit = weighted.groupby("unit")[["right", "asked"]].sum()
-    seeds = weighted.groupby("model")["right"].sum().tolist()
-    low, high = accuracy_interval(by_unit["right"].tolist(), by_unit["asked"].tolist(), seeds)
-    value = round(sum(seeds) / len(seeds), 12)
-    ordinary = Score(len(by_unit), len(pool) // len(seeds), value, round(low, 4), round(high, 4))
-    return MatchedControl(len(matched) / len(probe), Marks.of(matched).score(), ordinary)
+def _weighted(tallies: Any, sizes: Places) -> tuple[Marks, int]:
+    """Weigh each size of the pool by its share of these. Also count the pool's queries."""
+    kinds, counts = np.unique(sizes, return_counts=True)
+    asked, right = tallies[:, 0, kinds], tallies[:, 1, kinds]
+    weights = (counts / len(sizes))[:, None] / asked.sum(2, keepdims=True)
+    units = np.flatnonzero(asked.any((0, 1)))
+    sums = ((weights * own).sum((0, 1))[units].tolist() for own in (right, asked))
+    hits, total = (dict(zip(map(str, units), own, strict=True)) for own in sums)
+    seeds = (weights * right).sum((1, 2)).tolist()
+    return Marks(hits, total, seeds), int(asked.sum()) // len(seeds)
 
 
 def match_table(matches: Mapping[tuple[str, str], MatchedControl], judged_on: str) -> Table:
@@ -278,13 +292,13 @@ def side_tables(answers: Answers, learners: Collection[str], queries: str) -> li
         own = [label for label in labels if label in learners or model_of(label) in learners]
         return counted(rows[rows["model"].isin(own)], queries)
 
-    scored = of_learners(answers.scored)
+    scored, asked = of_learners(answers.scored), of_learners(answers.rows)
     tables = [
         *(() if answers.changed is None else [_same(counted(answers.changed, queries))]),
         case_table(scores_by_case(answers.rows)),
-        _strict(of_learners(answers.rows), answers.labels),
+        _strict(asked, answers.labels),
         _seeds(scored),
-        _errors(of_learners(answers.rows), with_unseen=not answers.section.task),
+        _errors(asked, with_unseen=not answers.section.task),
         _comparisons(scored),
     ]
     named = [table._replace(judged_on=answers.judged_on(queries)) for table in tables]
@@ -302,9 +316,7 @@ def _strict(rows: Frame, labels: Labels) -> Table:
 
 
 def _errors(rows: Frame, *, with_unseen: bool) -> Table:
-    counts = Counter(
-        pair for pair in zip(rows["model"], rows["error_type"], strict=True) if pair[1]
-    )
+    counts = Counter(rows[rows["error_type"] != ""].value_counts(["model", "error_type"]).to_dict())
     models = list(rows["model"].unique())
     body = [
         [kind.replace("_", " "), *(str(counts[m, kind]) for m in models)]
@@ -343,25 +355,19 @@ def _in_words(comparison: Comparison, conditions: int) -> str:
 
 
 def _seeds(rows: Frame) -> Table:
-    groups, body = seed_groups(rows["model"].unique()), []
-    for model, conditions in by_model_and_condition(rows, pool_seeds=True).items():
-        for condition, own in conditions.items():
-            if seeds := Marks.of(own).seeds:
-                by_label = dict(zip(own["model"].unique(), seeds, strict=True))
-                each = ", ".join(percent(by_label.get(s)) or "not run" for s in groups[model])
-                body.append([model, condition, percent(fmean(seeds)), percent(stdev(seeds)), each])
+    labels, body = seed_groups(rows["model"].unique()), []
+    for (model, condition), own in marks_of(rows, groups_of(rows, pool_seeds=True)).items():
+        if seeds := own.seeds:
+            by_label = dict(zip(own.labels, seeds, strict=True))
+            each = ", ".join(percent(by_label.get(s)) or "not run" for s in labels[model])
+            body.append([model, condition, percent(fmean(seeds)), percent(stdev(seeds)), each])
     header = ("model", "condition", "mean", "SD", "seeds")
     return Table("seeds", "Accuracy across seeds", header, body, 2)
 
 
 def _same(changed: Frame) -> Table:
-    grouped = by_model_and_condition(changed, pool_seeds=True)
-    scores = {
-        (change, model): score
-        for model, changes in grouped.items()
-        for change, rows in changes.items()
-        if (score := Marks.of(rows, "same").score())
-    }
+    scores = {(change, model): own for (model, change), own in accuracy(changed, "same").items()}
+    grouped = seed_groups(changed["model"].unique())
     cells = {key: with_interval(*score[2:]) for key, score in scores.items()}
     body = [
         [change, *(cells.get((change, model), "") for model in grouped)]

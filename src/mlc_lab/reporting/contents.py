@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError
@@ -15,8 +16,8 @@ from mlc_lab.evaluation.identity import seed_warnings
 from mlc_lab.evaluation.kinds import ALL, DETERMINED, Kind
 from mlc_lab.evaluation.results import Result, is_inspection
 from mlc_lab.evaluation.scoring import is_reference
-from mlc_lab.evaluation.summaries import by_model_and_condition, model_of, seed_groups
-from mlc_lab.evaluation.tables import Frame, Record
+from mlc_lab.evaluation.summaries import groups_of, model_of, seed_groups
+from mlc_lab.evaluation.tables import Frame, Record, records
 from mlc_lab.reporting import mechanism
 from mlc_lab.reporting.chapters import (
     Chapter,
@@ -53,11 +54,18 @@ class Failures:
         models: Collection[str],
         has_steps: bool = False,
     ) -> None:
-        for model, conditions in by_model_and_condition(rows).items():
-            for condition, own in conditions.items() if model in models else ():
-                by_id = {episode.id: episode for episode in episodes[condition]}
-                for row in self._choose(own):
-                    self._add(title, by_id[row["episode"]], row, has_steps)
+        wrong = rows[~rows["correct"] & rows["model"].isin([*models])]
+        # The page's script reads these as their file has them.
+        wrong = wrong.assign(
+            determined=wrong["determined"].astype("Int64").astype("str").fillna("")
+        )
+        ranks = [(wrong["determined"] != "1").to_numpy()]
+        ranks += [wrong[key].factorize()[0] for key in ("error_type", "episode")]
+        groups = groups_of(wrong).values()
+        chosen = [own[at] for own in groups for at in self._choose(*(r[own] for r in ranks))]
+        by_id = {(c, episode.id): episode for c, group in episodes.items() for episode in group}
+        for row in records(wrong.iloc[chosen]):
+            self._add(title, by_id[row["condition"], row["episode"]], row, has_steps)
 
     def has(self, model: str, title: str, condition: str, queries: str) -> bool:
         return (model_of(model), title, condition, queries) in self._tests
@@ -70,21 +78,13 @@ class Failures:
             "tokens": list(tokens.items()),
         }
 
-    def _choose(self, rows: Frame) -> list[Record]:
-        """Determined queries first, and then as many kinds of error and episodes as can be."""
-        wrong = rows[~rows["correct"]]
-        # The page's script reads these as their file has them.
-        as_text = wrong["determined"].astype("Int64").astype("str").fillna("")
-        waiting: list[Any] = wrong.assign(determined=as_text).to_dict("records")
-        chosen: list[Record] = []
-
-        def likeness(row: Record) -> tuple[object, ...]:
-            repeats = (sum(row[k] == c[k] for c in chosen) for k in ("error_type", "episode"))
-            return row["determined"] != "1", *repeats
-
-        while waiting and len(chosen) < self._per_condition:
-            places = range(len(waiting))
-            chosen.append(waiting.pop(min(places, key=lambda place: likeness(waiting[place]))))
+    def _choose(self, is_undetermined: Any, errors: Any, episodes: Any) -> list[int]:
+        """Take determined queries first, and then as many kinds of error and episodes as can be."""
+        chosen: list[int] = []
+        for _ in range(min(self._per_condition, len(errors))):
+            repeats = [(own[:, None] == own[chosen]).sum(1) for own in (episodes, errors)]
+            is_taken = np.isin(np.arange(len(errors)), chosen)
+            chosen.append(int(np.lexsort([*repeats, is_undetermined, is_taken])[0]))
         return chosen
 
     def _add(self, title: str, episode: Episode, row: Record, has_steps: bool) -> None:

@@ -1,7 +1,7 @@
 "use strict";
 // Every label and token goes in as text, never as markup.
-const data = JSON.parse(document.getElementById("data").textContent);
-const tokens = new Map(data.tokens);
+let data = { cases: [], files: {} };
+let tokens;
 const keys = ["model", "test", "condition", "error"];
 const picker = (key) => document.getElementById("pick-" + key);
 const spaced = (text) => text.replaceAll("_", " ");
@@ -15,7 +15,11 @@ function element(tag, ...children) {
   return made;
 }
 
+// Circles for the colours and other short tokens. Longer ones would only be numbers, so stay text.
+const hasCircles = (output) => output.split(" ").every((name) => !name || !/^\d+$/.test(tokens.get(name)[2]));
+
 function circles(output) {
+  if (!hasCircles(output)) return [output];
   return output.split(" ").filter(Boolean).map((name) => {
     const [fill, ink, letter] = tokens.get(name);
     const circle = element("span", letter);
@@ -56,11 +60,11 @@ function draw() {
       ...(failure.parse.length ? titled("Parse", pairs(failure.parse.map(([depth, ...pair]) => [...pair, depth]))) : []),
       ...(failure.reply ? titled("Reply", element("pre", failure.reply)) : []),
     ),
-    element("div", ...titled("Support", pairs(support))),
+    element("div", ...(support.length ? titled("Support", pairs(support)) : [])),
     element(
       "div",
       ...(rules.length ? titled("Hidden grammar", element("pre", rules.join("\n"))) : []),
-      ...titled("Colours", pairs(used.map((name) => [name, name]))),
+      ...(hasCircles(used.join(" ")) ? titled("Colours", pairs(used.map((name) => [name, name]))) : []),
     ),
   );
   columns.className = "columns";
@@ -90,14 +94,22 @@ function follow() {
   return [...keys, "case"].some((key) => wanted.has(key));
 }
 
-function goTo(number) {
-  const chosen = keys.map((key) => [key, picker(key).value]).filter(([, value]) => value);
+// A new choice in one list clears those to its right, which offered only what the old one left.
+function goTo(number, changed = keys.at(-1)) {
+  const chosen = keys.slice(0, keys.indexOf(changed) + 1).map((key) => [key, picker(key).value]).filter(([, value]) => value);
   history.pushState(null, "", "#" + new URLSearchParams([...chosen, ["case", number + 1]]));
   follow();
 }
 
 function arrive() {
-  if (follow()) document.getElementById("failures").scrollIntoView();
+  for (const box of document.querySelectorAll(":popover-open")) box.hidePopover();
+  if (follow()) return document.getElementById("failures").scrollIntoView();
+  // A link may lead into a folded part, or to a row of the other choice of queries.
+  const name = decodeURIComponent(location.hash.slice(1)).replace(/:(all|determined):/, `:${chosenQueries()}:`);
+  const target = document.getElementById(name) || document.querySelector(":target");
+  for (let part = target?.closest("details"); part; part = part.parentElement.closest("details")) part.open = true;
+  fitBoxes();
+  target?.scrollIntoView();
 }
 
 function chosenQueries() {
@@ -108,17 +120,34 @@ function hiddenMarks() {
   return [...choices.querySelectorAll("[name=learner]:not(:checked)")].map((box) => box.value);
 }
 
-const drawings = new Map([...document.images].map((image) => [image, image.src]));
+async function unpack() {
+  const bytes = Uint8Array.from(atob(document.getElementById("data").textContent), (letter) => letter.charCodeAt(0));
+  data = await new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+  tokens = new Map(data.tokens);
+  for (const link of document.querySelectorAll("a[data-file]")) {
+    link.href = URL.createObjectURL(new Blob([data.files[link.dataset.file]], { type: "application/octet-stream" }));
+  }
+  await drawFigures();
+}
 
 // A figure stays an image, in which nothing can run, so it is drawn again without those learners.
 function without(source, marks) {
-  const bytes = Uint8Array.from(atob(source.split(",")[1]), (letter) => letter.charCodeAt(0));
-  const drawing = new DOMParser().parseFromString(new TextDecoder().decode(bytes), "image/svg+xml");
+  const drawing = new DOMParser().parseFromString(source, "image/svg+xml");
   for (const part of drawing.querySelectorAll(marks.map((mark) => `[id="${mark}"]`).join())) {
     // Hidden and not removed, as it may define a marker that another learner uses.
     part.setAttribute("visibility", "hidden");
   }
-  return "data:image/svg+xml," + encodeURIComponent(new XMLSerializer().serializeToString(drawing));
+  return new XMLSerializer().serializeToString(drawing);
+}
+
+function drawFigures() {
+  const hidden = hiddenMarks();
+  const images = [...document.images].filter((image) => image.dataset.file in data.files);
+  for (const image of images) {
+    const source = data.files[image.dataset.file];
+    image.src = "data:image/svg+xml," + encodeURIComponent(hidden.length ? without(source, hidden) : source);
+  }
+  return Promise.allSettled(images.map((image) => image.decode()));
 }
 
 function applyChoices() {
@@ -126,11 +155,24 @@ function applyChoices() {
   for (const part of document.querySelectorAll("[data-of]")) {
     part.hidden = part.dataset.of.split(" ").some((mark) => hidden.includes(mark));
   }
-  for (const [image, source] of drawings) image.src = hidden.length ? without(source, hidden) : source;
+  for (const answer of document.querySelectorAll(".answers li")) answer.hidden = !answer.querySelector("span:not([hidden])");
   for (const part of chosenQueries() ? document.querySelectorAll("[data-queries]") : []) {
     part.hidden = part.dataset.queries !== chosenQueries();
   }
   fitBoxes();
+}
+
+// Each choice of queries has its own copy of a part. The new one takes over what was unfolded,
+// and the section at the top of the window stays where it is.
+function switchQueries() {
+  const top = [...document.querySelectorAll("section")].find((part) => part.checkVisibility() && part.getBoundingClientRect().bottom > 80);
+  const before = top?.getBoundingClientRect().top;
+  for (const part of document.querySelectorAll(`[data-queries="${chosenQueries()}"]`)) {
+    const folds = part.parentElement.querySelector(":scope > [data-queries]:not([hidden])").querySelectorAll("details");
+    part.querySelectorAll("details").forEach((fold, place) => (fold.open = folds[place]?.open));
+  }
+  applyChoices();
+  if (top) scrollBy(0, top.getBoundingClientRect().top - before);
 }
 
 // A table that fits the page needs no box of its own, and its header then sticks to the window.
@@ -139,7 +181,7 @@ function fitBoxes() {
   const fits = boxes.map((box) => box.firstElementChild.offsetWidth <= box.offsetWidth);
   boxes.forEach((box, place) => box.classList.toggle("fits", fits[place]));
   const isSticky = getComputedStyle(choices).position === "sticky";
-  document.body.style.setProperty("--choices", `${isSticky ? choices.offsetHeight : 0}px`);
+  document.documentElement.style.setProperty("--choices", `${isSticky ? choices.offsetHeight : 0}px`);
 }
 
 function readChoices() {
@@ -149,17 +191,22 @@ function readChoices() {
     else input.checked = asked.has("queries") ? input.value === asked.get("queries") : input.defaultChecked;
   }
   applyChoices();
+  drawFigures();
   follow();
 }
 
-choices.addEventListener("change", () => {
-  applyChoices();
+choices.addEventListener("change", (event) => {
+  if (event.target.name === "queries") switchQueries();
+  else {
+    applyChoices();
+    drawFigures();
+  }
   follow();
   const queries = chosenQueries() ? [["queries", chosenQueries()]] : [];
   const chosen = new URLSearchParams([...queries, ...hiddenMarks().map((mark) => ["hide", mark])]);
   history.replaceState(null, "", `?${chosen}${location.hash}`);
 });
-for (const key of keys) picker(key).addEventListener("change", () => goTo(0));
+for (const key of keys) picker(key).addEventListener("change", () => goTo(0, key));
 for (const [id, step] of [["previous", -1], ["next", 1]]) {
   const count = () => Math.max(1, shown.length);
   document.getElementById(id).addEventListener("click", () => goTo((position + step + count()) % count()));
@@ -168,15 +215,9 @@ addEventListener("hashchange", arrive);
 addEventListener("popstate", readChoices);
 new ResizeObserver(fitBoxes).observe(document.body);
 
-let folded = [];
-addEventListener("beforeprint", () => {
-  folded = [...document.querySelectorAll("details:not([open])")];
-  for (const part of folded) part.open = true;
-});
-addEventListener("afterprint", () => {
-  for (const part of folded) part.open = false;
-});
-
 readChoices();
-// Not before the figures have their sizes, or the failures would move away again.
-addEventListener("load", arrive);
+// Not before the figures have their sizes, or the place would move away again.
+unpack().then(() => {
+  arrive();
+  document.body.dataset.ready = "";
+});

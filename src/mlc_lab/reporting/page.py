@@ -1,12 +1,15 @@
 """The report's folder: one page, and each figure and table as files for a paper."""
 
 import base64
+import gzip
+import json
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from textwrap import shorten
+from typing import NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from matplotlib.figure import Figure
@@ -16,11 +19,13 @@ from tqdm import tqdm
 from mlc_lab.base import atomic, paths, store
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.store import package_versions
+from mlc_lab.base.workers import parallel_map
 from mlc_lab.evaluation import kinds
 from mlc_lab.evaluation.kinds import ALL, DETERMINED, FAILURES, THRESHOLD, Kind
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.summaries import model_of
 from mlc_lab.evaluation.tables import as_csv, format_csv
+from mlc_lab.reporting import wording
 from mlc_lab.reporting.chapters import Chapter, JudgedScore, drop, verdict_rows
 from mlc_lab.reporting.contents import Contents, gather
 from mlc_lab.reporting.figures import Scores, case_figure, experiment_figure, structure_figure
@@ -33,11 +38,11 @@ from mlc_lab.reporting.mechanism import (
 )
 from mlc_lab.reporting.plots import Point, mark_of, render_all
 from mlc_lab.reporting.profile import (
+    ORDER_IS,
     PROFILE_COLUMNS,
     Edge,
     Profile,
     edge_table,
-    is_standard,
     note_below,
     profile_figure,
     profile_rows,
@@ -50,25 +55,38 @@ from mlc_lab.reporting.tables import Table, latex_table, with_interval
 # Each figure and table of a report as files for a paper, by their paths in its folder.
 
 _KINDS = ("pdf", "svg", "png")
+# With fewer figures, starting processes costs more than it saves.
+_FEWEST_TO_SHARE = 16
 
 
-def paper_files(contents: Contents) -> dict[str, bytes]:
-    files = scored_files(contents, _KINDS)
+class PaperFiles(NamedTuple):
+    tables: dict[str, bytes]
+    figures: dict[str, Callable[[], Figure]]
+    """By name. Each is drawn later, perhaps in another process."""
+
+
+def paper_files(contents: Contents) -> PaperFiles:
+    tables, figures = scored_files(contents)
     for chapter in contents.chapters:
         if chapter.structure:
-            figure = structure_figure(*chapter.structure.values())
-            files |= _images(f"{chapter.name}.structure", figure, _KINDS)
-        for table, rows in chapter.structure.items():
-            files[f"figures/{chapter.name}.structure.{table}.csv"] = as_csv(rows)
+            name = f"{chapter.name}.structure"
+            figures[name] = partial(structure_figure, *chapter.structure.values())
+            tables |= {f"figures/{name}.{n}.csv": as_csv(t) for n, t in chapter.structure.items()}
     for inspection in contents.inspections:
-        files |= _of_inspection(inspection)
-    return files
+        name = inspection.name
+        tables[f"tables/{name}.findings.csv"] = as_csv(inspection.findings)
+        shown = [inspection.accuracy_table(), *map(inspection.table, inspection.estimates)]
+        tables |= _tables(name, shown)
+        for analysis, rows in inspection.estimates.items():
+            figures[f"{name}.{analysis}"] = partial(analysis_figure, analysis, rows)
+            tables[f"figures/{name}.{analysis}.csv"] = as_csv(rows)
+    return PaperFiles(tables, figures)
 
 
-def scored_files(contents: Contents, kinds: Sequence[str]) -> dict[str, bytes]:
+def scored_files(contents: Contents) -> PaperFiles:
     """Make the figures and tables that depend on the choice of queries."""
-    files, verdicts = dict[str, bytes](), []
-    for chapter in tqdm(contents.chapters, "Figures", leave=False, disable=None):
+    (tables, figures), verdicts = PaperFiles({}, {}), []
+    for chapter in contents.chapters:
         rows = verdict_rows(chapter.section.title, chapter.tests, contents.baselines(chapter))
         for row in rows:
             model = model_of(str(row["model"]))
@@ -76,28 +94,47 @@ def scored_files(contents: Contents, kinds: Sequence[str]) -> dict[str, bytes]:
                 row["warning"] = "; ".join(said)
         verdicts += rows
         name, table = chapter.name, _verdict_table(chapter, contents.learners)._replace(data=rows)
-        figure = experiment_figure(chapter.section.run, chapter.summaries, _scores(chapter))
-        files |= _images(name, figure, kinds) | _tables(name, [table, *chapter.tables])
-        files[f"figures/{name}.csv"] = as_csv(_figure_rows(chapter))
+        tables |= _tables(name, [table, *chapter.tables])
+        drawn = chapter.section.run, chapter.summaries, _scores(chapter)
+        figures[name] = partial(experiment_figure, *drawn)
+        tables[f"figures/{name}.csv"] = as_csv(_figure_rows(chapter))
         for cases in (own.data for own in chapter.tables if own.name == "cases" and own.data):
-            files |= _images(f"{name}.cases", case_figure(cases), kinds)
-            files[f"figures/{name}.cases.csv"] = as_csv(cases)
+            figures[f"{name}.cases"] = partial(case_figure, cases)
+            tables[f"figures/{name}.cases.csv"] = as_csv(cases)
     for profile in contents.profiles:
-        files |= _of_profile(profile, kinds)
-    return files | {
-        "tables/verdicts.csv": as_csv(verdicts),
-        "tables/profile.csv": format_csv(PROFILE_COLUMNS, profile_rows(contents.profiles)).encode(),
-    }
+        name, latex = profile.name, latex_table(profile_table(profile), note_below(profile))
+        figures[name] = profile_figure(profile)
+        tables |= {f"figures/{name}.csv": as_csv(profile_rows([profile]))}
+        tables |= {f"tables/{name}.tex": latex.encode()}
+        tables |= _tables(name, [edge_table(profile)] if profile.edges else [])
+    tables["tables/verdicts.csv"] = as_csv(verdicts)
+    profiles = format_csv(PROFILE_COLUMNS, profile_rows(contents.profiles))
+    return PaperFiles(tables | {"tables/profile.csv": profiles.encode()}, figures)
 
 
-def _of_profile(profile: Profile, kinds: Sequence[str]) -> dict[str, bytes]:
-    name = profile.name
-    return {
-        **_images(name, profile_figure(profile), kinds),
-        f"figures/{name}.csv": as_csv(profile_rows([profile])),
-        f"tables/{name}.tex": latex_table(profile_table(profile), note_below(profile)).encode(),
-        **_tables(name, [edge_table(profile)] if profile.edges else []),
-    }
+def files_by_queries(contents: Contents, jobs: int) -> dict[str, dict[str, bytes]]:
+    """Draw the report's files, and those that its page needs for the other choice of queries."""
+    made = {contents.queries: paper_files(contents)}
+    if contents.other:
+        made[contents.other.queries] = scored_files(contents.other)
+    names = [(queries, name) for queries, own in made.items() for name in own.figures]
+    work = [
+        partial(
+            _drawn, made[queries].figures[name], _KINDS if queries == contents.queries else ("svg",)
+        )
+        for queries, name in names
+    ]
+    images = parallel_map(work, jobs if len(work) >= _FEWEST_TO_SHARE else 1, "--jobs")
+    bar = tqdm(images, "Figures", len(work), leave=False, disable=None)
+    for own, (queries, name) in zip(bar, names, strict=True):
+        made[queries].tables.update(
+            {f"figures/{name}.{kind}": image for kind, image in own.items()}
+        )
+    return {queries: own.tables for queries, own in made.items()}
+
+
+def _drawn(figure: Callable[[], Figure], kinds: Sequence[str]) -> dict[str, bytes]:
+    return render_all(figure(), kinds)
 
 
 def _scores(chapter: Chapter) -> Scores:
@@ -132,16 +169,6 @@ def _figure_rows(chapter: Chapter) -> list[dict[str, object]]:
     return rows
 
 
-def _of_inspection(inspection: Inspection) -> dict[str, bytes]:
-    name = inspection.name
-    files = {f"tables/{name}.findings.csv": as_csv(inspection.findings)}
-    for analysis, rows in inspection.estimates.items():
-        files |= _images(f"{name}.{analysis}", analysis_figure(analysis, rows), _KINDS)
-        files[f"figures/{name}.{analysis}.csv"] = as_csv(rows)
-    tables = [inspection.accuracy_table(), *map(inspection.table, inspection.estimates)]
-    return files | _tables(name, tables)
-
-
 def _verdict_table(chapter: Chapter, learners: Sequence[str]) -> Table:
     def cell(outcome: JudgedScore | None) -> str:
         if not outcome or not outcome.score:
@@ -155,10 +182,6 @@ def _verdict_table(chapter: Chapter, learners: Sequence[str]) -> Table:
     ]
     header = [chapter.section.title, *learners, "ideal", "best shortcut"]
     return Table("verdicts", "", header, rows, judged_on=chapter.judged_on)
-
-
-def _images(name: str, figure: Figure, kinds: Sequence[str]) -> dict[str, bytes]:
-    return {f"figures/{name}.{kind}": image for kind, image in render_all(figure, kinds).items()}
 
 
 def _tables(name: str, tables: Iterable[Table]) -> dict[str, bytes]:
@@ -181,86 +204,21 @@ def _distinct(header: Sequence[str]) -> list[str]:
     return [name + " " * header[:place].count(name) for place, name in enumerate(header)]
 
 
-# A line for each built-in probe, change and control, and an example from the episodes.
-
-_PROBES = {
-    "swap_span": "An operator swaps two runs of words",
-    "swap_token": "An operator swaps two single words",
-    "repeat_span": "An operator doubles a run of words",
-    "sandwich_span": "An operator puts its left argument on both sides of its right one",
-    "swap_span_nested": "The swap of two runs, inside another rule",
-    "identity": "An operator changes nothing",
-    "keep_left": "An operator drops its right argument",
-    "keep_right": "An operator drops its left argument",
-    "prefix_repeat": "An operator stands before its argument",
-    "postfix_swap": "An operator stands after both its arguments",
-    "rotate_three": "An operator has three arguments",
-    "append_colour": "An operator adds a colour of its own",
-    "synonyms": "Two words have one colour",
-    "prim_w2": "A word means two colours, and is shown only alone",
-    "prim_w3": "A word means three colours, and is shown only alone",
-    "holdout_prim_w1": "A word of one colour is asked alone, and never shown so",
-    "holdout_prim_w2": "A word of two colours is asked alone, and never shown so",
-    "holdout_prim_w3": "A word of three colours is asked alone, and never shown so",
-}
-_CHANGES = {
-    "original": "The episodes before any change",
-    "rename": "Words and colours get each other's names: dax → RED may become lug → BLUE",
-    "reorder": "The support is shuffled: its last pair may come first",
-    "substitute": "Two primitives change places in the query: dax fep becomes lug fep",
-    "localism": "The parts of the query are asked alone: dax fep and lug, for dax fep kiki lug",
-    "synonym": "The query uses a new word for a primitive: tufa fep, if tufa and dax are both RED",
-    "remove": "The support loses a pair that the query does not need: 14 become 13",
-    "resample": "The support is drawn anew: 14 other pairs of the same grammar",
-}
-CONTROLS = {
-    "ideal": "The best that the support allows. For the colours, the likeliest answer over the "
-    "grammars of training that fit it: shown dax → RED and dax fep → RED RED, it takes fep "
-    "to double.",
-    "ideal_open": "The likeliest answer over the grammars that fit the support. It expects just "
-    "the odd rules that the built-in probes have, such as a dropped argument. So it shows that a "
-    "probe can be solved by a learner that expects such rules, and not that any learner should. "
-    "Its search has a budget, so now and then it gives up on a determined query.",
-    "word_by_word": "A shortcut that translates each word alone: dax lug gives RED BLUE, and no "
-    "operator ever swaps them.",
-    "nearest": "A shortcut that copies the output of the most similar support input: for lug fep, "
-    "that of dax fep.",
-}
-
-
-def describe(chapter: Chapter, condition: str) -> list[str]:
-    section = chapter.section
-    if section.kind is Kind.CHANGES:
-        return [_CHANGES[condition]] if condition in _CHANGES else []
-    is_built_in = (
-        section.kind is Kind.PROBES and not section.task and is_standard(chapter, condition)
-    )
-    lines = [_PROBES[condition]] if is_built_in and condition in _PROBES else []
-    lines += section.run["settings"][condition].get("planting", {}).get("entries", ())
-    episode = chapter.answers.episodes[condition][0]
-    query = min(episode.queries, key=lambda query: len(query.input))
-    words, answer = (shorten(" ".join(side), 60, placeholder=" …") for side in query)
-    rules = map(str, episode.grammar.rules if episode.grammar else ())
-    used = "; ".join(rule for rule in rules if {*rule.split()} & {*query.input})
-    lines = [*lines, f"as in {words} → {answer}"]
-    return [*lines, f"where {used.replace('->', '→')}"] if used else lines
-
-
 # The report's one page, from `page.html`.
 
-_TYPES = {"svg": "image/svg+xml", "pdf": "application/pdf", "csv": "text/csv", "tex": "text/x-tex"}
+_PACKED = (".svg", ".csv", ".tex")
 
 
-def render_page(contents: Contents, paper_files: Mapping[str, bytes]) -> bytes:
-    files = {contents.queries: paper_files}
-    if contents.other:
-        files[contents.other.queries] = scored_files(contents.other, ("pdf", "svg"))
+def render_page(contents: Contents, files: Mapping[str, Mapping[str, bytes]]) -> bytes:
     marks = {model_of(model): mark_of(model) for model in contents.learners}
-
-    def address(path: str, queries: str = contents.queries) -> str:
-        """The page holds its files, so that it can be sent alone. As an image, none can run."""
-        encoded = base64.b64encode(files[queries][path]).decode()
-        return f"data:{_TYPES[path.rpartition('.')[2]]};base64,{encoded}"
+    # The page holds its files, so that it can be sent alone. Its script unpacks them.
+    texts = {
+        f"{queries}/{path}": content.decode()
+        for queries, own in files.items()
+        for path, content in own.items()
+        if path.endswith(_PACKED)
+    }
+    data = json.dumps(contents.failures.as_data() | {"files": texts}).encode()
 
     def tagged(texts: Iterable[str]) -> dict[str, str | None]:
         """The attribute by which an element goes when one of the learners that it names does."""
@@ -274,16 +232,16 @@ def render_page(contents: Contents, paper_files: Mapping[str, bytes]) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     templates.filters |= {"lookup": dict.get, "shell": shlex.join, "portable": paths.portable}
-    helpers = address, tagged, drop, mark_of, model_of, mark_of_finding, edge_table, title_of
+    helpers = tagged, drop, mark_of, model_of, mark_of_finding, edge_table, title_of
     templates.globals |= {helper.__name__: helper for helper in helpers}
     templates.globals |= vars(contents) | {
         "views": [contents, *filter(None, [contents.other])],
         "Kind": Kind,
+        "ORDER_IS": ORDER_IS,
         "QUERIES": QUERIES,
-        "describe": describe,
-        "CONTROLS": CONTROLS,
+        "wording": wording,
+        "data": base64.b64encode(gzip.compress(data, 6, mtime=0)).decode(),
         "evidence": EVIDENCE,
         "titles": TITLES,
         "version": package_versions()["mlc-lab"],
@@ -333,8 +291,9 @@ def write_report(
     overwrite: bool = False,
     queries: str = DETERMINED,
     warnings: Sequence[str] = (),
+    jobs: int = 1,
 ) -> Report:
-    """`mlc-report`. An earlier report in `out_dir` is replaced. `warnings` head the page."""
+    """`mlc-report`. It replaces an earlier report in `out_dir`. `jobs` processes draw."""
     folder = Path(out_dir).expanduser()
     check_request(folder, threshold, overwrite=overwrite)
     if queries not in (DETERMINED, ALL):
@@ -343,8 +302,8 @@ def write_report(
         [results] if isinstance(results, Result | str | Path) else results
     )
     contents = gather(opened, threshold, failures, [*warnings, *left_out], queries)
-    files = paper_files(contents)
-    files[_PAGE] = render_page(contents, files)
+    drawn = files_by_queries(contents, jobs)
+    files = drawn[contents.queries] | {_PAGE: render_page(contents, drawn)}
     with atomic.sole_writer(folder / _MANIFEST):
         manifest: dict[str, object] = {"format_version": FORMAT_VERSION, "threshold": threshold}
         manifest |= {"queries": contents.queries, "profile_version": kinds.VERSION}

@@ -240,6 +240,8 @@ def draw_accuracies(axes: Axes, points: Sequence[Point]) -> None:
         text = axes.annotate(label, (at, row), (offset, -3.5), textcoords="offset points", ha=side)
         text.set_gid(look["gid"])
     _label_rows(axes, [point.model for point in points])
+    for point, name in zip(points, axes.get_yticklabels(), strict=True):
+        name.set_gid(mark_of(point.model))
 
 
 def draw_grid(axes: Axes, points: Sequence[Point], cells: Sequence[str]) -> None:

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import takewhile
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from mlc_lab.base.errors import UserError
@@ -28,6 +29,7 @@ from mlc_lab.evaluation.consistency import UNCHANGED
 from mlc_lab.evaluation.intervals import accuracy_interval
 from mlc_lab.evaluation.kinds import (
     ABILITIES,
+    ALL,
     BENCHMARK,
     DEPTH,
     LENGTH,
@@ -42,18 +44,19 @@ from mlc_lab.evaluation.kinds import (
     is_of_split,
 )
 from mlc_lab.evaluation.scoring import IDEALS, is_shortcut
-from mlc_lab.evaluation.summaries import Marks, Score, model_of, where
-from mlc_lab.evaluation.tables import Frame
+from mlc_lab.evaluation.summaries import Marks, Score, marks_of, model_of
 from mlc_lab.reporting.chapters import Chapter, JudgedScore, judge
 from mlc_lab.reporting.figures import Scores, by_condition
 from mlc_lab.reporting.plots import Point
-from mlc_lab.reporting.sections import MIXED, QUERIES, Answers, counted
+from mlc_lab.reporting.sections import MIXED, QUERIES, Answers, is_counted
 from mlc_lab.reporting.tables import Table, with_interval
 from mlc_lab.tasks.colours.conditions import design_of
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.colours.structure import is_same_design
+from mlc_lab.tasks.mixtures import whole_distribution
 
 NOT_TESTED = "not tested"
+ORDER_IS = "By the mean of the abilities that all were tested on in full, the order is"
 _IN_A_SENTENCE = {BENCHMARK.name: "the benchmark", "In distribution": "pairs like its training"}
 
 
@@ -121,7 +124,8 @@ class Profile:
         return {model: _sentence(model, self.standings[model]) for model in self.learners}
 
     @property
-    def ranking(self) -> str:
+    def order(self) -> list[tuple[str, float]]:
+        """Rank the learners by their mean on the abilities that all were tested on in full."""
         columns = zip(*(self.standings[model] for model in self.learners), strict=True)
         shared = [
             [own.score.value for own in column if own.score]
@@ -129,13 +133,21 @@ class Profile:
             if all(own.score and not own.note for own in column)
         ]
         if len(self.learners) < 2 or len(shared) < 2:
-            return ""
+            return []
         means = zip(self.learners, map(fmean, zip(*shared, strict=True)), strict=True)
-        order = [f"{model} ({mean:.1%})" for model, mean in sorted(means, key=lambda m: -m[1])]
-        return (
-            f"By the mean of the {len(shared)} abilities that all were tested on in full, the "
-            f"order is {', '.join(order)}. It is no test of a difference."
-        )
+        return sorted(means, key=lambda mean: -mean[1])
+
+    @property
+    def about_order(self) -> str:
+        said = "It is no test of a difference."
+        if len({(*own,) for own in self.help.values()}) > 1:
+            said += " The learners had unequal help, so it does not rank their architectures."
+        return said
+
+    @property
+    def ranking(self) -> str:
+        order = ", ".join(f"{model} ({mean:.1%})" for model, mean in self.order)
+        return order and f"{ORDER_IS} {order}. {self.about_order}"
 
     def _best(self, models: Sequence[str]) -> list[Standing | None]:
         columns = (
@@ -245,13 +257,9 @@ def _standing(
 
     def mean(answers_of: Callable[[Answers], Answers]) -> Score | None:
         tested = [(answers_of(part.chapter.answers), part.condition) for part in parts]
-        if ability.only:
-            rows = tested[0][0].rows_of(model, VALIDATION)
-            return Marks.of(where(rows, ability.only)).score()
         if is_of_changes:
-            own = tested[0][0]
-            return _mean([(own.places(UNCHANGED), _under_every_change(own, model, queries))])
-        return _mean([(a.places(c), counted(a.rows_of(model, c), queries)) for a, c in tested])
+            return _under_every_change(tested[0][0], model, queries).score()
+        return _mean([(a.places(c), a.marks(queries, ability.only)[model, c]) for a, c in tested])
 
     has_unread = any(part.chapter.answers.at_best for part in parts)
     score, best = (
@@ -317,28 +325,28 @@ def _built_in(experiment: str) -> dict[str, dict[str, Any]]:
     return {}
 
 
-def _under_every_change(answers: Answers, model: str, queries: str) -> Frame:
+def _under_every_change(answers: Answers, model: str, queries: str) -> Marks:
     """A mean over the changes would give 86% to a learner that no renaming leaves right."""
-    before, scored = counted(answers.rows_of(model, UNCHANGED), queries), answers.scored
-    keys = ["model", "episode", "input"]
-    failed = before.set_index(keys).index.isin(scored[~scored["correct"]].set_index(keys).index)
-    return before.assign(correct=~failed)
+    rows, keys = answers.scored, ["model", "episode", "input"]
+    rows = rows[rows["model"].isin(answers.marks(ALL)[model, UNCHANGED].labels)]
+    rows = rows.assign(correct=rows.groupby(keys)["correct"].transform("all"))
+    before = np.flatnonzero((rows["condition"] == UNCHANGED) & is_counted(rows, queries))
+    return marks_of(rows, {model: before})[model]
 
 
-def _mean(conditions: Sequence[tuple[Mapping[str, int], Frame]]) -> Score | None:
+def _mean(conditions: Sequence[tuple[Mapping[str, int], Marks]]) -> Score | None:
     """Each condition weighs the same. Episodes of one place may share a grammar, so form a unit."""
     if len(conditions) == 1:
-        return Marks.of(conditions[0][1]).score()
+        return conditions[0][1].score()
     right, asked = defaultdict[int, float](float), defaultdict[int, float](float)
     strays, count = defaultdict[str, list[float]](list), 0
-    for places, rows in conditions:
-        marks = Marks.of(rows)
+    for places, marks in conditions:
         total = sum(marks.asked.values())
         count += total
         for episode, own in marks.asked.items():
             right[places[episode]] += marks.right[episode] / total
             asked[places[episode]] += own / total
-        for label, accuracy in zip(rows["model"].unique(), marks.seeds, strict=False):
+        for label, accuracy in zip(marks.labels, marks.seeds, strict=False):
             strays[label].append(accuracy - fmean(marks.seeds))
     units, seeds = sorted(asked), list(map(fmean, strays.values()))
     ends = accuracy_interval([right[u] for u in units], [asked[u] for u in units], seeds)
@@ -414,9 +422,15 @@ def _help_given(model: str, models: Mapping[str, Mapping[str, Any]]) -> list[str
         "free steps": "free steps",
         "readings": "search at test time",
     }
-    own = (record for label, record in models.items() if model in (label, model_of(label)))
+    own = [record for label, record in models.items() if model in (label, model_of(label))]
     caveats = " ".join(caveat for record in own for caveat in record.get("caveats", ()))
-    return [*dict.fromkeys(name for phrase, name in short.items() if phrase in caveats)]
+    parts = whole_distribution(own[0].get("training", {}))
+    facts = {
+        "recursion built in": own[0].get("architecture") == "mlc_recursive",
+        "many shapes of rule in training": any(part.get("prior") for part in parts),
+    }
+    given = (name for phrase, name in short.items() if phrase in caveats)
+    return [*(fact for fact, holds in facts.items() if holds), *dict.fromkeys(given)]
 
 
 # The profile as rows, tables and a figure.
@@ -491,7 +505,7 @@ def edge_table(profile: Profile) -> Table:
     return Table("edges", caption, header, rows, len(header), profile.judged_on, data)
 
 
-def profile_figure(profile: Profile) -> Figure:
+def profile_figure(profile: Profile) -> Callable[[], Figure]:
     shown = [
         *(profile.standings[model] for model in profile.learners),
         profile.ideal,
@@ -506,4 +520,5 @@ def profile_figure(profile: Profile) -> Figure:
     order = [*profile.learners, *profile.standings]
     points.sort(key=lambda point: order.index(point.model))
     scores = Scores(points, f"Exact answers, on {QUERIES[profile.judged_on]}")
-    return by_condition(scores, title_of(profile), rows=[a.name for a in profile.abilities])
+    abilities = [ability.name for ability in profile.abilities]
+    return partial(by_condition, scores, title_of(profile), rows=abilities)

@@ -50,7 +50,16 @@ from mlc_lab.evaluation.scoring import (
     is_reference,
     parse_predictions,
 )
-from mlc_lab.evaluation.summaries import Summary, by_model_and_condition, model_of, summarise
+from mlc_lab.evaluation.summaries import (
+    Group,
+    Marks,
+    Summary,
+    by_model_and_condition,
+    groups_of,
+    marks_of,
+    model_of,
+    summarise,
+)
 from mlc_lab.evaluation.tables import Frame, Record, format_csv
 from mlc_lab.tasks.colours.family import COLOURS
 
@@ -121,7 +130,7 @@ class Labels:
         return None
 
     def _answer_differently(self, one: _Entry, other: _Entry, seed: str) -> bool:
-        if one.result.run["experiment"] != other.result.run["experiment"]:
+        if one is other or one.result.run["experiment"] != other.result.run["experiment"]:
             return False
         ours, theirs = (self._answers(e.result).get(e.labels[seed], {}) for e in (one, other))
         # A capped answer depends on the cap too.
@@ -504,11 +513,21 @@ class Answers:
         rows = self.rows.assign(correct=self.rows["correct"] | is_unread)
         return replace(self, rows=rows) if is_unread.any() else None
 
-    def rows_of(self, model: str, condition: str) -> Frame:
-        """Give a model's scored rows, with those of its seeds."""
-        own = self.scored[self.scored["condition"] == condition]
-        labels = [label for label in own["model"].unique() if model in (label, model_of(label))]
-        return own[own["model"].isin(labels)]
+    def marks(self, queries: str, only: str = "") -> dict[Group, Marks]:
+        """Count the scored rows that count under these queries, and have the tag `only`."""
+        if (queries, only) not in self._marks:
+            rows = self.scored
+            counts = (rows[only] == 1) if only else is_counted(rows, queries)
+            found = marks_of(rows, groups_of(rows, pool_seeds=True), only=counts)
+            # A seed that is alone here may have others in another section.
+            self._marks[queries, only] = {
+                (model_of(m), c): o for (m, c), o in found.items()
+            } | found
+        return self._marks[queries, only]
+
+    @cached_property
+    def _marks(self) -> dict[tuple[str, str], dict[Group, Marks]]:
+        return {}
 
     def judged_on(self, queries: str) -> str:
         """A key of `QUERIES`."""
@@ -520,10 +539,13 @@ class Answers:
         return {episode.id: place for place, episode in enumerate(self.episodes[condition])}
 
 
+def is_counted(rows: Frame, queries: str) -> "pandas.Series[bool]":
+    is_determined = rows["determined"].fillna(False).astype(bool)
+    return is_determined | ~_is_known(rows) | (queries == ALL)
+
+
 def counted(rows: Frame, queries: str) -> Frame:
-    if queries == ALL:
-        return rows
-    return rows[rows["determined"].to_numpy(bool, na_value=False) | ~_is_known(rows)]
+    return rows if queries == ALL else rows[is_counted(rows, queries)]
 
 
 def _is_known(rows: Frame) -> "pandas.Series[bool]":

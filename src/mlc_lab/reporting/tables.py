@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from textwrap import wrap
 from typing import Any, NamedTuple
 
 # Tables for people to read, on the page, in LaTeX or in a terminal.
@@ -75,6 +76,8 @@ _ESCAPES = {
     "*": "{*}",
     "\n": " ",
 }
+# In characters, on the 345 points of the class article.
+_PAGE_WIDTH, _NOTE_WIDTH, _GAP = 74, 80, 2
 _GREEK_NAME = re.compile(r"GREEK (?:SMALL|CAPITAL) LETTER (?:FINAL )?(\w+)")
 # Mathematics has a command for each Greek letter that is unlike a Latin one.
 _LIKE_LATIN = dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True))  # noqa: RUF001
@@ -116,10 +119,32 @@ def latex_table(table: Table, note: str = "") -> str:
         texts = (unicodedata.normalize("NFC", cell) for cell in cells)
         return " & ".join("".join(map(_spelt, text)) for text in texts) + r" \\"
 
-    columns = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
-    top = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(table.header), r"\midrule"]
-    span = rf"\multicolumn{{{len(table.header)}}}{{l}}"
-    notes = ("".join(map(_spelt, own)) for own in unicodedata.normalize("NFC", note).splitlines())
-    below = [rf"{span}{{\footnotesize {own}}} \\" for own in notes]
-    text = "\n".join([*top, *map(line, table.rows), r"\bottomrule", *below, r"\end{tabular}", ""])
+    def tabular(places: Sequence[int]) -> str:
+        columns = "".join("l" if place < table.text_columns else "r" for place in places)
+        header, *rows = (
+            line([row[place] for place in places]) for row in (table.header, *table.rows)
+        )
+        top = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule"]
+        span = rf"\multicolumn{{{len(places)}}}{{l}}"
+        lines = unicodedata.normalize("NFC", note).splitlines() if places is parts[-1] else ()
+        notes = ("".join(map(_spelt, own)) for said in lines for own in wrap(said, _NOTE_WIDTH))
+        below = [rf"{span}{{\footnotesize {own}}} \\" for own in notes]
+        return "\n".join([*top, *rows, r"\bottomrule", *below, r"\end{tabular}", ""])
+
+    parts = _fitting_a_page(table)
+    text = "\\par\\medskip\n".join(map(tabular, parts))
     return f"{_OTHER_CHARACTERS}\n{text}" if r"\mlcchar{" in text else text
+
+
+def _fitting_a_page(table: Table) -> list[list[int]]:
+    """Part the columns into tables that fit an article's page. Each repeats the text columns."""
+    widths = [
+        max(map(len, column)) + _GAP for column in zip(table.header, *table.rows, strict=True)
+    ]
+    first = [*range(table.text_columns)]
+    parts = [[*first]]
+    for place in range(table.text_columns, len(widths)):
+        if parts[-1] != first and sum(widths[at] for at in (*parts[-1], place)) > _PAGE_WIDTH:
+            parts.append([*first])
+        parts[-1].append(place)
+    return parts

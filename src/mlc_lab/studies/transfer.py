@@ -20,11 +20,11 @@ from mlc_lab.base.text import read_text
 from mlc_lab.core.learner import Learner
 from mlc_lab.core.task import YES, Condition
 from mlc_lab.evaluation.identity import mark
-from mlc_lab.evaluation.intervals import difference_interval
+from mlc_lab.evaluation.intervals import difference_test
 from mlc_lab.evaluation.kinds import STORED_DIGITS
 from mlc_lab.evaluation.results import finished_predictions
 from mlc_lab.evaluation.scoring import IDEALS, score
-from mlc_lab.evaluation.summaries import Marks, by_model_and_condition
+from mlc_lab.evaluation.summaries import Marks, groups_of, marks_of
 from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.models.decoding import NetworkLearner
 from mlc_lab.models.devices import choose_device
@@ -72,7 +72,7 @@ class TransferCell(NamedTuple):
         numbers = [score.value, score.low, score.high]
         if baseline:
             leads = [own.right[episode] - baseline.right[episode] for episode in own.asked]
-            ends = difference_interval(leads, [*own.asked.values()], [own.seeds, baseline.seeds])
+            *ends, _ = difference_test(leads, [*own.asked.values()], [own.seeds, baseline.seeds])
             numbers += [sum(leads) / score.queries, *ends]
         return TransferCell(
             arm, test, trained_on, score.episodes, *(round(n, STORED_DIGITS) for n in numbers)
@@ -174,8 +174,9 @@ class TransferStudy(Study):
         plan = replace(self._start, dataset=dataset, seed=job.seed)
         trained = train_to_the_end(plan, folder, self._device)
         result = write_result(folder, plan, job.arm, self._tests, self._device)
-        (by_test,) = by_model_and_condition(finished_predictions(result)).values()
-        right = {test: [*map(int, Marks.of(own).right.values())] for test, own in by_test.items()}
+        rows = finished_predictions(result)
+        marks = marks_of(rows, groups_of(rows))
+        right = {test: [*map(int, own.right.values())] for (_, test), own in marks.items()}
         atomic.write_text(folder / _RIGHT, json.dumps(right))
         measurements = [
             Measurement(label, "accuracy", sum(right[label]) / sum(asked))

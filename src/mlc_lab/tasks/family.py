@@ -1,14 +1,16 @@
 """What evaluation and training ask of a task, and the changes that apply to any task."""
 
+import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from random import Random
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from mlc_lab.base.errors import UserError
+from mlc_lab.base.store import cached
 from mlc_lab.core.episodes import ORIGINAL, Episode, Example, Vocabulary
 from mlc_lab.core.learner import Answer
 from mlc_lab.core.task import Condition, Sample, SamplingDesign, Source
@@ -17,6 +19,7 @@ from mlc_lab.tasks.colours.conditions import DesignOptions
 from mlc_lab.tasks.colours.datasets_grammar import VALIDATION_EPISODES
 from mlc_lab.tasks.colours.drawing import Drawing, Sampling
 from mlc_lab.tasks.colours.wide_prior import WidePrior
+from mlc_lab.tasks.episode_files import format_line
 
 # Changes to an episode that must not change its answers. These two apply to any task.
 
@@ -89,6 +92,7 @@ TwinMaker: TypeAlias = Callable[[Episode, Vocabulary, Random], Twin | None]
 
 # What evaluation and training ask of a task, whether that is the colours or a `TaskFamily`.
 
+_T = TypeVar("_T")
 Definition: TypeAlias = Mapping[str, Any]
 """A probe or a sweep, as users write it."""
 
@@ -117,6 +121,8 @@ class Family(ABC):
     """The experiments that the standard suite runs besides validation, probes and sweeps."""
     changes: Mapping[str, Change] = MappingProxyType({"reorder": reorder, "remove": remove})
     twins: Mapping[str, TwinMaker] = MappingProxyType({})
+    cache_key: str | None = None
+    """All that its controls and its verdicts depend on besides our code. None for a user's code."""
     has_supports = True
     """False for a fixed split, whose learners learn from its training pairs."""
     test_episodes = VALIDATION_EPISODES
@@ -198,6 +204,15 @@ class Family(ABC):
     def count_drawn(self, condition: Condition, episodes: int) -> int:
         """Tell how many episodes `draw` gives when it is asked for so many."""
         return episodes
+
+    def remembered(
+        self, what: object, episodes: Sequence[Episode], compute: Callable[[], _T]
+    ) -> _T:
+        """Compute what follows from these episodes alone, or take it from the machine's cache."""
+        if self.cache_key is None or not episodes:
+            return compute()
+        lines = hashlib.sha256("".join(format_line(e.condition, e) for e in episodes).encode())
+        return cached((self.cache_key, what, lines.hexdigest()), compute)
 
     def units(self, episodes: Sequence[Episode]) -> list[int]:
         """Number the episodes. Those that are not independent get the same number."""

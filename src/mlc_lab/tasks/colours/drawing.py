@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from itertools import count
 from pathlib import Path
 from random import Random
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from tqdm import tqdm
 
@@ -18,6 +18,7 @@ from mlc_lab.base import atomic, paths
 from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import validate
+from mlc_lab.base.store import cached, file_hash
 from mlc_lab.base.text import read_text
 from mlc_lab.core.episodes import Episode, Vocabulary, case_matches, check_count, check_experiment
 from mlc_lab.core.task import BATTERY, Condition, Sample
@@ -75,6 +76,7 @@ def read_index(path: Path) -> Iterator[Grammar]:
 
 # The grammars of a split
 
+_T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
 
@@ -347,6 +349,16 @@ class Drawing:
     @cached_property
     def training(self) -> TrainingGrammars:
         return TrainingGrammars.of(self.training_data)
+
+    def remembered(self, what: object, compute: Callable[[], _T]) -> _T:
+        """Take a value from the machine's cache, unless it depends on files that could change."""
+        if not all(is_unbuilt(dataset, "train") for dataset in self.training_data):
+            return compute()
+        index = paths.find(Path(BENCHMARK, INDEX_FILE), "datasets") if self.training_data else None
+        return cached((self.sampler, self.exclude, index and file_hash(index), what), compute)
+
+    def count_like(self, entries: Sequence[Rule]) -> int:
+        return self.remembered(entries, lambda: self.training.count_like(entries))
 
     def sample(
         self, conditions: Sequence[Condition], episodes: int, seed: int, vocabulary: Vocabulary

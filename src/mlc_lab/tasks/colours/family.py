@@ -140,7 +140,7 @@ _TRIED_FOR_A_CAP = 20
 class Colours(Family):
     """The colour task. It also judges episodes from files, as far as they have a grammar."""
 
-    name = "colours"
+    name = cache_key = "colours"
     record = MappingProxyType({})
     controls = MappingProxyType({"oracle": Oracle, "ideal": Ideal, "ideal_open": IdealOpen})
     usual_controls = ("ideal_open", "word_by_word", "nearest")
@@ -238,13 +238,15 @@ class Colours(Family):
         """
         for condition, sample in samples.items():
             if drawing.training_data and (planting := design_of(condition).planting):
-                like_it = drawing.training.count_like(planting.entries)
+                like_it = drawing.count_like(planting.entries)
                 sample.record["rules_like_it_in_training"] = like_it
         design = {
             "sampler": drawing.sampler,
             "exclude": drawing.exclude,
             "training_data": list(map(paths.portable, drawing.training_data)),
-            "training_grammars": len(drawing.training.grammars),
+            "training_grammars": drawing.remembered(
+                "count", lambda: len(drawing.training.grammars)
+            ),
             "vocabulary": asdict(vocabulary),
         }
         return design, [_what_came_out(c.label, sample) for c, sample in samples.items()]
@@ -260,7 +262,12 @@ class Colours(Family):
         drawing: Drawing,
         vocabulary: Vocabulary,
     ) -> dict[Condition, Sample]:
-        return drawing.sample(conditions, episodes, seed, vocabulary)
+        designs = [(c.experiment, c.label, c.design, design_of(c).record()) for c in conditions]
+        samples = drawing.remembered(
+            (designs, episodes, seed, vocabulary),
+            lambda: [*drawing.sample(conditions, episodes, seed, vocabulary).values()],
+        )
+        return dict(zip(conditions, samples, strict=True))
 
     def source(
         self, name: str, design: core.SamplingDesign, split: str, sampling: Sampling

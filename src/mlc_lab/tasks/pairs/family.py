@@ -93,6 +93,10 @@ class SplitTask(Family):
         digests = {key: hashlib.sha256(repr([*own]).encode()) for key, own in hashes.items()}
         return {"task": {"name": self.name} | {k: d.hexdigest() for k, d in digests.items()}}
 
+    @property
+    def cache_key(self) -> str:  # type: ignore[override]
+        return self.split.sha256
+
     # Its pairs
 
     @cached_property
