@@ -1,0 +1,1 @@
+from mlc_lab.induction.learning import induce

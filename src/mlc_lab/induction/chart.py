@@ -1,0 +1,251 @@
+"""A chart parser that finds the derivations of a pair, or the likely outputs of an input."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import accumulate
+from math import inf
+from typing import NamedTuple
+
+from mlc_lab.core.episodes import MAX_OUTPUT_TOKENS
+from mlc_lab.induction.productions import GAP, GAP_RULE, VARIABLE, Production, as_format
+
+ROOT = 0
+"""The slot that a whole input fills. Each argument of each rule is another slot."""
+
+_BEAM_SIZE = 8
+_BEAM_WIDTH = 12.0
+
+
+class StepsSpentError(Exception):
+    """The work needs more steps than it was given."""
+
+
+@dataclass
+class Steps:
+    """A budget of work. A step is one try at putting a phrase into a rule, or the like."""
+
+    left: int
+
+    def spend(self, count: int) -> None:
+        self.left -= count
+        if self.left < 0:
+            raise StepsSpentError
+
+
+class Guide(NamedTuple):
+    """What steers the parser where the output is not given. All scores are logarithms."""
+
+    priors: Sequence[float]
+    """How common each rule is."""
+    fits: Sequence[Sequence[float]]
+    """How much commoner than that each rule is in each slot."""
+    fluency: Callable[[str], float]
+    least_fit: float = -inf
+
+
+@dataclass(eq=False, slots=True)
+class Phrase:
+    """A span of the input with one output, and every way in which rules derive it."""
+
+    start: int
+    end: int
+    output: str
+    ways: list[tuple[int, tuple["Phrase", ...], float]] = field(default_factory=list)
+    """A rule's number, its arguments, and the score of the best such derivation."""
+    scores: dict[int, float] = field(default_factory=dict)
+    """Its best score in each slot that has asked."""
+
+
+class _Pattern(NamedTuple):
+    """A rule, taken apart for the parser."""
+
+    words: frozenset[str]
+    reads: list[str]
+    """The words before its first argument, and those after each."""
+    writes: list[list[str]]
+    """The runs of its output that are newly known with no argument, with one, and so on."""
+    output: str
+    move: tuple[int, ...]
+
+
+@lru_cache(maxsize=10_000)
+def _pattern(rule: Production) -> _Pattern:
+    reads, writes = VARIABLE.split(rule.input), []
+    for known in range(len(reads)):
+        runs = re.split(f"[\\x{known:02x}-\xff]", rule.output)
+        writes.append([as_format(run) for run in runs if not known or chr(known - 1) in run])
+    return _Pattern(frozenset("".join(reads)), reads, writes, as_format(rule.output), rule.move)
+
+
+def write(rule: Production, outputs: Sequence[str]) -> str:
+    """Give the output of a rule from those of its arguments."""
+    if rule.move:
+        moved, host = rule.move
+        outputs = [*outputs[:host], outputs[host].replace(GAP, outputs[moved]), *outputs[host + 1 :]]
+    return _pattern(rule).output.format(*outputs)
+
+
+class ChartParser:
+    """Rules, numbered and indexed. With `GAP_RULE` among them, a phrase may lack one argument."""
+
+    def __init__(self, rules: Sequence[Production]) -> None:
+        self.rules = rules
+        self.patterns = list(map(_pattern, rules))
+        *self.first_slots, self.slot_count = accumulate(
+            (len(pattern.reads) - 1 for pattern in self.patterns), initial=ROOT + 1
+        )
+        self.gap = rules.index(GAP_RULE) if GAP_RULE in rules else None
+        self._by_word = defaultdict(list)
+        for number, pattern in enumerate(self.patterns):
+            if number != self.gap:
+                self._by_word[max(pattern.words, default="")].append(number)
+
+    def slots(self, rule: int) -> range:
+        first = self.first_slots[rule]
+        return range(first, first + len(self.patterns[rule].reads) - 1)
+
+    def derive(self, pair: Production, steps: Steps, *, by_others: bool = False) -> Phrase | None:
+        """Find all derivations of a pair, or of a rule, whose variables then derive themselves."""
+        rules = [
+            number
+            for number in self._rules_for(pair.input, steps)
+            if all(run in pair.output for run in self.patterns[number].writes[0])
+            and not (by_others and self.rules[number] == pair)
+        ]
+        phrases = _Table(self, rules, pair.input, steps, target=pair.output).fill()
+        return next((phrase for phrase in phrases if phrase.output == pair.output), None)
+
+    def translate(self, words: str, steps: Steps, guide: Guide) -> list[Phrase]:
+        """Find the likeliest outputs of an input, each with its derivations."""
+        phrases = _Table(self, self._rules_for(words, steps), words, steps, guide=guide).fill()
+        return [phrase for phrase in phrases if GAP not in phrase.output]
+
+    def _rules_for(self, words: str, steps: Steps) -> list[int]:
+        present = set(words)
+        numbers = sorted(n for word in ("", *present) for n in self._by_word.get(word, ()))
+        steps.spend(len(numbers))
+        return [number for number in numbers if self.patterns[number].words <= present]
+
+
+class _Table:
+    """The chart of one input. It is filled from the right, so a rule's later arguments are ready."""
+
+    def __init__(
+        self,
+        parser: ChartParser,
+        rules: Sequence[int],
+        words: str,
+        steps: Steps,
+        target: str | None = None,
+        guide: Guide | None = None,
+    ) -> None:
+        self.parser, self.rules, self.words, self.steps = parser, rules, words, steps
+        self.target, self.guide = target, guide
+        self.phrases: list[list[Phrase]] = [[] for _ in range(len(words) + 1)]
+        self.fillers: dict[tuple[int, int], list[tuple[Phrase, float]]] = {}
+        self.start = len(words)
+        self.cells: dict[int, dict[str, Phrase]] = defaultdict(dict)
+        self.waiting: list[tuple[int, tuple[Phrase, ...], float]] = []
+
+    def fill(self) -> list[Phrase]:
+        """Give the phrases that span the whole input."""
+        words, patterns = self.words, self.parser.patterns
+        for start in reversed(range(len(words))):
+            self.start, self.waiting = start, []
+            if words[start] < GAP:
+                self.cells[start + 1][words[start]] = Phrase(start, start + 1, words[start])
+            self.steps.spend(len(self.rules))
+            for rule in self.rules:
+                if words.startswith(opening := patterns[rule].reads[0], start):
+                    self._advance(rule, (), start + len(opening), 0.0)
+            # Shortest first, so that a phrase has all its ways before a longer one uses it.
+            while self.cells:
+                phrases = self._pruned(list(self.cells.pop(min(self.cells)).values()))
+                self.phrases[start] += phrases
+                for rule, children, score in self.waiting:
+                    slot = self.parser.first_slots[rule] + len(children)
+                    self._attach(rule, children, score, self._fitting(phrases, slot))
+        return [phrase for phrase in self.phrases[0] if phrase.end == len(words)]
+
+    def _advance(self, rule: int, children: tuple[Phrase, ...], at: int, score: float) -> None:
+        """Finish a rule that has been read up to `at`, or try each phrase as its next argument."""
+        parser = self.parser
+        if len(children) + 1 == len(parser.patterns[rule].reads):
+            self._finish(rule, children, at, score)
+            return
+        slot = parser.first_slots[rule] + len(children)
+        if (at, slot) not in self.fillers:
+            gaps = [] if parser.gap is None else [Phrase(at, at, GAP, [(parser.gap, (), 0.0)])]
+            if self.guide and parser.gap is not None:
+                gaps[0].ways = [(parser.gap, (), self.guide.priors[parser.gap])]
+            if at == self.start:
+                self.waiting.append((rule, children, score))
+                self._attach(rule, children, score, self._fitting(gaps, slot))
+                return
+            self.fillers[at, slot] = self._fitting(gaps + self.phrases[at], slot)
+        self._attach(rule, children, score, self.fillers[at, slot])
+
+    def _attach(
+        self,
+        rule: int,
+        children: tuple[Phrase, ...],
+        score: float,
+        fillers: Sequence[tuple[Phrase, float]],
+    ) -> None:
+        if not fillers:
+            return
+        self.steps.spend(len(fillers))
+        pattern, count = self.parser.patterns[rule], len(children) + 1
+        following, outputs = pattern.reads[count], [child.output for child in children]
+        has_gap = self.parser.gap is not None and any(GAP in output for output in outputs)
+        for phrase, own in fillers:
+            if not self.words.startswith(following, phrase.end):
+                continue
+            if has_gap and GAP in phrase.output:
+                continue
+            for run in pattern.writes[count] if self.target else ():
+                if not self._is_wanted(run.format(*outputs, phrase.output)):
+                    break
+            else:
+                self._advance(rule, (*children, phrase), phrase.end + len(following), score + own)
+
+    def _finish(self, rule: int, children: tuple[Phrase, ...], end: int, score: float) -> None:
+        production, outputs = self.parser.rules[rule], [child.output for child in children]
+        if production.move and GAP not in outputs[production.move[1]]:
+            return
+        output = write(production, outputs)
+        if len(output) > MAX_OUTPUT_TOKENS or not self._is_wanted(output):
+            return
+        if (phrase := self.cells[end].get(output)) is None:
+            phrase = self.cells[end][output] = Phrase(self.start, end, output)
+        phrase.ways.append((rule, children, score + self.guide.priors[rule] if self.guide else 0.0))
+
+    def _is_wanted(self, output: str) -> bool:
+        if self.target is None or output in self.target:
+            return True
+        return GAP in output and all(run in self.target for run in output.split(GAP))
+
+    def _fitting(self, phrases: Sequence[Phrase], slot: int) -> list[tuple[Phrase, float]]:
+        """Give the phrases that may fill a slot, each with its best score there."""
+        if self.guide is None:
+            return [(phrase, 0.0) for phrase in phrases]
+        fits, least, fitting = self.guide.fits[slot], self.guide.least_fit, []
+        for phrase in phrases:
+            best = -inf
+            for rule, _, score in phrase.ways:
+                if fits[rule] >= least and score + fits[rule] > best:
+                    best = score + fits[rule]
+            if best > -inf:
+                fitting.append((phrase, best))
+        return fitting
+
+    def _pruned(self, phrases: list[Phrase]) -> list[Phrase]:
+        if self.guide is None or len(phrases) == 1:
+            return phrases
+        fluency = self.guide.fluency
+        scores = {p: max(score for _, _, score in p.ways) + fluency(p.output) for p in phrases}
+        best = sorted(phrases, key=scores.__getitem__, reverse=True)[:_BEAM_SIZE]
+        return [phrase for phrase in best if scores[phrase] >= scores[best[0]] - _BEAM_WIDTH]

@@ -1,0 +1,161 @@
+"""An induced grammar: its answers, trees, samples and text."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import inf, log
+from random import Random
+
+import numpy as np
+
+from mlc_lab.core.episodes import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Example, Words
+from mlc_lab.core.trees import Node, Span
+from mlc_lab.induction.chart import ChartParser, Guide, Steps, StepsSpentError
+from mlc_lab.induction.productions import EDGE, GAP, GAP_RULE, Alphabet, Production
+from mlc_lab.induction.sampling import PairSampler
+from mlc_lab.induction.weights import (
+    Derivation,
+    Fluency,
+    Forest,
+    LogChances,
+    Matrix,
+    log_sum,
+    smoothed,
+)
+
+STEPS_FOR_ONE_INPUT = 300_000
+_LEAST_FITS = (-4.0, -7.0, -inf)
+_LEAST_SHARE = 0.45
+_TRIES = 100
+
+
+@dataclass(eq=False)
+class InducedGrammar:
+    """Rules that read words and write tokens, and how often each filled each argument."""
+
+    words: Alphabet
+    tokens: Alphabet
+    parser: ChartParser
+    counts: Matrix
+    fluency: Fluency
+    examples: Sequence[Production]
+    """A training pair for each rule."""
+    longest: tuple[int, int]
+    """The most words and the most tokens of a training pair."""
+    out_of_budget: bool
+    """The search stopped early, so the rules may not derive all training pairs."""
+
+    def answer(self, words: Words) -> Words | None:
+        """Give the likeliest output, or None if there is no parse or none stands out."""
+        found = self._translate(words)
+        return found and self.tokens.decode(found[0])
+
+    def parse(self, words: Words) -> Node[str] | None:
+        """Give the likeliest derivation of the answer, or None if there is no answer."""
+        found = self._translate(words)
+        return found and self._tree(found[1])
+
+    def tree(self, pair: Example) -> Node[str] | None:
+        """Give the likeliest derivation of this very pair, or None if it has none."""
+        if self.words.knows(pair.input) and self.tokens.knows(pair.output):
+            coded = Production(self.words.encode(pair.input), self.tokens.encode(pair.output))
+            with suppress(StepsSpentError):
+                if root := self.parser.derive(coded, Steps(STEPS_FOR_ONE_INPUT)):
+                    return self._tree(Forest(root, self.parser))
+        return None
+
+    def sample(self, rng: Random) -> Example | None:
+        """Draw a pair that the grammar would answer so. None if a hundred tries give none."""
+        for _ in range(_TRIES):
+            if drawn := self._sampler.draw(rng):
+                pair = self._decoded(drawn)
+                if self.answer(pair.input) == pair.output:
+                    return pair
+        return None
+
+    def text(self) -> str:
+        """List each rule with its count and an example: phrases, then words, commonest first."""
+        rules, uses = self.parser.rules, self.counts.sum(0)
+        lines = [
+            "# Each rule reads words and writes tokens. Numbers are its arguments, and 2[1] is 2",
+            "# with 1 in its gap. A count is the rule's expected uses in the pairs that were counted.",
+        ]
+        if self.out_of_budget:
+            lines.append("# The search ran out of budget, so these rules leave pairs unexplained.")
+        for n in sorted(range(len(rules)), key=lambda n: (not rules[n].arity, -uses[n])):
+            lines += ["", f"{uses[n]:8.1f}  {self._label(n)}"]
+            lines.append(f"{'':10}{self._decoded(self.examples[n])}")
+        return "\n".join(lines) + "\n"
+
+    @cached_property
+    def _chances(self) -> LogChances:
+        chances: LogChances = np.log(smoothed(self.counts)).tolist()
+        return chances
+
+    @cached_property
+    def _guide(self) -> Guide:
+        uses = self.counts.sum(0) + 1
+        priors = np.log(uses / uses.sum())
+        return Guide(priors.tolist(), (np.array(self._chances) - priors).tolist(), self.fluency)
+
+    @cached_property
+    def _sampler(self) -> PairSampler:
+        words, tokens = self.longest
+        most = min(words * 3 // 2, MAX_INPUT_TOKENS), min(tokens * 3, MAX_OUTPUT_TOKENS)
+        return PairSampler(self.parser, self.counts, most)
+
+    def _translate(self, words: Words) -> tuple[str, Forest] | None:
+        if not self.words.knows(words):
+            return None
+        coded, steps = self.words.encode(words), Steps(STEPS_FOR_ONE_INPUT)
+        # Most inputs parse with well-fitting fillers alone, which is far quicker.
+        for least_fit in _LEAST_FITS:
+            try:
+                roots = self.parser.translate(coded, steps, self._guide._replace(least_fit=least_fit))
+            except StepsSpentError:
+                return None
+            if roots:
+                forests = {root.output: Forest(root, self.parser) for root in roots}
+                scores = {
+                    output: forest.log_chance(self._chances) + self.fluency(EDGE + output + EDGE)
+                    for output, forest in forests.items()
+                }
+                best = max(scores, key=scores.__getitem__)
+                stands_out = scores[best] - log_sum([*scores.values()]) >= log(_LEAST_SHARE)
+                return (best, forests[best]) if stands_out else None
+        return None
+
+    def _decoded(self, pair: Production) -> Example:
+        return Example(self.words.decode(pair.input), self.tokens.decode(pair.output))
+
+    def _label(self, number: int) -> str:
+        if (rule := self.parser.rules[number]) == GAP_RULE:
+            return "gap"
+        return f"{self.words.show(rule.input)} -> {self.tokens.show(rule.output, rule.move)}"
+
+    def _tree(self, forest: Forest) -> Node[str]:
+        root = forest.likeliest(self._chances)
+        spans: dict[int, list[Span]] = {}
+
+        def place(node: Derivation, start: int, moved: tuple[Derivation, ...]) -> int:
+            """Note where a node's output stands, and give its end. A gap takes the last moved."""
+            rule, at = self.parser.rules[node.rule], start
+            for symbol in rule.output:
+                if symbol == GAP:
+                    at = place(moved[-1], at, moved[:-1])
+                elif symbol > GAP:
+                    at += 1
+                elif rule.move and ord(symbol) == rule.move[1]:
+                    at = place(node.children[ord(symbol)], at, (*moved, node.children[rule.move[0]]))
+                else:
+                    at = place(node.children[ord(symbol)], at, moved)
+            spans.setdefault(id(node), []).append((start, at))
+            return at
+
+        def build(node: Derivation) -> Node[str]:
+            children, own = tuple(map(build, node.children)), tuple(spans[id(node)])
+            return Node(self._label(node.rule), children, (node.start, node.end), own)
+
+        place(root, 0, ())
+        return build(root)

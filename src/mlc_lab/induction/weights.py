@@ -1,0 +1,164 @@
+"""Learn which rules fill which slots, and weigh derivations by that."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from math import exp, log, log1p
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlc_lab.induction.chart import ROOT, ChartParser, Phrase
+from mlc_lab.induction.productions import EDGE
+
+Matrix: TypeAlias = NDArray[np.float64]
+"""A row for each slot, and a column for each rule."""
+LogChances: TypeAlias = Sequence[Sequence[float]]
+"""The logarithm of each rule's chance in each slot."""
+
+_ROUNDS = 8
+_FORESTS_OF_EARLY_ROUNDS = 300
+_LEAST_SMOOTHING = 0.1
+_SMOOTHING = 1.0
+_LOO = 0.9
+_FAR = 0.1
+_ANY = 1e-3
+
+
+class Derivation(NamedTuple):
+    rule: int
+    start: int
+    end: int
+    children: tuple["Derivation", ...]
+
+
+class Forest:
+    """Every derivation of one pair, packed.
+
+    A choice is a phrase in a slot, with the rules that may derive it. Each of those has a choice
+    for each argument, which stands earlier in the list. The last choice is the root.
+    """
+
+    def __init__(self, root: Phrase, parser: ChartParser) -> None:
+        self.choices: list[tuple[int, list[tuple[int, list[int]]]]] = []
+        self._spans: list[tuple[int, int]] = []
+        indices: dict[tuple[Phrase, int], int] = {}
+
+        def add(phrase: Phrase, slot: int) -> int:
+            if (phrase, slot) not in indices:
+                ways = [(r, [*map(add, below, parser.slots(r))]) for r, below, _ in phrase.ways]
+                indices[phrase, slot] = len(self.choices)
+                self.choices.append((slot, ways))
+                self._spans.append((phrase.start, phrase.end))
+            return indices[phrase, slot]
+
+        add(root, ROOT)
+
+    def log_chance(self, chances: LogChances) -> float:
+        return log_sum(self._inside(chances)[-1])
+
+    def count(self, chances: LogChances, counts: list[list[float]]) -> None:
+        """Add how often each rule is expected to fill each slot (the inside-outside algorithm)."""
+        shares = [0.0] * (len(self.choices) - 1) + [1.0]
+        inside = self._inside(chances)
+        for index in reversed(range(len(self.choices))):
+            (slot, ways), total = self.choices[index], log_sum(inside[index])
+            for (rule, children), score in zip(ways, inside[index], strict=True):
+                share = shares[index] * exp(score - total)
+                counts[slot][rule] += share
+                for child in children:
+                    shares[child] += share
+
+    def likeliest(self, chances: LogChances) -> Derivation:
+        best: list[tuple[float, Derivation]] = []
+        for (slot, ways), span in zip(self.choices, self._spans, strict=True):
+            scores = [chances[slot][rule] + sum(best[c][0] for c in below) for rule, below in ways]
+            rule, below = ways[scores.index(max(scores))]
+            best.append((max(scores), Derivation(rule, *span, tuple(best[c][1] for c in below))))
+        return best[-1][1]
+
+    def _inside(self, chances: LogChances) -> list[list[float]]:
+        """Give the log chance of each way of each choice, summed over everything below it."""
+        inside, totals = [], list[float]()
+        for slot, ways in self.choices:
+            row = chances[slot]
+            inside.append([sum(map(totals.__getitem__, below), row[rule]) for rule, below in ways])
+            totals.append(log_sum(inside[-1]))
+        return inside
+
+
+def log_sum(scores: Sequence[float]) -> float:
+    if len(scores) == 1:
+        return scores[0]
+    most = max(scores)
+    return most + log(sum([exp(score - most) for score in scores]))
+
+
+def expected_counts(forests: Sequence[Forest], parser: ChartParser) -> Matrix:
+    """Count the fillers of each slot by expectation maximisation.
+
+    A pair often has several derivations. The rounds settle on those that other pairs support.
+    """
+    counts = np.zeros((parser.slot_count, len(parser.rules)))
+    for rounds_left in reversed(range(_ROUNDS)):
+        chances, rows = np.log(smoothed(counts)).tolist(), np.zeros_like(counts).tolist()
+        for forest in forests[:_FORESTS_OF_EARLY_ROUNDS] if rounds_left > 1 else forests:
+            forest.count(chances, rows)
+        counts = np.array(rows)
+    return counts
+
+
+def smoothed(counts: Matrix) -> Matrix:
+    """Give each rule's chance in each slot, with a share for the fillers of similar slots.
+
+    Slots are similar if a short random walk leads from one to the other: from a slot to one of
+    its fillers, and on to another slot of that filler.
+    """
+    below_root = counts.copy()
+    below_root[ROOT] *= 1e-3  # Nearly anything may stand alone, so that says little of its kind.
+    down = _shares(counts)
+    step = down @ _shares(below_root.T)
+    near = step @ down
+    anywhere = _shares(counts.sum(0, keepdims=True) + 1)
+    similar = near + _FAR * step @ near + _ANY * anywhere
+    # A slot whose fillers keep changing is likelier to get a new one (Witten and Bell, 1991).
+    kinds = _SMOOTHING * counts.clip(max=1).sum(1, keepdims=True) + 1e-9
+    share = (kinds / (kinds + counts.sum(1, keepdims=True))).clip(min=_LEAST_SMOOTHING)
+    if _LOO:
+        np.fill_diagonal(step, 0)
+        share = np.maximum(share, _LOO*_share_of_others(counts, _shares(step) @ down))
+    return _shares((1 - share) * down + share * _shares(similar))
+
+
+def _share_of_others(counts: Matrix, others: Matrix) -> Matrix:
+    """Find how much of each slot other slots predict best, leaving out one use at a time."""
+    totals = counts.sum(1, keepdims=True).clip(min=2)
+    own, share = (counts - 1).clip(min=0) / (totals - 1), np.full_like(totals, 0.5)
+    for _ in range(10):
+        explained = share * others / (share * others + (1 - share) * own + 1e-300)
+        share = (counts * explained).sum(1, keepdims=True) / totals
+    return share
+
+
+def _shares(rows: Matrix) -> Matrix:
+    shares: Matrix = rows / rows.sum(1, keepdims=True).clip(min=1e-300)
+    return shares
+
+
+class Fluency:
+    """Marks an output down for neighbours that training would have shown, and never did."""
+
+    def __init__(self, outputs: Iterable[str]) -> None:
+        self._seen = Counter(pair for own in outputs for pair in set(pairwise(EDGE + own + EDGE)))
+        self._lefts, self._rights = Counter[str](), Counter[str]()
+        for (left, right), count in self._seen.items():
+            self._lefts[left] += count
+            self._rights[right] += count
+        self._total = self._seen.total()
+
+    def __call__(self, output: str) -> float:
+        unseen = [pair for pair in pairwise(output) if pair not in self._seen]
+        expected = (self._lefts[left] * self._rights[right] / self._total for left, right in unseen)
+        return -_FLUENCY * sum(map(log1p, expected))
+_FLUENCY = 2.0
