@@ -42,6 +42,7 @@ class Guide(NamedTuple):
     """How common each rule is."""
     fits: Sequence[Sequence[float]]
     """How much commoner than that each rule is in each slot."""
+    best_fits: Sequence[float]
     fluency: Callable[[str], float]
     least_fit: float = -inf
 
@@ -55,8 +56,6 @@ class Phrase:
     output: str
     ways: list[tuple[int, tuple["Phrase", ...], float]] = field(default_factory=list)
     """A rule's number, its arguments, and the score of the best such derivation."""
-    scores: dict[int, float] = field(default_factory=dict)
-    """Its best score in each slot that has asked."""
 
 
 class _Pattern(NamedTuple):
@@ -120,7 +119,8 @@ class ChartParser:
 
     def translate(self, words: str, steps: Steps, guide: Guide) -> list[Phrase]:
         """Find the likeliest outputs of an input, each with its derivations."""
-        phrases = _Table(self, self._rules_for(words, steps), words, steps, guide=guide).fill()
+        rules = [n for n in self._rules_for(words, steps) if guide.best_fits[n] >= guide.least_fit]
+        phrases = _Table(self, rules, words, steps, guide=guide).fill()
         return [phrase for phrase in phrases if GAP not in phrase.output]
 
     def _rules_for(self, words: str, steps: Steps) -> list[int]:
@@ -200,7 +200,10 @@ class _Table:
         self.steps.spend(len(fillers))
         pattern, count = self.parser.patterns[rule], len(children) + 1
         following, outputs = pattern.reads[count], [child.output for child in children]
-        has_gap = self.parser.gap is not None and any(GAP in output for output in outputs)
+        # A phrase has at most one open gap. The gap that this rule fills is not open.
+        has_gap = self.parser.gap is not None and len(children) not in pattern.move[1:] and any(
+            GAP in output for index, output in enumerate(outputs) if index not in pattern.move[1:]
+        )
         for phrase, own in fillers:
             if not self.words.startswith(following, phrase.end):
                 continue
@@ -214,8 +217,10 @@ class _Table:
 
     def _finish(self, rule: int, children: tuple[Phrase, ...], end: int, score: float) -> None:
         production, outputs = self.parser.rules[rule], [child.output for child in children]
-        if production.move and GAP not in outputs[production.move[1]]:
-            return
+        if production.move:
+            host = children[production.move[1]]
+            if GAP not in host.output or host.end - host.start == end - self.start:
+                return
         output = write(production, outputs)
         if len(output) > MAX_OUTPUT_TOKENS or not self._is_wanted(output):
             return

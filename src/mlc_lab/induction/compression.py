@@ -20,8 +20,6 @@ _BATCH = 40
 _RULE_COST = 1
 _JOINT_COST = 2
 _CLASH_COST = 2
-_PRUNE = True
-_SKIP = 2
 _GAP_COST = 40
 _NEARLY_BEST = 0.7
 _NEW_VARIABLE = chr(ord(GAP) - 1)
@@ -47,6 +45,7 @@ class Compressor:
         self.rules: dict[Production, None] = {}
         self.novel: list[Production] = []
         """The templates that the rules did not derive when their turn came."""
+        self.stopped_early = True
         self._divisions: dict[Production, list[tuple[Production, Production, int]]] = {}
         self._parser: ChartParser | None = None
 
@@ -66,9 +65,10 @@ class Compressor:
                 self._absorb(batch)
                 batch = []
         self._absorb(batch)
+        self._drop_needless(templates)
         while self._add_movement():
             pass
-        if _PRUNE: self._drop_needless(templates)
+        self.stopped_early = False
 
     def _drop_needless(self, templates: Sequence[Production]) -> None:
         """Drop each rule that an early batch needed, and that later rules have made needless."""
@@ -130,6 +130,7 @@ class Compressor:
                 saving -= _CLASH_COST * clashes
             plans.append((saving, others, part))
         plans = sorted((p for p in plans if p[0] > 0), key=lambda p: (-p[0], length(p[2]), p[2]))
+        plans = [plan for plan in plans if known.issuperset(plan[1].values())] or plans
         old: dict[Production, Production] = {}
         new = []
         for saving, others, part in plans:
@@ -161,7 +162,8 @@ class Compressor:
                 rest = rule.output.replace(tokens, _NEW_VARIABLE)
                 if variables(around) == variables(rest):
                     joints = _joints(around) + _joints(words) - _joints(rule.input)
-                    yield renumbered(around, rest), renumbered(words, tokens), _JOINT_COST * joints
+                    inner = renumbered(words, tokens)
+                    yield renumbered(around, rest), inner, _JOINT_COST * max(joints, inner.skips)
 
     def _add_movement(self) -> bool:
         """Add the rule that saves the most by moving a phrase out of a subtree, if any does."""
@@ -200,10 +202,10 @@ def _plan(
     others = {}
     for whole, other, cost in divisions:
         saving = length(whole) - cost - (0 if other in known or other == part else length(other))
-        if saving > savings.get(whole, 0):
+        if saving > savings.get(whole, 0) and (other in known or not other.skips):
             savings[whole], others[whole] = saving, other
     # One rule is too little evidence that a word means nothing.
-    if len(others) < _SKIP and part.arity == len(part.output) == 1:
+    if len(others) < 2 and part.skips:
         return 0, {}
     return sum(savings.values()) - length(part), others
 

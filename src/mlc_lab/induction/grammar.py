@@ -1,17 +1,17 @@
 """An induced grammar: its answers, trees, samples and text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import inf, log
+from math import exp, inf
 from random import Random
 
 import numpy as np
 
 from mlc_lab.core.episodes import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Example, Words
 from mlc_lab.core.trees import Node, Span
-from mlc_lab.induction.chart import ChartParser, Guide, Steps, StepsSpentError
+from mlc_lab.induction.chart import ChartParser, Guide, Phrase, Steps, StepsSpentError
 from mlc_lab.induction.productions import EDGE, GAP, GAP_RULE, Alphabet, Production
 from mlc_lab.induction.sampling import PairSampler
 from mlc_lab.induction.weights import (
@@ -27,6 +27,7 @@ from mlc_lab.induction.weights import (
 STEPS_FOR_ONE_INPUT = 300_000
 _LEAST_FITS = (-4.0, -7.0, -inf)
 _LEAST_SHARE = 0.45
+_LEAST_FLUENCY = -2.0
 _TRIES = 100
 
 
@@ -39,10 +40,11 @@ class InducedGrammar:
     parser: ChartParser
     counts: Matrix
     fluency: Fluency
-    examples: Sequence[Production]
-    """A training pair for each rule."""
-    longest: tuple[int, int]
-    """The most words and the most tokens of a training pair."""
+    """It has no outputs to go by, and no effect, where the rules suffice."""
+    examples: Mapping[int, Production]
+    """A training pair for each rule that is in use."""
+    most_words: int
+    most_tokens: int
     out_of_budget: bool
     """The search stopped early, so the rules may not derive all training pairs."""
 
@@ -85,7 +87,8 @@ class InducedGrammar:
             lines.append("# The search ran out of budget, so these rules leave pairs unexplained.")
         for n in sorted(range(len(rules)), key=lambda n: (not rules[n].arity, -uses[n])):
             lines += ["", f"{uses[n]:8.1f}  {self._label(n)}"]
-            lines.append(f"{'':10}{self._decoded(self.examples[n])}")
+            if n in self.examples:
+                lines.append(f"{'':10}{self._decoded(self.examples[n])}")
         return "\n".join(lines) + "\n"
 
     @cached_property
@@ -97,34 +100,38 @@ class InducedGrammar:
     def _guide(self) -> Guide:
         uses = self.counts.sum(0) + 1
         priors = np.log(uses / uses.sum())
-        return Guide(priors.tolist(), (np.array(self._chances) - priors).tolist(), self.fluency)
+        fits = np.array(self._chances) - priors
+        best_fits = fits[self.counts.sum(1) >= 0.5].max(0, initial=-inf)
+        return Guide(priors.tolist(), fits.tolist(), best_fits.tolist(), self.fluency)
 
     @cached_property
     def _sampler(self) -> PairSampler:
-        words, tokens = self.longest
-        most = min(words * 3 // 2, MAX_INPUT_TOKENS), min(tokens * 3, MAX_OUTPUT_TOKENS)
-        return PairSampler(self.parser, self.counts, most)
+        most_words = min(self.most_words * 3 // 2, MAX_INPUT_TOKENS)
+        most_tokens = min(self.most_tokens * 3, MAX_OUTPUT_TOKENS)
+        return PairSampler(self.parser, self.counts, most_words, most_tokens)
 
     def _translate(self, words: Words) -> tuple[str, Forest] | None:
-        if not self.words.knows(words):
+        """Give the output whose derivations together are likeliest, if it stands out."""
+        forests = {root.output: Forest(root, self.parser) for root in self._roots(words)}
+        if not forests:
             return None
-        coded, steps = self.words.encode(words), Steps(STEPS_FOR_ONE_INPUT)
-        # Most inputs parse with well-fitting fillers alone, which is far quicker.
-        for least_fit in _LEAST_FITS:
-            try:
-                roots = self.parser.translate(coded, steps, self._guide._replace(least_fit=least_fit))
-            except StepsSpentError:
-                return None
-            if roots:
-                forests = {root.output: Forest(root, self.parser) for root in roots}
-                scores = {
-                    output: forest.log_chance(self._chances) + self.fluency(EDGE + output + EDGE)
-                    for output, forest in forests.items()
-                }
-                best = max(scores, key=scores.__getitem__)
-                stands_out = scores[best] - log_sum([*scores.values()]) >= log(_LEAST_SHARE)
-                return (best, forests[best]) if stands_out else None
-        return None
+        fluency = {output: self.fluency(EDGE + output + EDGE) for output in forests}
+        scores = {out: own.log_chance(self._chances) + fluency[out] for out, own in forests.items()}
+        best = max(scores, key=scores.__getitem__)
+        share = exp(scores[best] - log_sum([*scores.values()]))
+        is_sure = share >= _LEAST_SHARE and fluency[best] >= _LEAST_FLUENCY
+        return (best, forests[best]) if is_sure else None
+
+    def _roots(self, words: Words) -> list[Phrase]:
+        if self.words.knows(words):
+            coded, steps = self.words.encode(words), Steps(STEPS_FOR_ONE_INPUT)
+            with suppress(StepsSpentError):
+                # Most inputs parse with well-fitting fillers alone, which is far quicker.
+                for least_fit in _LEAST_FITS:
+                    guide = self._guide._replace(least_fit=least_fit)
+                    if roots := self.parser.translate(coded, steps, guide):
+                        return roots
+        return []
 
     def _decoded(self, pair: Production) -> Example:
         return Example(self.words.decode(pair.input), self.tokens.decode(pair.output))

@@ -38,6 +38,11 @@ class Production(NamedTuple):
         """Tell whether it reads each variable once. If not, which copy goes where is unknown."""
         return self.arity == len(variables(self.input))
 
+    @property
+    def skips(self) -> bool:
+        """Tell whether it only passes its one argument on, so that its words mean nothing."""
+        return self.output == chr(0) and not self.move
+
 
 GAP_RULE = Production("", GAP)
 

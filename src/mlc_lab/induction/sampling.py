@@ -1,6 +1,5 @@
 """Draw pairs from a grammar, with combinations that its training pairs lack."""
 
-from collections.abc import Sequence
 from itertools import accumulate
 from random import Random
 
@@ -19,8 +18,8 @@ _RECURSIVE_HEIGHT = 20
 class PairSampler:
     """Expands slots from the root down, with counts that are flattened and filled in."""
 
-    def __init__(self, parser: ChartParser, counts: Matrix, longest: Sequence[int]) -> None:
-        self._parser, (self._most_words, self._most_tokens) = parser, longest
+    def __init__(self, parser: ChartParser, counts: Matrix, most_words: int, most_tokens: int) -> None:
+        self._parser, self._most_words, self._most_tokens = parser, most_words, most_tokens
         weights = _allowed(parser, counts) * counts.sum(0) ** _FLATTENING
         self._fillers = [(np.flatnonzero(w).tolist(), [*accumulate(w[w > 0])]) for w in weights]
 

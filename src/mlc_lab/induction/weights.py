@@ -20,10 +20,10 @@ LogChances: TypeAlias = Sequence[Sequence[float]]
 _ROUNDS = 8
 _FORESTS_OF_EARLY_ROUNDS = 300
 _LEAST_SMOOTHING = 0.1
-_SMOOTHING = 1.0
-_LOO = 0.9
+_MOST_SMOOTHING = 0.9
 _FAR = 0.1
 _ANY = 1e-3
+_FLUENCY_WEIGHT = 4.0
 
 
 class Derivation(NamedTuple):
@@ -120,14 +120,15 @@ def smoothed(counts: Matrix) -> Matrix:
     down = _shares(counts)
     step = down @ _shares(below_root.T)
     near = step @ down
-    anywhere = _shares(counts.sum(0, keepdims=True) + 1)
-    similar = near + _FAR * step @ near + _ANY * anywhere
+    uses = counts.sum(0, keepdims=True)
+    # Of a rule that was seen only once, and alone, we cannot say where it does not belong.
+    is_unplaced = (counts[ROOT] > 0.5) & (uses < 1.5)
+    similar = near + _FAR * step @ near + np.where(is_unplaced, _FAR, _ANY) * _shares(uses + 1)
     # A slot whose fillers keep changing is likelier to get a new one (Witten and Bell, 1991).
-    kinds = _SMOOTHING * counts.clip(max=1).sum(1, keepdims=True) + 1e-9
+    kinds = counts.clip(max=1).sum(1, keepdims=True) + 1e-9
     share = (kinds / (kinds + counts.sum(1, keepdims=True))).clip(min=_LEAST_SMOOTHING)
-    if _LOO:
-        np.fill_diagonal(step, 0)
-        share = np.maximum(share, _LOO*_share_of_others(counts, _shares(step) @ down))
+    np.fill_diagonal(step, 0)
+    share = np.maximum(share, _MOST_SMOOTHING * _share_of_others(counts, _shares(step) @ down))
     return _shares((1 - share) * down + share * _shares(similar))
 
 
@@ -158,7 +159,8 @@ class Fluency:
         self._total = self._seen.total()
 
     def __call__(self, output: str) -> float:
+        if not self._seen:
+            return 0.0
         unseen = [pair for pair in pairwise(output) if pair not in self._seen]
         expected = (self._lefts[left] * self._rights[right] / self._total for left, right in unseen)
-        return -_FLUENCY * sum(map(log1p, expected))
-_FLUENCY = 2.0
+        return -_FLUENCY_WEIGHT * sum(map(log1p, expected))
