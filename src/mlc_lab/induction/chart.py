@@ -7,13 +7,16 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from mlc_lab.core.episodes import MAX_OUTPUT_TOKENS
 from mlc_lab.induction.productions import GAP, GAP_RULE, VARIABLE, Production, as_format
 
 ROOT = 0
 """The slot that a whole input fills. Each argument of each rule is another slot."""
+
+_Way: TypeAlias = tuple[int, tuple["Phrase", ...], float]
+"""A rule's number, its arguments, and the score of the best such derivation."""
 
 _BEAM_SIZE = 8
 _BEAM_WIDTH = 12.0
@@ -54,8 +57,7 @@ class Phrase:
     start: int
     end: int
     output: str
-    ways: list[tuple[int, tuple["Phrase", ...], float]] = field(default_factory=list)
-    """A rule's number, its arguments, and the score of the best such derivation."""
+    ways: list[_Way] = field(default_factory=list)
 
 
 class _Pattern(NamedTuple):
@@ -83,7 +85,11 @@ def write(rule: Production, outputs: Sequence[str]) -> str:
     """Give the output of a rule from those of its arguments."""
     if rule.move:
         moved, host = rule.move
-        outputs = [*outputs[:host], outputs[host].replace(GAP, outputs[moved]), *outputs[host + 1 :]]
+        outputs = [
+            *outputs[:host],
+            outputs[host].replace(GAP, outputs[moved]),
+            *outputs[host + 1 :],
+        ]
     return _pattern(rule).output.format(*outputs)
 
 
@@ -148,7 +154,7 @@ class _Table:
         self.fillers: dict[tuple[int, int], list[tuple[Phrase, float]]] = {}
         self.start = len(words)
         self.cells: dict[int, dict[str, Phrase]] = defaultdict(dict)
-        self.waiting: list[tuple[int, tuple[Phrase, ...], float]] = []
+        self.waiting: list[_Way] = []
 
     def fill(self) -> list[Phrase]:
         """Give the phrases that span the whole input."""
@@ -178,9 +184,7 @@ class _Table:
             return
         slot = parser.first_slots[rule] + len(children)
         if (at, slot) not in self.fillers:
-            gaps = [] if parser.gap is None else [Phrase(at, at, GAP, [(parser.gap, (), 0.0)])]
-            if self.guide and parser.gap is not None:
-                gaps[0].ways = [(parser.gap, (), self.guide.priors[parser.gap])]
+            gaps = [] if parser.gap is None else [Phrase(at, at, GAP, [self._way(parser.gap)])]
             if at == self.start:
                 self.waiting.append((rule, children, score))
                 self._attach(rule, children, score, self._fitting(gaps, slot))
@@ -200,10 +204,7 @@ class _Table:
         self.steps.spend(len(fillers))
         pattern, count = self.parser.patterns[rule], len(children) + 1
         following, outputs = pattern.reads[count], [child.output for child in children]
-        # A phrase has at most one open gap. The gap that this rule fills is not open.
-        has_gap = self.parser.gap is not None and len(children) not in pattern.move[1:] and any(
-            GAP in output for index, output in enumerate(outputs) if index not in pattern.move[1:]
-        )
+        has_gap = self.parser.gap is not None and any(GAP in output for output in outputs)
         for phrase, own in fillers:
             if not self.words.startswith(following, phrase.end):
                 continue
@@ -217,16 +218,17 @@ class _Table:
 
     def _finish(self, rule: int, children: tuple[Phrase, ...], end: int, score: float) -> None:
         production, outputs = self.parser.rules[rule], [child.output for child in children]
-        if production.move:
-            host = children[production.move[1]]
-            if GAP not in host.output or host.end - host.start == end - self.start:
-                return
+        if production.move and GAP not in outputs[production.move[1]]:
+            return
         output = write(production, outputs)
         if len(output) > MAX_OUTPUT_TOKENS or not self._is_wanted(output):
             return
         if (phrase := self.cells[end].get(output)) is None:
             phrase = self.cells[end][output] = Phrase(self.start, end, output)
-        phrase.ways.append((rule, children, score + self.guide.priors[rule] if self.guide else 0.0))
+        phrase.ways.append(self._way(rule, children, score))
+
+    def _way(self, rule: int, children: tuple[Phrase, ...] = (), score: float = 0.0) -> _Way:
+        return rule, children, score + self.guide.priors[rule] if self.guide else 0.0
 
     def _is_wanted(self, output: str) -> bool:
         if self.target is None or output in self.target:

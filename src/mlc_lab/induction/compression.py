@@ -45,7 +45,7 @@ class Compressor:
         self.rules: dict[Production, None] = {}
         self.novel: list[Production] = []
         """The templates that the rules did not derive when their turn came."""
-        self.stopped_early = True
+        self.is_done = False
         self._divisions: dict[Production, list[tuple[Production, Production, int]]] = {}
         self._parser: ChartParser | None = None
 
@@ -66,9 +66,8 @@ class Compressor:
                 batch = []
         self._absorb(batch)
         self._drop_needless(templates)
-        while self._add_movement():
-            pass
-        self.stopped_early = False
+        self._add_movement()
+        self.is_done = True
 
     def _drop_needless(self, templates: Sequence[Production]) -> None:
         """Drop each rule that an early batch needed, and that later rules have made needless."""
@@ -141,7 +140,9 @@ class Compressor:
             self._replace(old, new)
         return bool(old)
 
-    def _parts(self, rule: Production) -> Iterator[tuple[str, str, dict[frozenset[str], list[str]]]]:
+    def _parts(
+        self, rule: Production
+    ) -> Iterator[tuple[str, str, dict[frozenset[str], list[str]]]]:
         """Yield each run of a rule's input, the input without it, and the runs of the output."""
         self.steps.spend(len(rule.input) ** 2 + len(rule.output) ** 2)
         by_variables = defaultdict(list)
@@ -165,33 +166,34 @@ class Compressor:
                     inner = renumbered(words, tokens)
                     yield renumbered(around, rest), inner, _JOINT_COST * max(joints, inner.skips)
 
-    def _add_movement(self) -> bool:
-        """Add the rule that saves the most by moving a phrase out of a subtree, if any does."""
-        uses: dict[Production, dict[Production, None]] = defaultdict(dict)
-        for rule in self.usable_rules():
-            for mover in () if rule.move else self._movers(rule):
-                uses[mover][rule] = None
-        savings = {mover: sum(map(length, old)) - length(mover) for mover, old in uses.items()}
-        best = max(savings, key=savings.__getitem__, default=None)
-        if best is None or savings[best] <= (0 if GAP_RULE in self.rules else _GAP_COST):
-            return False
-        self._replace(uses[best], [GAP_RULE, best])
-        return True
+    def _add_movement(self) -> None:
+        """Replace rules by ones that move a phrase out of a subtree, while that saves length."""
+        hosts: set[Production] = set()
+        while True:
+            uses: dict[Production, dict[Production, Production]] = defaultdict(dict)
+            for rule in self.usable_rules():
+                # A moved phrase cannot be a gap itself, so a rule that holds gaps has to stay.
+                for mover, host in () if rule.move or rule in hosts else self._movers(rule):
+                    uses[mover][rule] = host
+            savings = {mover: sum(map(length, old)) - length(mover) for mover, old in uses.items()}
+            best = max(savings, key=savings.__getitem__, default=None)
+            if best is None or savings[best] <= (0 if hosts else _GAP_COST):
+                return
+            hosts.update(uses[best].values())
+            self._replace(uses[best], [GAP_RULE, best])
 
-    def _movers(self, rule: Production) -> Iterator[Production]:
-        """Yield the rules that make this one from another, by moving one of its arguments out."""
+    def _movers(self, rule: Production) -> Iterator[tuple[Production, Production]]:
+        """Yield each rule that makes this one by moving an argument out of a host, and the host."""
         for words, around, runs in self._parts(rule):
             for moved in sorted(variables(rule.input) - variables(words)):
                 for tokens in runs[variables(words + moved)]:
                     rest = rule.output.replace(tokens, _NEW_VARIABLE)
-                    unmoved = (words[:at] + moved + words[at:] for at in range(len(words) + 1))
-                    hosts = {renumbered(own, tokens) for own in unmoved} - {rule}
-                    if (
-                        variables(around) == variables(rest + moved)
-                        and not self.subtrees.brackets.keys().isdisjoint(tokens)
-                        and not hosts.isdisjoint(self.rules)
-                    ):
-                        yield renumbered(around, rest, moved + _NEW_VARIABLE)
+                    is_subtree = any(token in self.subtrees.brackets for token in tokens)
+                    if is_subtree and variables(around) == variables(rest + moved):
+                        for at in range(len(words) + 1):
+                            host = renumbered(words[:at] + moved + words[at:], tokens)
+                            if host in self.rules and host != rule:
+                                yield renumbered(around, rest, moved + _NEW_VARIABLE), host
 
 
 def _plan(

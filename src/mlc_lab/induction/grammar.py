@@ -1,10 +1,10 @@
 """An induced grammar: its answers, trees, samples and text."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import exp, inf
+from math import inf
 from random import Random
 
 import numpy as np
@@ -15,19 +15,17 @@ from mlc_lab.induction.chart import ChartParser, Guide, Phrase, Steps, StepsSpen
 from mlc_lab.induction.productions import EDGE, GAP, GAP_RULE, Alphabet, Production
 from mlc_lab.induction.sampling import PairSampler
 from mlc_lab.induction.weights import (
-    Derivation,
+    SEEN,
     Fluency,
     Forest,
     LogChances,
     Matrix,
-    log_sum,
     smoothed,
 )
 
 STEPS_FOR_ONE_INPUT = 300_000
 _LEAST_FITS = (-4.0, -7.0, -inf)
-_LEAST_SHARE = 0.45
-_LEAST_FLUENCY = -2.0
+_LEAST_FLUENCY = -1.5
 _TRIES = 100
 
 
@@ -39,14 +37,14 @@ class InducedGrammar:
     tokens: Alphabet
     parser: ChartParser
     counts: Matrix
-    fluency: Fluency
-    """It has no outputs to go by, and no effect, where the rules suffice."""
     examples: Mapping[int, Production]
     """A training pair for each rule that is in use."""
-    most_words: int
-    most_tokens: int
+    longest: tuple[int, int]
+    """The most words, and the most tokens, of a training pair."""
     out_of_budget: bool
     """The search stopped early, so the rules may not derive all training pairs."""
+    fluency: Fluency = field(default_factory=Fluency)
+    """It has no outputs to go by, and so no effect, where the rules suffice."""
 
     def answer(self, words: Words) -> Words | None:
         """Give the likeliest output, or None if there is no parse or none stands out."""
@@ -91,23 +89,41 @@ class InducedGrammar:
                 lines.append(f"{'':10}{self._decoded(self.examples[n])}")
         return "\n".join(lines) + "\n"
 
-    @cached_property
-    def _chances(self) -> LogChances:
-        chances: LogChances = np.log(smoothed(self.counts)).tolist()
-        return chances
+    def learn_from_rivals(self, pairs: Iterable[Example]) -> None:
+        """Mark down each unseen filler of a slot that alone lets a wrong output through.
 
-    @cached_property
-    def _guide(self) -> Guide:
+        Counts cannot tell a combination that had no occasion from one that had, and was wrong.
+        """
+        refutations = np.zeros_like(self.counts)
+        for pair in pairs:
+            for root in self._roots(pair.input):
+                if self.tokens.decode(root.output) != pair.output:
+                    tree = Forest(root, self.parser).likeliest(self._chances)
+                    unseen = {
+                        (slot, child.rule)
+                        for node in tree.walk()
+                        for slot, child in zip(self.parser.slots(node.rule), node.children, strict=True)
+                        if self.counts[slot, child.rule] < SEEN
+                    }
+                    if len(unseen) == 1:
+                        refutations[unseen.pop()] += 1
+        self._weigh(smoothed(self.counts) / (1 + refutations))
+
+    def __post_init__(self) -> None:
+        self._weigh(smoothed(self.counts))
+
+    def _weigh(self, chances: Matrix) -> None:
         uses = self.counts.sum(0) + 1
         priors = np.log(uses / uses.sum())
-        fits = np.array(self._chances) - priors
-        best_fits = fits[self.counts.sum(1) >= 0.5].max(0, initial=-inf)
-        return Guide(priors.tolist(), fits.tolist(), best_fits.tolist(), self.fluency)
+        fits = np.log(chances) - priors
+        best_fits = fits[self.counts.sum(1) >= SEEN].max(0, initial=-inf)
+        self._chances: LogChances = np.log(chances).tolist()
+        self._guide = Guide(priors.tolist(), fits.tolist(), best_fits.tolist(), self.fluency)
 
     @cached_property
     def _sampler(self) -> PairSampler:
-        most_words = min(self.most_words * 3 // 2, MAX_INPUT_TOKENS)
-        most_tokens = min(self.most_tokens * 3, MAX_OUTPUT_TOKENS)
+        most_words = min(self.longest[0] * 3 // 2, MAX_INPUT_TOKENS)
+        most_tokens = min(self.longest[1] * 3, MAX_OUTPUT_TOKENS)
         return PairSampler(self.parser, self.counts, most_words, most_tokens)
 
     def _translate(self, words: Words) -> tuple[str, Forest] | None:
@@ -118,9 +134,7 @@ class InducedGrammar:
         fluency = {output: self.fluency(EDGE + output + EDGE) for output in forests}
         scores = {out: own.log_chance(self._chances) + fluency[out] for out, own in forests.items()}
         best = max(scores, key=scores.__getitem__)
-        share = exp(scores[best] - log_sum([*scores.values()]))
-        is_sure = share >= _LEAST_SHARE and fluency[best] >= _LEAST_FLUENCY
-        return (best, forests[best]) if is_sure else None
+        return (best, forests[best]) if fluency[best] >= _LEAST_FLUENCY else None
 
     def _roots(self, words: Words) -> list[Phrase]:
         if self.words.knows(words):
@@ -128,7 +142,7 @@ class InducedGrammar:
             with suppress(StepsSpentError):
                 # Most inputs parse with well-fitting fillers alone, which is far quicker.
                 for least_fit in _LEAST_FITS:
-                    guide = self._guide._replace(least_fit=least_fit)
+                    guide = self._guide._replace(least_fit=least_fit, fluency=self.fluency)
                     if roots := self.parser.translate(coded, steps, guide):
                         return roots
         return []
@@ -145,7 +159,7 @@ class InducedGrammar:
         root = forest.likeliest(self._chances)
         spans: dict[int, list[Span]] = {}
 
-        def place(node: Derivation, start: int, moved: tuple[Derivation, ...]) -> int:
+        def place(node: Node[int], start: int, moved: tuple[Node[int], ...]) -> int:
             """Note where a node's output stands, and give its end. A gap takes the last moved."""
             rule, at = self.parser.rules[node.rule], start
             for symbol in rule.output:
@@ -154,15 +168,17 @@ class InducedGrammar:
                 elif symbol > GAP:
                     at += 1
                 elif rule.move and ord(symbol) == rule.move[1]:
-                    at = place(node.children[ord(symbol)], at, (*moved, node.children[rule.move[0]]))
+                    at = place(
+                        node.children[ord(symbol)], at, (*moved, node.children[rule.move[0]])
+                    )
                 else:
                     at = place(node.children[ord(symbol)], at, moved)
             spans.setdefault(id(node), []).append((start, at))
             return at
 
-        def build(node: Derivation) -> Node[str]:
+        def build(node: Node[int]) -> Node[str]:
             children, own = tuple(map(build, node.children)), tuple(spans[id(node)])
-            return Node(self._label(node.rule), children, (node.start, node.end), own)
+            return Node(self._label(node.rule), children, node.input_span, own)
 
         place(root, 0, ())
         return build(root)

@@ -1,10 +1,8 @@
 """Induce a grammar from pairs, and measure how well one fits them."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 
@@ -16,8 +14,8 @@ from mlc_lab.induction.chart import ChartParser, Steps, StepsSpentError
 from mlc_lab.induction.compression import Compressor
 from mlc_lab.induction.grammar import InducedGrammar
 from mlc_lab.induction.lexicon import link_words, template
-from mlc_lab.induction.productions import Alphabet, Production, renumbered
-from mlc_lab.induction.weights import Fluency, Forest, Matrix, expected_counts, smoothed
+from mlc_lab.induction.productions import Alphabet, Production
+from mlc_lab.induction.weights import SEEN, Fluency, Matrix, count_uses
 
 STEPS = 10_000_000
 STEPS_FOR_EACH_PAIR = 1000
@@ -26,10 +24,12 @@ MAX_COUNTS = 2_000_000
 
 _COUNTED_PAIRS = 1000
 _COUNTED_USES = 20
-_LARGEST_CLOSED_CLASS = 6
+_CHECKED_PAIRS = 200
+_FEW_ERRORS = 0.02
+_MANY_ERRORS = 0.1
+_CLEARLY_FEWER = 0.75
+_FEW_FILLERS = 6
 _USES_THAT_BIND = 10
-_OWN_PAIRS = 100
-_OWN_ERRORS = 0.1
 _HELD_OUT = 300
 _USES_THAT_SPARE_ONE = 5
 
@@ -44,45 +44,40 @@ def induce(pairs: Sequence[Example]) -> InducedGrammar:
     >>> print(grammar.parse(("lug", "fep")).rule)
     1 fep -> 1 1
     """
-    words, tokens = Alphabet(p.input for p in pairs), Alphabet(p.output for p in pairs)
-    coded = [Production(words.encode(x), tokens.encode(y)) for x, y in dict.fromkeys(pairs)]
-    stream(0, "induction").shuffle(coded)
+    distinct = list(dict.fromkeys(pairs))
+    if not distinct or not all(pair.input and pair.output for pair in distinct):
+        raise UserError("Give a pair or more, each with an input and an output.")
+    words, tokens = Alphabet(x for x, _ in distinct), Alphabet(y for _, y in distinct)
+    stream(0, "induction").shuffle(distinct)
+    coded = [Production(words.encode(x), tokens.encode(y)) for x, y in distinct]
     budget = STEPS + STEPS_FOR_EACH_PAIR * len(coded)
 
-    brackets = find_brackets([pair.output for pair in coded])
-    links = link_words(coded, brackets)
-    sources = {template(pair, own): pair for pair, own in zip(coded, links, strict=True)}
-    search = Compressor(Subtrees(brackets, (own.output for own in sources)), Steps(budget))
-    with suppress(StepsSpentError):
-        search.learn(sources)
+    parser, novel, is_complete = _find_rules(coded, Steps(budget))
+    counted, steps = [*dict.fromkeys([*novel, *_with_every_word(coded)])], Steps(budget)
 
-    rules = search.usable_rules()
-    lexicon = Counter(Production(*link) for own in links for link in own.items())
-    room = MAX_COUNTS // ChartParser(rules).slot_count
-    parser = ChartParser([*dict.fromkeys([*rules, *dict(lexicon.most_common(room))])])
+    def weighed(rules: Sequence[Production]) -> tuple[InducedGrammar, float]:
+        """Count the uses of these rules. Give their grammar, and its errors on training pairs."""
+        parser = ChartParser(rules)
+        counts, examples = count_uses(counted, parser, steps)
+        is_out = not is_complete or steps.left < 0
+        grammar = InducedGrammar(words, tokens, parser, counts, examples, _longest(coded), is_out)
+        if is_out:
+            return grammar, 1.0
+        grammar.learn_from_rivals(distinct[:_CHECKED_PAIRS])
+        return grammar, 1 - _accuracy(grammar, distinct[:_CHECKED_PAIRS])
 
-    steps = Steps(budget)
-    counted = [*dict.fromkeys([*map(sources.__getitem__, search.novel), *_with_every_word(coded)])]
-    first = _forests(counted[:_COUNTED_PAIRS], parser, Steps(budget))
-    parser = ChartParser(_merged(parser, expected_counts([*first.values()], parser)))
-    forests = _forests(counted, parser, steps)
-    counts = expected_counts([*forests.values()], parser)
-
-    grammar = InducedGrammar(
-        words,
-        tokens,
-        parser,
-        counts,
-        Fluency(()),
-        _examples(forests, counts),
-        most_words=max((len(pair.input) for pair in coded), default=0),
-        most_tokens=max((len(pair.output) for pair in coded), default=0),
-        out_of_budget=search.stopped_early or steps.left < 0 or len(lexicon) > room,
-    )
-    if _answers_its_own(grammar, pairs):
-        return grammar
-    # Loose rules, as for natural language, derive many wrong outputs. Fluency weeds those out.
-    return replace(grammar, fluency=Fluency(pair.output for pair in coded))
+    first_counts, _ = count_uses(counted[:_COUNTED_PAIRS], parser, Steps(budget))
+    grammar, errors = weighed(_merged(parser, first_counts, boldly=False))
+    # The shortest rules may be too few to tell right parses from wrong ones.
+    while errors > _FEW_ERRORS and not grammar.out_of_budget:
+        bolder, its_errors = weighed(_merged(grammar.parser, grammar.counts, boldly=True))
+        if its_errors > _CLEARLY_FEWER * errors:
+            break
+        grammar, errors = bolder, its_errors
+    if errors > _MANY_ERRORS:
+        # Loose rules, as for natural language, derive many wrong outputs. Fluency weeds them out.
+        grammar.fluency = Fluency(pair.output for pair in coded)
+    return grammar
 
 
 def held_out_accuracy(pairs: Sequence[Example]) -> float:
@@ -99,16 +94,32 @@ def held_out_accuracy(pairs: Sequence[Example]) -> float:
     count = min(_HELD_OUT, len(spare or inputs), max(1, len(inputs) // 10))
     aside = set(stream(0, "held out").sample(spare or inputs, count))
     grammar = induce([pair for pair in pairs if pair.input not in aside])
-    asked = {pair for pair in pairs if pair.input in aside}
-    return sum(grammar.answer(pair.input) == pair.output for pair in asked) / len(asked)
+    return _accuracy(grammar, {pair for pair in pairs if pair.input in aside})
 
 
-def _answers_its_own(grammar: InducedGrammar, pairs: Sequence[Example]) -> bool:
-    """Tell whether a grammar gets nearly all of a sample of its training pairs right."""
-    distinct = list(dict.fromkeys(pairs))
-    asked = stream(0, "own pairs").sample(distinct, min(len(distinct), _OWN_PAIRS))
-    wrong = (pair for pair in asked if grammar.answer(pair.input) != pair.output)
-    return not any(islice(wrong, round(_OWN_ERRORS * len(asked)), None))
+def _accuracy(grammar: InducedGrammar, pairs: Collection[Example]) -> float:
+    return sum(grammar.answer(pair.input) == pair.output for pair in pairs) / len(pairs)
+
+
+def _longest(pairs: Sequence[Production]) -> tuple[int, int]:
+    return max(len(pair.input) for pair in pairs), max(len(pair.output) for pair in pairs)
+
+
+def _find_rules(
+    pairs: Sequence[Production], steps: Steps
+) -> tuple[ChartParser, list[Production], bool]:
+    """Give the rules and words, the pairs that called for new rules, and whether all had a turn."""
+    brackets = find_brackets([pair.output for pair in pairs])
+    links = link_words(pairs, brackets)
+    sources = {template(pair, own): pair for pair, own in zip(pairs, links, strict=True)}
+    search = Compressor(Subtrees(brackets, (own.output for own in sources)), steps)
+    with suppress(StepsSpentError):
+        search.learn(sources)
+    rules = search.usable_rules()
+    lexicon = Counter(Production(*link) for own in links for link in own.items())
+    room = MAX_COUNTS // ChartParser(rules).slot_count
+    parser = ChartParser([*dict.fromkeys([*rules, *dict(lexicon.most_common(room))])])
+    return parser, [sources[own] for own in search.novel], search.is_done and len(lexicon) <= room
 
 
 def _with_every_word(pairs: Sequence[Production]) -> Iterator[Production]:
@@ -120,44 +131,27 @@ def _with_every_word(pairs: Sequence[Production]) -> Iterator[Production]:
             yield pair
 
 
-def _forests(
-    pairs: Sequence[Production], parser: ChartParser, steps: Steps
-) -> dict[Production, Forest]:
-    forests = {}
-    with suppress(StepsSpentError):
-        for pair in pairs:
-            if root := parser.derive(pair, steps):
-                forests[pair] = Forest(root, parser)
-    return forests
+def _merged(parser: ChartParser, counts: Matrix, *, boldly: bool) -> list[Production]:
+    """Give the rules, with fillers that stand in only one slot written into that slot.
 
-
-def _merged(parser: ChartParser, counts: Matrix) -> list[Production]:
-    """Give the rules, with each filler that stands in only one slot written into that slot.
-
-    Such a filler is one of a few words, such as the operators, or a rule that skips words. Once
-    merged it has slots of its own, and so its own precedence and its own kinds of argument.
+    The rest of the rule then has slots for that filler alone, so an operator gets a precedence
+    of its own. Unless bold, merge only what has little to gain from standing elsewhere: a rule
+    that skips words, or a word that has few rivals for its slot.
     """
     rules = dict.fromkeys(parser.rules)
     is_bound = (counts >= _USES_THAT_BIND) & (counts > counts.sum(0) - 1)
+
+    def fillers(slot: int) -> list[Production]:
+        numbers = sorted(np.flatnonzero(is_bound[slot]), key=lambda number: -counts[slot, number])
+        bound = [rule for n in numbers if (rule := parser.rules[n]).input and not rule.move]
+        is_closed = (counts[slot] >= SEEN).sum() <= _FEW_FILLERS
+        chosen = [rule for rule in bound if boldly or rule.skips or (is_closed and not rule.arity)]
+        return chosen[:_FEW_FILLERS]
+
     for number, rule in enumerate(parser.rules):
-        for argument, slot in enumerate(() if rule.move else parser.slots(number)):
-            is_closed = (counts[slot] >= 0.5).sum() <= _LARGEST_CLOSED_CLASS
-            for filler in (parser.rules[n] for n in np.flatnonzero(is_bound[slot])):
-                if filler.skips or (is_closed and filler.input and not filler.arity):
-                    words, tokens = (side.replace(chr(0), chr(argument)) for side in filler[:2])
-                    words = rule.input.replace(chr(argument), words)
-                    rules[renumbered(words, rule.output.replace(chr(argument), tokens))] = None
-                    del rules[filler]
+        if not rule.move and (choices := list(map(fillers, parser.slots(number)))):
+            argument = choices.index(max(choices, key=len))
+            for filler in choices[argument]:
+                rules[rule.filled(argument, filler)] = None
+                rules.pop(filler, None)
     return list(rules)
-
-
-def _examples(forests: Mapping[Production, Forest], counts: Matrix) -> dict[int, Production]:
-    """Find for each rule the shortest pair whose likeliest derivation uses it."""
-    chances, examples = np.log(smoothed(counts)).tolist(), dict[int, Production]()
-    for pair in sorted(forests, key=lambda pair: len(pair.input)):
-        nodes = [forests[pair].likeliest(chances)]
-        while nodes:
-            node = nodes.pop()
-            examples.setdefault(node.rule, pair)
-            nodes += node.children
-    return examples

@@ -43,6 +43,14 @@ class Production(NamedTuple):
         """Tell whether it only passes its one argument on, so that its words mean nothing."""
         return self.output == chr(0) and not self.move
 
+    def filled(self, argument: int, filler: "Production") -> "Production":
+        """Give the rule that does the work of this one with another as one of its arguments."""
+        fresh = {own: self.arity + own for own in range(filler.arity)}
+        return renumbered(
+            self.input.replace(chr(argument), filler.input.translate(fresh)),
+            self.output.replace(chr(argument), filler.output.translate(fresh)),
+        )
+
 
 GAP_RULE = Production("", GAP)
 

@@ -7,10 +7,9 @@ import numpy as np
 
 from mlc_lab.induction.chart import ROOT, ChartParser, write
 from mlc_lab.induction.productions import GAP, Production, as_format
-from mlc_lab.induction.weights import Matrix
+from mlc_lab.induction.weights import SEEN, Matrix
 
 _FLATTENING = 0.5
-_SEEN = 0.5
 _LEAST_OVERLAP = 0.6
 _RECURSIVE_HEIGHT = 20
 
@@ -18,7 +17,9 @@ _RECURSIVE_HEIGHT = 20
 class PairSampler:
     """Expands slots from the root down, with counts that are flattened and filled in."""
 
-    def __init__(self, parser: ChartParser, counts: Matrix, most_words: int, most_tokens: int) -> None:
+    def __init__(
+        self, parser: ChartParser, counts: Matrix, most_words: int, most_tokens: int
+    ) -> None:
         self._parser, self._most_words, self._most_tokens = parser, most_words, most_tokens
         weights = _allowed(parser, counts) * counts.sum(0) ** _FLATTENING
         self._fillers = [(np.flatnonzero(w).tolist(), [*accumulate(w[w > 0])]) for w in weights]
@@ -52,7 +53,7 @@ def _allowed(parser: ChartParser, counts: Matrix) -> Matrix:
     A word may stand in for a word, and a phrase for a phrase, that was seen in most of its slots.
     No new recursion arises: `twice` may not repeat itself unless training shows that it does.
     """
-    seen = counts >= _SEEN
+    seen = counts >= SEEN
     places = seen.astype(float)
     # The root counts only for a rule that was seen nowhere else.
     places[ROOT] *= ~seen[ROOT + 1 :].any(0)

@@ -2,35 +2,34 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from contextlib import suppress
+from itertools import islice, pairwise
 from math import exp, log, log1p
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlc_lab.induction.chart import ROOT, ChartParser, Phrase
-from mlc_lab.induction.productions import EDGE
+from mlc_lab.core.trees import Node
+from mlc_lab.induction.chart import ROOT, ChartParser, Phrase, Steps, StepsSpentError
+from mlc_lab.induction.productions import EDGE, Production
 
 Matrix: TypeAlias = NDArray[np.float64]
 """A row for each slot, and a column for each rule."""
 LogChances: TypeAlias = Sequence[Sequence[float]]
 """The logarithm of each rule's chance in each slot."""
 
+SEEN = 0.5
+"""An expected count from which a filler counts as seen in a slot."""
+
 _ROUNDS = 8
-_FORESTS_OF_EARLY_ROUNDS = 300
+_EARLY_FORESTS = 300
+_LEFT_BIAS = 1.5
 _LEAST_SMOOTHING = 0.1
 _MOST_SMOOTHING = 0.9
 _FAR = 0.1
 _ANY = 1e-3
 _FLUENCY_WEIGHT = 4.0
-
-
-class Derivation(NamedTuple):
-    rule: int
-    start: int
-    end: int
-    children: tuple["Derivation", ...]
 
 
 class Forest:
@@ -70,12 +69,12 @@ class Forest:
                 for child in children:
                     shares[child] += share
 
-    def likeliest(self, chances: LogChances) -> Derivation:
-        best: list[tuple[float, Derivation]] = []
+    def likeliest(self, chances: LogChances) -> Node[int]:
+        best: list[tuple[float, Node[int]]] = []
         for (slot, ways), span in zip(self.choices, self._spans, strict=True):
             scores = [chances[slot][rule] + sum(best[c][0] for c in below) for rule, below in ways]
             rule, below = ways[scores.index(max(scores))]
-            best.append((max(scores), Derivation(rule, *span, tuple(best[c][1] for c in below))))
+            best.append((max(scores), Node(rule, tuple(best[c][1] for c in below), span)))
         return best[-1][1]
 
     def _inside(self, chances: LogChances) -> list[list[float]]:
@@ -95,18 +94,48 @@ def log_sum(scores: Sequence[float]) -> float:
     return most + log(sum([exp(score - most) for score in scores]))
 
 
-def expected_counts(forests: Sequence[Forest], parser: ChartParser) -> Matrix:
-    """Count the fillers of each slot by expectation maximisation.
+def count_uses(
+    pairs: Sequence[Production], parser: ChartParser, steps: Steps
+) -> tuple[Matrix, dict[int, Production]]:
+    """Count the fillers of each slot, and find for each rule the shortest pair that uses it.
 
-    A pair often has several derivations. The rounds settle on those that other pairs support.
+    A pair often has several derivations. Rounds of expectation maximisation settle on those that
+    other pairs support.
     """
-    counts = np.zeros((parser.slot_count, len(parser.rules)))
+    forests = {}
+    with suppress(StepsSpentError):
+        for pair in pairs:
+            if root := parser.derive(pair, steps):
+                forests[pair] = forest = Forest(root, parser)
+                steps.spend(_ROUNDS * sum(len(ways) for _, ways in forest.choices))
+    chances = _first_guess(parser).tolist()
     for rounds_left in reversed(range(_ROUNDS)):
-        chances, rows = np.log(smoothed(counts)).tolist(), np.zeros_like(counts).tolist()
-        for forest in forests[:_FORESTS_OF_EARLY_ROUNDS] if rounds_left > 1 else forests:
+        rows = np.zeros((parser.slot_count, len(parser.rules))).tolist()
+        for forest in islice(forests.values(), _EARLY_FORESTS if rounds_left > 1 else None):
             forest.count(chances, rows)
-        counts = np.array(rows)
-    return counts
+        chances = np.log(smoothed(counts := np.array(rows))).tolist()
+    examples: dict[int, Production] = {}
+    for pair in sorted(forests, key=lambda pair: len(pair.input)):
+        for node in forests[pair].likeliest(chances).walk():
+            examples.setdefault(node.rule, pair)
+    return counts, examples
+
+
+def _first_guess(parser: ChartParser) -> Matrix:
+    """Favour few rules, grouped from the left.
+
+    Where `(a 1) on 2` and `a (1 on 2)` write the same, either is right, but a mixture of the two
+    lets wrong parses through. A common start keeps the rules from settling differently.
+    """
+    chances = np.full((parser.slot_count, len(parser.rules)), -log(len(parser.rules) + 1))
+    last_slots = [
+        parser.slots(n)[-1]
+        for n, own in enumerate(parser.patterns)
+        if not own.reads[-1] and own.reads[1:]
+    ]
+    open_rules = [n for n, own in enumerate(parser.patterns) if not own.reads[0] and own.reads[1:]]
+    chances[np.ix_(last_slots, open_rules)] -= _LEFT_BIAS
+    return chances
 
 
 def smoothed(counts: Matrix) -> Matrix:
@@ -122,7 +151,7 @@ def smoothed(counts: Matrix) -> Matrix:
     near = step @ down
     uses = counts.sum(0, keepdims=True)
     # Of a rule that was seen only once, and alone, we cannot say where it does not belong.
-    is_unplaced = (counts[ROOT] > 0.5) & (uses < 1.5)
+    is_unplaced = (counts[ROOT] >= SEEN) & (uses < 1 + SEEN)
     similar = near + _FAR * step @ near + np.where(is_unplaced, _FAR, _ANY) * _shares(uses + 1)
     # A slot whose fillers keep changing is likelier to get a new one (Witten and Bell, 1991).
     kinds = counts.clip(max=1).sum(1, keepdims=True) + 1e-9
@@ -150,7 +179,7 @@ def _shares(rows: Matrix) -> Matrix:
 class Fluency:
     """Marks an output down for neighbours that training would have shown, and never did."""
 
-    def __init__(self, outputs: Iterable[str]) -> None:
+    def __init__(self, outputs: Iterable[str] = ()) -> None:
         self._seen = Counter(pair for own in outputs for pair in set(pairwise(EDGE + own + EDGE)))
         self._lefts, self._rights = Counter[str](), Counter[str]()
         for (left, right), count in self._seen.items():
