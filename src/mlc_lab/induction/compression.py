@@ -6,7 +6,7 @@ from itertools import combinations, pairwise
 from typing import NamedTuple
 
 from mlc_lab.induction.brackets import Subtrees
-from mlc_lab.induction.chart import ChartParser, Steps, StepsSpentError
+from mlc_lab.induction.chart import ChartParser, Steps
 from mlc_lab.induction.productions import (
     GAP,
     GAP_RULE,
@@ -15,12 +15,12 @@ from mlc_lab.induction.productions import (
     variables,
 )
 
-MAX_RULES = 600
 _BATCH = 40
 _RULE_COST = 1
 _JOINT_COST = 2
 _CLASH_COST = 2
 _GAP_COST = 40
+_STEPS_OF_A_DIVISION = 10
 _NEARLY_BEST = 0.7
 _NEW_VARIABLE = chr(ord(GAP) - 1)
 
@@ -84,8 +84,6 @@ class Compressor:
                 del self.rules[rule]
 
     def _absorb(self, templates: Sequence[Production]) -> None:
-        if len(self.rules) > MAX_RULES:
-            raise StepsSpentError
         self.novel += templates
         self._replace([], templates)
         while self._factor():
@@ -114,7 +112,7 @@ class Compressor:
         for rule in self.rules:
             if rule not in self._divisions:
                 self._divisions[rule] = list(self._divide(rule))
-            self.steps.spend(len(self._divisions[rule]))
+            self.steps.spend(_STEPS_OF_A_DIVISION * len(self._divisions[rule]))
             for outer, inner, cost in self._divisions[rule]:
                 uses[outer].append(_Division(rule, inner, cost))
                 uses[inner].append(_Division(rule, outer, cost))
@@ -125,6 +123,7 @@ class Compressor:
         for part, own in uses.items():
             saving, others = _plan(part, own, known) if part not in known else (0, {})
             if saving > 0 and (words := set(part.input) - variables(part.input)):
+                self.steps.spend(len(self.rules) // _STEPS_OF_A_DIVISION)
                 clashes = sum(words.issubset(r.input) for r in self.rules if r not in others)
                 saving -= _CLASH_COST * clashes
             plans.append((saving, others, part))
@@ -144,7 +143,7 @@ class Compressor:
         self, rule: Production
     ) -> Iterator[tuple[str, str, dict[frozenset[str], list[str]]]]:
         """Yield each run of a rule's input, the input without it, and the runs of the output."""
-        self.steps.spend(len(rule.input) ** 2 + len(rule.output) ** 2)
+        self.steps.spend(length(rule) ** 3 // _STEPS_OF_A_DIVISION)
         by_variables = defaultdict(list)
         for tokens in self.subtrees.within(rule.output):
             by_variables[variables(tokens)].append(tokens)
@@ -159,7 +158,7 @@ class Compressor:
             if len(words) == 1 and variables(words):
                 continue
             for tokens in runs[variables(words)]:
-                self.steps.spend(10)
+                self.steps.spend(length(rule))
                 rest = rule.output.replace(tokens, _NEW_VARIABLE)
                 if variables(around) == variables(rest):
                     joints = _joints(around) + _joints(words) - _joints(rule.input)

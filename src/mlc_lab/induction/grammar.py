@@ -9,11 +9,11 @@ from random import Random
 
 import numpy as np
 
-from mlc_lab.core.episodes import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, Example, Words
+from mlc_lab.core.episodes import Example, Words
 from mlc_lab.core.trees import Node, Span
 from mlc_lab.induction.chart import ChartParser, Guide, Phrase, Steps, StepsSpentError
 from mlc_lab.induction.productions import EDGE, GAP, GAP_RULE, Alphabet, Production
-from mlc_lab.induction.sampling import PairSampler
+from mlc_lab.induction.sampling import Outline, PairSampler
 from mlc_lab.induction.weights import (
     SEEN,
     Fluency,
@@ -26,7 +26,7 @@ from mlc_lab.induction.weights import (
 STEPS_FOR_ONE_INPUT = 300_000
 _LEAST_FITS = (-4.0, -7.0, -inf)
 _LEAST_FLUENCY = -1.5
-_TRIES = 100
+_TRIES = 1000
 
 
 @dataclass(eq=False)
@@ -39,8 +39,7 @@ class InducedGrammar:
     counts: Matrix
     examples: Mapping[int, Production]
     """A training pair for each rule that is in use."""
-    longest: tuple[int, int]
-    """The most words, and the most tokens, of a training pair."""
+    outline: Outline
     out_of_budget: bool
     """The search stopped early, so the rules may not derive all training pairs."""
     fluency: Fluency = field(default_factory=Fluency)
@@ -66,7 +65,7 @@ class InducedGrammar:
         return None
 
     def sample(self, rng: Random) -> Example | None:
-        """Draw a pair that the grammar would answer so. None if a hundred tries give none."""
+        """Draw a pair that the grammar would answer so. None if a thousand tries give none."""
         for _ in range(_TRIES):
             if drawn := self._sampler.draw(rng):
                 pair = self._decoded(drawn)
@@ -102,7 +101,9 @@ class InducedGrammar:
                     unseen = {
                         (slot, child.rule)
                         for node in tree.walk()
-                        for slot, child in zip(self.parser.slots(node.rule), node.children, strict=True)
+                        for slot, child in zip(
+                            self.parser.slots(node.rule), node.children, strict=True
+                        )
                         if self.counts[slot, child.rule] < SEEN
                     }
                     if len(unseen) == 1:
@@ -122,9 +123,7 @@ class InducedGrammar:
 
     @cached_property
     def _sampler(self) -> PairSampler:
-        most_words = min(self.longest[0] * 3 // 2, MAX_INPUT_TOKENS)
-        most_tokens = min(self.longest[1] * 3, MAX_OUTPUT_TOKENS)
-        return PairSampler(self.parser, self.counts, most_words, most_tokens)
+        return PairSampler(self.parser, self.counts, self.outline)
 
     def _translate(self, words: Words) -> tuple[str, Forest] | None:
         """Give the output whose derivations together are likeliest, if it stands out."""

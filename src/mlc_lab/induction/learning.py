@@ -1,8 +1,10 @@
 """Induce a grammar from pairs, and measure how well one fits them."""
 
+from bisect import bisect
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from itertools import accumulate
 
 import numpy as np
 
@@ -11,15 +13,17 @@ from mlc_lab.base.randomness import stream
 from mlc_lab.core.episodes import Example
 from mlc_lab.induction.brackets import Subtrees, find_brackets
 from mlc_lab.induction.chart import ChartParser, Steps, StepsSpentError
-from mlc_lab.induction.compression import Compressor
+from mlc_lab.induction.compression import Compressor, length
 from mlc_lab.induction.grammar import InducedGrammar
 from mlc_lab.induction.lexicon import link_words, template
 from mlc_lab.induction.productions import Alphabet, Production
+from mlc_lab.induction.sampling import Outline
 from mlc_lab.induction.weights import SEEN, Fluency, Matrix, count_uses
 
-STEPS = 10_000_000
+STEPS = 25_000_000
 STEPS_FOR_EACH_PAIR = 1000
-MAX_COUNTS = 2_000_000
+MAX_SLOTS = 1000
+MAX_COUNTS = 1_000_000
 """The most cells in the table of slots and their fillers."""
 
 _COUNTED_PAIRS = 1000
@@ -50,7 +54,7 @@ def induce(pairs: Sequence[Example]) -> InducedGrammar:
     words, tokens = Alphabet(x for x, _ in distinct), Alphabet(y for _, y in distinct)
     stream(0, "induction").shuffle(distinct)
     coded = [Production(words.encode(x), tokens.encode(y)) for x, y in distinct]
-    budget = STEPS + STEPS_FOR_EACH_PAIR * len(coded)
+    budget, outline = STEPS + STEPS_FOR_EACH_PAIR * len(coded), Outline(coded)
 
     parser, novel, is_complete = _find_rules(coded, Steps(budget))
     counted, steps = [*dict.fromkeys([*novel, *_with_every_word(coded)])], Steps(budget)
@@ -60,14 +64,17 @@ def induce(pairs: Sequence[Example]) -> InducedGrammar:
         parser = ChartParser(rules)
         counts, examples = count_uses(counted, parser, steps)
         is_out = not is_complete or steps.left < 0
-        grammar = InducedGrammar(words, tokens, parser, counts, examples, _longest(coded), is_out)
+        grammar = InducedGrammar(words, tokens, parser, counts, examples, outline, is_out)
         if is_out:
             return grammar, 1.0
         grammar.learn_from_rivals(distinct[:_CHECKED_PAIRS])
         return grammar, 1 - _accuracy(grammar, distinct[:_CHECKED_PAIRS])
 
-    first_counts, _ = count_uses(counted[:_COUNTED_PAIRS], parser, Steps(budget))
-    grammar, errors = weighed(_merged(parser, first_counts, boldly=False))
+    rules = parser.rules
+    if is_complete:
+        first_counts, _ = count_uses(counted[:_COUNTED_PAIRS], parser, Steps(budget))
+        rules = _merged(parser, first_counts, boldly=False)
+    grammar, errors = weighed(rules)
     # The shortest rules may be too few to tell right parses from wrong ones.
     while errors > _FEW_ERRORS and not grammar.out_of_budget:
         bolder, its_errors = weighed(_merged(grammar.parser, grammar.counts, boldly=True))
@@ -101,10 +108,6 @@ def _accuracy(grammar: InducedGrammar, pairs: Collection[Example]) -> float:
     return sum(grammar.answer(pair.input) == pair.output for pair in pairs) / len(pairs)
 
 
-def _longest(pairs: Sequence[Production]) -> tuple[int, int]:
-    return max(len(pair.input) for pair in pairs), max(len(pair.output) for pair in pairs)
-
-
 def _find_rules(
     pairs: Sequence[Production], steps: Steps
 ) -> tuple[ChartParser, list[Production], bool]:
@@ -115,18 +118,21 @@ def _find_rules(
     search = Compressor(Subtrees(brackets, (own.output for own in sources)), steps)
     with suppress(StepsSpentError):
         search.learn(sources)
-    rules = search.usable_rules()
+    found = sorted(search.usable_rules(), key=length)
+    rules = found[: bisect(list(accumulate(rule.arity for rule in found)), MAX_SLOTS)]
     lexicon = Counter(Production(*link) for own in links for link in own.items())
     room = MAX_COUNTS // ChartParser(rules).slot_count
     parser = ChartParser([*dict.fromkeys([*rules, *dict(lexicon.most_common(room))])])
-    return parser, [sources[own] for own in search.novel], search.is_done and len(lexicon) <= room
+    is_complete = search.is_done and rules == found and len(lexicon) <= room
+    return parser, [sources[own] for own in search.novel], is_complete
 
 
 def _with_every_word(pairs: Sequence[Production]) -> Iterator[Production]:
-    """Yield the first pairs, and each later one that has a word which those seldom had."""
+    """Yield the first pairs, and each later one that is a single word or has a rare one."""
     uses = Counter[str]()
     for index, pair in enumerate(pairs):
-        if index < _COUNTED_PAIRS or min(uses[word] for word in pair.input) < _COUNTED_USES:
+        is_rare = len(pair.input) == 1 or min(uses[word] for word in pair.input) < _COUNTED_USES
+        if index < _COUNTED_PAIRS or is_rare:
             uses.update(pair.input)
             yield pair
 

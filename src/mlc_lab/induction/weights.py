@@ -59,15 +59,15 @@ class Forest:
 
     def count(self, chances: LogChances, counts: list[list[float]]) -> None:
         """Add how often each rule is expected to fill each slot (the inside-outside algorithm)."""
-        shares = [0.0] * (len(self.choices) - 1) + [1.0]
+        flows = [0.0] * (len(self.choices) - 1) + [1.0]
         inside = self._inside(chances)
         for index in reversed(range(len(self.choices))):
             (slot, ways), total = self.choices[index], log_sum(inside[index])
             for (rule, children), score in zip(ways, inside[index], strict=True):
-                share = shares[index] * exp(score - total)
+                share = flows[index] * exp(score - total)
                 counts[slot][rule] += share
                 for child in children:
-                    shares[child] += share
+                    flows[child] += share
 
     def likeliest(self, chances: LogChances) -> Node[int]:
         best: list[tuple[float, Node[int]]] = []
@@ -146,19 +146,19 @@ def smoothed(counts: Matrix) -> Matrix:
     """
     below_root = counts.copy()
     below_root[ROOT] *= 1e-3  # Nearly anything may stand alone, so that says little of its kind.
-    down = _shares(counts)
-    step = down @ _shares(below_root.T)
+    down = shares(counts)
+    step = down @ shares(below_root.T)
     near = step @ down
     uses = counts.sum(0, keepdims=True)
     # Of a rule that was seen only once, and alone, we cannot say where it does not belong.
     is_unplaced = (counts[ROOT] >= SEEN) & (uses < 1 + SEEN)
-    similar = near + _FAR * step @ near + np.where(is_unplaced, _FAR, _ANY) * _shares(uses + 1)
+    similar = near + _FAR * step @ near + np.where(is_unplaced, _FAR, _ANY) * shares(uses + 1)
     # A slot whose fillers keep changing is likelier to get a new one (Witten and Bell, 1991).
     kinds = counts.clip(max=1).sum(1, keepdims=True) + 1e-9
     share = (kinds / (kinds + counts.sum(1, keepdims=True))).clip(min=_LEAST_SMOOTHING)
     np.fill_diagonal(step, 0)
-    share = np.maximum(share, _MOST_SMOOTHING * _share_of_others(counts, _shares(step) @ down))
-    return _shares((1 - share) * down + share * _shares(similar))
+    share = np.maximum(share, _MOST_SMOOTHING * _share_of_others(counts, shares(step) @ down))
+    return shares((1 - share) * down + share * shares(similar))
 
 
 def _share_of_others(counts: Matrix, others: Matrix) -> Matrix:
@@ -171,9 +171,9 @@ def _share_of_others(counts: Matrix, others: Matrix) -> Matrix:
     return share
 
 
-def _shares(rows: Matrix) -> Matrix:
-    shares: Matrix = rows / rows.sum(1, keepdims=True).clip(min=1e-300)
-    return shares
+def shares(rows: Matrix) -> Matrix:
+    """Scale each row to a sum of one, unless it is all zero."""
+    return np.asarray(rows / rows.sum(1, keepdims=True).clip(min=1e-300))
 
 
 class Fluency:
