@@ -46,8 +46,10 @@ class Guide(NamedTuple):
     fits: Sequence[Sequence[float]]
     """How much commoner than that each rule is in each slot."""
     best_fits: Sequence[float]
+    """Each rule's highest fit."""
     fluency: Callable[[str], float]
-    least_fit: float = -inf
+    least_fit: float
+    """A rule may fill only the slots that it fits this well."""
 
 
 @dataclass(eq=False, slots=True)
@@ -78,7 +80,7 @@ def _pattern(rule: Production) -> _Pattern:
     for known in range(len(reads)):
         runs = re.split(f"[\\x{known:02x}-\xff]", rule.output)
         writes.append([as_format(run) for run in runs if not known or chr(known - 1) in run])
-    return _Pattern(frozenset("".join(reads)), reads, writes, as_format(rule.output), rule.move)
+    return _Pattern(rule.words, reads, writes, as_format(rule.output), rule.move)
 
 
 def write(rule: Production, outputs: Sequence[str]) -> str:
@@ -137,7 +139,7 @@ class ChartParser:
 
 
 class _Table:
-    """The chart of one input. It is filled from the right, so a rule's later arguments are ready."""
+    """The chart of one input, filled from the right so that a rule's later arguments are ready."""
 
     def __init__(
         self,
@@ -218,7 +220,7 @@ class _Table:
 
     def _finish(self, rule: int, children: tuple[Phrase, ...], end: int, score: float) -> None:
         production, outputs = self.parser.rules[rule], [child.output for child in children]
-        if production.move and GAP not in outputs[production.move[1]]:
+        if production.move and ((host := outputs[production.move[1]]) == GAP or GAP not in host):
             return
         output = write(production, outputs)
         if len(output) > MAX_OUTPUT_TOKENS or not self._is_wanted(output):

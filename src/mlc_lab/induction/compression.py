@@ -1,36 +1,38 @@
-"""Search for a short list of rules that derives all the templates."""
+"""Search for a short list of rules that derives all the templates.
+
+Each template starts as a rule. A rule can be cut into an outer and an inner part, and the search
+keeps adding the part that saves the most length. Costs are counted in symbols.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import combinations, pairwise
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import combinations, islice, pairwise
 from typing import NamedTuple
 
 from mlc_lab.induction.brackets import Subtrees
 from mlc_lab.induction.chart import ChartParser, Steps
-from mlc_lab.induction.productions import (
-    GAP,
-    GAP_RULE,
-    Production,
-    renumbered,
-    variables,
-)
+from mlc_lab.induction.productions import GAP, GAP_RULE, Production, renumbered, variables
 
-_BATCH = 40
 _RULE_COST = 1
 _JOINT_COST = 2
+"""For making arguments meet. Without it, `1 after 2` would be cut into `1 after` and `1 2`."""
 _CLASH_COST = 2
+"""For each rule that has a new part's words and no use for it, and so becomes ambiguous."""
 _GAP_COST = 40
-_STEPS_OF_A_DIVISION = 10
+"""For allowing gaps at all."""
+
+_BATCH = 40
 _NEARLY_BEST = 0.7
+_STEPS_OF_A_CUT = 10
 _NEW_VARIABLE = chr(ord(GAP) - 1)
 
 
-class _Division(NamedTuple):
-    """A way to derive a rule from two others, as seen from one of them."""
+class _Saving(NamedTuple):
+    """What a new rule would save, and what would be left of each rule that it shortens."""
 
-    whole: Production
-    other: Production
-    cost: int
+    symbols: int
+    part: Production
+    remainders: dict[Production, Production]
 
 
 def length(rule: Production) -> int:
@@ -38,56 +40,31 @@ def length(rule: Production) -> int:
 
 
 class Compressor:
-    """Rules that get shorter step by step, and that never lose a template which they derived."""
+    """Rules that get shorter step by step. They stay valid if the steps run out."""
 
     def __init__(self, subtrees: Subtrees, steps: Steps) -> None:
         self.subtrees, self.steps = subtrees, steps
         self.rules: dict[Production, None] = {}
         self.novel: list[Production] = []
         """The templates that the rules did not derive when their turn came."""
-        self.is_done = False
-        self._divisions: dict[Production, list[tuple[Production, Production, int]]] = {}
         self._parser: ChartParser | None = None
+        self._cuts: dict[Production, list[tuple[Production, Production, int]]] = {}
+        self._verdicts: dict[Production, bool] = {}
 
     def usable_rules(self) -> list[Production]:
         return [rule for rule in self.rules if rule.is_usable]
 
     def learn(self, templates: Iterable[Production]) -> None:
         """Take the templates from the shortest up, since short ones show the rules most plainly."""
-        batch = []
         templates = sorted(templates, key=lambda t: (not t.is_usable, len(t.input), length(t), t))
-        for template in templates:
-            if len(template.input) > 1 and not self._derives(template):
-                batch.append(template)
-            elif len(template.input) == 1 and not template.arity:
-                batch.append(template)
-            if len(batch) >= max(_BATCH, len(self.rules)):
-                self._absorb(batch)
-                batch = []
-        self._absorb(batch)
-        self._drop_needless(templates)
+        unexplained = (template for template in templates if not self._derives(template))
+        while batch := list(islice(unexplained, max(_BATCH, len(self.rules)))):
+            self.novel += batch
+            self._replace([], batch)
+            while self._factor():
+                pass
+        self._drop_needless([*self.novel, *templates])
         self._add_movement()
-        self.is_done = True
-
-    def _drop_needless(self, templates: Sequence[Production]) -> None:
-        """Drop each rule that an early batch needed, and that later rules have made needless."""
-        templates = list(dict.fromkeys([*self.novel, *templates]))
-        for rule in sorted(self.usable_rules(), key=length, reverse=True):
-            rules = self.usable_rules()
-            before, after = ChartParser(rules), ChartParser([r for r in rules if r != rule])
-            words = set(rule.input) - variables(rule.input)
-            if not any(
-                not after.derive(template, self.steps) and before.derive(template, self.steps)
-                for template in templates
-                if words.issubset(template.input)
-            ):
-                del self.rules[rule]
-
-    def _absorb(self, templates: Sequence[Production]) -> None:
-        self.novel += templates
-        self._replace([], templates)
-        while self._factor():
-            pass
 
     def _derives(self, rule: Production) -> bool:
         self._parser = self._parser or ChartParser(self.usable_rules())
@@ -99,10 +76,14 @@ class Compressor:
         for rule in old:
             del self.rules[rule]
         self._parser = None
-        needs = {frozenset(rule.input) - variables(rule.input) for rule in new}
+        needs = {rule.words for rule in new}
+
+        def is_affected(rule: Production) -> bool:
+            return any(map(rule.words.issuperset, needs))
+
+        self._verdicts = {r: yes for r, yes in self._verdicts.items() if yes or not is_affected(r)}
         for rule in sorted(self.rules, key=length, reverse=True):
-            words = set(rule.input)
-            if not rule.move and any(own <= words for own in needs) and self._derives(rule):
+            if not rule.move and is_affected(rule) and self._derives(rule):
                 del self.rules[rule]
                 self._parser = None
 
@@ -110,40 +91,55 @@ class Compressor:
         """Add the parts of rules that save the most. Tell whether any saves something."""
         uses = defaultdict(list)
         for rule in self.rules:
-            if rule not in self._divisions:
-                self._divisions[rule] = list(self._divide(rule))
-            self.steps.spend(_STEPS_OF_A_DIVISION * len(self._divisions[rule]))
-            for outer, inner, cost in self._divisions[rule]:
-                uses[outer].append(_Division(rule, inner, cost))
-                uses[inner].append(_Division(rule, outer, cost))
-        # A part such as `1 1` is no rule, but rules that we have may derive it.
-        known = {part for part in uses if not part.is_usable and self._derives(part)}
-        known.update(self.rules)
-        plans = []
-        for part, own in uses.items():
-            saving, others = _plan(part, own, known) if part not in known else (0, {})
-            if saving > 0 and (words := set(part.input) - variables(part.input)):
-                self.steps.spend(len(self.rules) // _STEPS_OF_A_DIVISION)
-                clashes = sum(words.issubset(r.input) for r in self.rules if r not in others)
-                saving -= _CLASH_COST * clashes
-            plans.append((saving, others, part))
-        plans = sorted((p for p in plans if p[0] > 0), key=lambda p: (-p[0], length(p[2]), p[2]))
-        plans = [plan for plan in plans if known.issuperset(plan[1].values())] or plans
-        old: dict[Production, Production] = {}
+            if rule not in self._cuts:
+                self._cuts[rule] = list(self._cut(rule))
+            self.steps.spend(_STEPS_OF_A_CUT * len(self._cuts[rule]))
+            for outer, inner, cost in self._cuts[rule]:
+                uses[outer].append((rule, inner, cost))
+                uses[inner].append((rule, outer, cost))
+        # A part such as `1 1` can be no rule, but it costs nothing if our rules derive it.
+        for part in uses:
+            if part not in self._verdicts:
+                self._verdicts[part] = not part.is_usable and self._derives(part)
+        known = {part for part in uses if self._verdicts[part]}.union(self.rules)
+        savings = [self._saving(p, cuts, known) for p, cuts in uses.items() if p not in known]
+        savings = [saving for saving in savings if saving.symbols > 0]
+        # A part that leaves only known rules is surer than one that leaves new ones too.
+        savings = [own for own in savings if known.issuperset(own.remainders.values())] or savings
+        savings.sort(key=lambda saving: (-saving.symbols, length(saving.part), saving.part))
+        old: set[Production] = set()
         new = []
-        for saving, others, part in plans:
-            if saving >= _NEARLY_BEST * plans[0][0] and old.keys().isdisjoint(others):
-                old |= others
-                new += [part, *(other for other in others.values() if other not in known)]
+        for symbols, part, remainders in savings:
+            if symbols >= _NEARLY_BEST * savings[0].symbols and old.isdisjoint(remainders):
+                old.update(remainders)
+                new += [part, *(rest for rest in remainders.values() if rest not in known)]
         if old:
             self._replace(old, new)
         return bool(old)
 
-    def _parts(
-        self, rule: Production
-    ) -> Iterator[tuple[str, str, dict[frozenset[str], list[str]]]]:
-        """Yield each run of a rule's input, the input without it, and the runs of the output."""
-        self.steps.spend(length(rule) ** 3 // _STEPS_OF_A_DIVISION)
+    def _saving(
+        self,
+        part: Production,
+        cuts: Iterable[tuple[Production, Production, int]],
+        known: Collection[Production],
+    ) -> _Saving:
+        """Weigh a new part. One rule is too little evidence that a part's words mean nothing."""
+        saved: dict[Production, int] = {}
+        remainders = {}
+        for whole, rest, cost in cuts:
+            own = length(whole) - cost - (0 if rest in known or rest == part else length(rest))
+            if own > saved.get(whole, 0) and (rest in known or not rest.skips):
+                saved[whole], remainders[whole] = own, rest
+        symbols = 0 if part.skips and len(saved) < 2 else sum(saved.values()) - length(part)
+        if symbols > 0 and (words := part.words):
+            self.steps.spend(len(self.rules) // _STEPS_OF_A_CUT)
+            clashes = sum(words.issubset(rule.input) for rule in self.rules if rule not in saved)
+            symbols -= _CLASH_COST * clashes
+        return _Saving(symbols, part, remainders)
+
+    def _runs(self, rule: Production) -> Iterator[tuple[str, str, dict[frozenset[str], list[str]]]]:
+        """Yield each run of a rule's input, the rest, and the output's runs by their variables."""
+        self.steps.spend(length(rule) ** 3 // _STEPS_OF_A_CUT)
         by_variables = defaultdict(list)
         for tokens in self.subtrees.within(rule.output):
             by_variables[variables(tokens)].append(tokens)
@@ -152,9 +148,9 @@ class Compressor:
                 around = rule.input[:start] + _NEW_VARIABLE + rule.input[end:]
                 yield rule.input[start:end], around, by_variables
 
-    def _divide(self, rule: Production) -> Iterator[tuple[Production, Production, int]]:
+    def _cut(self, rule: Production) -> Iterator[tuple[Production, Production, int]]:
         """Yield each outer and inner rule that together make this one, and the cost of the cut."""
-        for words, around, runs in self._parts(rule):
+        for words, around, runs in self._runs(rule):
             if len(words) == 1 and variables(words):
                 continue
             for tokens in runs[variables(words)]:
@@ -163,7 +159,21 @@ class Compressor:
                 if variables(around) == variables(rest):
                     joints = _joints(around) + _joints(words) - _joints(rule.input)
                     inner = renumbered(words, tokens)
+                    # Skipping a word within a rule takes a cue from the parser, as a joint does.
                     yield renumbered(around, rest), inner, _JOINT_COST * max(joints, inner.skips)
+
+    def _drop_needless(self, templates: Sequence[Production]) -> None:
+        """Drop each rule that an early batch needed, and that later rules have made needless."""
+        for rule in sorted(self.usable_rules(), key=length, reverse=True):
+            rules, words = self.usable_rules(), rule.words
+            before, after = ChartParser(rules), ChartParser([r for r in rules if r != rule])
+            if not any(
+                not after.derive(template, self.steps) and before.derive(template, self.steps)
+                for template in templates
+                if words.issubset(template.input)
+            ):
+                del self.rules[rule]
+        self._parser = None
 
     def _add_movement(self) -> None:
         """Replace rules by ones that move a phrase out of a subtree, while that saves length."""
@@ -183,7 +193,7 @@ class Compressor:
 
     def _movers(self, rule: Production) -> Iterator[tuple[Production, Production]]:
         """Yield each rule that makes this one by moving an argument out of a host, and the host."""
-        for words, around, runs in self._parts(rule):
+        for words, around, runs in self._runs(rule):
             for moved in sorted(variables(rule.input) - variables(words)):
                 for tokens in runs[variables(words + moved)]:
                     rest = rule.output.replace(tokens, _NEW_VARIABLE)
@@ -193,22 +203,6 @@ class Compressor:
                             host = renumbered(words[:at] + moved + words[at:], tokens)
                             if host in self.rules and host != rule:
                                 yield renumbered(around, rest, moved + _NEW_VARIABLE), host
-
-
-def _plan(
-    part: Production, divisions: Sequence[_Division], known: set[Production]
-) -> tuple[int, dict[Production, Production]]:
-    """Give what a new rule would save, and what would be left of each rule that it shortens."""
-    savings: dict[Production, int] = {}
-    others = {}
-    for whole, other, cost in divisions:
-        saving = length(whole) - cost - (0 if other in known or other == part else length(other))
-        if saving > savings.get(whole, 0) and (other in known or not other.skips):
-            savings[whole], others[whole] = saving, other
-    # One rule is too little evidence that a word means nothing.
-    if len(others) < 2 and part.skips:
-        return 0, {}
-    return sum(savings.values()) - length(part), others
 
 
 def _joints(words: str) -> int:

@@ -1,6 +1,6 @@
 """An induced grammar: its answers, trees, samples and text."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,19 +11,12 @@ import numpy as np
 
 from mlc_lab.core.episodes import Example, Words
 from mlc_lab.core.trees import Node, Span
-from mlc_lab.induction.chart import ChartParser, Guide, Phrase, Steps, StepsSpentError
+from mlc_lab.induction.chart import ChartParser, Guide, Steps, StepsSpentError
 from mlc_lab.induction.productions import EDGE, GAP, GAP_RULE, Alphabet, Production
 from mlc_lab.induction.sampling import Outline, PairSampler
-from mlc_lab.induction.weights import (
-    SEEN,
-    Fluency,
-    Forest,
-    LogChances,
-    Matrix,
-    smoothed,
-)
+from mlc_lab.induction.weights import SEEN, Fluency, Forest, LogChances, Matrix, smoothed
 
-STEPS_FOR_ONE_INPUT = 300_000
+STEPS_FOR_ONE_INPUT = 1_000_000
 _LEAST_FITS = (-4.0, -7.0, -inf)
 _LEAST_FLUENCY = -1.5
 _TRIES = 1000
@@ -45,8 +38,11 @@ class InducedGrammar:
     fluency: Fluency = field(default_factory=Fluency)
     """It has no outputs to go by, and so no effect, where the rules suffice."""
 
+    def __post_init__(self) -> None:
+        self._weigh(smoothed(self.counts))
+
     def answer(self, words: Words) -> Words | None:
-        """Give the likeliest output, or None if there is no parse or none stands out."""
+        """Give the likeliest output, or None if there is no parse, or no fluent one."""
         found = self._translate(words)
         return found and self.tokens.decode(found[0])
 
@@ -78,7 +74,7 @@ class InducedGrammar:
         rules, uses = self.parser.rules, self.counts.sum(0)
         lines = [
             "# Each rule reads words and writes tokens. Numbers are its arguments, and 2[1] is 2",
-            "# with 1 in its gap. A count is the rule's expected uses in the pairs that were counted.",
+            "# with 1 in its gap. Counts are expected uses in a sample of the training pairs.",
         ]
         if self.out_of_budget:
             lines.append("# The search ran out of budget, so these rules leave pairs unexplained.")
@@ -95,23 +91,17 @@ class InducedGrammar:
         """
         refutations = np.zeros_like(self.counts)
         for pair in pairs:
-            for root in self._roots(pair.input):
-                if self.tokens.decode(root.output) != pair.output:
-                    tree = Forest(root, self.parser).likeliest(self._chances)
-                    unseen = {
-                        (slot, child.rule)
-                        for node in tree.walk()
-                        for slot, child in zip(
-                            self.parser.slots(node.rule), node.children, strict=True
-                        )
-                        if self.counts[slot, child.rule] < SEEN
-                    }
-                    if len(unseen) == 1:
+            for output, forest in self._outputs(pair.input).items():
+                if self.tokens.decode(output) != pair.output:
+                    used = self._fillings(forest.likeliest(self._chances))
+                    if len(unseen := {own for own in used if self.counts[own] < SEEN}) == 1:
                         refutations[unseen.pop()] += 1
         self._weigh(smoothed(self.counts) / (1 + refutations))
 
-    def __post_init__(self) -> None:
-        self._weigh(smoothed(self.counts))
+    def _fillings(self, tree: Node[int]) -> Iterator[tuple[int, int]]:
+        for node in tree.walk():
+            for slot, child in zip(self.parser.slots(node.rule), node.children, strict=True):
+                yield slot, child.rule
 
     def _weigh(self, chances: Matrix) -> None:
         uses = self.counts.sum(0) + 1
@@ -119,32 +109,30 @@ class InducedGrammar:
         fits = np.log(chances) - priors
         best_fits = fits[self.counts.sum(1) >= SEEN].max(0, initial=-inf)
         self._chances: LogChances = np.log(chances).tolist()
-        self._guide = Guide(priors.tolist(), fits.tolist(), best_fits.tolist(), self.fluency)
+        self._scores = priors.tolist(), fits.tolist(), best_fits.tolist()
 
     @cached_property
     def _sampler(self) -> PairSampler:
         return PairSampler(self.parser, self.counts, self.outline)
 
     def _translate(self, words: Words) -> tuple[str, Forest] | None:
-        """Give the output whose derivations together are likeliest, if it stands out."""
-        forests = {root.output: Forest(root, self.parser) for root in self._roots(words)}
-        if not forests:
+        """Give the output whose derivations together are likeliest, unless it is not fluent."""
+        if not (forests := self._outputs(words)):
             return None
         fluency = {output: self.fluency(EDGE + output + EDGE) for output in forests}
-        scores = {out: own.log_chance(self._chances) + fluency[out] for out, own in forests.items()}
-        best = max(scores, key=scores.__getitem__)
+        best = max(forests, key=lambda own: forests[own].log_chance(self._chances) + fluency[own])
         return (best, forests[best]) if fluency[best] >= _LEAST_FLUENCY else None
 
-    def _roots(self, words: Words) -> list[Phrase]:
+    def _outputs(self, words: Words) -> dict[str, Forest]:
         if self.words.knows(words):
             coded, steps = self.words.encode(words), Steps(STEPS_FOR_ONE_INPUT)
             with suppress(StepsSpentError):
                 # Most inputs parse with well-fitting fillers alone, which is far quicker.
                 for least_fit in _LEAST_FITS:
-                    guide = self._guide._replace(least_fit=least_fit, fluency=self.fluency)
+                    guide = Guide(*self._scores, self.fluency, least_fit)
                     if roots := self.parser.translate(coded, steps, guide):
-                        return roots
-        return []
+                        return {root.output: Forest(root, self.parser) for root in roots}
+        return {}
 
     def _decoded(self, pair: Production) -> Example:
         return Example(self.words.decode(pair.input), self.tokens.decode(pair.output))
@@ -155,6 +143,7 @@ class InducedGrammar:
         return f"{self.words.show(rule.input)} -> {self.tokens.show(rule.output, rule.move)}"
 
     def _tree(self, forest: Forest) -> Node[str]:
+        """Label the likeliest derivation, and place its nodes in the output."""
         root = forest.likeliest(self._chances)
         spans: dict[int, list[Span]] = {}
 
@@ -166,12 +155,10 @@ class InducedGrammar:
                     at = place(moved[-1], at, moved[:-1])
                 elif symbol > GAP:
                     at += 1
-                elif rule.move and ord(symbol) == rule.move[1]:
-                    at = place(
-                        node.children[ord(symbol)], at, (*moved, node.children[rule.move[0]])
-                    )
                 else:
-                    at = place(node.children[ord(symbol)], at, moved)
+                    is_host = ord(symbol) in rule.move[1:]
+                    filler = (node.children[rule.move[0]],) if is_host else ()
+                    at = place(node.children[ord(symbol)], at, moved + filler)
             spans.setdefault(id(node), []).append((start, at))
             return at
 

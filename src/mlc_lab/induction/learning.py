@@ -22,6 +22,7 @@ from mlc_lab.induction.weights import SEEN, Fluency, Matrix, count_uses
 
 STEPS = 25_000_000
 STEPS_FOR_EACH_PAIR = 1000
+"""The budget of the search for rules. Counting their uses gets as much again, twice."""
 MAX_SLOTS = 1000
 MAX_COUNTS = 1_000_000
 """The most cells in the table of slots and their fillers."""
@@ -123,7 +124,7 @@ def _find_rules(
     lexicon = Counter(Production(*link) for own in links for link in own.items())
     room = MAX_COUNTS // ChartParser(rules).slot_count
     parser = ChartParser([*dict.fromkeys([*rules, *dict(lexicon.most_common(room))])])
-    is_complete = search.is_done and rules == found and len(lexicon) <= room
+    is_complete = steps.left >= 0 and rules == found and len(lexicon) <= room
     return parser, [sources[own] for own in search.novel], is_complete
 
 
@@ -141,8 +142,8 @@ def _merged(parser: ChartParser, counts: Matrix, *, boldly: bool) -> list[Produc
     """Give the rules, with fillers that stand in only one slot written into that slot.
 
     The rest of the rule then has slots for that filler alone, so an operator gets a precedence
-    of its own. Unless bold, merge only what has little to gain from standing elsewhere: a rule
-    that skips words, or a word that has few rivals for its slot.
+    of its own. Unless bold, merge only what would gain nothing from standing elsewhere, and drop
+    it: a rule that skips words, or a few words that have their slot to themselves.
     """
     rules = dict.fromkeys(parser.rules)
     is_bound = (counts >= _USES_THAT_BIND) & (counts > counts.sum(0) - 1)
@@ -150,14 +151,16 @@ def _merged(parser: ChartParser, counts: Matrix, *, boldly: bool) -> list[Produc
     def fillers(slot: int) -> list[Production]:
         numbers = sorted(np.flatnonzero(is_bound[slot]), key=lambda number: -counts[slot, number])
         bound = [rule for n in numbers if (rule := parser.rules[n]).input and not rule.move]
-        is_closed = (counts[slot] >= SEEN).sum() <= _FEW_FILLERS
-        chosen = [rule for rule in bound if boldly or rule.skips or (is_closed and not rule.arity)]
-        return chosen[:_FEW_FILLERS]
+        words = [rule for rule in bound if not rule.arity]
+        if boldly or len(words) == (counts[slot] >= SEEN).sum() <= _FEW_FILLERS:
+            return bound[:_FEW_FILLERS]
+        return [rule for rule in bound if rule.skips]
 
     for number, rule in enumerate(parser.rules):
         if not rule.move and (choices := list(map(fillers, parser.slots(number)))):
             argument = choices.index(max(choices, key=len))
             for filler in choices[argument]:
                 rules[rule.filled(argument, filler)] = None
-                rules.pop(filler, None)
+                if not boldly:
+                    rules.pop(filler, None)
     return list(rules)

@@ -30,7 +30,8 @@ def link_words(pairs: Sequence[Production], brackets: Collection[str]) -> list[L
     meanings = _with_better_rivals(meanings, pairs)
     links = [_links(pair, meanings) for pair in pairs]
     for _ in range(_LONGEST_MEANING - 1):
-        if not any([_widen(links, pairs, structure, side) for side in (-1, 1)]):  # noqa: C419
+        widened = [_widen(links, pairs, structure, side) for side in (-1, 1)]
+        if not any(widened):
             break
     return links
 
@@ -43,7 +44,8 @@ def template(pair: Production, links: Links) -> Production:
             names[meaning] = chr(len(names))
             output = output.replace(meaning, names[meaning])
     words = "".join(names.get(links.get(word, ""), word) for word in pair.input)
-    return renumbered(words, output)
+    # No rule reads a lone argument, so a single word whose output has more to it stays as it is.
+    return pair if len(words) == 1 < len(output) else renumbered(words, output)
 
 
 def _ever_present(pairs: Sequence[Production]) -> set[str]:

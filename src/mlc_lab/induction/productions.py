@@ -34,6 +34,10 @@ class Production(NamedTuple):
         return len(VARIABLE.findall(self.input))
 
     @property
+    def words(self) -> frozenset[str]:
+        return frozenset(VARIABLE.sub("", self.input))
+
+    @property
     def is_usable(self) -> bool:
         """Tell whether it reads each variable once. If not, which copy goes where is unknown."""
         return self.arity == len(variables(self.input))
