@@ -133,8 +133,8 @@ class Compressor:
         symbols = 0 if part.skips and len(saved) < 2 else sum(saved.values()) - length(part)
         if symbols > 0 and (words := part.words):
             self.steps.spend(len(self.rules) // _STEPS_OF_A_CUT)
-            clashes = sum(words.issubset(rule.input) for rule in self.rules if rule not in saved)
-            symbols -= _CLASH_COST * clashes
+            sharers = [rule for rule in self.rules if words.issubset(rule.input)]
+            symbols -= _CLASH_COST * sum(rule.is_usable and rule not in saved for rule in sharers)
         return _Saving(symbols, part, remainders)
 
     def _runs(self, rule: Production) -> Iterator[tuple[str, str, dict[frozenset[str], list[str]]]]:

@@ -75,6 +75,7 @@ class InducedGrammar:
         lines = [
             "# Each rule reads words and writes tokens. Numbers are its arguments, and 2[1] is 2",
             "# with 1 in its gap. Counts are expected uses in a sample of the training pairs.",
+            "# A rule that has none serves only where nothing else parses.",
         ]
         if self.out_of_budget:
             lines.append("# The search ran out of budget, so these rules leave pairs unexplained.")

@@ -33,6 +33,8 @@ _CHECKED_PAIRS = 200
 _FEW_ERRORS = 0.02
 _MANY_ERRORS = 0.1
 _CLEARLY_FEWER = 0.75
+_BOLDER_SHARES = (0.95, 0.5, 0.5)
+"""For each further round of merging, how much of a filler's uses must be in one slot."""
 _FEW_FILLERS = 6
 _USES_THAT_BIND = 10
 _HELD_OUT = 300
@@ -74,14 +76,16 @@ def induce(pairs: Sequence[Example]) -> InducedGrammar:
     rules = parser.rules
     if is_complete:
         first_counts, _ = count_uses(counted[:_COUNTED_PAIRS], parser, Steps(budget))
-        rules = _merged(parser, first_counts, boldly=False)
+        rules = _merged(parser, first_counts)
     grammar, errors = weighed(rules)
     # The shortest rules may be too few to tell right parses from wrong ones.
-    while errors > _FEW_ERRORS and not grammar.out_of_budget:
-        bolder, its_errors = weighed(_merged(grammar.parser, grammar.counts, boldly=True))
-        if its_errors > _CLEARLY_FEWER * errors:
+    bolder = grammar
+    for share in _BOLDER_SHARES:
+        if errors <= _FEW_ERRORS or bolder.out_of_budget:
             break
-        grammar, errors = bolder, its_errors
+        bolder, its_errors = weighed(_merged(bolder.parser, bolder.counts, share))
+        if its_errors <= _CLEARLY_FEWER * errors:
+            grammar, errors = bolder, its_errors
     if errors > _MANY_ERRORS:
         # Loose rules, as for natural language, derive many wrong outputs. Fluency weeds them out.
         grammar.fluency = Fluency(pair.output for pair in coded)
@@ -138,15 +142,16 @@ def _with_every_word(pairs: Sequence[Production]) -> Iterator[Production]:
             yield pair
 
 
-def _merged(parser: ChartParser, counts: Matrix, *, boldly: bool) -> list[Production]:
-    """Give the rules, with fillers that stand in only one slot written into that slot.
+def _merged(parser: ChartParser, counts: Matrix, share: float = 1.0) -> list[Production]:
+    """Give the rules, with fillers that keep to one slot written into that slot.
 
     The rest of the rule then has slots for that filler alone, so an operator gets a precedence
-    of its own. Unless bold, merge only what would gain nothing from standing elsewhere, and drop
-    it: a rule that skips words, or a few words that have their slot to themselves.
+    of its own. At a share of 1, merge only what would gain nothing from standing elsewhere, and
+    drop it: a rule that skips words, or a few words that have their slot to themselves.
     """
     rules = dict.fromkeys(parser.rules)
-    is_bound = (counts >= _USES_THAT_BIND) & (counts > counts.sum(0) - 1)
+    boldly = share < 1
+    is_bound = (counts >= _USES_THAT_BIND) & (counts > share * counts.sum(0) - 1)
 
     def fillers(slot: int) -> list[Production]:
         numbers = sorted(np.flatnonzero(is_bound[slot]), key=lambda number: -counts[slot, number])
