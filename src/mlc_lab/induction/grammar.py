@@ -1,0 +1,171 @@
+"""An induced grammar: its answers, trees, samples and text."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import inf
+from random import Random
+
+import numpy as np
+
+from mlc_lab.core.episodes import Example, Words
+from mlc_lab.core.trees import Node, Span
+from mlc_lab.induction.chart import ChartParser, Guide, Steps, StepsSpentError
+from mlc_lab.induction.productions import EDGE, GAP, GAP_RULE, Alphabet, Production
+from mlc_lab.induction.sampling import Outline, PairSampler
+from mlc_lab.induction.weights import SEEN, Fluency, Forest, LogChances, Matrix, smoothed
+
+STEPS_FOR_ONE_INPUT = 1_000_000
+_LEAST_FITS = (-4.0, -7.0, -inf)
+_LEAST_FLUENCY = -1.5
+_TRIES = 1000
+
+
+@dataclass(eq=False)
+class InducedGrammar:
+    """Rules that read words and write tokens, and how often each filled each argument."""
+
+    words: Alphabet
+    tokens: Alphabet
+    parser: ChartParser
+    counts: Matrix
+    examples: Mapping[int, Production]
+    """A training pair for each rule that is in use."""
+    outline: Outline
+    out_of_budget: bool
+    """The search stopped early, so the rules may not derive all training pairs."""
+    fluency: Fluency = field(default_factory=Fluency)
+    """It has no outputs to go by, and so no effect, where the rules suffice."""
+
+    def __post_init__(self) -> None:
+        self._weigh(smoothed(self.counts))
+
+    def answer(self, words: Words) -> Words | None:
+        """Give the likeliest output, or None if there is no parse, or no fluent one."""
+        found = self._translate(words)
+        return found and self.tokens.decode(found[0])
+
+    def parse(self, words: Words) -> Node[str] | None:
+        """Give the likeliest derivation of the answer, or None if there is no answer."""
+        found = self._translate(words)
+        return found and self._tree(found[1])
+
+    def tree(self, pair: Example) -> Node[str] | None:
+        """Give the likeliest derivation of this very pair, or None if it has none."""
+        if self.words.knows(pair.input) and self.tokens.knows(pair.output):
+            coded = Production(self.words.encode(pair.input), self.tokens.encode(pair.output))
+            with suppress(StepsSpentError):
+                if root := self.parser.derive(coded, Steps(STEPS_FOR_ONE_INPUT)):
+                    return self._tree(Forest(root, self.parser))
+        return None
+
+    def sample(self, rng: Random) -> Example | None:
+        """Draw a pair that the grammar would answer so. None if a thousand tries give none."""
+        for _ in range(_TRIES):
+            if drawn := self._sampler.draw(rng):
+                pair = self._decoded(drawn)
+                if self.answer(pair.input) == pair.output:
+                    return pair
+        return None
+
+    def text(self) -> str:
+        """List each rule with its count and an example: phrases, then words, commonest first."""
+        rules, uses = self.parser.rules, self.counts.sum(0)
+        lines = [
+            "# Each rule reads words and writes tokens. Numbers are its arguments, and 2[1] is 2",
+            "# with 1 in its gap. Counts are expected uses in a sample of the training pairs.",
+            "# A rule that has none serves only where nothing else parses.",
+        ]
+        if self.out_of_budget:
+            lines.append("# The search ran out of budget, so these rules leave pairs unexplained.")
+        for n in sorted(range(len(rules)), key=lambda n: (not rules[n].arity, -uses[n])):
+            lines += ["", f"{uses[n]:8.1f}  {self._label(n)}"]
+            if n in self.examples:
+                lines.append(f"{'':10}{self._decoded(self.examples[n])}")
+        return "\n".join(lines) + "\n"
+
+    def learn_from_rivals(self, pairs: Iterable[Example]) -> None:
+        """Mark down each unseen filler of a slot that alone lets a wrong output through.
+
+        Counts cannot tell a combination that had no occasion from one that had, and was wrong.
+        """
+        refutations = np.zeros_like(self.counts)
+        for pair in pairs:
+            for output, forest in self._outputs(pair.input).items():
+                if self.tokens.decode(output) != pair.output:
+                    used = self._fillings(forest.likeliest(self._chances))
+                    if len(unseen := {own for own in used if self.counts[own] < SEEN}) == 1:
+                        refutations[unseen.pop()] += 1
+        self._weigh(smoothed(self.counts) / (1 + refutations))
+
+    def _fillings(self, tree: Node[int]) -> Iterator[tuple[int, int]]:
+        for node in tree.walk():
+            for slot, child in zip(self.parser.slots(node.rule), node.children, strict=True):
+                yield slot, child.rule
+
+    def _weigh(self, chances: Matrix) -> None:
+        uses = self.counts.sum(0) + 1
+        priors = np.log(uses / uses.sum())
+        fits = np.log(chances) - priors
+        best_fits = fits[self.counts.sum(1) >= SEEN].max(0, initial=-inf)
+        self._chances: LogChances = np.log(chances).tolist()
+        self._scores = priors.tolist(), fits.tolist(), best_fits.tolist()
+
+    @cached_property
+    def _sampler(self) -> PairSampler:
+        return PairSampler(self.parser, self.counts, self.outline)
+
+    def _translate(self, words: Words) -> tuple[str, Forest] | None:
+        """Give the output whose derivations together are likeliest, unless it is not fluent."""
+        if not (forests := self._outputs(words)):
+            return None
+        fluency = {output: self.fluency(EDGE + output + EDGE) for output in forests}
+        best = max(forests, key=lambda own: forests[own].log_chance(self._chances) + fluency[own])
+        return (best, forests[best]) if fluency[best] >= _LEAST_FLUENCY else None
+
+    def _outputs(self, words: Words) -> dict[str, Forest]:
+        if self.words.knows(words):
+            coded, steps = self.words.encode(words), Steps(STEPS_FOR_ONE_INPUT)
+            with suppress(StepsSpentError):
+                # Most inputs parse with well-fitting fillers alone, which is far quicker.
+                for least_fit in _LEAST_FITS:
+                    guide = Guide(*self._scores, self.fluency, least_fit)
+                    if roots := self.parser.translate(coded, steps, guide):
+                        return {root.output: Forest(root, self.parser) for root in roots}
+        return {}
+
+    def _decoded(self, pair: Production) -> Example:
+        return Example(self.words.decode(pair.input), self.tokens.decode(pair.output))
+
+    def _label(self, number: int) -> str:
+        if (rule := self.parser.rules[number]) == GAP_RULE:
+            return "gap"
+        return f"{self.words.show(rule.input)} -> {self.tokens.show(rule.output, rule.move)}"
+
+    def _tree(self, forest: Forest) -> Node[str]:
+        """Label the likeliest derivation, and place its nodes in the output."""
+        root = forest.likeliest(self._chances)
+        spans: dict[int, list[Span]] = {}
+
+        def place(node: Node[int], start: int, moved: tuple[Node[int], ...]) -> int:
+            """Note where a node's output stands, and give its end. A gap takes the last moved."""
+            rule, at = self.parser.rules[node.rule], start
+            for symbol in rule.output:
+                if symbol == GAP:
+                    at = place(moved[-1], at, moved[:-1])
+                elif symbol > GAP:
+                    at += 1
+                else:
+                    is_host = ord(symbol) in rule.move[1:]
+                    filler = (node.children[rule.move[0]],) if is_host else ()
+                    at = place(node.children[ord(symbol)], at, moved + filler)
+            spans.setdefault(id(node), []).append((start, at))
+            return at
+
+        def build(node: Node[int]) -> Node[str]:
+            children, own = tuple(map(build, node.children)), tuple(spans[id(node)])
+            return Node(self._label(node.rule), children, node.input_span, own)
+
+        place(root, 0, ())
+        return build(root)
