@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .command_line import Parser, print_table, reporting
 
-_COMPOUNDS_SHOWN = 5
+_COMPOUNDS_SHOWN, _RULES_SHOWN, _LONGEST_RULE = 5, 20, 100
 
 
 def build_parser() -> Parser:
@@ -19,12 +19,17 @@ def build_parser() -> Parser:
         "--out-dir",
         type=Path,
         metavar="DIR",
-        help="the folder for audit.csv, audit_items.csv and a figure (default: only print)",
+        help="the folder for the tables, grammar.txt and a figure (default: only print)",
     )
     add(
         "--split-brackets",
         action="store_true",
         help="split outputs such as owner(mill,inn) at their brackets and commas",
+    )
+    add(
+        "--grammar",
+        action="store_true",
+        help="induce a grammar from logical forms too (default: only from other pairs)",
     )
     return parser
 
@@ -34,7 +39,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     with reporting("mlc-audit"):
         from mlc_lab.experiments.audit import audit_files
 
-        found = audit_files(args.train, args.test, args.out_dir, args.split_brackets, args.task)
+        found = audit_files(
+            args.train, args.test, args.out_dir, args.split_brackets, args.task, args.grammar
+        )
         rows = [
             (name, "unknown" if math.isnan(value) else f"{round(value, 4):.10g}")
             for name, value in found.measures.itertuples(index=False)
@@ -45,8 +52,18 @@ def main(argv: Sequence[str] | None = None) -> None:
             print()
             counts = [(compound, f"{count:,}") for compound, count in commonest]
             print_table(("new compound", "test items"), counts, text_columns=1)
+        if found.grammar:
+            _print_grammar(found.grammar)
         if args.out_dir:
-            print(f"\nWrote audit.csv, audit_items.csv and audit.png to {args.out_dir}")
+            print(f"\nThe tables, the figure and any grammar.txt are in {args.out_dir}")
+
+
+def _print_grammar(text: str) -> None:
+    """Print the verdict, and the commonest rules without their examples."""
+    heading, *entries = text.split("\n\n")
+    rules = [entry.partition("\n")[0][:_LONGEST_RULE] for entry in entries]
+    print(f"\nThe induced grammar has {len(rules):,} rules. {heading.splitlines()[0][2:]}")
+    print(*rules[:_RULES_SHOWN], sep="\n")
 
 
 if __name__ == "__main__":

@@ -38,8 +38,8 @@ def add_learners(parser: Parser, *, optional: str = "") -> None:
         metavar="MODEL",
         help="names from configs/models.json (such as transformer or recursive), checkpoint paths, "
         "file.py:Class, module:Class, hf:MODEL, openai:MODEL, answers:FILE, or the controls "
-        "oracle, ideal, ideal_open, word_by_word and nearest; label=MODEL names one, and labels "
-        f"like mine@0 and mine@1 are seeds of one model ({optional or 'required'})",
+        "oracle, ideal, ideal_open, induced, word_by_word and nearest; label=MODEL names one, and "
+        f"labels like mine@0 and mine@1 are seeds of one model ({optional or 'required'})",
     )
     add_architecture(parser)
     add(

@@ -204,8 +204,9 @@ def audit(
     out_dir: str | Path | None = None,
     split_brackets: bool = False,
     task: str | Path | None = None,
+    grammar: bool = False,
 ) -> "DataFrame":
     """`mlc-audit`: what is new in a test set, as the rows of `audit.csv`."""
     from mlc_lab.experiments.audit import audit_files
 
-    return audit_files(train, test, out_dir, split_brackets, task).measures
+    return audit_files(train, test, out_dir, split_brackets, task, grammar).measures

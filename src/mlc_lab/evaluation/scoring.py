@@ -23,6 +23,7 @@ from mlc_lab.core.task import Condition
 from mlc_lab.core.trees import Measures
 from mlc_lab.evaluation.given_answers import GivenAnswers
 from mlc_lab.evaluation.tables import Frame, Record, parse_frame
+from mlc_lab.induction.learner import Induced
 from mlc_lab.learners.shortcuts import Nearest, WordByWord
 from mlc_lab.tasks.colours.family import COLOURS, Oracle
 from mlc_lab.tasks.family import Family
@@ -71,11 +72,13 @@ def score(learner: Scorable, episodes: Sequence[Episode], cap: int) -> list[list
 # A learner as a result knows it, and the controls that need no loading.
 
 IDEALS, SHORTCUTS = ("ideal", "ideal_open"), ("word_by_word", "nearest")
-CONTROLS: Mapping[str, Callable[[], Scorable]] = {
-    **COLOURS.controls,
+INDUCED = "induced"
+_OF_ANY_TASK: Mapping[str, Callable[[], Learner]] = {
     "word_by_word": WordByWord,
     "nearest": Nearest,
+    INDUCED: Induced,
 }
+CONTROLS: Mapping[str, Callable[[], Scorable]] = {**COLOURS.controls, **_OF_ANY_TASK}
 SHUFFLED = "shuffle_support"
 
 
@@ -96,7 +99,7 @@ class ModelSpec:
 
 
 def control(name: str, label: str | None = None, family: Family = COLOURS) -> ModelSpec:
-    known = {**{own: CONTROLS[own] for own in SHORTCUTS}, **family.controls}
+    known: dict[str, Callable[[], Scorable]] = {**_OF_ANY_TASK, **family.controls}
     if name not in known:
         raise UserError(f"The task {family.name} has no control {name!r}. {suggest(name, known)}")
     return ModelSpec(label or name, known[name](), {"control": name})

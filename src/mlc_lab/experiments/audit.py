@@ -25,6 +25,7 @@ from mlc_lab.tasks.pairs.novelty import Novelty
 _ATOM_ALPHA, _COMPOUND_ALPHA = 0.5, 0.1
 _COUNTS = ("leaked_items", "unseen_tokens")
 _DIVERGENCES = ("atom_divergence", "compound_divergence")
+_FIT = "grammar_accuracy"
 _WHOLE_FORM = re.compile(r"\w[(\[{][^)\]}]*\w[(\[{]")
 _log = logging.getLogger(__name__)
 
@@ -36,6 +37,8 @@ class Audit(NamedTuple):
     compounds_are: str
     new_compounds: Counter[str]
     """The number of test items with each."""
+    grammar: str = ""
+    """The induced grammar as text, if one was induced."""
 
 
 def audit_files(
@@ -44,6 +47,7 @@ def audit_files(
     out_dir: str | Path | None = None,
     split_brackets: bool = False,
     task: str | Path | None = None,
+    grammar: bool = False,
 ) -> Audit:
     if task and not (train or test):
         split = sources.split_named(task)
@@ -54,13 +58,14 @@ def audit_files(
     given = [*split.lines]
     if split_brackets:
         split = split.converted(_split_at_brackets)
-    found = audit_split(split)
+    found = audit_split(split, grammar)
     if out_dir is not None:
         folder = Path(out_dir).expanduser()
         if folder.is_file():
             raise UserError(f"{folder} is a file. Give --out-dir a folder.")
         files = {"audit.csv": as_csv(found.measures), "audit_items.csv": as_csv(found.items)}
         files |= image_files(_figure(found), "audit")
+        files |= {"grammar.txt": found.grammar.encode()} if found.grammar else {}
         for path in given:
             if path.resolve() in {(folder / name).resolve() for name in files}:
                 raise UserError(f"The audit would overwrite {path}. Choose another --out-dir.")
@@ -68,7 +73,8 @@ def audit_files(
     return found
 
 
-def audit_split(split: FixedSplit) -> Audit:
+def audit_split(split: FixedSplit, grammar: bool = False) -> Audit:
+    """Logical forms have trees, and take long to induce, so they get a grammar only if asked."""
     train, test = Counter(split.train), Counter(item.pair for item in split.test)
     novelty = Novelty(split)
     compounds = {pair: [*_compounds(novelty, pair)] for pair in (*train, *test)}
@@ -102,6 +108,8 @@ def audit_split(split: FixedSplit) -> Audit:
         "atom_divergence": divergence(atoms[0], atoms[1], _ATOM_ALPHA),
         "compound_divergence": divergence(parts[0], parts[1], _COMPOUND_ALPHA),
     }
+    if grammar := grammar or split.language in ("scan", None):
+        values[_FIT] = novelty.grammar_accuracy
     if form := next(filter(_WHOLE_FORM.search, split.vocabulary.colours), None):
         _log.warning(
             "The output %.60s is one token of nested brackets, so the outputs' tokens and lengths "
@@ -116,7 +124,14 @@ def audit_split(split: FixedSplit) -> Audit:
         items,
         "subtrees of two levels" if novelty.source else "runs of two and three input tokens",
         Counter(compound for pair in test.elements() for compound in new[pair]),
+        _with_its_fit(novelty) if grammar else "",
     )
+
+
+def _with_its_fit(novelty: Novelty) -> str:
+    verdict = "It fits." if novelty.grammar_fits else "It does not fit, and no tree of it is used."
+    said = f"# Such a grammar answers {novelty.grammar_accuracy:.1%} of held-out training pairs."
+    return f"{said} {verdict}\n{novelty.grammar.text()}"
 
 
 def _split_at_brackets(pair: Example) -> Example:
@@ -186,7 +201,7 @@ def _figure(found: Audit) -> Figure:
         ),
         **{
             str(name).replace("_", " "): v
-            for name, v in values.drop([*_COUNTS, *_DIVERGENCES], errors="ignore").items()
+            for name, v in values.drop([_FIT, *_COUNTS, *_DIVERGENCES], errors="ignore").items()
         },
     }
     divergences = {

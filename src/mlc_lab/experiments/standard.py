@@ -36,6 +36,7 @@ from mlc_lab.evaluation.kinds import (
     conditions_in,
 )
 from mlc_lab.evaluation.results import Result
+from mlc_lab.evaluation.scoring import INDUCED, SHORTCUTS
 from mlc_lab.experiments.benchmark import validation
 from mlc_lab.experiments.changes import NothingChangesError, consistency
 from mlc_lab.experiments.designed import battery, evaluate_drawn, sweep, with_one_query
@@ -123,7 +124,7 @@ _log = logging.getLogger(__name__)
 
 _Steps: TypeAlias = dict[str, Callable[..., Any]]
 """Each gives its result, or None if it applies to no learner."""
-_QUICK_ITEMS, _CHANGED_ITEMS = 300, 1000
+_QUICK_ITEMS, _CHANGED_ITEMS, _MANY_ITEMS = 300, 1000, 10_000
 
 
 @with_plain_arguments
@@ -148,6 +149,10 @@ def suite(
     own = labelled(models, registered_models())
     taken = [*own, *own.values()]
     controls = {name: name for name in family.usual_controls if name not in taken}
+    is_given = all(str(model).startswith(ANSWERS) for model in own.values())
+    if is_given and family.test_episodes > _MANY_ITEMS and INDUCED in controls:
+        del controls[INDUCED]
+        _log.info("The control induced would take minutes on this split. Name it to have it.")
     everyone = own if options.get("shuffle_support") else {**own, **controls}
     if human_data and HUMAN not in family.further_tests:
         raise family.lacks("--human-data")
@@ -223,7 +228,7 @@ def _steps_of_split(family: SplitTask, episodes: int | None, quick: bool) -> _St
         return {label: m for label, m in models.items() if not str(m).startswith(ANSWERS)}
 
     def in_distribution(models: Mapping[str, Any], out_dir: Path, **options: Any) -> Result | None:
-        if not (models := askable(models)).keys() - {*family.usual_controls}:
+        if not (models := askable(models)).keys() - {*SHORTCUTS}:
             return None
         run = Evaluation(models, out_dir, **options)
         (condition,) = family.probe_conditions([IN_DISTRIBUTION])
@@ -240,7 +245,7 @@ def _steps_of_split(family: SplitTask, episodes: int | None, quick: bool) -> _St
         return evaluate_drawn(run, [condition], count, Drawing(), {}) if run.specs else None
 
     def changed(models: Mapping[str, Any], out_dir: Path, **options: Any) -> Result | None:
-        if not (models := askable(models)).keys() - {*family.usual_controls}:
+        if not (models := askable(models)).keys() - {*SHORTCUTS}:
             return None
         limit = of_each_case(_CHANGED_ITEMS)
         try:

@@ -196,7 +196,7 @@ def _about_trees(chapters: Sequence[Chapter]) -> str:
     for source in (design["trees"] for design in designs if "trees" in design):
         if source:
             return f"Trees come from {source}. Items that share a template are one unit."
-        return "No tree fits these pairs, so what is new is told by runs of two words."
+        return "An induced grammar does not fit these pairs, so runs of two words tell what is new."
     return ""
 
 

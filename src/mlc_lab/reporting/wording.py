@@ -116,6 +116,8 @@ CONTROLS = {
     "the odd rules that the built-in probes have, such as a dropped argument. So it shows that a "
     "probe can be solved by a learner that expects such rules, and not that any learner should. "
     "Its search has a budget, so now and then it gives up on a determined query.",
+    "induced": "A grammar that is induced from the training pairs, or from the support. Where it "
+    "is right, the test can be passed from those pairs alone.",
     "word_by_word": "A shortcut that translates each word alone: dax lug gives RED BLUE, and no "
     "operator ever swaps them.",
     "nearest": "A shortcut that copies the output of the most similar support input: for lug fep, "

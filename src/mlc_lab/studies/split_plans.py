@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import permutations
+from itertools import islice, permutations
 from pathlib import Path
 from random import Random
 from typing import Any, Literal
@@ -16,6 +16,7 @@ from pydantic import Field, NonNegativeInt
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings, merged, validate
+from mlc_lab.base.store import cached
 from mlc_lab.core.episodes import Episode, Example, Vocabulary
 from mlc_lab.core.task import Source, Stored
 from mlc_lab.models import checkpoints
@@ -27,6 +28,7 @@ from mlc_lab.tasks.mixtures import Mixture
 from mlc_lab.tasks.pairs import scan
 from mlc_lab.tasks.pairs.augmentation import SpanSwaps, WordSwaps, recombine
 from mlc_lab.tasks.pairs.fixed_splits import HELD_OUT_PAIRS, FixedSplit, as_episodes
+from mlc_lab.tasks.pairs.novelty import Novelty
 from mlc_lab.training.config import DatasetConfig, GRPOConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus
 from mlc_lab.training.maml import MetaLoss
@@ -66,6 +68,7 @@ class Recipe(Settings):
         "recombination",
         "word_swaps",
         "span_swaps",
+        "grammar_samples",
         "meta_training",
         "parent",
     ] = "supervised"
@@ -81,6 +84,8 @@ class Recipe(Settings):
     """Of the run, for the methods `curriculum` and `meta_training`."""
     episodes_from: Literal["all_commands", "training_split"] = "all_commands"
     swap_share: float = Field(default=0.5, gt=0, le=1)
+    drops_test_inputs: bool = False
+    """Whether `grammar_samples` throws away a sample whose input is a test or a dev input."""
     grid: Grid | None = None
     """Settings to choose among on the dev set."""
 
@@ -133,7 +138,8 @@ def _check_has_effect(own: Mapping[str, Any], recipe: Recipe, arm: str) -> None:
         "grpo": ["grpo"],
         "curriculum_share": ["curriculum", "meta_training"],
         "episodes_from": ["meta_training"],
-        "swap_share": ["word_swaps", "span_swaps"],
+        "swap_share": ["word_swaps", "span_swaps", "grammar_samples"],
+        "drops_test_inputs": ["grammar_samples"],
     }
     for key, methods in readers.items():
         if key in own and recipe.method not in methods:
@@ -190,6 +196,7 @@ _FIRST_SHARE = 0.05
 _SUPPORT_SIZE = _QUERY_COUNT = 20
 _STUDY_EXAMPLES = 10
 _PERMUTED_SHARE = 0.95
+_GRAMMAR_SAMPLES = 30_000
 
 
 class ShortToLong:
@@ -225,6 +232,10 @@ class Swapped(Stored):
         if rng.random() >= self._share:
             return episode
         return replace(episode, queries=(self._swap(episode.queries[0], rng),))
+
+
+def _any_of(samples: Sequence[Example], replaced: Example, rng: Random) -> Example:
+    return rng.choice(samples)
 
 
 def study_examples(train: Sequence[Example], lexicon: Mapping[str, str]) -> tuple[Example, ...]:
@@ -348,7 +359,7 @@ class Planner:
         """The pairs that a method adds to training may be false, or be test items."""
         if recipe.method == "recombination":
             where, made = "recombined", set(self._recombined)
-        elif recipe.method in ("word_swaps", "span_swaps") or (
+        elif recipe.method in ("word_swaps", "span_swaps", "grammar_samples") or (
             recipe.method == "meta_training" and recipe.episodes_from == "training_split"
         ):
             source, count = self._source(recipe), recipe.train.total_steps * recipe.train.batch_size
@@ -377,9 +388,31 @@ class Planner:
                 return Swapped(split.train, self._word_swaps, recipe.swap_share)
             case "span_swaps":
                 return Swapped(split.train, self._span_swaps, recipe.swap_share)
+            case "grammar_samples":
+                samples = self._samples_for(recipe)
+                return Swapped(split.train, partial(_any_of, samples), recipe.swap_share)
             case "recombination":
                 return Stored(as_episodes([*split.train, *self._recombined]))
         return Stored(as_episodes(split.train))
+
+    def _samples_for(self, recipe: Recipe) -> list[Example]:
+        split = self.split
+        tested = (
+            [*split.dev, *(item.pair for item in split.test)] if recipe.drops_test_inputs else []
+        )
+        avoided = {pair.input for pair in (*split.held_out, *tested)}
+        if not (samples := [pair for pair in self._samples if pair.input not in avoided]):
+            raise UserError(f"The grammar of {split.name} gives no samples. Drop that arm.")
+        return samples
+
+    @cached_property
+    def _samples(self) -> list[Example]:
+        def draw() -> list[Example]:
+            grammar, rng = Novelty(self.split).grammar, stream(0, "grammar samples")
+            count = min(_GRAMMAR_SAMPLES, 4 * len(self.split.train))
+            return [*islice(iter(partial(grammar.sample, rng), None), count)]
+
+        return cached(("grammar samples", self.split.train), draw)
 
     @cached_property
     def _recombined(self) -> list[Example]:

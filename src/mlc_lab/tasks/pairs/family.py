@@ -31,6 +31,7 @@ from mlc_lab.core.task import (
     Stored,
 )
 from mlc_lab.core.trees import Node
+from mlc_lab.induction.learner import Induced
 from mlc_lab.tasks.colours.conditions import DesignOptions, last_given
 from mlc_lab.tasks.colours.drawing import Drawing, Sampling
 from mlc_lab.tasks.family import (
@@ -71,7 +72,7 @@ class _PartOfSplit:
 class SplitTask(Family):
     has_supports = False
     further_tests = (CONSISTENCY,)
-    usual_controls = ("word_by_word", "nearest")
+    usual_controls = ("induced", "word_by_word", "nearest")
     held_out_name = "held-out training pairs"
 
     def __init__(self, split: FixedSplit) -> None:
@@ -79,6 +80,7 @@ class SplitTask(Family):
         self.name = f"{split.name} (other files)" if split.is_altered else split.name
         self.test_episodes = len(split.test)
         self.controls = {
+            "induced": lambda: Induced(lambda: self.novelty.grammar),
             "word_by_word": lambda: Translator(self.novelty.words.lexicon),
             "nearest": lambda: NearestInTraining(split.train),
         }

@@ -8,13 +8,17 @@ from itertools import pairwise
 from random import Random
 from typing import Any, NamedTuple
 
+from mlc_lab.base.store import cached
 from mlc_lab.core.episodes import Example, Words
 from mlc_lab.core.task import CLUSTER, DEEPER, LONGER, NEW_COMBINATION, NEW_ROLE
 from mlc_lab.core.trees import Node
+from mlc_lab.induction import InducedGrammar, held_out_accuracy, induce
 from mlc_lab.tasks.pairs import cogs, scan
 from mlc_lab.tasks.pairs.augmentation import WordSwaps
 from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
 
+LEAST_FIT = 0.95
+_FROM_SCAN, _FROM_INDUCTION = "SCAN's grammar", "a grammar that was induced from the training pairs"
 _BRACKETS = {"(": ")", "[": "]", "{": "}"}
 _MOST_DEPTH = 100
 _TRIES_FOR_A_SWAP = 20
@@ -47,6 +51,21 @@ class Novelty:
     def words(self) -> WordSwaps:
         return WordSwaps(self._train)
 
+    @cached_property
+    def grammar(self) -> InducedGrammar:
+        return cached(("grammar", self._train), lambda: induce(self._train))
+
+    @cached_property
+    def grammar_accuracy(self) -> float:
+        """Score a grammar on training pairs that it was not induced from."""
+        if len(self._inputs) < 2:
+            return 0.0
+        return cached(("grammar accuracy", self._train), lambda: held_out_accuracy(self._train))
+
+    @property
+    def grammar_fits(self) -> bool:
+        return self.grammar_accuracy >= LEAST_FIT
+
     @property
     def source(self) -> str | None:
         """Say where the trees come from. Without any, runs of two words stand in for them."""
@@ -55,7 +74,7 @@ class Novelty:
     @property
     def has_parses(self) -> bool:
         """Tell whether every node of a tree has its place in the input and the output."""
-        return self.split.language == "scan"
+        return self.source in (_FROM_SCAN, _FROM_INDUCTION)
 
     def tree(self, pair: Example) -> Node[Any] | None:
         """Give the pair's tree, with as many nodes placed in the input and the output as can be."""
@@ -112,12 +131,14 @@ class Novelty:
     def _parser(self) -> tuple[str | None, Callable[[Example], Node[Any] | None]]:
         split = self.split
         if split.language == "scan":
-            return "SCAN's grammar", cache(scan.parse)
+            return _FROM_SCAN, cache(scan.parse)
         if split.language:
             return "the logical forms", self._rules_of_form
         trees = [bracket_tree(pair.output) for pair in self._train]
         if all(trees) and 2 * sum(bool(tree and tree.children) for tree in trees) > len(trees):
             return "the outputs' brackets", lambda pair: bracket_tree(pair.output)
+        if self.grammar_fits:
+            return _FROM_INDUCTION, cache(self.grammar.tree)
         return None, lambda pair: None
 
     def _rules_of_form(self, pair: Example) -> Node[str] | None:
