@@ -88,7 +88,7 @@ def test_a_card_and_the_readme_tell_the_truth_about_a_checkpoint(root, hashes, n
     assert checkpoint.model_config.get("support_sees_query", True)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_shipped_checkpoints_give_the_shipped_scores(root):
     controls = ["ideal_open", "word_by_word", "nearest"]
     score(["validation", "--models", *IN_THE_SUITE, *controls, "--out-dir", "out"])

@@ -12,7 +12,7 @@ from mlc_lab.learners.shortcuts import Nearest
 
 @pytest.mark.slow
 def test_two_jobs_write_what_one_does_and_a_refusal_ends_them_all():
-    few = {"episodes": 1, "drawing": experiments.Drawing(exclude="none", training_data=[])}
+    few = {"episodes": 1, "quick": True, "drawing": experiments.Drawing(exclude="none", training_data=[])}
     alone, shared = (experiments.suite(["nearest"], f"{n}", jobs=n, **few) for n in (1, 2))
     assert [r.path.name for r in shared] == [r.path.name for r in alone]
     assert [r.table() for r in shared] == [r.table() for r in alone]
@@ -25,5 +25,5 @@ def test_two_jobs_write_what_one_does_and_a_refusal_ends_them_all():
 def test_what_may_not_bear_a_second_process_gets_none(model):
     assert usual_jobs({"m": model}, "cpu") == 1
     with pytest.raises(UserError, match="--jobs is for"):
-        experiments.suite([model], "out", jobs=2, quick=model == "mine.py:Mine")
+        experiments.suite([model], "out", jobs=2)
     assert not Path("out").exists()

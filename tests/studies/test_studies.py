@@ -329,7 +329,7 @@ def test_a_quick_run_on_published_files_measures_every_arm(shared, name, split):
     assert scored == read_study(name)[1].arms.keys()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_transformer_takes_a_meta_step_on_cogs(shared):
     flags = ["--data", str(shared), "--splits", "cogs", "--arms", "tree", "--out-dir", "out"]
     study(["maml", "--quick", *flags])

@@ -88,7 +88,7 @@ def test_facts_about_the_training_grammars(index, validation):
     assert sum(e.grammar.structure_key(ordered=False) in unordered for e in validation) == 178
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_all_training_episodes_are_the_published_ones(index):
     _, train = regenerate(100_000)
     assert digest(train) == "8c69f2d450f7eec9"

@@ -1,5 +1,7 @@
 """A fixed split as a task: its files, its profile, and what every command makes of it."""
 
+import os
+from mlc_lab.studies.split_plans import Planner, Recipe
 import csv
 import gc
 import hashlib
@@ -425,3 +427,85 @@ def test_recogs_gets_both_scores():
 @pytest.mark.parametrize("text", ["f ( a", "f ) a (", "f ( a ]"])
 def test_brackets_that_do_not_match_give_no_tree(text):
     assert bracket_tree(tokens(text)) is None
+
+
+# Induced grammars
+
+
+def repeats(folder, shuffled=False):
+    """A language without brackets, whose test items nest more deeply than training's."""
+
+    def pairs(depth):
+        for noun, words in product(NOUNS, product(("twice", "loudly", "after"), repeat=depth)):
+            output = [noun.upper()]
+            for word in words:
+                output = {"twice": output * 2, "loudly": [*output, "!"], "after": ["THEN", *output]}[word]
+            yield " ".join([noun, *words]), " ".join(output)
+
+    inputs, outputs = zip(*(pair for depth in range(4) for pair in pairs(depth)), strict=True)
+    outputs = Random(0).sample(outputs, len(outputs)) if shuffled else outputs
+    write(f"{folder}/train.tsv", zip(inputs, outputs, strict=True))
+    write(f"{folder}/test.tsv", [*pairs(4)][::7])
+    return folder
+
+
+def test_a_grammar_that_fits_is_printed_answers_and_gives_the_trees(capsys):
+    audit(["--task", repeats("mine"), "--out-dir", "audit"])
+    assert "1 twice -> 1 1" in capsys.readouterr().out
+    assert "100.0% of held-out training pairs. It fits." in Path("audit/grammar.txt").read_text()
+    found = profile(["induced"], "mine")["induced"]
+    assert found["Benchmark"] == found["Depth"] == found["Consistency"] == 1
+    nearest = Result("suite/validation").predictions.query("model == 'nearest'").iloc[0]
+    assert json.loads(nearest["steps"])[-1] == [4, "ant", "ANT"]
+
+
+def test_no_tree_is_taken_from_a_grammar_that_does_not_fit():
+    measures = mlc_lab.audit(task=repeats("mine", shuffled=True), out_dir="audit")
+    assert measures.set_index("measure")["value"].isna()["deeper"]
+    assert "It does not fit" in Path("audit/grammar.txt").read_text()
+    assert load_task("mine").novelty.source is None
+
+
+def test_induced_learns_from_a_support_and_does_not_guess():
+    support = {"dax": "RED", "lug": "BLUE", "dax fep": "RED RED"}
+    right, none = mlc_lab.load("induced").ask(support, ["lug fep", "wif fep"])
+    assert (right, none.reason) == ("BLUE BLUE", "no_parse")
+
+
+def test_half_of_a_batch_is_sampled_and_test_inputs_can_be_thrown_away():
+    split = load_task(repeats("mine")).split
+    planner, tested = Planner(split, Path(), None), {item.pair for item in split.test}
+    for drops in (False, True):
+        recipe = Recipe(method="grammar_samples", train={}, drops_test_inputs=drops)
+        mixture = planner.plan(recipe, 0).corpus.mixture
+        drawn = [mixture.at(0, place)[1].queries[0] for place in range(2000)]
+        assert tested.isdisjoint(drawn) == drops
+        assert 0 < sum(pair not in split.train for pair in drawn) < 1100
+
+
+# The machine's cache
+
+
+def test_the_cache_gives_the_same_files_and_never_those_of_other_settings(monkeypatch):
+    def battery(out_dir, **options):
+        drawing = experiments.Drawing(exclude="none", training_data=[])
+        options |= {"probes": ["swap_span"], "episodes": 2, "drawing": drawing}
+        result = experiments.battery(["ideal_open"], out_dir, **options)
+        return result.text("predictions.csv"), result.text("episodes.jsonl"), result.run["settings"]
+
+    first, other = battery("first"), battery("other", seed=1)
+    assert first != other
+    with monkeypatch.context() as patch:
+        for name in ("IdealOpen.answer", "Drawing.sample", "determined"):
+            patch.setattr(f"mlc_lab.tasks.colours.family.{name}", None)
+        assert battery("again") == first
+    for file in Path(os.environ["MLC_CACHE"]).glob("computed/*"):
+        file.write_bytes(file.read_bytes()[:20])
+    assert battery("after damage") == first
+
+
+def test_an_edited_folder_gets_controls_of_its_own(folder):
+    before = mlc_lab.evaluate(["nearest"], task=folder).summaries[0].accuracy
+    with Path("mine/train.tsv").open("a") as file:
+        file.write("big fox\tBIG ( FOX )\n")
+    assert mlc_lab.evaluate(["nearest"], task=folder).summaries[0].accuracy > before

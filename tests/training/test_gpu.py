@@ -190,7 +190,7 @@ def test_the_published_architectures_train_to_a_score(run, training, model, reci
     assert_scored()
 
 
-@pytest.mark.slow
+@pytest.mark.release  # The test of the wheel runs them on the CPU.
 def test_the_readmes_commands_run_to_a_score(run, small_dataset):
     smaller = {
         "mlc-score": ["--episodes=2"],

@@ -1,0 +1,76 @@
+"""Seconds of whole commands, as ratios to an earlier release that runs on the same machine."""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pandas
+
+from benchmarks.machine import save
+
+_ROOT = Path(__file__).parents[1]
+_SHIPPED = " ".join(f"results/{name}" for name in ("benchmark_analysis", "mechanism", "suite"))
+_COMMANDS = {
+    "validation": "eval.score validation --models transformer lstm",
+    "quick": "eval.report --models transformer --quick",
+    "standard": "eval.report --models transformer",
+    "page": f"eval.report {_SHIPPED}",
+}
+
+
+def _unpack(commit: str, folder: Path) -> Path:
+    """Lay a commit out as the package that its wheel would install."""
+    parts = ["scripts", "configs", "datasets", "out_models"]
+    files = subprocess.check_output(["git", "archive", commit, "src", *parts], cwd=_ROOT)
+    subprocess.run(["tar", "-x"], input=files, cwd=folder, check=True)
+    for part in parts:
+        (folder / part).rename(folder / "src/mlc_lab" / part)
+    return folder / "src"
+
+
+def _seconds(command: str, out: Path, **environment: str) -> float:
+    module, *words = command.split()
+    words = [str(_ROOT / word) if word.startswith("results/") else word for word in words]
+    line = [sys.executable, "-m", f"mlc_lab.scripts.{module}", *words, f"--out-dir={out}"]
+    start = time.perf_counter()
+    subprocess.run(line, env=os.environ | environment, cwd=out.parent, check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def _share_of_same_answers(then: Path, now: Path) -> float | None:
+    keys, same = ["model", "condition", "episode", "input"], []
+    for path in then.rglob("predictions.csv"):
+        files = path, now / path.relative_to(then)
+        theirs, ours = (pandas.read_csv(file, dtype=str, na_filter=False) for file in files)
+        both = theirs.merge(ours, on=keys)
+        same += (both["prediction_x"] == both["prediction_y"]).tolist()
+    return sum(same) / len(same) if same else None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--commands", nargs="+", choices=_COMMANDS, default=[*_COMMANDS])
+    parser.add_argument("--against", default="1902f2e", help="a commit (default: release 1.1.0)")
+    parser.add_argument("--out", type=Path, default=Path("results_new/benchmarks/commands.json"))
+    args = parser.parse_args()
+    times = {}
+    for name in args.commands:
+        with TemporaryDirectory() as temporary:
+            folder, command = Path(temporary), _COMMANDS[name]
+            then = _seconds(command, folder / "then", PYTHONPATH=str(_unpack(args.against, folder)))
+            # The first run fills the cache, and the second finds it.
+            runs = ("first",) if name == "page" else ("first", "later")
+            now = {r: _seconds(command, folder / r, MLC_CACHE=str(folder / "cache")) for r in runs}
+            times[name] = {"then": then, **now, **{f"{r}_ratio": then / now[r] for r in runs}}
+            if same := _share_of_same_answers(folder / "then", folder / runs[-1]):
+                times[name]["same_answers"] = same
+        print(name, ", ".join(f"{key} {value:.3f}" for key, value in times[name].items()))
+    save(args.out, {"against": args.against, "times": times})
+
+
+if __name__ == "__main__":
+    main()
