@@ -59,7 +59,7 @@ class Subtrees:
                 depth += brackets.get(token, 0)
 
     def within(self, output: str) -> list[str]:
-        runs = {}
+        runs: dict[str, None] = {}
         for start, first in enumerate(output):
             if first in self.brackets and first not in self._first:
                 continue

@@ -32,6 +32,7 @@ _COUNTED_USES = 20
 _CHECKED_PAIRS = 200
 _FEW_ERRORS = 0.02
 _MANY_ERRORS = 0.1
+_MANY_RARE_RULES = 15
 _CLEARLY_FEWER = 0.75
 _BOLDER_SHARES = (0.95, 0.5, 0.5)
 """For each further round of merging, how much of a filler's uses must be in one slot."""
@@ -86,7 +87,7 @@ def induce(pairs: Sequence[Example]) -> InducedGrammar:
         bolder, its_errors = weighed(_merged(bolder.parser, bolder.counts, share))
         if its_errors <= _CLEARLY_FEWER * errors:
             grammar, errors = bolder, its_errors
-    if errors > _MANY_ERRORS:
+    if errors > _MANY_ERRORS or _rare_rules(grammar) > _MANY_RARE_RULES:
         # Loose rules, as for natural language, derive many wrong outputs. Fluency weeds them out.
         grammar.fluency = Fluency(pair.output for pair in coded)
     return grammar
@@ -111,6 +112,12 @@ def held_out_accuracy(pairs: Sequence[Example]) -> float:
 
 def _accuracy(grammar: InducedGrammar, pairs: Collection[Example]) -> float:
     return sum(grammar.answer(pair.input) == pair.output for pair in pairs) / len(pairs)
+
+
+def _rare_rules(grammar: InducedGrammar) -> int:
+    """Count the rules with arguments that have just one use. New pairs would need more such."""
+    uses = zip(grammar.parser.rules, grammar.counts.sum(0).tolist(), strict=True)
+    return sum(rule.arity > 0 and round(count) == 1 for rule, count in uses)
 
 
 def _find_rules(
@@ -154,7 +161,7 @@ def _merged(parser: ChartParser, counts: Matrix, share: float = 1.0) -> list[Pro
     is_bound = (counts >= _USES_THAT_BIND) & (counts > share * counts.sum(0) - 1)
 
     def fillers(slot: int) -> list[Production]:
-        numbers = sorted(np.flatnonzero(is_bound[slot]), key=lambda number: -counts[slot, number])
+        numbers = sorted(np.flatnonzero(is_bound[slot]).tolist(), key=lambda n: -counts[slot, n])
         bound = [rule for n in numbers if (rule := parser.rules[n]).input and not rule.move]
         words = [rule for rule in bound if not rule.arity]
         if boldly or len(words) == (counts[slot] >= SEEN).sum() <= _FEW_FILLERS:

@@ -38,7 +38,7 @@ def link_words(pairs: Sequence[Production], brackets: Collection[str]) -> list[L
 
 def template(pair: Production, links: Links) -> Production:
     """Replace linked words and their tokens by variables. Synonyms share one."""
-    output, names = pair.output, {}
+    output, names = pair.output, dict[str, str]()
     for meaning in sorted(dict.fromkeys(links.values()), key=len, reverse=True)[: ord(GAP) - 1]:
         if meaning in output:
             names[meaning] = chr(len(names))

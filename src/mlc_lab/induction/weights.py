@@ -164,7 +164,8 @@ def smoothed(counts: Matrix) -> Matrix:
 def _share_of_others(counts: Matrix, others: Matrix) -> Matrix:
     """Find how much of each slot other slots predict best, leaving out one use at a time."""
     totals = counts.sum(1, keepdims=True).clip(min=2)
-    own, share = (counts - 1).clip(min=0) / (totals - 1), np.full_like(totals, 0.5)
+    own = (counts - 1).clip(min=0) / (totals - 1)
+    share: Matrix = np.full_like(totals, 0.5)
     for _ in range(10):
         explained = share * others / (share * others + (1 - share) * own + 1e-300)
         share = (counts * explained).sum(1, keepdims=True) / totals
