@@ -17,6 +17,7 @@ from mlc_lab.induction.sampling import Outline, PairSampler
 from mlc_lab.induction.weights import SEEN, Fluency, Forest, LogChances, Matrix, smoothed
 
 STEPS_FOR_ONE_INPUT = 1_000_000
+STEPS_IF_UNFINISHED = 30_000
 _LEAST_FITS = (-4.0, -7.0, -inf)
 _LEAST_FLUENCY = -1.5
 _TRIES = 1000
@@ -56,7 +57,7 @@ class InducedGrammar:
         if self.words.knows(pair.input) and self.tokens.knows(pair.output):
             coded = Production(self.words.encode(pair.input), self.tokens.encode(pair.output))
             with suppress(StepsSpentError):
-                if root := self.parser.derive(coded, Steps(STEPS_FOR_ONE_INPUT)):
+                if root := self.parser.derive(coded, self._steps()):
                     return self._tree(Forest(root, self.parser))
         return None
 
@@ -126,7 +127,7 @@ class InducedGrammar:
 
     def _outputs(self, words: Words) -> dict[str, Forest]:
         if self.words.knows(words):
-            coded, steps = self.words.encode(words), Steps(STEPS_FOR_ONE_INPUT)
+            coded, steps = self.words.encode(words), self._steps()
             with suppress(StepsSpentError):
                 # Most inputs parse with well-fitting fillers alone, which is far quicker.
                 for least_fit in _LEAST_FITS:
@@ -134,6 +135,10 @@ class InducedGrammar:
                     if roots := self.parser.translate(coded, steps, guide):
                         return {root.output: Forest(root, self.parser) for root in roots}
         return {}
+
+    def _steps(self) -> Steps:
+        """Give the budget for one input. Unfinished rules would spend a large one on most."""
+        return Steps(STEPS_IF_UNFINISHED if self.out_of_budget else STEPS_FOR_ONE_INPUT)
 
     def _decoded(self, pair: Production) -> Example:
         return Example(self.words.decode(pair.input), self.tokens.decode(pair.output))
