@@ -37,7 +37,9 @@ def _seconds(command: str, out: Path, **environment: str) -> float:
     words = [str(_ROOT / word) if word.startswith("results/") else word for word in words]
     line = [sys.executable, "-m", f"mlc_lab.scripts.{module}", *words, f"--out-dir={out}"]
     start = time.perf_counter()
-    subprocess.run(line, env=os.environ | environment, cwd=out.parent, check=True, capture_output=True)
+    subprocess.run(
+        line, env=os.environ | environment, cwd=out.parent, check=True, capture_output=True
+    )
     return time.perf_counter() - start
 
 

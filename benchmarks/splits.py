@@ -34,9 +34,14 @@ def _report(size: int) -> dict[str, Any]:
         start = time.process_time()
         from mlc_lab import experiments, report
 
-        made = report(experiments.suite(["induced"], Path(name, "suite"), task=name), Path(name, "page"))
+        made = report(
+            experiments.suite(["induced"], Path(name, "suite"), task=name), Path(name, "page")
+        )
         scores = made.profile.set_index(["model", "ability"])["accuracy"]
-        return {"cpu_seconds": time.process_time() - start, "percent": 100 * scores["induced", "Benchmark"]}
+        return {
+            "cpu_seconds": time.process_time() - start,
+            "percent": 100 * scores["induced", "Benchmark"],
+        }
 
 
 def main() -> None:

@@ -12,7 +12,11 @@ from mlc_lab.learners.shortcuts import Nearest
 
 @pytest.mark.slow
 def test_two_jobs_write_what_one_does_and_a_refusal_ends_them_all():
-    few = {"episodes": 1, "quick": True, "drawing": experiments.Drawing(exclude="none", training_data=[])}
+    few = {
+        "episodes": 1,
+        "quick": True,
+        "drawing": experiments.Drawing(exclude="none", training_data=[]),
+    }
     alone, shared = (experiments.suite(["nearest"], f"{n}", jobs=n, **few) for n in (1, 2))
     assert [r.path.name for r in shared] == [r.path.name for r in alone]
     assert [r.table() for r in shared] == [r.table() for r in alone]

@@ -1,12 +1,11 @@
 """A fixed split as a task: its files, its profile, and what every command makes of it."""
 
-import os
-from mlc_lab.studies.split_plans import Planner, Recipe
 import csv
 import gc
 import hashlib
 import http.server
 import json
+import os
 import threading
 import warnings
 from itertools import product
@@ -24,6 +23,7 @@ import mlc_lab
 from mlc_lab import Example, Result, UserError, experiments
 from mlc_lab.evaluation.intervals import Sums, accuracy_interval, estimates
 from mlc_lab.reporting.contents import gather
+from mlc_lab.studies.split_plans import Planner, Recipe
 from mlc_lab.tasks.choosing import load_task
 from mlc_lab.tasks.pairs import cogs, scan, sources
 from mlc_lab.tasks.pairs.novelty import bracket_tree
@@ -439,7 +439,11 @@ def repeats(folder, shuffled=False):
         for noun, words in product(NOUNS, product(("twice", "loudly", "after"), repeat=depth)):
             output = [noun.upper()]
             for word in words:
-                output = {"twice": output * 2, "loudly": [*output, "!"], "after": ["THEN", *output]}[word]
+                output = {
+                    "twice": output * 2,
+                    "loudly": [*output, "!"],
+                    "after": ["THEN", *output],
+                }[word]
             yield " ".join([noun, *words]), " ".join(output)
 
     inputs, outputs = zip(*(pair for depth in range(4) for pair in pairs(depth)), strict=True)
