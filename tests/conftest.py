@@ -47,7 +47,8 @@ def shared():
 
 
 @pytest.fixture(autouse=True)
-def empty_working_directory_and_cache(tmp_path, tmp_path_factory, monkeypatch):
+def empty_working_directory(tmp_path, tmp_path_factory, monkeypatch):
+    """Start each test with no files of its own, and nothing in the cache."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLC_CACHE", str(tmp_path_factory.mktemp("cache")))
 

@@ -61,11 +61,13 @@ def forty_episodes(empty_working_directory, monkeypatch):
     # Pictures and precise intervals would take most of the time.
     for module in (plots, page):
         monkeypatch.setattr(
-            module, "render_all", lambda _, kinds: dict.fromkeys(kinds, os.urandom(4))
+            module,
+            "render_all",
+            lambda _, kinds: dict.fromkeys(kinds, os.urandom(4).hex().encode()),
         )
-    monkeypatch.setattr(page, "profile_figure", lambda profile: None)
+    monkeypatch.setattr(page, "profile_figure", lambda profile: dict)
     for module in (figures, page):
-        monkeypatch.setattr(module, "experiment_figure", lambda *scores: None)
+        monkeypatch.setattr(module, "experiment_figure", lambda *scores: dict)
     monkeypatch.setattr(intervals, "_DRAWS_FOR_A_COMPARISON", 200)
     monkeypatch.setattr(intervals, "_MOST_DRAWS", 2000)
     monkeypatch.setattr(sys, "path", [*sys.path])

@@ -30,6 +30,7 @@ def test_a_case_worked_out_by_hand(capsys, refusal):
         **{"leaked_items": 2, "unseen_tokens": 2, "longer_inputs": 0.25, "longer_outputs": 0.25},
         **{"deeper": float("nan"), "new_compounds": 0.5, "atom_divergence": 1 - atoms},
         "compound_divergence": 1 - 2 * (1 / 2) ** 0.1 * (2 / 6) ** 0.9,
+        "grammar_accuracy": 0,
     }
     for table in (pd.read_csv("out/audit.csv"), mlc_lab.audit("train.csv", "test.csv")):
         assert values(table) == pytest.approx(expected, abs=1e-6, nan_ok=True)

@@ -25,7 +25,11 @@ def test_two_jobs_write_what_one_does_and_a_refusal_ends_them_all():
     assert not active_children()
 
 
-@pytest.mark.parametrize("model", [Nearest(), "openai:any", "mine.py:Mine"])
+def test_a_users_class_gets_one_process_unless_more_are_asked_for():
+    assert usual_jobs({"m": "mine.py:Mine"}, "cpu") == 1
+
+
+@pytest.mark.parametrize("model", [Nearest(), "openai:any"])
 def test_what_may_not_bear_a_second_process_gets_none(model):
     assert usual_jobs({"m": model}, "cpu") == 1
     with pytest.raises(UserError, match="--jobs is for"):

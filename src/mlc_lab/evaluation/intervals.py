@@ -113,7 +113,7 @@ def _estimate(own: Sums, hits: Array, total: Array, least: int) -> Estimate:
     lows, highs = (hits - imaginary if least else hits) / total, (hits + imaginary) / total
     for noise in _seed_noise(own.seeds, draws):
         lows, highs = lows + noise, highs + noise
-    past_zero = min(np.count_nonzero(lows <= 0), np.count_nonzero(highs >= 0))
+    past_zero = int(min(np.count_nonzero(lows <= 0), np.count_nonzero(highs >= 0)))
     p_value = min(1.0, 2 * (1 + past_zero) / (1 + draws))
     return (
         max(_quantile(lows, _TAIL), float(least)),
