@@ -47,7 +47,7 @@ from mlc_lab.tasks.colours.conditions import DesignOptions, resolve
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameters
 from mlc_lab.tasks.colours.drawing import Sampling, sample_conditions
 from mlc_lab.tasks.colours.errors import error_type
-from mlc_lab.tasks.colours.family import Ideal, determined
+from mlc_lab.tasks.colours.family import COLOURS, Ideal, determined
 from mlc_lab.tasks.colours.grammar import hypotheses, induction
 from mlc_lab.tasks.colours.grammar.grammars import MOST_ORDERS, Grammar, Rule
 from mlc_lab.tasks.colours.sampler import sample_grammar
@@ -281,7 +281,7 @@ def training_source(size):
 def inspected_source(size):
     from mlc_lab.mechanism.analyses import check_request
 
-    check_request([spec("transformer")], [[with_source(size)] * 4], ["attention"])
+    check_request([spec("transformer")], [[with_source(size)] * 4], ["attention"], COLOURS)
 
 
 def eightfold_nested_twelve_deep():

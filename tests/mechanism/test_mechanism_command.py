@@ -162,7 +162,7 @@ def test_the_manuals_python_runs(root, capsys):
         ("--models lstm --analyses patch --episodes 3", "takes 4 or more"),
         ("--models lstm --analyses patch --validation bare.jsonl", "have no grammar"),
         ("--models lstm --analyses decode --validation noisy.jsonl", "does not give its pair"),
-        ("--models lstm --validation empty.jsonl", "has no support"),
+        ("--models lstm --analyses attribute --validation empty.jsonl", "has no support"),
         ("--models lstm --cells length_x", "SWEEP=VALUE"),
         ("--models lstm --cells length_x=99", "no cell '99'"),
         ("--models lstm --probes swap", "no probe 'swap'"),

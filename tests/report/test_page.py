@@ -264,7 +264,10 @@ def test_switching_the_queries_keeps_the_place(page):
     page.evaluate(UNFOLD)
     page.evaluate("document.getElementById('nesting').scrollIntoView(); scrollBy(0, 200)")
     before = page.locator("#nesting").bounding_box()["y"]
-    page.get_by_label("all queries", exact=True).check()
+    # Playwright's own check() would first scroll to the control.
+    choice = page.get_by_label("all queries", exact=True)
+    page.mouse.click(*(choice.bounding_box()[axis] + 5 for axis in "xy"))
+    assert choice.is_checked()
     assert page.locator("#nesting").bounding_box()["y"] == pytest.approx(before, abs=2)
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from random import Random
 
 import pytest
+from conftest import TINY_MODELS
 from mlc_lab.scripts.ask import main as ask
 from mlc_lab.scripts.audit import main as audit
 from mlc_lab.scripts.eval.report import main as report
@@ -257,9 +258,12 @@ def test_a_network_of_another_task_is_refused(refusal):
 
 
 @pytest.mark.slow
-def test_each_analysis_runs_on_a_split_or_says_what_it_needs():
-    settings = {"width": 16, "heads": 2, "encoder_layers": 1, "decoder_layers": 1}
-    path = mlc_lab.train(task="length", out_dir="net", max_steps=2, settings=settings)
+@pytest.mark.parametrize("name", ["mlc_transformer", "mlc_lstm", "mlc_decoder", "mlc_relational"])
+def test_each_analysis_runs_on_a_split_or_says_what_it_needs(name):
+    few = {"max_steps": 2, "settings": TINY_MODELS[name]}
+    path = mlc_lab.train(name, task="length", out_dir="net", **few)
+        name, task="length", out_dir="net", max_steps=2, settings=TINY_MODELS[name]
+    )
     result = experiments.inspect([path], "out", task="length", episodes=24)
     assert {row["analysis"] for row in result.table("findings.csv")} >= {"decode", "patch"}
     patched = result.frame("findings.csv").query("analysis == 'patch'")

@@ -335,10 +335,10 @@ def test_inspection_traces_answers_by_the_tasks_own_ideal_learner(page):
 
 
 @pytest.mark.slow
-def test_inspection_runs_on_edits_what_needs_no_grammar():
+def test_inspection_runs_on_edits():
     result = experiments.inspect(["relational_edits"], "out", task="edits", episodes=4, queries=2)
-    assert {*result.frame("findings.csv")["analysis"]} >= {"attention", "ablate"}
+    assert {*result.frame("findings.csv")["analysis"]} >= {"decode", "patch", "ablate"}
     assert len(result.frame("attribute_answers.csv")) == 8
     changed = experiments.consistency(["relational_edits"], "changed", task="edits", limit=2)
     assert result.summaries[0].trained_on == changed.summaries[0].trained_on == "yes"
-    assert "decode does not apply" in mlc_lab.report([result], "report").page.read_text()
+    assert "does not apply" not in mlc_lab.report([result], "report").page.read_text()

@@ -139,7 +139,7 @@ def _lost_at_random(
 
 def _mean_outputs(subject: Subject, network: Architecture) -> dict[str, Tensor]:
     """(head, width) for each site, over the tokens of the choosing half."""
-    sites = sites_of(network, "heads")
+    sites = sites_of(network, "heads", subject.cases)
     sums: dict[str, Tensor] = {}
     counts = dict.fromkeys(sites, 0)
     for batch in subject.batches(network, subject.half(CHOOSING)):

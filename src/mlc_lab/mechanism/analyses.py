@@ -114,7 +114,8 @@ def check_request(
             if all(
                 case.episode.colours() <= {*learner.network.vocabulary.colours} for case in cases
             ):
-                Batch(learner.network, [cases[0], cases[-1]]).read(sites_of(learner.network))
+                sites = sites_of(learner.network, cases=cases)
+                Batch(learner.network, [cases[0], cases[-1]]).read(sites)
 
 
 def run_analyses(

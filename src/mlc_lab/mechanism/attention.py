@@ -99,9 +99,10 @@ def _measure(subject: Subject, network: Architecture, *, flatten: bool = False) 
                 for head, hit in enumerate(by_head):
                     tallies[question][name, str(head)].add(case.episode_index, hit, looks)
 
+    sites = sites_of(network, "pattern", subject.cases)
     for batch in subject.batches(network, subject.cases):
         aims = _Aims(batch)
-        batch.run({n: partial(count, batch, aims, n) for n in sites_of(network, "pattern")})
+        batch.run({name: partial(count, batch, aims, name) for name in sites})
     return tallies
 
 

@@ -186,7 +186,10 @@ _AXES = {
 _MOST_TOKENS = 4096
 
 
-def sites_of(network: Architecture, kind: str | None = None) -> dict[str, Site]:
+def sites_of(
+    network: Architecture, kind: str | None = None, cases: Sequence[Case] = ()
+) -> dict[str, Site]:
+    """Give the network's sites, without those of a memory of pairs if a case leaves it empty."""
     owner = f"{type(network).__name__}.sites"
     with blaming(owner):
         sites = dict(network.sites())
@@ -206,6 +209,8 @@ def sites_of(network: Architecture, kind: str | None = None) -> dict[str, Site]:
                     f"{owner}: {name!r} has the layout {layout!r}. Give a tuple of these: "
                     f"{', '.join(SEGMENTS)}. A pattern needs one for `seen` too."
                 )
+    if not all(case.episode.support for case in cases):
+        sites = {n: s for n, s in sites.items() if ("pairs",) not in ((*s.layout,), (*s.seen,))}
     return {name: site for name, site in sites.items() if kind in (None, site.kind)}
 
 

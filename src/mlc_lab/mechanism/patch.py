@@ -92,7 +92,7 @@ class _Patcher:
         self._cases, self._twins = cases, [twins[case.episode.id] for case in cases]
         donors = [c._replace(episode=t.episode) for c, t in zip(cases, self._twins, strict=True)]
         wanted = [donor.query.output for donor in donors]
-        self._batch, sites = Batch(network, cases, wanted), sites_of(network, "states")
+        self._batch, sites = Batch(network, cases, wanted), sites_of(network, "states", cases)
         self._donated, self.twin = Batch(network, donors).read(sites)
         self._own, self.nothing = self._batch.read(sites)
         layouts = {tuple(site.layout) for site in sites.values()}
@@ -186,7 +186,7 @@ def _try_every_place(
 ) -> None:
     places = [
         (name, group)
-        for name, site in sites_of(subject.network, "states").items()
+        for name, site in sites_of(subject.network, "states", subject.cases).items()
         for group in GROUPS
         if not _SEGMENTS_OF[group].isdisjoint(site.layout)
     ]

@@ -148,7 +148,7 @@ class Site(NamedTuple):
     layout: Layout
     kind: Literal["states", "heads", "pattern"] = "states"
     seen: Layout = ()
-    """What a pattern attends to."""
+    """What a pattern, or its heads, attend to."""
     call: int | None = None
     """For a point that is passed more than once: which time this name stands for, from 0."""
 
@@ -158,5 +158,5 @@ def attention_sites(
 ) -> dict[str, Site]:
     return {
         f"{name}.pattern": Site(attend.pattern, layout, "pattern", seen, call),
-        f"{name}.heads": Site(attend.heads, layout, "heads", call=call),
+        f"{name}.heads": Site(attend.heads, layout, "heads", seen, call),
     }

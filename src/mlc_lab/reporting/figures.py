@@ -248,7 +248,7 @@ def by_condition(
     axes = figure.subplots()
     draw_by_condition(axes, marks, styles, shaded, rows)
     axes.set_title(title, parse_math=False)
-    axes.set_xlabel(f"{scores.measure} (95% interval)")
+    axes.set_xlabel(f"{scores.measure} (95% interval)", wrap=True)
     add_legend_below(figure, axes, columns=4)
     return figure
 
