@@ -262,8 +262,6 @@ def test_a_network_of_another_task_is_refused(refusal):
 def test_each_analysis_runs_on_a_split_or_says_what_it_needs(name):
     few = {"max_steps": 2, "settings": TINY_MODELS[name]}
     path = mlc_lab.train(name, task="length", out_dir="net", **few)
-        name, task="length", out_dir="net", max_steps=2, settings=TINY_MODELS[name]
-    )
     result = experiments.inspect([path], "out", task="length", episodes=24)
     assert {row["analysis"] for row in result.table("findings.csv")} >= {"decode", "patch"}
     patched = result.frame("findings.csv").query("analysis == 'patch'")

@@ -503,7 +503,8 @@ class Inspector:
 def _aligned(batch: Batch, name: str, rows: Tensor) -> Activation:
     """Pair an activation with its tokens. Its values are a view of `rows`."""
     site = batch.sites[name]
-    (tokens,), (seen,) = batch.tokens(site.layout), batch.tokens(site.seen)
+    (tokens,) = batch.tokens(site.layout)
+    (seen,) = batch.tokens(site.seen if site.kind == "pattern" else ())
     return Activation(rows[0, ..., : len(tokens), : len(seen) or None], tokens, seen)
 
 
