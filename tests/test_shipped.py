@@ -72,6 +72,16 @@ def test_the_profiles_in_the_manual_are_those_of_the_suite(root):
         assert row[1:7] == [f"{score:.0f}" for score in scores[1:]]
 
 
+@pytest.mark.parametrize("split", ["mcd1", "length", "cogs_varfree"])
+def test_the_profiles_on_splits_are_those_of_the_shipped_tables(root, split):
+    rows = table(root / "results/splits" / split / "profile.csv")
+    for name in ("lstm", "decoder", "induced"):
+        scores = [row["accuracy"] for row in rows if row["model"] == name]
+        cells = [f"{100 * float(score):.1f}" if score else "\N{EN DASH}" for score in scores]
+        line = " | ".join([f"`{split}`", f"`{name}`", *cells])
+        assert f"| {line} |" in (root / "docs/findings/splits.md").read_text()
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_card_and_the_readme_tell_the_truth_about_a_checkpoint(root, hashes, name):
     card = (root / "out_models/README.md").read_text().split(f"## `{name}`")[1].split("\n## ")[0]

@@ -176,3 +176,10 @@ def test_bad_input_is_refused_before_any_work(refusal, arguments, part):
     save_episodes("empty.jsonl", [replace(e, support=()) for e in episodes])
     assert part in refusal(inspect, *arguments.split(), "--out-dir=out")
     assert not Path("out").exists()
+
+
+def test_an_empty_memory_is_left_out():
+    save_episodes("empty.jsonl", [replace(e, support=()) for e in hand_built.episodes(4)])
+    inspect(["--models=lstm", "--validation=empty.jsonl", "--out-dir=out"])
+    decoded = Path("out/decode.csv").read_text()
+    assert "encoder.states" in decoded and "memory" not in decoded
