@@ -1,6 +1,7 @@
 """CPU seconds of mlc-audit on random pairs, on ten times as many, and on files that you name."""
 
 import argparse
+import os
 import resource
 import subprocess
 import sys
@@ -19,7 +20,9 @@ def _seconds(train: Path, test: Path) -> dict[str, float]:
 
     before = spent()
     command = [sys.executable, "-m", "mlc_lab.scripts.audit", f"--train={train}", f"--test={test}"]
-    subprocess.run(command, check=True, capture_output=True)
+    with TemporaryDirectory() as cache:
+        environment = os.environ | {"MLC_CACHE": cache}
+        subprocess.run(command, env=environment, check=True, capture_output=True)
     return {"cpu_seconds": spent() - before}
 
 
