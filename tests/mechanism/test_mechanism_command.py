@@ -182,4 +182,5 @@ def test_an_empty_memory_is_left_out():
     save_episodes("empty.jsonl", [replace(e, support=()) for e in hand_built.episodes(4)])
     inspect(["--models=lstm", "--validation=empty.jsonl", "--out-dir=out"])
     decoded = Path("out/decode.csv").read_text()
-    assert "encoder.states" in decoded and "memory" not in decoded
+    assert "encoder.states" in decoded
+    assert "memory" not in decoded
