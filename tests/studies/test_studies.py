@@ -348,8 +348,10 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
             ["conklin", "no_input_feeding", "plain_dropout", "default_weights", "standard", "lake"],
             "3",
         ),
-        *((n, {"seeds": [0]}, None, "1") for n in ("cogs", "open_ended", "length")),
-        ("grammar_samples", {"seeds": [0], "splits": ["mcd1"]}, None, "1"),
+        *(
+            (n, {"seeds": [0]}, None, "1")
+            for n in ("cogs", "open_ended", "length", "grammar_samples")
+        ),
     ],
 )
 def test_shipped_studies_ran_their_present_configs(root, name, changes, arms, seeds):
