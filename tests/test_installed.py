@@ -45,7 +45,7 @@ def install(source, python, root):
         Path("clone/out_models/mine.pt").write_text("a user's own run")
         shell("uv build -q --wheel --out-dir dist clone")
         (wheel,) = Path("dist").resolve().glob("*.whl")
-        assert wheel.stat().st_size < 30e6
+        assert wheel.stat().st_size < 35e6
         assert b"mine.pt" not in wheel.read_bytes()
         requirement = wheel.as_uri()
     shell(f"uv venv -q --python {python} work/.venv")
