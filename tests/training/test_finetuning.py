@@ -71,3 +71,10 @@ def test_a_target_that_the_tokenizer_cannot_write_is_refused_before_training(mod
     with pytest.raises(UserError, match=r"cannot write the output token '\{'"):
         mlc_lab.train(model, task=split(PAIRS | {"a a b": "{ XA"}), out_dir="out")
     assert not [path for path in Path("out").glob("*") if path.is_file()]
+
+
+def test_with_whole_tokens_it_learns_what_its_tokenizer_cannot_write(model):
+    pairs = {"a": "XA", "b": "{", "a b": "XA {"}
+    settings = RECIPE | {"whole_tokens": True}
+    network = mlc_lab.train(model, out_dir="whole", task=split(pairs), settings=settings)
+    assert mlc_lab.load(network).ask([], [*pairs]) == [*pairs.values()]

@@ -173,7 +173,7 @@ class Architecture(nn.Module, ABC):
     takes_any_words: ClassVar[bool] = False
     takes_any_outputs: ClassVar[bool] = False
     """Whether its output tokens mean nothing by themselves, so that they can stand for others."""
-    writes_any_tokens: ClassVar[bool] = False
+    writes_any_tokens = False
     """Whether it can spell output tokens that its vocabulary lacks."""
     learns_from_parse: ClassVar[bool] = False
     has_lookup_built_in: ClassVar[bool] = False

@@ -21,6 +21,8 @@ class PretrainedConfig(ModelConfig):
     pretrained: str = ""
     """A name on the hub, or a folder. `--model_name hf:NAME` sets it."""
     dropout: float = Field(default=0.1, ge=0, lt=1)
+    whole_tokens: bool = False
+    """Whether it writes each output token in one step, and none of its own sub-words."""
 
 
 class PieceSymbols(TargetSymbols):
@@ -42,7 +44,8 @@ class PieceSymbols(TargetSymbols):
             lost = next((token for token in colours if token not in back), colours[0])
             raise UserError(
                 f"The tokenizer of {self._name} cannot write the output token {lost!r}, so no "
-                "answer with it could be right. Respell it in your data, or take another model."
+                "answer with it could be right. Set whole_tokens in the model config, respell it "
+                "in your data, or take another model."
             )
         return ids
 
@@ -63,7 +66,7 @@ class Pretrained(Architecture):
 
     Config = PretrainedConfig
     config: PretrainedConfig
-    takes_any_words = writes_any_tokens = True
+    takes_any_words = True
 
     def __init__(self, config: PretrainedConfig, vocabulary: Vocabulary) -> None:
         super().__init__(config, vocabulary)
@@ -73,9 +76,15 @@ class Pretrained(Architecture):
         own, self._tokenizer = load_tokenizer(config.pretrained)
         self._is_seq2seq = own.is_encoder_decoder
         self.model = load_network(config.pretrained, own, torch.float32)
-        pieces = self.model.get_output_embeddings().weight.shape[0]
-        self.target = PieceSymbols(vocabulary, self._tokenizer, pieces, config.pretrained)
         self._end = self._tokenizer.eos_token_id
+        pieces = self.model.get_output_embeddings().weight.shape[0]
+        if config.whole_tokens:
+            self._first_symbol, self._end_score = pieces, len(vocabulary.colours)
+            self._add_whole_tokens(pieces)
+        else:
+            self._first_symbol, self._end_score = 0, self._end
+            self.target = PieceSymbols(vocabulary, self._tokenizer, pieces, config.pretrained)
+            self.writes_any_tokens = True
         self._set_dropout()
 
     def make_batch(self, tasks: Sequence[Task]) -> PromptPieces:
@@ -116,7 +125,8 @@ class Pretrained(Architecture):
 
     def _inputs(self, encoded: Any, prefixes: Tensor, scored: int) -> dict[str, Any]:
         """Give the model's arguments, for the scores after the last so many steps."""
-        written = prefixes[:, 1:].where(prefixes[:, 1:] < self.target.start, self._end)
+        symbols = prefixes[:, 1:]
+        written = (symbols + self._first_symbol).where(symbols < self.target.start, self._end)
         if self._is_seq2seq:
             first = self.model.config.decoder_start_token_id
             return {**encoded, "decoder_input_ids": functional.pad(written, (1, 0), value=first)}
@@ -131,8 +141,24 @@ class Pretrained(Architecture):
     def _with_marks(self, logits: Tensor) -> Tensor:
         """Move the score of the model's own end token to where ours stands."""
         never = torch.full_like(logits[..., :1], _NEVER)
-        before, end, after = logits.tensor_split([self._end, self._end + 1], dim=-1)
-        return torch.cat([before, never, after, never, end, never], dim=-1)
+        before, end, after = logits.tensor_split([self._end_score, self._end_score + 1], dim=-1)
+        pieces = [before] if self.config.whole_tokens else [before, never, after]
+        return torch.cat([*pieces, never, end, never], dim=-1)
+
+    @torch.no_grad()
+    def _add_whole_tokens(self, pieces: int) -> None:
+        """Give each output token an embedding and a score, which start as its sub-words' mean."""
+        spellings = self._tokenizer([*self.vocabulary.colours], add_special_tokens=False).input_ids
+
+        def means(table: Tensor) -> Tensor:
+            return torch.stack([table[ids or [self._end]].mean(0) for ids in spellings])
+
+        scores = self.model.get_output_embeddings().weight
+        readout = nn.Linear(scores.shape[1], len(spellings) + 1, bias=False)
+        readout.weight.copy_(torch.cat([means(scores), scores[[self._end]]]))
+        table = self.model.resize_token_embeddings(pieces + len(spellings), mean_resizing=False)
+        table.weight[pieces:] = means(table.weight)
+        self.model.set_output_embeddings(readout)
 
     def _set_dropout(self) -> None:
         """Each kind of model has other names for its rates, and some are plain numbers."""

@@ -1,5 +1,6 @@
 """From the config of a study on fixed splits to each arm's recipe and training plan."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -313,6 +314,8 @@ class PermutedScan(_GrowingSupports):
 
 # The plans
 
+_log = logging.getLogger(__name__)
+
 
 class Planner:
     """Makes a split's training plans. Parents and neighbours, which arms share, stay in `runs`."""
@@ -395,15 +398,16 @@ class Planner:
                 return Stored(as_episodes([*split.train, *self._recombined]))
         return Stored(as_episodes(split.train))
 
-    def _samples_for(self, recipe: Recipe) -> list[Example]:
+    def _samples_for(self, recipe: Recipe) -> Sequence[Example]:
+        """Give each new sample once, or short and familiar pairs would fill most of their share."""
         split = self.split
-        tested = (
-            [*split.dev, *(item.pair for item in split.test)] if recipe.drops_test_inputs else []
-        )
-        avoided = {pair.input for pair in (*split.held_out, *tested)}
-        if not (samples := [pair for pair in self._samples if pair.input not in avoided]):
-            raise UserError(f"The grammar of {split.name} gives no samples. Drop that arm.")
-        return samples
+        avoided = {pair.input for pair in (*split.train, *split.held_out)}
+        if recipe.drops_test_inputs:
+            avoided |= {pair.input for pair in (*split.dev, *(item.pair for item in split.test))}
+        new = [pair for pair in dict.fromkeys(self._samples) if pair.input not in avoided]
+        if not new:
+            _log.warning("The grammar of %s has no pair to add to its training pairs.", split.name)
+        return new or split.train
 
     @cached_property
     def _samples(self) -> list[Example]:
