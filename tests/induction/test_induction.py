@@ -12,7 +12,7 @@ from made_up_languages import ARITHMETIC, CLAUSES, COMMANDS, RELATIVES, accuracy
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.core.episodes import Example, examples_of, make_example
-from mlc_lab.induction import held_out_accuracy, induce, learning
+from mlc_lab.induction import held_out_fit, induce, learning
 from mlc_lab.tasks.pairs import scan
 
 LANGUAGES = {"commands": COMMANDS, "sums": ARITHMETIC, "clauses": CLAUSES, "relatives": RELATIVES}
@@ -226,18 +226,18 @@ def test_without_a_grammar_it_stops_and_scores_low(make, monkeypatch):
     grammar = induce(pairs)
     assert grammar.out_of_budget
     assert "ran out of budget" in grammar.text()
-    assert held_out_accuracy(pairs) <= 0.2
+    assert held_out_fit(pairs).accuracy <= 0.2
 
 
 def test_held_out_pairs_are_unseen_and_spare_the_rare_words():
     rare = [make_example(f"r{n} thrice", f"R{n} R{n} R{n}") for n in range(50)]
-    assert held_out_accuracy(draw(COMMANDS, 200, SHORT) + rare) == 1
-    assert held_out_accuracy(examples_of({"a": "A", "b": "B"}) * 10) == 0
+    assert held_out_fit(draw(COMMANDS, 200, SHORT) + rare).accuracy == 1
+    assert held_out_fit(examples_of({"a": "A", "b": "B"}) * 10).accuracy == 0
 
 
 def test_too_few_pairs_are_refused():
     with pytest.raises(UserError, match="Give a pair or more"):
         induce([])
     with pytest.raises(UserError, match="two distinct inputs"):
-        held_out_accuracy(examples_of({"a": "A"}))
+        held_out_fit(examples_of({"a": "A"}))
     assert answer(induce(examples_of({"a b": "A"})), "a b") == "A"

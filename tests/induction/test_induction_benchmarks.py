@@ -22,6 +22,14 @@ def test_it_solves_scan(name, shared):
     assert accuracy(induce(split.train), split.dev) == 1
 
 
+def test_scan_with_every_word_and_token_renamed_is_solved_too(shared):
+    split, rng = load_fixed_split("around_right", shared).cutting_dev(0.2), Random(0)
+    sides = split.vocabulary.words, split.vocabulary.colours
+    names = [dict(zip(own, map(str, rng.sample(range(99), 99)), strict=False)) for own in sides]
+    renamed = split.converted(lambda pair: pair.rename(*names))
+    assert accuracy(induce(renamed.train), renamed.dev) == 1
+
+
 def test_it_learns_the_clauses_of_slog_from_a_sample(shared):
     grammar = induce(Random(0).sample(read(shared / "slog" / "train.tsv"), 1500))
     asked = [pair for pair in read(shared / "slog" / "dev.tsv") if grammar.words.knows(pair.input)]

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -24,6 +24,8 @@ Words: TypeAlias = tuple[str, ...]
 ARROW = re.compile("--?>|→")
 MAX_INPUT_TOKENS = 256
 MAX_OUTPUT_TOKENS = 4096
+HELD_OUT_PAIRS = 300
+_USES_THAT_SPARE_ONE = 5
 
 # Controls, halves of characters and spaces of no width. Joiners are part of many scripts' words.
 _INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\u200b\u2060\ufeff\ud800-\udfff]")
@@ -66,6 +68,16 @@ class Example(NamedTuple):
 def shortest_first(pairs: Sequence[Example]) -> list[int]:
     """The pairs' indices, by the length of their input. Ties keep their order."""
     return sorted(range(len(pairs)), key=lambda index: len(pairs[index].input))
+
+
+def spare_pairs(pairs: Collection[Example]) -> list[Example]:
+    """Give the pairs that training can do without: those of several words, of which none is rare.
+
+    Nothing else may show what a lone or a rare word means.
+    """
+    uses = Counter(word for pair in set(pairs) for word in set(pair.input))
+    common = {word for word, count in uses.items() if count >= _USES_THAT_SPARE_ONE}
+    return [pair for pair in pairs if pair.input[1:] and common.issuperset(pair.input)]
 
 
 def make_example(input_text: str, output_text: str) -> Example:

@@ -109,7 +109,7 @@ def audit_split(split: FixedSplit, grammar: bool = False) -> Audit:
         "compound_divergence": divergence(parts[0], parts[1], _COMPOUND_ALPHA),
     }
     if grammar := grammar or split.language in ("scan", None):
-        values[_FIT] = novelty.grammar_accuracy
+        values[_FIT] = novelty.fit.accuracy
     if form := next(filter(_WHOLE_FORM.search, split.vocabulary.colours), None):
         _log.warning(
             "The output %.60s is one token of nested brackets, so the outputs' tokens and lengths "
@@ -130,8 +130,8 @@ def audit_split(split: FixedSplit, grammar: bool = False) -> Audit:
 
 def _with_its_fit(novelty: Novelty) -> str:
     verdict = "It fits." if novelty.grammar_fits else "It does not fit, and no tree of it is used."
-    said = f"# Such a grammar answers {novelty.grammar_accuracy:.1%} of held-out training pairs."
-    return f"{said} {verdict}\n{novelty.grammar.text()}"
+    said = f"# This grammar answers {novelty.fit.accuracy:.1%} of held-out training pairs."
+    return f"{said} {verdict}\n{novelty.fit.grammar.text()}"
 
 
 def _split_at_brackets(pair: Example) -> Example:

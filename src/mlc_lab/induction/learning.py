@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
-from mlc_lab.core.episodes import Example
+from mlc_lab.core.episodes import HELD_OUT_PAIRS, Example, spare_pairs
 from mlc_lab.induction.brackets import Subtrees, find_brackets
 from mlc_lab.induction.chart import ChartParser, Steps, StepsSpentError
 from mlc_lab.induction.compression import Compressor, length
@@ -38,8 +39,6 @@ _BOLDER_SHARES = (0.95, 0.5, 0.5)
 """For each further round of merging, how much of a filler's uses must be in one slot."""
 _FEW_FILLERS = 6
 _USES_THAT_BIND = 10
-_HELD_OUT = 300
-_USES_THAT_SPARE_ONE = 5
 
 
 def induce(pairs: Sequence[Example]) -> InducedGrammar:
@@ -93,21 +92,22 @@ def induce(pairs: Sequence[Example]) -> InducedGrammar:
     return grammar
 
 
-def held_out_accuracy(pairs: Sequence[Example]) -> float:
-    """Induce a grammar without some inputs, and give the share of their pairs that it answers.
+class Fit(NamedTuple):
+    grammar: InducedGrammar
+    accuracy: float
+    """On the pairs that it was not induced from."""
 
-    A tenth of the inputs are held out, and at most 300. Single words and inputs with a rare word
-    stay, unless there are no others, since nothing else may show what the word means.
-    """
+
+def held_out_fit(pairs: Sequence[Example]) -> Fit:
+    """Induce a grammar without a tenth of the inputs, or at most 300, and score it on those."""
     inputs = list(dict.fromkeys(pair.input for pair in pairs))
     if len(inputs) < 2:
         raise UserError("No pair can be held out. Give two distinct inputs or more.")
-    uses = Counter(word for words in inputs for word in set(words))
-    spare = [x for x in inputs if x[1:] and min(uses[w] for w in x) >= _USES_THAT_SPARE_ONE]
-    count = min(_HELD_OUT, len(spare or inputs), max(1, len(inputs) // 10))
-    aside = set(stream(0, "held out").sample(spare or inputs, count))
+    spare = list(dict.fromkeys(pair.input for pair in spare_pairs(pairs))) or inputs
+    count = min(HELD_OUT_PAIRS, len(spare), max(1, len(inputs) // 10))
+    aside = set(stream(0, "held out").sample(spare, count))
     grammar = induce([pair for pair in pairs if pair.input not in aside])
-    return _accuracy(grammar, {pair for pair in pairs if pair.input in aside})
+    return Fit(grammar, _accuracy(grammar, {pair for pair in pairs if pair.input in aside}))
 
 
 def _accuracy(grammar: InducedGrammar, pairs: Collection[Example]) -> float:

@@ -18,7 +18,7 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings, merged, validate
 from mlc_lab.base.store import cached
-from mlc_lab.core.episodes import Episode, Example, Vocabulary
+from mlc_lab.core.episodes import HELD_OUT_PAIRS, Episode, Example, Vocabulary
 from mlc_lab.core.task import Source, Stored
 from mlc_lab.models import checkpoints
 from mlc_lab.models.architecture import ModelConfig
@@ -28,7 +28,7 @@ from mlc_lab.studies.training import CHECKPOINT, check_seeds_apart, train_to_the
 from mlc_lab.tasks.mixtures import Mixture
 from mlc_lab.tasks.pairs import scan
 from mlc_lab.tasks.pairs.augmentation import SpanSwaps, WordSwaps, recombine
-from mlc_lab.tasks.pairs.fixed_splits import HELD_OUT_PAIRS, FixedSplit, as_episodes
+from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, as_episodes
 from mlc_lab.tasks.pairs.novelty import Novelty
 from mlc_lab.training.config import DatasetConfig, GRPOConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus

@@ -3,7 +3,8 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from mlc_lab.core.episodes import Words
 from mlc_lab.core.trees import Node
@@ -86,9 +87,12 @@ def is_lexical(token: str) -> bool:
     return token not in _NOTATION and not token.isdecimal()
 
 
-def has_bare_roles(form: Words) -> bool:
+def notation_of(forms: Sequence[Words]) -> Literal["cogs", "cogs_varfree", "recogs"]:
     """ReCOGS writes `run ( 2 ) AND agent ( 2 , 1 )` for COGS's `run . agent ( x _ 2 , x _ 1 )`."""
-    return any(map(_BARE_ROLE.fullmatch, _terms(form)))
+    if any("=" in form for form in forms):
+        return "cogs_varfree"
+    terms = (term for form in forms for term in _terms(form))
+    return "recogs" if any(map(_BARE_ROLE.fullmatch, terms)) else "cogs"
 
 
 def dependency_tree(form: Words) -> Node[str] | None:

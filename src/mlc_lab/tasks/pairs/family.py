@@ -11,7 +11,7 @@ from typing import Any
 
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.randomness import stream
-from mlc_lab.core.episodes import Episode, Example, Vocabulary
+from mlc_lab.core.episodes import HELD_OUT_PAIRS, Episode, Example, Vocabulary
 from mlc_lab.core.learner import OK, Answer, plain_error_type
 from mlc_lab.core.task import (
     BATTERY,
@@ -49,7 +49,7 @@ from mlc_lab.tasks.family import (
 )
 from mlc_lab.tasks.pairs import cogs, sources
 from mlc_lab.tasks.pairs.controls import NearestInTraining, Translator
-from mlc_lab.tasks.pairs.fixed_splits import HELD_OUT_PAIRS, FixedSplit, as_episodes, tokens_of
+from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, as_episodes, tokens_of
 from mlc_lab.tasks.pairs.novelty import Novelty
 from mlc_lab.tasks.pairs.pair_files import Item
 
@@ -267,10 +267,8 @@ class SplitTask(Family):
     @cached_property
     def _same_meaning(self) -> Callable[[Any, Any], bool] | None:
         """The looser match by which the authors of ReCOGS and of SLOG score."""
-        if self.split.language == "recogs":
-            return cogs.are_the_same_graph
-        is_free = self.split.language == "cogs" and any("=" in p.output for p in self.split.train)
-        return cogs.differ_only_in_order if is_free else None
+        matches = {"recogs": cogs.are_the_same_graph, "cogs_varfree": cogs.differ_only_in_order}
+        return matches.get(self.split.language or "")
 
     def _steps(self, pair: Example) -> str:
         def below(node: Node[Any], depth: int) -> Iterable[tuple[int, str, str]]:

@@ -11,15 +11,13 @@ from typing import Literal
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
-from mlc_lab.core.episodes import Episode, Example, Vocabulary, Words
+from mlc_lab.core.episodes import Episode, Example, Vocabulary, Words, spare_pairs
 from mlc_lab.core.trees import Node
 from mlc_lab.tasks.pairs import cogs, scan
 from mlc_lab.tasks.pairs.pair_files import ADD_A_HEADER, Item, items_by_line, other_sides
 
 OWN = "own"
-HELD_OUT_PAIRS = 300
 
-_USES_THAT_SPARE_ONE = 5
 _RECOGS_IS_SCORED_STRICTLY = (
     " The outputs are in ReCOGS's notation, and are scored by exact match: an answer that numbers "
     "its variables or orders its terms otherwise is wrong, unlike in ReCOGS's semantic exact match."
@@ -70,14 +68,9 @@ class FixedSplit:
         """Set training pairs aside, but none repeated or with a rare word: a split needs those."""
         if self.held_out:
             return self
-        uses = Counter(word for pair in set(self.train) for word in set(pair.input))
         inputs = Counter(pair.input for pair in self.train)
         once = [pair for pair in self.train if inputs[pair.input] == 1]
-        spare = [
-            pair
-            for pair in once
-            if pair.input[1:] and min(map(uses.__getitem__, pair.input)) >= _USES_THAT_SPARE_ONE
-        ]
+        spare = [pair for pair in spare_pairs(self.train) if inputs[pair.input] == 1]
         if not spare and (spare := once):
             _log.warning("Every pair has a rare word, so those held out may be missed in training.")
         if not spare or len(inputs) < 2:
@@ -102,7 +95,7 @@ class FixedSplit:
         return hashlib.sha256(repr([list(map(tuple, part)) for part in parts]).encode()).hexdigest()
 
     @cached_property
-    def language(self) -> Literal["scan", "cogs", "recogs"] | None:
+    def language(self) -> Literal["scan", "cogs", "cogs_varfree", "recogs"] | None:
         """Whatever the files are called, since it decides what trees and primitives there are."""
         distinct = set(self.pairs)
         if not (strays := distinct - scan.pairs()):
@@ -111,8 +104,7 @@ class FixedSplit:
             self._warn_of(strays, "no pair of SCAN")
         elif any("(" in pair.output for pair in self.train):
             if not (strays := {pair for pair in distinct if not self._cogs_tree(pair)}):
-                is_recogs = any(cogs.has_bare_roles(pair.output) for pair in distinct)
-                return "recogs" if is_recogs else "cogs"
+                return cogs.notation_of([pair.output for pair in distinct])
             if sum("(" in pair.output for pair in distinct - strays) > len(strays):
                 self._warn_of(strays, "no logical form of COGS, ReCOGS or SLOG")
         return None
@@ -120,9 +112,9 @@ class FixedSplit:
     @property
     def primitives(self) -> frozenset[str] | None:
         """The output tokens that are no mere structure. None if that is not known."""
-        if self.language in ("cogs", "recogs"):
-            return frozenset(filter(cogs.is_lexical, self.vocabulary.colours))
-        return frozenset(scan.ACTIONS.values()) if self.language else None
+        if self.language == "scan":
+            return frozenset(scan.ACTIONS.values())
+        return self.language and frozenset(filter(cogs.is_lexical, self.vocabulary.colours))
 
     def tree(self, pair: Example) -> Node[str] | None:
         """Give the derivation of a command of SCAN, or the dependency tree of a logical form."""

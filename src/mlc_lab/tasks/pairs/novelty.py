@@ -12,7 +12,7 @@ from mlc_lab.base.store import cached
 from mlc_lab.core.episodes import Example, Words
 from mlc_lab.core.task import CLUSTER, DEEPER, LONGER, NEW_COMBINATION, NEW_ROLE
 from mlc_lab.core.trees import Node
-from mlc_lab.induction import InducedGrammar, held_out_accuracy, induce
+from mlc_lab.induction import Fit, InducedGrammar, held_out_fit, induce
 from mlc_lab.tasks.pairs import cogs, scan
 from mlc_lab.tasks.pairs.augmentation import WordSwaps
 from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
@@ -56,15 +56,15 @@ class Novelty:
         return cached(("grammar", self._train), lambda: induce(self._train))
 
     @cached_property
-    def grammar_accuracy(self) -> float:
-        """Score a grammar on training pairs that it was not induced from."""
+    def fit(self) -> Fit:
+        """Give the grammar whose trees may be used: the very one that held-out pairs tested."""
         if len(self._inputs) < 2:
-            return 0.0
-        return cached(("grammar accuracy", self._train), lambda: held_out_accuracy(self._train))
+            return Fit(self.grammar, 0.0)
+        return cached(("held-out fit", self._train), lambda: held_out_fit(self._train))
 
     @property
     def grammar_fits(self) -> bool:
-        return self.grammar_accuracy >= LEAST_FIT
+        return self.fit.accuracy >= LEAST_FIT
 
     @property
     def source(self) -> str | None:
@@ -138,7 +138,7 @@ class Novelty:
         if all(trees) and 2 * sum(bool(tree and tree.children) for tree in trees) > len(trees):
             return "the outputs' brackets", lambda pair: bracket_tree(pair.output)
         if self.grammar_fits:
-            return _FROM_INDUCTION, cache(self.grammar.tree)
+            return _FROM_INDUCTION, cache(self.fit.grammar.tree)
         return None, lambda pair: None
 
     def _rules_of_form(self, pair: Example) -> Node[str] | None:
