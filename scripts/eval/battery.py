@@ -27,6 +27,8 @@ PROBES: list[dict[str, Any]] = [
     {"name": "postfix_swap", "entries": [["u1 u2 f1", "[u2] [u1]"]], "options": _FEW_QUERIES},
     {"name": "rotate_three", "entries": [["u1 f1 u2 u3", "[u3] [u1] [u2]"]]},
     {"name": "append_colour", "entries": [["x1 f1", "[x1] c1"]]},
+    {"name": "two_words", "entries": [["f1 x1 f2 x2", "[x2] [x1]"]]},
+    {"name": "reverse_four", "entries": [["u1 u2 f1 u3 u4", "[u4] [u3] [u2] [u1]"]]},
     {"name": "synonyms", "entries": [["p1", "c1"], ["p2", "c1"]]},
     {"name": "prim_w2", "entries": [["p1", "c1 c2"]], "options": {"support": {"only_bare": True}}},
     {

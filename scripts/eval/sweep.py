@@ -16,6 +16,7 @@ def _cells(side: str, keys: Sequence[str], values: Iterable[int]) -> list[dict[s
 _INPUT_LENGTH = ("minlen_input", "maxlen_input")
 _OUTPUT_LENGTH = ("minlen_output", "maxlen_output")
 _NESTING = ("min_nesting", "max_nesting")
+_ROOM_TO_NEST = {"min_nquery": 1, "maxlen_input": 16, "maxlen_output": 64}
 
 # At the ends of a range, some grammars allow only a few queries; min_nquery keeps them in.
 SWEEPS: dict[str, dict[str, Any]] = {
@@ -80,9 +81,15 @@ SWEEPS: dict[str, dict[str, Any]] = {
     },
     "nesting_deep": {
         "about": "Nesting (queries of up to 16, answers of up to 64)",
-        "query": {"min_nquery": 1, "maxlen_input": 16, "maxlen_output": 64},
+        "query": _ROOM_TO_NEST,
         "cells": _cells("query", _NESTING, range(7)),
         "training_range": [0, 4],
+    },
+    "nesting_control": {
+        "about": "Nesting of the queries whose lengths these have (their own is at most 4)",
+        "query": _ROOM_TO_NEST,
+        "cells": _cells("query", _NESTING, (5, 6)),
+        "flattens": "nesting_deep",
     },
     "func_count": {
         "about": "Operator applications",
@@ -106,6 +113,12 @@ SWEEPS: dict[str, dict[str, Any]] = {
         "about": "Support pairs",
         "cells": _cells("support", ["nsupport"], range(2, 25)),
         "training_range": [14, 14],
+    },
+    "support_length": {
+        "about": "Tokens in each support input (outputs of up to 16)",
+        "support": {"maxlen_output": 16},
+        "cells": _cells("support", _INPUT_LENGTH, (8, 10, 12)),
+        "training_range": [1, 8],
     },
     "nprims": {
         "about": "Primitives",

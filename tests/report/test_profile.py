@@ -16,6 +16,7 @@ from mlc_lab.reporting.contents import gather
 from mlc_lab.reporting.profile import _built_in
 from mlc_lab.tasks.colours.family import Oracle
 from mlc_lab.tasks.colours.grammar.grammars import is_usual
+from mlc_lab.tasks.colours.wide_prior import WidePrior
 
 NAMES = [ability.name for ability in kinds.ABILITIES]
 
@@ -51,6 +52,12 @@ class TiedToNames(Lacking):
         return [Answer(() if is_misled else query.output) for query in episode.queries]
 
 
+class NeedsShortExamples(Lacking):
+    def answer_episode(self, episode, cap):
+        is_lost = any(len(pair.input) > 8 for pair in episode.support)
+        return [Answer(() if is_lost else query.output) for query in episode.queries]
+
+
 def short(grammar, query):
     return max(map(len, query)) <= 8
 
@@ -74,31 +81,62 @@ def test_a_learner_that_lacks_one_ability_is_low_on_it_and_is_told_so(validation
         "short": Lacking(short),
         "shallow": Lacking(shallow),
         "usual": Lacking(usual_shapes),
+        "brief": NeedsShortExamples(None),
         "tied": TiedToNames(validation),
     }
     results = experiments.suite(learners, "quick", quick=True, drawing=drawing)
     assert sum((result.predictions["model"] == "short").sum() for result in results) <= 1000
     report = mlc_lab.report(results, "report")
-    # No pair of 8 tokens nests five deep, so depth involves length.
     lacks = {
-        "short": ["Length", "Depth"],
+        "short": ["Length"],
         "shallow": ["Depth"],
-        "usual": ["New rules"],
+        "usual": ["New rules", "Distant rules"],
+        "brief": ["Long examples"],
         "tied": ["Consistency"],
     }
     table = report.profile.pivot(index="ability", columns="model", values="accuracy")
+    # No pair of 8 tokens nests five deep, so only the control tells these two apart.
+    depth = report.profile.query("ability == 'Depth'").set_index("model")
+    assert depth.loc["short", ["accuracy", "control", "verdict"]].tolist() == [0, 0, "unclear"]
+    assert depth.loc["shallow", ["accuracy", "control", "verdict"]].tolist() == [0, 1, "fails"]
+    assert table["ideal_open"].min() > 0.9
+    table.loc["Depth", "short"] = 1
     for (model, low), sentence in zip(lacks.items(), report.sentences, strict=True):
         assert table[model][low].max() < 0.1
         assert table[model].drop(low).min() > 0.9
         failures = sentence.partition("; it ")[0]
         assert failures.startswith(f"{model} fails on {low[0].lower()} (")
         assert [name for name in NAMES if f"{name.lower()} (" in failures] == low
-    assert "length alone may explain" in report.sentences[0]
-    assert "length alone" not in report.sentences[1]
     written = list(read_csv(report.page.parent / "tables/profile.csv"))
     assert [*written[0]][:5] == ["model", "ability", "accuracy", "ci_low", "ci_high"]
     assert [float(row["accuracy"]) for row in written] == report.profile["accuracy"].tolist()
-    assert {(row["note"], row["quick"], row["version"]) for row in written} == {("", "1", "1")}
+    assert {(row["note"], row["quick"], row["version"]) for row in written} == {("", "1", "2")}
+
+
+def test_the_control_for_depth_has_its_supports_and_lengths_but_not_its_nesting(drawing):
+    deep, flat = (
+        experiments.sample_sweep(name, 3, drawing=drawing)["5"]
+        for name in ("nesting_deep", "nesting_control")
+    )
+    gaps = []
+    for ours, theirs in zip(flat, deep, strict=True):
+        assert (ours.grammar, ours.support) == (theirs.grammar, theirs.support)
+        for twin in ours.queries:
+            assert shallow(ours.grammar, twin)
+            as_long = [q for q in theirs.queries if len(q.input) == len(twin.input)]
+            gaps.append(min(abs(len(q.output) - len(twin.output)) for q in as_long))
+    assert sum(gap <= 1 for gap in gaps) >= 0.8 * len(gaps)
+
+
+@pytest.mark.parametrize("probe", kinds.DISTANT_RULES.conditions["battery"])
+def test_distant_rules_are_determined_and_outside_the_wide_prior(probe, drawing):
+    episodes = experiments.sample_probe(probe, 5, drawing=drawing)
+    for episode in episodes:
+        (odd,) = (rule for rule in episode.grammar.operators if not is_usual(rule))
+        assert not WidePrior().adds(odd)
+    rows = mlc_lab.evaluate(["ideal_open"], episodes).predictions
+    assert rows["determined"].mean() > 0.7
+    assert rows.loc[rows["determined"], "correct"].all()
 
 
 def test_the_conditions_change_only_with_their_version():
@@ -107,13 +145,13 @@ def test_the_conditions_change_only_with_their_version():
             _built_in(experiment)[label]
             if experiment not in ("validation", "consistency")
             else label
-            for experiment, labels in ability.conditions.items()
+            for experiment, labels in {**ability.conditions, **ability.control}.items()
             for label in labels
         ]
         for ability in kinds.ABILITIES
     }
     digest = hashlib.sha256(json.dumps(designs, sort_keys=True).encode()).hexdigest()
-    assert (kinds.VERSION, kinds.PROFILE_VARIANTS, digest[:12]) == (1, 2, "1c9f2ffd9d69")
+    assert (kinds.VERSION, kinds.PROFILE_VARIANTS, digest[:12]) == (2, 2, "77dfd04ac925")
 
 
 def test_an_ability_is_the_mean_of_its_standard_conditions_and_the_rest_are_not_tested(drawing):

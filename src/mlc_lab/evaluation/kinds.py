@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from math import isfinite
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from mlc_lab.core.task import (
@@ -104,7 +105,7 @@ def as_numbers(labels: Sequence[str]) -> dict[str, float] | None:
 
 # The conditions behind each ability of the profile. A change to them needs a new version.
 
-VERSION = 1
+VERSION = 2
 PROFILE_VARIANTS = 2
 """Of each change. With more, fewer queries stay right under all."""
 
@@ -116,6 +117,8 @@ class Ability(NamedTuple):
     """By experiment."""
     only: str = ""
     """A column of the predictions, if only the items for which it is 1 count."""
+    control: Mapping[str, Sequence[str]] = MappingProxyType({})
+    """Conditions of the same lengths without the ability. It fails only clearly below those."""
 
 
 BENCHMARK = Ability(
@@ -138,8 +141,15 @@ LENGTH = Ability(
 )
 DEPTH = Ability(
     "Depth",
-    "Nesting of 5 and 6, where the benchmark has at most 4; the query or its answer is then long",
+    "Nesting of 5 and 6, where the benchmark has at most 4. Such a query or its answer is long, so "
+    "the control has the same lengths and no more nesting than the benchmark",
     {"nesting_deep": ["5", "6"]},
+    control={"nesting_control": ["5", "6"]},
+)
+LONG_EXAMPLES = Ability(
+    "Long examples",
+    "Ordinary queries, after a support whose inputs all have 12 words",
+    {"support_length": ["12"]},
 )
 NEW_RULES = Ability(
     "New rules",
@@ -150,6 +160,11 @@ NEW_RULES = Ability(
             *("postfix_swap", "rotate_three", "append_colour"),
         ]
     },
+)
+DISTANT_RULES = Ability(
+    "Distant rules",
+    "Shapes of rule that even the wide prior lacks: two operator words, or four arguments",
+    {BATTERY: ["two_words", "reverse_four"]},
 )
 NEW_PRIMITIVES = Ability(
     "New primitives",
@@ -166,7 +181,10 @@ UNDER_CHANGES = Ability(
     "Queries that are right, and stay so under every change that should not matter",
     {CONSISTENCY: ["rename", "reorder", "substitute", "localism", "synonym", "remove", "resample"]},
 )
-ABILITIES = (BENCHMARK, FAMILIAR_RULES, LENGTH, DEPTH, NEW_RULES, NEW_PRIMITIVES, UNDER_CHANGES)
+ABILITIES = (
+    *(BENCHMARK, FAMILIAR_RULES, LENGTH, DEPTH, LONG_EXAMPLES),
+    *(NEW_RULES, DISTANT_RULES, NEW_PRIMITIVES, UNDER_CHANGES),
+)
 
 
 _TEST_SET = {VALIDATION: [VALIDATION]}
@@ -205,4 +223,5 @@ def is_of_split(run: Mapping[str, Any]) -> bool:
 
 
 def conditions_in(experiment: str) -> list[str]:
-    return [label for ability in ABILITIES for label in ability.conditions.get(experiment, ())]
+    tests = (own for ability in ABILITIES for own in (ability.conditions, ability.control))
+    return [label for own in tests for label in own.get(experiment, ())]

@@ -82,6 +82,8 @@ class Standing(NamedTuple):
     note: str = ""
     """How it departs from the standard list."""
     weakest: _Part | None = None
+    control: Score | None = None
+    """Its score on the ability's control, if that was run."""
 
 
 class Edge(NamedTuple):
@@ -269,14 +271,30 @@ def _standing(
     verdict = judge(score, threshold, best)
     if verdict != judge(score, threshold):
         notes.append(verdict.why)
+    control, word = _control(model, ability, parts, chapters, queries), verdict.word
+    if word == "fails" and score and control and score.high >= control.low:
+        word = "unclear"
     bases = {part.outcome.judged_on for part in parts}
     return Standing(
-        *(model, ability.name, score, verdict.word, len(parts), len(wanted)),
+        *(model, ability.name, score, word, len(parts), len(wanted)),
         bases.pop() if len(bases) == 1 else MIXED,
         _training_of([part.outcome.trained_on for part in parts]),
         "; ".join(notes),
         min(parts, key=lambda part: part.outcome.shown.value),
+        control,
     )
+
+
+def _control(
+    model: str, ability: Ability, parts: Sequence[_Part], chapters: Sequence[Chapter], queries: str
+) -> Score | None:
+    """Score the controls of just those conditions that the ability's own score is on."""
+    wanted = [(experiment, part.condition) for experiment in ability.control for part in parts]
+    twins = [twin for key in wanted if (twin := _part(model, *key, chapters))]
+    if not twins or len(twins) < len(wanted):
+        return None
+    tested = ((twin.chapter.answers, twin.condition) for twin in twins)
+    return _mean([(a.places(c), a.marks(queries)[model, c]) for a, c in tested])
 
 
 def _part(model: str, experiment: str, label: str, chapters: Sequence[Chapter]) -> _Part | None:
@@ -386,7 +404,9 @@ def _sentence(model: str, standings: Sequence[Standing]) -> str:
     def named(own: Standing) -> str:
         name = _IN_A_SENTENCE.get(own.ability, own.ability[0].lower() + own.ability[1:])
         remarks = [f"{own.score.value:.0%}"] if own.score else []
-        if own.ability == DEPTH.name and {LENGTH.name, DEPTH.name} <= failed:
+        if own.control:
+            remarks.append(f"against {own.control.value:.0%} on shallow queries as long")
+        elif own.ability == DEPTH.name and {LENGTH.name, DEPTH.name} <= failed:
             remarks.append("which length alone may explain")
         remarks += [own.note] if own.note else []
         return f"{name} ({', '.join(remarks)})" if remarks else name
@@ -438,6 +458,7 @@ def _help_given(model: str, models: Mapping[str, Mapping[str, Any]]) -> list[str
 PROFILE_COLUMNS = (
     *("model", "ability", "accuracy", "ci_low", "ci_high", "verdict", "judged_on", "trained_on"),
     *("conditions", "of_conditions", "queries", "note", "task", "version", "quick"),
+    *("control", "control_ci_low", "control_ci_high"),
 )
 _SIGNS: dict[str | None, str] = {YES: "*", IN_RANGE: "*", PARTLY: "+"}
 
@@ -447,6 +468,9 @@ def profile_rows(profiles: Sequence[Profile]) -> list[dict[str, object]]:
         _, queries, accuracy, low, high = own.score or (None,) * 5
         cells = own._asdict() | {"accuracy": accuracy, "ci_low": low, "ci_high": high}
         cells |= {"queries": queries, "task": profile.task, "quick": int(profile.is_quick)}
+        cells |= zip(
+            PROFILE_COLUMNS[-3:], own.control[2:] if own.control else (None,) * 3, strict=True
+        )
         cells["version"] = VERSION if profile.task == COLOURS.name else None
         return {column: cells[column] for column in PROFILE_COLUMNS}
 
@@ -479,10 +503,13 @@ def profile_table(profile: Profile) -> Table:
     controls = ("ideal", profile.ideal), ("best shortcut", profile.shortcut)
     columns += [(name, own) for name, own in controls if any(own)]
     header = [title_of(profile), *(name for name, _ in columns)]
-    rows = [
-        [ability.name, *(cell(own[place]) for _, own in columns)]
-        for place, ability in enumerate(profile.abilities)
-    ]
+    rows = []
+    for place, ability in enumerate(profile.abilities):
+        row = [own[place] for _, own in columns]
+        rows.append([ability.name, *map(cell, row)])
+        if ability.control and any(own and own.score for own in row):
+            twins = (own and own._replace(score=own.control, trained_on=None) for own in row)
+            rows.append(["Its control: as long, but shallow", *map(cell, twins)])
     return Table("profile", title_of(profile), header, rows, judged_on=profile.judged_on)
 
 

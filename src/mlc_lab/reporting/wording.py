@@ -91,6 +91,8 @@ _PROBES = {
     "postfix_swap": "An operator stands after both its arguments",
     "rotate_three": "An operator has three arguments",
     "append_colour": "An operator adds a colour of its own",
+    "two_words": "An operator is two words, one before each argument",
+    "reverse_four": "An operator has four arguments",
     "synonyms": "Two words have one colour",
     "prim_w2": "A word means two colours, and is shown only alone",
     "prim_w3": "A word means three colours, and is shown only alone",

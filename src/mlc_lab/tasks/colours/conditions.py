@@ -40,6 +40,8 @@ class Design:
     """The usual support size, in a sweep that varies the size alone."""
     prior: WidePrior | None = None
     """None is the benchmark's."""
+    flattens: str | None = None
+    """The sweep whose episodes it takes, with shallow queries of the same lengths."""
 
     @property
     def longest_output(self) -> int:
@@ -59,7 +61,7 @@ class Design:
             }
         if self.prior:
             record["prior"] = self.prior.model_dump(mode="json")
-        return record
+        return record | ({"flattens": self.flattens} if self.flattens else {})
 
 
 def design_of(condition: Condition) -> Design:
@@ -326,6 +328,8 @@ class Sweep(DesignOptions):
     """The last value to run unless --max-len says otherwise."""
     grid: tuple[str, str] | None = None
     """The two things that vary, if the cells' values are pairs such as `8x2`."""
+    flattens: str | None = None
+    """The sweep that it is a control for. Each query gives way to a shallow one of its lengths."""
 
 
 def read_sweep(definitions: Mapping[str, object], name: str) -> Sweep:
@@ -350,7 +354,7 @@ def sweep_conditions(
         Condition(
             name,
             str(cell.value),
-            replace(design, is_paired=True, **shared),
+            replace(design, is_paired=True, flattens=sweep.flattens, **shared),
             last_given([sweep, cell, *overrides], "decoder_cap"),
             cell.expect,
         )

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import count
+from math import ceil
 from pathlib import Path
 from random import Random
 from typing import Any, Literal, TypeVar
@@ -20,7 +21,15 @@ from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import validate
 from mlc_lab.base.store import cached, file_hash
 from mlc_lab.base.text import read_text
-from mlc_lab.core.episodes import Episode, Vocabulary, case_matches, check_count, check_experiment
+from mlc_lab.core.episodes import (
+    MAX_OUTPUT_TOKENS,
+    Episode,
+    Example,
+    Vocabulary,
+    case_matches,
+    check_count,
+    check_experiment,
+)
 from mlc_lab.core.task import BATTERY, Condition, Sample
 from mlc_lab.tasks.colours.conditions import DesignOptions, design_of
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameters
@@ -181,6 +190,38 @@ def common_population(cells: tuple[Parameters, ...], vocabulary: Vocabulary) -> 
     return None
 
 
+# The control for depth: queries of the same lengths that nest no deeper than training's.
+
+_DEEPEST_IN_TRAINING = 4
+# The search for one such query costs as much as a whole episode.
+_QUERIES_FOR_EACH_TWIN = 4
+_SLACKS = (0, 1, 2, 4, 8, 16, MAX_OUTPUT_TOKENS)
+
+
+def flattened(episode: Episode, drawer: PairDrawer) -> Episode:
+    """Replace some of the queries by shallow twins, and drop the others.
+
+    A twin has as many words, and an answer of as nearly the same length as its grammar allows.
+    """
+    twins: list[Example] = []
+    count = ceil(len(episode.queries) / _QUERIES_FOR_EACH_TWIN)
+    for words, output in drawer.rng.sample(episode.queries, count):
+        for slack in _SLACKS:
+            limits = Parameters(
+                minlen_input=len(words),
+                maxlen_input=len(words),
+                minlen_output=max(1, len(output) - slack),
+                maxlen_output=min(len(output) + slack, MAX_OUTPUT_TOKENS),
+                max_nesting=_DEEPEST_IN_TRAINING,
+            )
+            if found := drawer.take(Wanted(limits), 1, used=(*episode.support, *twins)):
+                twins += found
+                break
+    if not twins:
+        raise ShortfallError("had no shallow query of those lengths")
+    return replace(episode, queries=tuple(twins))
+
+
 # From conditions to episodes.
 
 _PILOT_GRAMMARS, _PILOT_PAIRS, _PILOT_DRAWS = 60, 25, 100_000
@@ -242,7 +283,8 @@ class ConditionSampler:
         condition, sampling = self.condition, self._sampling
         label = "" if self._design.is_paired else condition.label
         # A stream for each attempt keeps paired cells in step after a grammar fails in one.
-        streams = (stream(sampling.seed, condition.experiment, label, index, n) for n in count())
+        experiment = self._design.flattens or condition.experiment
+        streams = (stream(sampling.seed, experiment, label, index, n) for n in count())
         drawn = self.draw_from(streams, is_first=not index)
         episode = replace(drawn.episode, id=f"{self._id}_{index + 1:04}", designed=True)
         return drawn._replace(episode=episode)
@@ -280,7 +322,9 @@ class ConditionSampler:
             grammar = prior.widen(grammar, self._sampling.vocabulary.colours, rng)
         if self._population and grammar not in self._population:
             raise ShortfallError("could not meet every cell of the sweep")
-        return plain_episode(PairDrawer(rng, grammar, effort, aims=aims), self._design)
+        drawer = PairDrawer(rng, grammar, effort, aims=aims)
+        episode = plain_episode(drawer, self._design)
+        return flattened(episode, drawer) if self._design.flattens else episode
 
     def _plant(
         self, rng: Random, effort: Effort, *, aims: bool

@@ -71,21 +71,29 @@ def training_family() -> GrammarFamily:
 class Ideal:
     """The most probable output under the prior that networks are trained on."""
 
-    def __init__(self) -> None:
-        self.family = training_family()
-
     def answer(
         self, support: Sequence[Example], queries: Sequence[Words]
     ) -> list[Words | NoAnswer]:
-        fits = fitting_grammars(frozenset(support), self.family)
+        for family in self._families(support):
+            fits = fitting_grammars(frozenset(support), family)
+            if fits.hypotheses or not fits.is_complete:
+                break
         return [_answer(fits, query) for query in queries]
+
+    def _families(self, support: Sequence[Example]) -> list[GrammarFamily]:
+        """Give the families to search. Each has its turn only if none of those before it fits."""
+        return [training_family()]
 
 
 class IdealOpen(Ideal):
-    """The same over a family that holds every built-in probe and sweep."""
+    """The same over families that hold every built-in probe and sweep."""
 
-    def __init__(self) -> None:
-        self.family = training_family().widened()
+    def _families(self, support: Sequence[Example]) -> list[GrammarFamily]:
+        wide = training_family().widened()
+        families = [wide, wide.with_distant_forms()]
+        # Long inputs have too many readings in those for the search's budget.
+        is_long = any(len(pair.input) > Parameters().maxlen for pair in support)
+        return [training_family(), *families] if is_long else families
 
 
 def _answer(fits: Fits, query: Words) -> Words | NoAnswer:

@@ -77,6 +77,7 @@ def _essence(design: Mapping[str, Any]) -> object:
         sides[0].unary_rule_counts,
         pairs,
         design.get("prior"),
+        design.get("flattens"),
     )
 
 

@@ -24,10 +24,13 @@ MOST_RULES = 7
 DEPARTURE_CHANCE = 0.05
 
 
-def _forms_up_to(arguments: int) -> Iterator[Form]:
-    for count in range(1, arguments + 1):
-        for kinds, at in product(product("ux", repeat=count), range(count + 1)):
-            yield "".join((*kinds[:at], "f", *kinds[at:]))
+def _forms_with(arguments: Iterable[int], words: int = 1) -> Iterator[Form]:
+    """Yield the left sides that have one of these numbers of arguments, and so many words."""
+    for count in arguments:
+        places = range(count + words)
+        for kinds, at in product(product("ux", repeat=count), combinations(places, words)):
+            kind = iter(kinds)
+            yield "".join("f" if place in at else next(kind) for place in places)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,11 +60,15 @@ class GrammarFamily:
             nrules=max(5, self.nrules),
             is_open=True,
             departures=1,
-            odd_forms=tuple(form for form in _forms_up_to(3) if form not in TRAINING_FORMS),
+            odd_forms=tuple(form for form in _forms_with((1, 2, 3)) if form not in TRAINING_FORMS),
             odd_slots=16,
             odd_colours=1,
             odd_width=3,
         )
+
+    def with_distant_forms(self) -> "GrammarFamily":
+        """Allow an odd rule two words or four arguments, in place of the nearer odd forms."""
+        return replace(self, odd_forms=(*_forms_with((1, 2), words=2), *_forms_with([4])))
 
     def is_usual(self, form: Form, template: Template) -> bool:
         return (
