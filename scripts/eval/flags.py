@@ -1,6 +1,7 @@
 """What the evaluation commands share: their flags, and how they print a result."""
 
 import argparse
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -257,6 +258,9 @@ def options(args: argparse.Namespace) -> "Options":
 
 # What the evaluation commands print: scores, caveats, and the costs that a dry run found.
 
+# How the usual recipes train. `run.json` and the report keep these, and no user acts on them.
+_ROUTINE = re.compile("look-ups|(renamed|practice|tiny) episodes")
+
 
 @contextmanager
 def running(program: str) -> Iterator[None]:
@@ -321,8 +325,8 @@ def finish(result: "Result") -> None:
     """Print the caveats and the folder, and fail if the run is incomplete."""
     print()
     for model, caveats in result.caveats().items():
-        if caveats:
-            print(f"{model}: {'; '.join(caveats)}.")
+        if said := [own for own in caveats if not _ROUTINE.search(own)]:
+            print(f"{model}: {'; '.join(said)}.")
     print(f"Results are in {result.path}")
     check_is_complete(result)
 

@@ -174,11 +174,15 @@ def overlap_warnings(
             f"only {different} of the {len(keys)} episodes differ, but each copy counts as an "
             "episode, so its interval is too narrow"
         )
-    is_seen = np.array([key in stored for key in keys])
-    if any(is_benchmark(Path(name), "train") for name in _datasets_of(training)):
-        is_seen |= np.isin(keys, np.load(_benchmark_folder() / KEYS_FILE))
-    if seen := is_seen.sum():
+    had_benchmark = any(is_benchmark(Path(name), "train") for name in _datasets_of(training))
+    further = _benchmark_training_keys() if had_benchmark else ()
+    if seen := sum(key in stored or key in further for key in keys):
         yield f"{seen} of the {len(keys)} episodes are from its training split"
+
+
+@cache
+def _benchmark_training_keys() -> set[int]:
+    return set(np.load(_benchmark_folder() / KEYS_FILE).tolist())
 
 
 def stored_episodes(training: Mapping[str, Any], recorded: Any) -> set[int]:

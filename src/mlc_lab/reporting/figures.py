@@ -106,6 +106,8 @@ def draw_parse(
 
 # An episode as a figure: its grammar, its support, and some queries beside their parse.
 
+_NOTATION = ("u1, u2: one word", "x1, x2: any phrase", "[x1]: its colours")
+
 
 def episode_figure(episode: Episode, queries: int = 2) -> Figure:
     """The episode as coloured circles, with that many of its queries beside their parse."""
@@ -126,7 +128,9 @@ def draw_episode(axes: Axes, episode: Episode, queries: int) -> tuple[float, flo
         heading(axes, x, 0, "Hidden grammar")
         for row, rule in enumerate(rules, start=1):
             write(axes, x, row, str(rule))
-        x += 1.2 + CHARACTER_WIDTH * max(14, *(len(str(rule)) for rule in rules))
+        for row, line in enumerate(_NOTATION, start=len(rules) + 2):
+            write(axes, x, row - 0.4, line, color="#555555")
+        x += 1.2 + CHARACTER_WIDTH * max(map(len, (*_NOTATION, *map(str, rules))))
     heading(axes, x, 0, "Support")
     x = 1.2 + max(x + 3, draw_pairs(axes, x, 1, episode.support, tokens))
     heading(axes, x, 0, "Queries, and how the grammar reads them" if grammar else "Queries")
@@ -145,7 +149,9 @@ def draw_episode(axes: Axes, episode: Episode, queries: int) -> tuple[float, flo
         heading(axes, x, y, "Key")
         key = [Example((name,), (name,)) for name in numbered]
         right, y = max(right, draw_pairs(axes, x, y + 1, key, tokens)), y + len(key) + 1.5
-    return right, max(y - 0.5, 1 + len(rules), 1 + len(episode.support))
+    return right, max(
+        y - 0.5, 2 + len(rules) + len(_NOTATION) if rules else 1, 1 + len(episode.support)
+    )
 
 
 def heading(axes: Axes, x: float, y: float, text: str) -> None:
@@ -408,7 +414,8 @@ _WIDTH, _PLOTS_HEIGHT = 10.5, 3.3
 
 def overview_figure(validation: Result, length: Result, battery: Result) -> Figure:
     def marks(result: Result) -> list[Point]:
-        return _controls_last([p for p in points(result.summaries) if p.model not in _LEFT_OUT])
+        scored = points(result.summaries, "determined_accuracy")
+        return _controls_last([point for point in scored if point.model not in _LEFT_OUT])
 
     episode = _small_example(validation.episodes()["validation"])
     lines = len(episode.support) + 2
@@ -425,7 +432,7 @@ def overview_figure(validation: Result, length: Result, battery: Result) -> Figu
     benchmark, longer, odd = bottom.subplots(1, 3, width_ratios=(3, 4, 4))
     styles = model_styles(point.model for point in marks(length))
     draw_by_condition(benchmark, [p._replace(condition=p.model) for p in marks(validation)], styles)
-    benchmark.set(title="Many pass the benchmark,", xlabel="Exact answers")
+    benchmark.set(title="Many pass the benchmark,", xlabel="Determined queries right")
     draw_curves(
         longer, marks(length), styles, {cell: float(cell) for cell in length.run["settings"]}
     )
@@ -436,17 +443,24 @@ def overview_figure(validation: Result, length: Result, battery: Result) -> Figu
         key=lambda p: _PROBES.index(p.condition),
     )
     draw_by_condition(odd, chosen, styles, within_training(battery.summaries))
-    odd.set(title="or on rules of another shape", xlabel="Exact answers")
+    odd.set(title="or on rules of another shape", xlabel="Determined queries right")
     add_legend_below(figure, longer, columns=4)
     return figure
 
 
 def _small_example(episodes: Sequence[Episode]) -> Episode:
-    """The first whose rules are short, with two queries of middling length."""
+    """Find the first whose rules are short and all differ, with two queries of middling length."""
     for episode in episodes:
         assert episode.grammar is not None
         nested = [q for q in episode.queries if len(q.input) in (4, 5) and len(q.output) <= 6]
         is_short = max(len(rule.slots) for rule in episode.grammar.rules) <= 3
-        if is_short and len(nested) >= 2 and max(len(p.input) for p in episode.support) <= 5:
+        rules = episode.grammar.operators
+        are_distinct = len({(0, 1), *(rule.slots for rule in rules)}) > len(rules)
+        if (
+            is_short
+            and are_distinct
+            and len(nested) >= 2
+            and max(len(p.input) for p in episode.support) <= 7
+        ):
             return Episode(episode.support, tuple(nested[:2]), episode.grammar)
     return episodes[0]

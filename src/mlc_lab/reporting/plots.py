@@ -30,7 +30,7 @@ from mlc_lab.evaluation.summaries import model_of
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 TRAINING_SHADE = "#ECECEC"
 
-_MARKERS = "osD^vP"
+_MARKERS = "osD^v"
 _TOKENS = {
     "RED": ("#D55E00", "R"),
     "YELLOW": ("#F0E442", "Y"),
@@ -57,16 +57,22 @@ _CONTROLS = {
 }
 
 
+_SHIPPED = (
+    *("transformer", "lstm", "relational", "transformer_plain"),
+    *("recursive", "recursive_wide", "decoder", "decoder_wide"),
+)
+# Five markers against eight colours give forty different pairs.
+_STYLES = [*map(Style, (*COLOURS[:6], "#6A3D9A", "#8C510A") * 5, _MARKERS * 8)]
+
+
 def model_styles(models: Iterable[str]) -> dict[str, Style]:
-    """Markers differ too, so that no line depends on its colour."""
-    # Five markers against eight colours give forty different pairs.
-    colours = cycle((*COLOURS[:6], "#6A3D9A", "#8C510A"))
-    styles = (Style(*pair) for pair in zip(colours, cycle(_MARKERS[:5]), strict=False))
+    """Give each a colour and a marker. A shipped network has the same in every figure."""
+    names = list(dict.fromkeys(models))
+    known = _CONTROLS | dict(zip(_SHIPPED, _STYLES, strict=False))
+    taken = [known[name] for name in names if name in known]
+    free = cycle(style for style in _STYLES if style not in taken)
     greys = (Style("#777777", marker, ":", is_control=True) for marker in cycle("234"))
-    return {
-        model: _CONTROLS.get(model) or next(greys if is_shortcut(model) else styles)
-        for model in dict.fromkeys(models)
-    }
+    return {name: known.get(name) or next(greys if is_shortcut(name) else free) for name in names}
 
 
 def mark_of(model: str) -> str:

@@ -219,9 +219,9 @@ class Run:
         return {f"{what} (SHA-256)": self.corpus.sha256}
 
     def _describe_corpus(self) -> None:
-        if came_out := self.corpus.came_out:
-            which = "The first" if self.plan.dataset.mixture else "The dataset's"
-            heading = f"{which} {came_out['episodes']} episodes, before any curriculum:"
+        """Show what a mixture of several items gave, since its weights alone do not tell."""
+        if len((came_out := self.corpus.came_out).get("items", ())) > 1:
+            heading = f"The first {came_out['episodes']} episodes, before any curriculum:"
             _log.info("\n".join([heading, *describe_tally(came_out)]))
 
     def _now(self) -> dict[str, float]:

@@ -108,7 +108,8 @@ class _Changes:
         @cache
         def outputs(start: int, end: int) -> set[str]:
             found = set()
-            for rule in self._grammar.rules:
+            present = {*words[start:end]}
+            for rule in (rule for rule in self._grammar.rules if present.issuperset(rule.words)):
                 for spans in _matches(rule.pattern, words, start, end):
                     choices = [
                         outputs(*span) if index in rule.slots else {""}
