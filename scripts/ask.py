@@ -1,6 +1,8 @@
 """Show learners a support, and print their answers to some queries."""
 
+import re
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from .command_line import Parser, add_device, add_task, print_table, reporting
@@ -64,12 +66,22 @@ def main(argv: Sequence[str] | None = None) -> None:
             for answer in [given[index]]
         ]
         print_table(("query", "model", "answer"), rows, text_columns=3)
+        if any("no_support" in row[2] for row in rows):
+            print("\nGive --support, or --task with the split to learn from.")
 
 
 def _parted(items: list[str]) -> tuple[list[str], list[str]]:
-    """Take the queries back from --models: all from the first phrase on, or else the last."""
-    phrases = (at for at, item in enumerate(items) if " " in item and not Path(item).exists())
-    first = max(1, next(phrases, len(items) - 1))
+    """Take the queries back from --models: the last, and all from the first that is no model."""
+    from mlc_lab.evaluation.scoring import CONTROLS
+    from mlc_lab.loading import registered_models
+
+    names = {*registered_models(), *CONTROLS}
+
+    def is_model(item: str) -> bool:
+        is_named_by_place = re.fullmatch(r"\S+[:=/.]\S+", item) or Path(item[:200]).exists()
+        return item in names or bool(is_named_by_place)
+
+    first = 1 + len([*takewhile(is_model, items[1:-1])])
     return items[:first], items[first:]
 
 

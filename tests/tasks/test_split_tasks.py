@@ -515,3 +515,40 @@ def test_an_edited_folder_gets_controls_of_its_own(folder):
     with Path("mine/train.tsv").open("a") as file:
         file.write("big fox\tBIG ( FOX )\n")
     assert mlc_lab.evaluate(["nearest"], task=folder).summaries[0].accuracy > before
+
+
+def postfix(rng, depth):
+    """An expression, its prefix form and its nesting. `neg` stands where a numeral may."""
+    operator = rng.choice(["", "neg", "plus", "over"]) if depth else ""
+    if not operator:
+        return (word := rng.choice(NOUNS)), word.upper(), 0
+    parts = [postfix(rng, depth - 1) for _ in range(1 if operator == "neg" else 2)]
+    words, outputs, depths = zip(*parts, strict=True)
+    outputs = outputs[::-1] if operator == "over" else outputs
+    return " ".join([*words, operator]), " ".join([operator.upper(), *outputs]), 1 + max(depths)
+
+
+def test_induced_trees_give_the_true_depth_and_only_well_formed_swaps(capsys):
+    rng = Random(0)
+    train = dict.fromkeys(postfix(rng, 2) for _ in range(1200))
+    test = [
+        item for item in dict.fromkeys(postfix(rng, 3) for _ in range(120)) if item not in train
+    ]
+    write("postfix/train.tsv", [item[:2] for item in train])
+    write("postfix/test.tsv", [item[:2] for item in test])
+    rows = mlc_lab.evaluate(["induced"], task="postfix").predictions
+    assert rows["depth"].tolist() == [depth for *_, depth in test]
+    changed = experiments.consistency(["induced"], "changed", task="postfix").predictions
+    assert (changed["condition"] == "substitute").sum() > len(test)
+    assert changed["correct"].all()
+    ask(["--task", "postfix", "--models", "induced", "ant", "ant neg"])
+    assert capsys.readouterr().out.split()[3:] == [
+        "ant",
+        "induced",
+        "ANT",
+        "ant",
+        "neg",
+        "induced",
+        "NEG",
+        "ANT",
+    ]

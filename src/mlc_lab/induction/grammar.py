@@ -9,7 +9,7 @@ from random import Random
 
 import numpy as np
 
-from mlc_lab.core.episodes import Example, Words
+from mlc_lab.core.episodes import Example, Words, split_tokens
 from mlc_lab.core.trees import Node, Span
 from mlc_lab.induction.chart import ChartParser, Guide, Steps, StepsSpentError
 from mlc_lab.induction.productions import EDGE, GAP, GAP_RULE, Alphabet, Production
@@ -42,12 +42,12 @@ class InducedGrammar:
     def __post_init__(self) -> None:
         self._weigh(smoothed(self.counts))
 
-    def answer(self, words: Words) -> Words | None:
+    def answer(self, words: Words | str) -> Words | None:
         """Give the likeliest output, or None if there is no parse, or no fluent one."""
         found = self._translate(words)
         return found and self.tokens.decode(found[0])
 
-    def parse(self, words: Words) -> Node[str] | None:
+    def parse(self, words: Words | str) -> Node[str] | None:
         """Give the likeliest derivation of the answer, or None if there is no answer."""
         found = self._translate(words)
         return found and self._tree(found[1])
@@ -71,7 +71,7 @@ class InducedGrammar:
         return None
 
     def text(self) -> str:
-        """List each rule with its count and an example: phrases, then words, commonest first."""
+        """List each rule with its count and an example: phrases, words, and last the unused."""
         rules, uses = self.parser.rules, self.counts.sum(0)
         lines = [
             "# Each rule reads words and writes tokens. Numbers are its arguments, and 2[1] is 2",
@@ -80,7 +80,8 @@ class InducedGrammar:
         ]
         if self.out_of_budget:
             lines.append("# The search ran out of budget, so these rules leave pairs unexplained.")
-        for n in sorted(range(len(rules)), key=lambda n: (not rules[n].arity, -uses[n])):
+        is_unused = uses.round(1) == 0
+        for n in np.lexsort((-uses, [not rule.arity for rule in rules], is_unused)).tolist():
             lines += ["", f"{uses[n]:8.1f}  {self._label(n)}"]
             if n in self.examples:
                 lines.append(f"{'':10}{self._decoded(self.examples[n])}")
@@ -117,9 +118,9 @@ class InducedGrammar:
     def _sampler(self) -> PairSampler:
         return PairSampler(self.parser, self.counts, self.outline)
 
-    def _translate(self, words: Words) -> tuple[str, Forest] | None:
+    def _translate(self, words: Words | str) -> tuple[str, Forest] | None:
         """Give the output whose derivations together are likeliest, unless it is not fluent."""
-        if not (forests := self._outputs(words)):
+        if not (forests := self._outputs(split_tokens(words) if isinstance(words, str) else words)):
             return None
         fluency = {output: self.fluency(EDGE + output + EDGE) for output in forests}
         best = max(forests, key=lambda own: forests[own].log_chance(self._chances) + fluency[own])

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
-from mlc_lab.core.episodes import HELD_OUT_PAIRS, Example, spare_pairs
+from mlc_lab.core.episodes import HELD_OUT_PAIRS, Example, Pairs, examples_of, spare_pairs
 from mlc_lab.induction.brackets import Subtrees, find_brackets
 from mlc_lab.induction.chart import ChartParser, Steps, StepsSpentError
 from mlc_lab.induction.compression import Compressor, length
@@ -41,18 +41,16 @@ _FEW_FILLERS = 6
 _USES_THAT_BIND = 10
 
 
-def induce(pairs: Sequence[Example]) -> InducedGrammar:
+def induce(pairs: Pairs) -> InducedGrammar:
     """Learn a grammar from pairs alone. A repeated pair counts once.
 
-    >>> from mlc_lab.core.episodes import examples_of
-    >>> grammar = induce(examples_of({"dax": "RED", "lug": "BLUE", "dax fep": "RED RED"}))
-    >>> grammar.answer(("lug", "fep"))
+    >>> grammar = induce({"dax": "RED", "lug": "BLUE", "dax fep": "RED RED"})
+    >>> grammar.answer("lug fep")
     ('BLUE', 'BLUE')
     >>> print(grammar.parse(("lug", "fep")).rule)
     1 fep -> 1 1
     """
-    distinct = list(dict.fromkeys(pairs))
-    if not distinct or not all(pair.input and pair.output for pair in distinct):
+    if not (distinct := list(dict.fromkeys(examples_of(pairs)))):
         raise UserError("Give a pair or more, each with an input and an output.")
     words, tokens = Alphabet(x for x, _ in distinct), Alphabet(y for _, y in distinct)
     stream(0, "induction").shuffle(distinct)
@@ -98,16 +96,17 @@ class Fit(NamedTuple):
     """On the pairs that it was not induced from."""
 
 
-def held_out_fit(pairs: Sequence[Example]) -> Fit:
+def held_out_fit(pairs: Pairs) -> Fit:
     """Induce a grammar without a tenth of the inputs, or at most 300, and score it on those."""
-    inputs = list(dict.fromkeys(pair.input for pair in pairs))
+    examples = examples_of(pairs)
+    inputs = list(dict.fromkeys(pair.input for pair in examples))
     if len(inputs) < 2:
         raise UserError("No pair can be held out. Give two distinct inputs or more.")
-    spare = list(dict.fromkeys(pair.input for pair in spare_pairs(pairs))) or inputs
+    spare = list(dict.fromkeys(pair.input for pair in spare_pairs(examples))) or inputs
     count = min(HELD_OUT_PAIRS, len(spare), max(1, len(inputs) // 10))
     aside = set(stream(0, "held out").sample(spare, count))
-    grammar = induce([pair for pair in pairs if pair.input not in aside])
-    return Fit(grammar, _accuracy(grammar, {pair for pair in pairs if pair.input in aside}))
+    grammar = induce([pair for pair in examples if pair.input not in aside])
+    return Fit(grammar, _accuracy(grammar, {pair for pair in examples if pair.input in aside}))
 
 
 def _accuracy(grammar: InducedGrammar, pairs: Collection[Example]) -> float:

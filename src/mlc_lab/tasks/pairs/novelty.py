@@ -1,7 +1,8 @@
 """The trees of a split's pairs, and what a pair has that no training pair has."""
 
 import zlib
-from collections.abc import Callable, Hashable, Iterator
+from collections import Counter
+from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import pairwise
@@ -27,7 +28,7 @@ _TRIES_FOR_A_SWAP = 20
 class Links(NamedTuple):
     """What stands together in a pair."""
 
-    combinations: set[Hashable]
+    combinations: set[tuple[Hashable, ...]]
     """A rule, one of its arguments, and the rule that fills it."""
     roles: set[Hashable]
     """A rule, one of its arguments, and the word that fills it."""
@@ -84,7 +85,7 @@ class Novelty:
     def depth(self, pair: Example) -> int | None:
         if self.split.language:
             return self.split.depth(pair)
-        return _depth(tree) if (tree := self._parser[1](pair)) else None
+        return _depth(tree, self._halves) if (tree := self._parser[1](pair)) else None
 
     def swaps(self, pair: Example, rng: Random) -> Iterator[Swap]:
         """Yield swaps of interchangeable words that give a new pair with nothing newer in it."""
@@ -103,7 +104,7 @@ class Novelty:
                 {lexicon[word]: lexicon[other], lexicon[other]: lexicon[word]},
             )
             new = pair.rename(*swap)
-            if new.input in self._inputs or (self.source and not self._parser[1](new)):
+            if new.input in self._inputs or not self._are_built_alike(pair, new):
                 continue
             if self._contexts(new) - allowed <= self._known_contexts:
                 yield swap
@@ -111,6 +112,14 @@ class Novelty:
     def stands_alone(self, node: Node[Any]) -> bool:
         """Tell whether training has a whole input that is built as this part is."""
         return node.rule in self._roots
+
+    def _are_built_alike(self, pair: Example, other: Example) -> bool:
+        """An induced grammar derives ill-formed pairs too, but by a tree of another shape."""
+        trees = [*filter(None, map(self._parser[1], (pair, other)))]
+        if self.source != _FROM_INDUCTION:
+            return not self.source or len(trees) == 2
+        shapes = [[node.input_span for node in tree.walk()] for tree in trees]
+        return len(shapes) == 2 and shapes[0] == shapes[1]
 
     def _facts(self, pair: Example) -> dict[str, int | None]:
         """Tag a pair. One past training's sizes counts for those alone."""
@@ -199,6 +208,17 @@ class Novelty:
         return {tree.rule for tree in map(self._parser[1], self._train) if tree}
 
     @cached_property
+    def _halves(self) -> set[object]:
+        """Find the induced rules that only ever fill one argument of one other.
+
+        Induction may cut `1 and 2` into `1 2` and `and 1`, which together are one level of depth.
+        """
+        if self.source != _FROM_INDUCTION:
+            return set()
+        places = Counter(child for _, _, child in self._known_links.combinations)
+        return {rule for rule, count in places.items() if count == 1} - self._roots
+
+    @cached_property
     def _known_links(self) -> Links:
         known = Links(set(), set())
         for links in map(self._links, self._train):
@@ -252,5 +272,6 @@ def _has_inner(nodes: list[Node[str]]) -> bool:
     return any(node.children for node in nodes)
 
 
-def _depth(node: Node[Any]) -> int:
-    return 1 + max(map(_depth, node.children)) if node.children else 0
+def _depth(node: Node[Any], uncounted: Container[object]) -> int:
+    below = [_depth(child, uncounted) for child in node.children]
+    return max(below) + (node.rule not in uncounted) if below else 0
