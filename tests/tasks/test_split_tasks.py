@@ -528,6 +528,7 @@ def postfix(rng, depth):
     return " ".join([*words, operator]), " ".join([operator.upper(), *outputs]), 1 + max(depths)
 
 
+@pytest.mark.slow
 def test_induced_trees_give_the_true_depth_and_only_well_formed_swaps(capsys):
     rng = Random(0)
     train = dict.fromkeys(postfix(rng, 2) for _ in range(1200))
