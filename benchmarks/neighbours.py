@@ -1,5 +1,6 @@
 """Time and peak memory of finding MAML's neighbours, each in a process of its own."""
 
+import os
 import resource
 import sys
 import tempfile
@@ -21,9 +22,10 @@ def _measure(name: str, similarity: str, data: Path) -> str:
     config = MAMLConfig.model_validate({"similarity": similarity, "neighbours": _NEIGHBOURS[name]})
     seconds = []
     with tempfile.TemporaryDirectory() as cache:
+        os.environ["MLC_CACHE"] = cache
         for _ in range(2):
             start = time.process_time()
-            Neighbours(split, config, Path(cache))
+            Neighbours(split, config)
             seconds.append(time.process_time() - start)
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
     return (

@@ -178,7 +178,8 @@ def reporting(program: str) -> Iterator[None]:
         if os.environ.get("MLC_LAB_TRACEBACK"):
             raise
         remedy = ". Check the path, its permissions and the free space."
-        print(f"{program}: error: {error}{remedy * isinstance(error, OSError)}", file=sys.stderr)
+        said = f"{error}{remedy}" if isinstance(error, OSError) else error
+        print(f"{program}: error: {said}", file=sys.stderr)
         raise SystemExit(2) from None
     except IncompleteError as error:
         print(f"{program}: incomplete: {error} Run the same command again.", file=sys.stderr)

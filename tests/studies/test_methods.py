@@ -221,9 +221,9 @@ def test_neighbours_are_drawn_as_stated_and_cached(monkeypatch):
     train = [pair(words, "A") for words in ("a b c", "a b d", "a d d", "d d d d")]
     split = FixedSplit("own", [*train, pair("a b c", "B")], [])
     config = MAMLConfig(neighbours=2, temperature=2)
-    Neighbours(split, config, Path("cache"))
+    Neighbours(split, config)
     monkeypatch.setattr(neighbours, "nearest", None)
-    draw, rng = Neighbours(split, config, Path("cache")), Random(0)
+    draw, rng = Neighbours(split, config), Random(0)
     counts = Counter(draw(train[0], rng) for _ in range(8000))
     nearer = 1 / (1 + math.exp(-1 / 2))
     expected = [0.1, 0.1 + nearer / 2, 0.1 + (1 - nearer) / 2, 0.1, 0.1]

@@ -173,7 +173,7 @@ def _verdict_table(chapter: Chapter, learners: Sequence[str]) -> Table:
     def cell(outcome: JudgedScore | None) -> str:
         if not outcome or not outcome.score:
             return outcome.verdict.why if outcome else ""
-        basis = " on all queries" * (outcome.judged_on == ALL != chapter.judged_on)
+        basis = " on all queries" if outcome.judged_on == ALL != chapter.judged_on else ""
         return f"{with_interval(*outcome.score[2:])}, {outcome.verdict.word}{basis}"
 
     rows = [

@@ -100,7 +100,8 @@ def _spelt(character: str) -> str:
     greek = _GREEK_NAME.fullmatch(unicodedata.name(letter, ""))
     if greek and "\u0391" <= letter <= "\u03c9" and marks in ([], [_ACUTE]):
         name = greek[1].replace("LAMDA", "LAMBDA")
-        name = name.title() if letter.isupper() else "var" * ("FINAL" in greek[0]) + name.lower()
+        small = f"var{name.lower()}" if "FINAL" in greek[0] else name.lower()
+        name = name.title() if letter.isupper() else small
         symbol = rf"\mathrm{{{_LIKE_LATIN[letter]}}}" if letter in _LIKE_LATIN else rf"\{name}"
         return rf"$\acute{{{symbol}}}$" if marks else f"${symbol}$"
     is_latin = "\xa0" <= character <= "\u017e" and character not in _NOT_IN_DEFAULT_FONTS

@@ -1,18 +1,14 @@
 """Each training pair's most similar others, and drawing one of them."""
 
-import hashlib
-import io
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import combinations, count
 from math import comb
-from pathlib import Path
 from random import Random
 from typing import Any, Literal
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 from pydantic import Field
 from rapidfuzz import process
@@ -20,9 +16,9 @@ from rapidfuzz.distance import Levenshtein
 from scipy import sparse
 from tqdm import trange
 
-from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.settings import Settings
+from mlc_lab.base.store import cached
 from mlc_lab.core.episodes import Example, Words
 from mlc_lab.core.trees import Node
 from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
@@ -133,15 +129,15 @@ class MAMLConfig(Settings):
 
 
 class Neighbours:
-    def __init__(
-        self, split: FixedSplit, config: MAMLConfig, cache: Path, made: Similarity | None = None
-    ) -> None:
-        """`made` is the similarity of this split and config, if the caller has it already."""
+    def __init__(self, split: FixedSplit, config: MAMLConfig) -> None:
         self._train, self._config = split.train, config
-        self._pairs = list(dict.fromkeys(split.train))
-        self._row = {pair: row for row, pair in enumerate(self._pairs)}
-        is_uniform = config.similarity == "uniform"
-        self._nearest = None if is_uniform else self._cached(split, cache, made)
+        pairs = self._pairs = list(dict.fromkeys(split.train))
+        self._row = {pair: row for row, pair in enumerate(pairs)}
+        kind, count = config.similarity, config.neighbours
+        self._nearest = None
+        if kind != "uniform":
+            key = "neighbours", kind, count, split.language, pairs
+            self._nearest = cached(key, lambda: nearest(pairs, similarity(kind, split), count))
 
     def __call__(self, pair: Example, rng: Random) -> Example:
         if self._nearest is not None and rng.random() >= self._config.uniform_share:
@@ -150,19 +146,6 @@ class Neighbours:
                 weights = np.exp((scores - best) / self._config.temperature)
                 return self._pairs[int(rng.choices(others, weights.tolist())[0])]
         return rng.choice(self._train)
-
-    def _cached(self, split: FixedSplit, cache: Path, made: Similarity | None) -> _Tables:
-        kind, count = self._config.similarity, self._config.neighbours
-        digest = hashlib.sha256(repr((split.language, self._pairs)).encode()).hexdigest()
-        path = cache / f"{kind}_{count}_{digest[:16]}.npz"
-        cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(cache / f".{path.stem}.lock"):
-            if not path.exists():
-                content = io.BytesIO()
-                np.savez(content, *nearest(self._pairs, made or similarity(kind, split), count))
-                atomic.write_bytes(path, content.getvalue())
-        with np.load(path) as stored:
-            return stored["arr_0"], stored["arr_1"]
 
 
 def similarity(kind: str, split: FixedSplit) -> Similarity:

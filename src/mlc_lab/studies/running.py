@@ -340,7 +340,7 @@ def run_study(
         for seed in dict.fromkeys(config.seeds)
         for arm in config.arms
     ]
-    notes = ["--quick only shows that the study runs: its numbers mean nothing."] * quick
+    notes = ["--quick only shows that the study runs: its numbers mean nothing."] if quick else []
     record = {
         "command": list(command),
         "config": config.model_dump(mode="json", exclude={"quick"}),

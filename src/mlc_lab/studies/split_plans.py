@@ -22,7 +22,7 @@ from mlc_lab.core.episodes import HELD_OUT_PAIRS, Episode, Example, Vocabulary
 from mlc_lab.core.task import Source, Stored
 from mlc_lab.models import checkpoints
 from mlc_lab.models.architecture import ModelConfig
-from mlc_lab.studies.neighbours import MAMLConfig, Neighbours, Similarity, similarity
+from mlc_lab.studies.neighbours import MAMLConfig, Neighbours
 from mlc_lab.studies.study import Grid, Job, Measurement, StudyConfig, digest, points
 from mlc_lab.studies.training import CHECKPOINT, check_seeds_apart, train_to_the_end
 from mlc_lab.tasks.mixtures import Mixture
@@ -318,17 +318,15 @@ _log = logging.getLogger(__name__)
 
 
 class Planner:
-    """Makes a split's training plans. Parents and neighbours, which arms share, stay in `runs`."""
+    """Makes a split's training plans. Parents, which arms share, stay in `runs`."""
 
     def __init__(self, split: FixedSplit, runs: Path, device: torch.device) -> None:
         self.split, self._runs, self._device = split, runs, device
-        self._kernels: dict[str, Similarity] = {}
 
-    def make_kernel(self, recipe: Recipe) -> None:
-        """Make MAML's similarity before any training, since it refuses data past its limits."""
-        kind = recipe.maml.similarity
-        if recipe.method == "maml" and kind in ("string", "tree") and kind not in self._kernels:
-            self._kernels[kind] = similarity(kind, self.split)
+    def check(self, recipe: Recipe) -> None:
+        """Find the neighbours by a kernel before any training, since it refuses large data."""
+        if recipe.method == "maml" and recipe.maml.similarity in ("string", "tree"):
+            Neighbours(self.split, recipe.maml)
 
     def plan(self, recipe: Recipe, seed: int) -> Plan:
         train, maml = recipe.train, recipe.maml
@@ -336,11 +334,9 @@ class Planner:
             train = train.model_copy(update={"grpo": recipe.grpo})
         plan = self._plain_plan(recipe, train, self._source(recipe), self.support(recipe), seed)
         if recipe.method == "maml":
-            # The features are large, and later seeds find the neighbours in the folder.
-            kernel = self._kernels.pop(maml.similarity, None)
             wrap = partial(
                 MetaLoss,
-                neighbour=Neighbours(self.split, maml, self._runs / ".neighbours", kernel),
+                neighbour=Neighbours(self.split, maml),
                 inner_rate=maml.inner_rate,
                 seed=seed,
                 per_pair=maml.inner_loss == "per_pair",

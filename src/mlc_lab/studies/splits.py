@@ -201,7 +201,7 @@ def cases_figure(means: Sequence[Mean], split: str) -> Figure | None:
         ]
         x, y = zip(*points, strict=True)
         axes.plot(x, y, color=style.colour, marker=style.marker, linestyle="", clip_on=False)
-    labels = [case + " (structural)" * (case in STRUCTURAL_CASES) for case in cases]
+    labels = [f"{case} (structural)" if case in STRUCTURAL_CASES else case for case in cases]
     axes.set_yticks(range(len(cases)), labels, parse_math=False)
     axes.set(xlabel="Test accuracy, mean of seeds", xlim=(0, 1), ylim=(len(cases) - 0.5, -0.5))
     tidy(axes, "x")
@@ -290,7 +290,7 @@ class SplitsStudy(Study):
         for (name, arm), candidates in self._candidates.items():
             for recipe in candidates.values():
                 with naming(f"The arm {arm!r}"):
-                    self._planners[name].make_kernel(recipe)
+                    self._planners[name].check(recipe)
         self._tunings = {key: self._tuning(*key) for key, own in self._recipes.items() if own.grid}
         for note in self._data_notes():
             _log.info(note)

@@ -136,7 +136,8 @@ class Tuning:
         name, best = Job(self.task, self.arm, 0).series, self.scores[self.chosen]
         if not best:
             return f"Every setting of {name} diverged, so it takes the first. Lower its rates."
-        tie = ", the first of several that tie" * ([*self.scores.values()].count(best) > 1)
+        is_tied = [*self.scores.values()].count(best) > 1
+        tie = ", the first of several that tie" if is_tied else ""
         return f"The dev set chose {self.chosen} for {name}{tie}."
 
     def rows(self, *metrics: str) -> list[dict[str, object]]:

@@ -1,11 +1,9 @@
 """Does training on a failure cure it, or only move the edge? Each arm is a mixture."""
 
-import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +13,6 @@ from pydantic import Field
 
 from mlc_lab.base import atomic
 from mlc_lab.base.errors import naming
-from mlc_lab.base.store import own_code_hash
 from mlc_lab.base.text import read_text
 from mlc_lab.core.learner import Learner
 from mlc_lab.core.task import YES, Condition
@@ -30,7 +27,6 @@ from mlc_lab.models.decoding import NetworkLearner
 from mlc_lab.models.devices import choose_device
 from mlc_lab.reporting.plots import image_files
 from mlc_lab.studies.study import (
-    RUNS,
     Job,
     Mean,
     Measurement,
@@ -38,7 +34,6 @@ from mlc_lab.studies.study import (
     Study,
     StudyRequest,
     TestedOnEpisodes,
-    run_lock,
     sample_tests,
 )
 from mlc_lab.studies.training import train_to_the_end, trained_network, write_result
@@ -46,7 +41,7 @@ from mlc_lab.tasks.datasets import content_hash
 from mlc_lab.tasks.mixtures import whole_distribution
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus, load_corpus
-from mlc_lab.training.plan import Plan, make_plan
+from mlc_lab.training.plan import make_plan
 
 # The rows of `transfer.csv`, whose intervals count both episodes and seeds.
 
@@ -185,14 +180,16 @@ class TransferStudy(Study):
         return Outcome(measurements, trained.steps, trained.seconds, trained.cpu_seconds)
 
     def files(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Mapping[str, bytes]:
-        score_parent = partial(self._score_network, self._start, self._parent.path)
-        by_arm = {_PARENT: [self._kept(self._parent.sha256, score_parent)]}
+        parent = NetworkLearner(trained_network(self._start, self._parent.path, self._device))
+        by_arm: dict[str, list[Right]] = {
+            _PARENT: [{test.label: parent.count_right(own) for test, own in self._tests.items()}]
+        }
         for job in outcomes:
-            by_arm.setdefault(job.arm, []).append(_read_right(self.folder_of(job) / _RIGHT))
+            right = json.loads(read_text(self.folder_of(job) / _RIGHT))
+            by_arm.setdefault(job.arm, []).append(right)
         family = self._start.family
         for name in filter(IDEALS.__contains__, family.usual_controls):
-            score_ideal = partial(self._score_ideal, family.controls[name]())
-            by_arm[f"({name})"] = [self._kept(f"{name} {family.record}", score_ideal)]
+            by_arm[f"({name})"] = [self._score_ideal(family.controls[name]())]
         cells = [self._cell(arm, test, by_arm) for arm in by_arm for test in self._tests]
         figure = transfer_figure(cells, self.config.baseline)
         return {"transfer.csv": as_csv(cells), **image_files(figure, "transfer")}
@@ -213,10 +210,6 @@ class TransferStudy(Study):
     def _test_hashes(self) -> dict[str, str]:
         return {test.label: content_hash(group) for test, group in self._tests.items()}
 
-    def _score_network(self, plan: Plan, path: Path) -> Right:
-        learner = NetworkLearner(trained_network(plan, path, self._device))
-        return {test.label: learner.count_right(group) for test, group in self._tests.items()}
-
     def _score_ideal(self, ideal: Learner) -> Right:
         return {
             test.label: [
@@ -225,16 +218,6 @@ class TransferStudy(Study):
             ]
             for test, group in self._tests.items()
         }
-
-    def _kept(self, learner: str, score_it: Callable[[], Right]) -> Right:
-        """A learner that is no arm is scored once, whichever process or rerun asks."""
-        facts = [learner, self._test_hashes, own_code_hash()]
-        digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-        path = self.request.out_dir / RUNS / ".references" / f"{digest[:16]}.json"
-        with run_lock(path):
-            if not path.exists():
-                atomic.write_text(path, json.dumps(score_it()))
-        return _read_right(path)
 
     def _cell(
         self, arm: str, test: Condition, by_arm: Mapping[str, Sequence[Right]]
@@ -257,8 +240,3 @@ class TransferStudy(Study):
         ]
         assert test.design is not None
         return mark(seen, test.design.record(), self._tests[test])
-
-
-def _read_right(path: Path) -> Right:
-    right: Right = json.loads(read_text(path))
-    return right

@@ -179,7 +179,7 @@ class SampledFamily(Family):
             assert isinstance(design, _Parameters)
             self._try_out(design)
             is_cell = condition.experiment in self.declared.sweeps
-            prefix = f"{condition.experiment}_" * is_cell + condition.label
+            prefix = f"{condition.experiment}_{condition.label}" if is_cell else condition.label
             for index in range(episodes):
                 # The cells of a sweep share their streams, so that little else differs in them.
                 names = condition.experiment, "" if is_cell else condition.label, index

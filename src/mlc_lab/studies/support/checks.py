@@ -81,10 +81,11 @@ class SupportVerdict(Generic[FailureT]):
         lines = [f"{self.condition} {outcome if self.passed else 'fails'} ({self.standard})."]
         for slot, (examined, values) in enumerate(zip(self.examined, self.values, strict=True)):
             own = [failure for failure in self.failures if failure.slot == slot]
-            rest = f" ({values - examined:,} more were not examined)" * (examined < values)
+            rest = f" ({values - examined:,} more were not examined)" if examined < values else ""
             lines.append(f"  Slot {slot}: {len(own):,} of {examined:,} values fail{rest}.")
             lines += [f"    {failure}" for failure in own[:_SHOWN]]
-            lines += [f"    and {len(own) - _SHOWN:,} more"] * (len(own) > _SHOWN)
+            if len(own) > _SHOWN:
+                lines.append(f"    and {len(own) - _SHOWN:,} more")
         return "\n".join(lines)
 
 
@@ -106,7 +107,7 @@ def as_latents(given: Tensor | ArrayLike, name: str) -> Shaped[Tensor, "point sl
     if latents.numel() == 0:
         raise UserError(f"`{name}` is empty: its shape is {shape}. Give at least one point.")
     if latents.ndim != 3:
-        hint = f" If each slot is one number, give {name}[..., None]." * (latents.ndim == 2)
+        hint = f" If each slot is one number, give {name}[..., None]." if latents.ndim == 2 else ""
         raise UserError(f"`{name}` has the shape {shape}, but needs {_SHAPE}.{hint}")
     if latents.is_complex():
         raise UserError(f"`{name}` is complex. Give real and imaginary parts as two latents.")

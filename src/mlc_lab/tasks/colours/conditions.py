@@ -185,7 +185,7 @@ def _one_sided(values: Mapping[str, Any], name: str) -> dict[str, Any]:
     for key in values:
         if key not in known:
             homes = [other for other, keys in _OWN_KEYS.items() if key in keys]
-            homes += ["options"] * (key in DesignOptions.model_fields)
+            homes += ["options"] if key in DesignOptions.model_fields else []
             remedy = f"It belongs under {homes[0]}." if homes else suggest(key, known)
             raise UserError(f"{name}: Unknown key {key!r}. {remedy}")
     both = {key: values[key] for key in ("minlen", "maxlen") if key in values}

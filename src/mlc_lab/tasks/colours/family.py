@@ -91,8 +91,8 @@ class IdealOpen(Ideal):
     def _families(self, support: Sequence[Example]) -> list[GrammarFamily]:
         wide = training_family().widened()
         families = [wide, wide.with_distant_forms()]
-        # Long inputs have too many readings in those for the search's budget.
-        is_long = any(len(pair.input) > Parameters().maxlen for pair in support)
+        # Inputs that are all long have too many readings in those for the search's budget.
+        is_long = sum(len(pair.input) for pair in support) >= Parameters().maxlen * len(support) > 0
         return [training_family(), *families] if is_long else families
 
 

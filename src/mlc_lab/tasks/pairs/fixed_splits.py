@@ -133,7 +133,7 @@ class FixedSplit:
         known = tokens_of(self.train)
         unseen = [tokens - own for tokens, own in zip(tokens_of(tested), known, strict=True)]
         affected = sum(bool({*i} & unseen[0] or {*o} & unseen[1]) for i, o in tested)
-        names = sorted(unseen[0]) + sorted(unseen[1])
+        names = [*dict.fromkeys(sorted(unseen[0]) + sorted(unseen[1]))]
         shown = f" ({' '.join(names[:8])}{' …' if names[8:] else ''})" if names else ""
         inputs = {pair.input for pair in trained}
         dev = f", {len(self.dev)} in the dev set" if self.dev else ""
@@ -143,7 +143,7 @@ class FixedSplit:
             f"{sum(pair in trained for pair in tested)}, and with another output there: "
             f"{sum(pair.input in inputs and pair not in trained for pair in tested)}. Test tokens "
             f"never seen in training: {len(names)}{shown}, in {affected} items."
-        ) + _RECOGS_IS_SCORED_STRICTLY * (self.language == "recogs")
+        ) + (_RECOGS_IS_SCORED_STRICTLY if self.language == "recogs" else "")
 
     def _warn_of(self, strays: set[Example], fault: str) -> None:
         places = (
