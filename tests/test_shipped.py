@@ -13,7 +13,7 @@ from mlc_lab.scripts.eval.score import main as score
 
 import mlc_lab.experiments
 from mlc_lab.base.store import file_hash, lineage
-from mlc_lab.evaluation.kinds import THRESHOLD
+from mlc_lab.evaluation.kinds import ABILITIES, THRESHOLD
 from mlc_lab.models.checkpoints import build_network, read_checkpoint
 from mlc_lab.models.decoding import NetworkLearner
 from mlc_lab.reporting.contents import gather
@@ -43,7 +43,7 @@ def test_shipped_results_name_the_shipped_checkpoints_and_no_others(root, hashes
     for name, digest in hashes.items():
         assert [models[name]["identity"]["sha256"] for models in runs if name in models] == [
             digest
-        ] * 21
+        ] * 24
     transfer = (root / "results/studies/transfer/study.json").read_text()
     assert set(re.findall(r'"parent_sha256": "(\w+)"', transfer)) == {hashes["transformer"]}
     for page, names in (("report", MODELS), ("studies/grpo_episodes", ["lstm"])):
@@ -61,21 +61,21 @@ def test_the_report_has_every_shipped_network(root):
 
 @pytest.mark.slow
 def test_the_profiles_in_the_manual_are_those_of_the_suite(root):
-    names = "validation battery length_x length_y length_x_long length_y_long nesting_deep"
-    results = [mlc_lab.Result(root / "results/suite" / n) for n in (*names.split(), "consistency")]
+    names = {name for own in ABILITIES for name in (*own.conditions, *own.control)}
+    results = [mlc_lab.Result(root / "results/suite" / n) for n in (*names, "battery_distant")]
     (profile,) = gather(results, THRESHOLD, failures=0).profiles
     readme, findings = ((root / p).read_text() for p in ("README.md", "docs/findings/behaviour.md"))
     for name in IN_THE_SUITE:
         scores = [100 * standing.score.value for standing in profile.standings[name]]
         assert " | ".join([f"`{name}`", *(f"{score:.1f}" for score in scores)]) in findings
         row = readme.split(f"\n| `{name}` | ")[1].split(" | ")
-        assert row[1:7] == [f"{score:.0f}" for score in scores[1:]]
+        assert row[: len(scores)] == [f"{score:.0f}" for score in scores]
 
 
 @pytest.mark.parametrize("split", ["mcd1", "length", "cogs_varfree"])
 def test_the_profiles_on_splits_are_those_of_the_shipped_tables(root, split):
     rows = table(root / "results/splits" / split / "profile.csv")
-    for name in ("lstm", "decoder", "induced"):
+    for name in {row["model"] for row in rows} - {"word_by_word", "nearest"}:
         scores = [row["accuracy"] for row in rows if row["model"] == name]
         cells = [f"{100 * float(score):.1f}" if score else "\N{EN DASH}" for score in scores]
         line = " | ".join([f"`{split}`", f"`{name}`", *cells])
@@ -83,7 +83,7 @@ def test_the_profiles_on_splits_are_those_of_the_shipped_tables(root, split):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_card_and_the_readme_tell_the_truth_about_a_checkpoint(root, hashes, name):
+def test_a_card_and_the_findings_tell_the_truth_about_a_checkpoint(root, hashes, name):
     card = (root / "out_models/README.md").read_text().split(f"## `{name}`")[1].split("\n## ")[0]
     checkpoint = read_checkpoint(root / "out_models" / f"{name}.pt")
     stages = lineage(checkpoint.training)
@@ -94,7 +94,7 @@ def test_a_card_and_the_readme_tell_the_truth_about_a_checkpoint(root, hashes, n
     )
     facts = [hashes[name], accuracy, *(f"{stage['episodes']:,}" for stage in stages)]
     assert [fact for fact in facts if fact not in card] == []
-    assert f"| `{name}` | {accuracy} |" in (root / "README.md").read_text()
+    assert f"| `{name}` | {accuracy} |" in (root / "docs/findings/behaviour.md").read_text()
     assert checkpoint.model_config.get("support_sees_query", True)
 
 
@@ -135,7 +135,6 @@ def test_the_recursive_results_and_card_are_of_the_shipped_checkpoint(root, name
     rows = table(root / "results/recursive/validation/summary.csv")
     (accuracy,) = (f"{float(row['accuracy']):.2%}" for row in rows if row["model"] == name)
     assert f"| {accuracy} | `{digest}` |" in (root / "out_models/README.md").read_text()
-    assert f"| `{name}` | {accuracy} |" in (root / "README.md").read_text()
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ def test_previews_are_the_same_under_any_hash_seed():
         return subprocess.run(command, env=environment, capture_output=True, check=True).stdout
 
     first = preview("1")
-    assert first.count(b"*GRAMMAR*") == 18
+    assert first.count(b"*GRAMMAR*") == 20
     assert first == preview("2")
 
 

@@ -158,7 +158,6 @@ def test_notes_on_published_figures_go_only_with_their_splits(name, is_own, note
 
 
 def test_a_kernels_features_are_made_once_for_all_arms_and_seeds(monkeypatch):
-    monkeypatch.setenv("MLC_CACHE", str(Path("cache").resolve()))
     made, features = [], neighbours.subsequence_features
     monkeypatch.setattr(neighbours, "subsequence_features", lambda x: made.append(x) or features(x))
     arm = {"method": "maml", "maml": {"similarity": "string"}, "train": {"epochs": 1}}

@@ -72,8 +72,13 @@ def depth_of(node, rule):
 
 def test_the_built_in_names():
     primitives = ["synonyms", "prim_w2", "prim_w3", *(f"holdout_prim_w{n}" for n in (1, 2, 3))]
-    assert [probe["name"] for probe in PROBES] == [*OPERATOR_PROBES, *primitives]
-    assert len(SWEEPS) == 15
+    assert [probe["name"] for probe in PROBES] == [
+        *OPERATOR_PROBES,
+        "two_words",
+        "reverse_four",
+        *primitives,
+    ]
+    assert len(SWEEPS) == 17
 
 
 @pytest.mark.parametrize(("name", "entry"), OPERATOR_PROBES.items())
