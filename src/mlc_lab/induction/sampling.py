@@ -104,10 +104,9 @@ def _allowed(parser: ChartParser, counts: Matrix, is_phrase: NDArray[np.bool_]) 
     # A slot that shows many words, but not this common one, probably refuses it.
     is_open = (seen & ~is_phrase).sum(1, keepdims=True) > _FEW_WORDS
     allowed &= is_phrase | ~is_open | (counts.sum(0) < _RARE_USES)
-    # A word seen only alone goes where all other words go that also stand alone.
+    # A word seen only alone goes wherever another word goes that also stands alone.
     is_alone, is_placed = seen[ROOT] & ~is_phrase, places.any(0)
-    if (is_alone & is_placed).any():
-        allowed[:, is_alone & ~is_placed] = seen[:, is_alone & is_placed].all(1, keepdims=True)
+    allowed[:, is_alone & ~is_placed] = seen[:, is_alone & is_placed].any(1, keepdims=True)
 
     owners = np.array([n for n in range(len(parser.rules)) for _ in parser.slots(n)], dtype=int)
     heights = np.zeros(len(parser.rules))
