@@ -212,6 +212,7 @@ def _caveats(settings: LanguageSettings) -> list[str]:
 
 # A loaded learner, which can be asked in plain text.
 
+_LEAST_CAP, _CAP_FACTOR = 256, 4
 _log = logging.getLogger(__name__)
 
 
@@ -267,8 +268,16 @@ class Model:
             raise UserError(f"{label} answers only whole episodes. Score it, or ask a learner.")
         asked = Episode(tuple(support), tuple(Example(q, ()) for q in queries), source="The task")
         (spelt,) = as_seen_by(learner, [asked], label)
-        (answers,) = ask(learner, [spelt.task], MAX_OUTPUT_TOKENS) if queries else [[]]
+        (answers,) = ask(learner, [spelt.task], self._cap(support)) if queries else [[]]
         return [a.words if a.status == OK else NoAnswer(a.status) for a in answers]
+
+    def _cap(self, support: Sequence[Example]) -> int:
+        """A network that writes token by token and never ends would take a minute to the limit."""
+        trained = self.spec.details.get("training", {}).get("came_out", {}).get("output_lengths")
+        if not (trained and getattr(self.spec.learner, "has_probabilities", False)):
+            return MAX_OUTPUT_TOKENS
+        longest = max(*map(int, trained), 0, *(len(pair.output) for pair in support))
+        return min(MAX_OUTPUT_TOKENS, max(_LEAST_CAP, _CAP_FACTOR * longest))
 
 
 # Items of `--models`, and learners in memory, as specs.

@@ -338,7 +338,7 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
     ("name", "changes", "arms", "seeds"),
     [
         *((n, {}, None, "3") for n in ("maml_small", "grpo", "transfer")),
-        *((n, {}, None, "3") for n in ("augmentation", "augmentation_mcd")),
+        *((n, {}, None, "3") for n in ("augmentation", "augmentation_mcd", "grammar_samples")),
         ("maml", {}, ["supervised", "levenshtein"], "5"),
         (
             "lstm_settings",
@@ -346,10 +346,7 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
             ["conklin", "no_input_feeding", "plain_dropout", "default_weights", "standard", "lake"],
             "3",
         ),
-        *(
-            (n, {"seeds": [0]}, None, "1")
-            for n in ("cogs", "open_ended", "length", "grammar_samples")
-        ),
+        *((n, {"seeds": [0]}, None, "1") for n in ("cogs", "open_ended", "length")),
     ],
 )
 def test_shipped_studies_ran_their_present_configs(root, name, changes, arms, seeds):
