@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from hashlib import blake2b
 from itertools import accumulate, combinations, groupby, product
 from math import gcd
@@ -124,18 +124,23 @@ class WordSwaps:
 
     def __init__(self, train: Sequence[Example]) -> None:
         self.lexicon = align(train)
-        pairs = [(pair, self.free_words(pair.input)) for pair in set(train)]
+        self._pairs = [(pair, self.free_words(pair.input)) for pair in set(train)]
         first_filler: dict[tuple[Example, int], str] = {}
         classes = DisjointSet(self.lexicon)
-        for pair, free in pairs:
+        for pair, free in self._pairs:
             skeleton = self.blanked(pair, free)
             for index, word in enumerate(free):
                 classes.merge(word, first_filler.setdefault((skeleton, index), word))
         self._class = {word: own for own in map(sorted, classes.subsets()) for word in own}
-        self._fillers: dict[Hashable, dict[Words, set[str]]] = defaultdict(dict)
-        for pair, free in pairs:
+
+    @cached_property
+    def _fillers(self) -> dict[Hashable, dict[Words, set[str]]]:
+        """Gather the words seen in each slot, by the output's skeleton."""
+        fillers: dict[Hashable, dict[Words, set[str]]] = defaultdict(dict)
+        for pair, free in self._pairs:
             for word, slot, output in self._slots(pair, free):
-                self._fillers[slot].setdefault(output, set()).add(word)
+                fillers[slot].setdefault(output, set()).add(word)
+        return fillers
 
     def __call__(self, pair: Example, rng: Random) -> Example:
         words = {word: rng.choice(others) for word, others in self.alternatives(pair).items()}

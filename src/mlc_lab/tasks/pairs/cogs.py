@@ -91,7 +91,7 @@ def notation_of(forms: Sequence[Words]) -> Literal["cogs", "cogs_varfree", "reco
     """ReCOGS writes `run ( 2 ) AND agent ( 2 , 1 )` for COGS's `run . agent ( x _ 2 , x _ 1 )`."""
     if any("=" in form for form in forms):
         return "cogs_varfree"
-    terms = (term for form in forms for term in _terms(form))
+    terms = {term for form in forms for term in _terms(form)}
     return "recogs" if any(map(_BARE_ROLE.fullmatch, terms)) else "cogs"
 
 

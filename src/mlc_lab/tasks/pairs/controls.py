@@ -1,8 +1,10 @@
 """The controls of a fixed split, which learn from its training pairs and not from a support."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from rapidfuzz import process
 from rapidfuzz.distance import Levenshtein
 
@@ -12,7 +14,24 @@ from mlc_lab.core.learner import CAPPED, OK, Answer
 _FIRST_LETTER = 1
 
 
-class Translator:
+class _SplitShortcut(ABC):
+    """Answers many items in one call, since a test set has thousands."""
+
+    @abstractmethod
+    def answer(self, support: Sequence[Example], queries: Sequence[Words]) -> list[Words]: ...
+
+    def answer_tasks(self, tasks: Sequence[Task], cap: int) -> list[list[Answer]]:
+        outputs = iter(self.answer((), [query for task in tasks for query in task.queries]))
+        return [
+            [
+                Answer(o[:cap], CAPPED if o[cap:] else OK)
+                for _, o in zip(t.queries, outputs, strict=False)
+            ]
+            for t in tasks
+        ]
+
+
+class Translator(_SplitShortcut):
     """Gives each aligned word's output token, and skips the other words."""
 
     def __init__(self, lexicon: Mapping[str, str]) -> None:
@@ -22,7 +41,7 @@ class Translator:
         return [tuple(filter(None, map(self._lexicon.get, words))) for words in queries]
 
 
-class NearestInTraining:
+class NearestInTraining(_SplitShortcut):
     """Copies the output of the training input that is closest by edit distance."""
 
     def __init__(self, train: Sequence[Example]) -> None:
@@ -34,18 +53,10 @@ class NearestInTraining:
 
     def answer(self, support: Sequence[Example], queries: Sequence[Words]) -> list[Words]:
         asked = [*map(self._spelt, queries)]
-        distances = process.cdist(asked, self._inputs, scorer=Levenshtein.distance, workers=-1)
+        distances = process.cdist(
+            asked, self._inputs, scorer=Levenshtein.distance, dtype=np.int16, workers=-1
+        )
         return [self._pairs[place].output for place in distances.argmin(1)]
-
-    def answer_tasks(self, tasks: Sequence[Task], cap: int) -> list[list[Answer]]:
-        outputs = iter(self.answer((), [query for task in tasks for query in task.queries]))
-        return [
-            [
-                Answer(o[:cap], CAPPED if o[cap:] else OK)
-                for _, o in zip(t.queries, outputs, strict=False)
-            ]
-            for t in tasks
-        ]
 
     def _spelt(self, words: Words) -> str:
         return "".join(self._letters.get(word, "\0") for word in words)

@@ -104,7 +104,7 @@ class FixedSplit:
             self._warn_of(strays, "no pair of SCAN")
         elif any("(" in pair.output for pair in self.train):
             if not (strays := {pair for pair in distinct if not self._cogs_tree(pair)}):
-                return cogs.notation_of([pair.output for pair in distinct])
+                return cogs.notation_of([pair.output for pair in self.train])
             if sum("(" in pair.output for pair in distinct - strays) > len(strays):
                 self._warn_of(strays, "no logical form of COGS, ReCOGS or SLOG")
         return None
