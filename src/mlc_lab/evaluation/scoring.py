@@ -272,7 +272,8 @@ def score_in_turn(
     spec: ModelSpec, episodes: Sequence[Episode], cap: int
 ) -> Iterator[list[Prediction]]:
     size = _EPISODES_PER_BATCH if isinstance(spec.learner, BatchedLearner) else 1
-    if size > 1 and not any(episode.support for episode in episodes):
+    is_ours = isinstance(spec.learner, BatchedLearner | NeedsEpisodes)
+    if is_ours and not any(episode.support for episode in episodes):
         size = _ITEMS_PER_BATCH
     for start in range(0, len(episodes), size):
         batch = episodes[start : start + size]
