@@ -165,9 +165,9 @@ def test_bad_input_is_refused_before_any_work(refusal, arguments, part):
 def test_models_alone_run_the_standard_suite(small_dataset, capsys):
     report(["--models=lstm", "--episodes=1", f"--training-data={small_dataset}", "--out-dir=out"])
     rows = [row for row in read_csv(Path("out/tables/verdicts.csv")) if row["model"] == "lstm"]
-    assert len({row["experiment"] for row in rows}) == 19
+    assert len({row["experiment"] for row in rows}) == 21
     assert len(rows) == 1 + 20 + 133 + 8 + 1
-    assert "19 of 19" in capsys.readouterr().err
+    assert "21 of 21" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -167,8 +167,10 @@ def overlap_warnings(
     episodes: Sequence[Episode], training: Mapping[str, Any], stored: Collection[int]
 ) -> Iterator[str]:
     """Say why a score on these counts for less than it seems. `stored` is `stored_episodes`."""
-    keys = [episode.content_key() for episode in episodes]
     is_clustered = episodes[0].drawn_by and not episodes[0].drawn_by.has_supports
+    if is_clustered and not (training or stored):
+        return
+    keys = [episode.content_key() for episode in episodes]
     if (different := len({*keys})) < len(keys) and not is_clustered:
         yield (
             f"only {different} of the {len(keys)} episodes differ, but each copy counts as an "

@@ -244,7 +244,9 @@ def answer_rows(
 ) -> Iterable[list[Record]]:
     """Give each episode's rows in turn, and none for one in which a query could not be asked."""
     rows = _rows_in_turn(spec, condition, episodes, cap, verdicts, family)
-    if spec.identity.keys() != {"control"}:
+    # On a split, storing a shortcut's rows takes about as long as making them.
+    is_cheap = not family.has_supports and spec.identity.get("control") in SHORTCUTS
+    if is_cheap or spec.identity.keys() != {"control"}:
         return rows
     what = spec.identity, spec.label, condition.experiment, condition.label, cap
     known = [verdicts[episode.id] for episode, _ in episodes]
