@@ -51,6 +51,13 @@ def test_shipped_results_name_the_shipped_checkpoints_and_no_others(root, hashes
         assert all(hashes[name][:12] in text for name in names)
 
 
+@pytest.mark.parametrize("name", ["transformer", "decoder"])
+def test_the_readme_quotes_the_shipped_validation_scores(root, name):
+    (row,) = (r for r in table(root / "results/suite/validation/summary.csv") if r["model"] == name)
+    said = rf"`{name}` (has )?{float(row['accuracy']):.2%}"
+    assert re.search(said, (root / "README.md").read_text())
+
+
 def test_the_report_has_every_shipped_network(root):
     runs = [json.loads(path.read_text()) for path in root.glob("results/suite/*/run.json")]
     for name in IN_THE_SUITE:

@@ -107,6 +107,10 @@ def test_a_learner_that_lacks_one_ability_is_low_on_it_and_is_told_so(validation
         failures = sentence.partition("; it ")[0]
         assert failures.startswith(f"{model} fails on {low[0].lower()} (")
         assert [name for name in NAMES if f"{name.lower()} (" in failures] == low
+    uncontrolled = [own for own in results if own.run["experiment"] != "nesting_control"]
+    (without,) = gather(uncontrolled, 0.9, 0).profiles
+    assert "length alone may explain" in without.sentences["short"]
+    assert "length alone" not in without.sentences["shallow"]
     written = list(read_csv(report.page.parent / "tables/profile.csv"))
     assert [*written[0]][:5] == ["model", "ability", "accuracy", "ci_low", "ci_high"]
     assert [float(row["accuracy"]) for row in written] == report.profile["accuracy"].tolist()

@@ -10,7 +10,7 @@ from scipy import stats
 
 from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.models.checkpoints import read_checkpoint
-from mlc_lab.studies import neighbours, training
+from mlc_lab.studies import neighbours, training, transfer
 from mlc_lab.studies import splits as measuring
 from mlc_lab.studies import study as folder
 from mlc_lab.studies.running import detectable_lead, summarise
@@ -208,7 +208,7 @@ def test_cases_are_drawn_at_their_scores_with_the_structural_ones_last():
 
 
 @pytest.mark.slow
-def test_transfer_keeps_names_as_text_and_writes_the_same_table_again():
+def test_transfer_keeps_names_as_text_and_scores_its_references_once(monkeypatch):
     names = ["=1+1", "$x_$", "../up"]
     config = {
         **{"kind": "transfer", "init_from": "lstm", "seeds": [0], "baseline": "usual"},
@@ -225,6 +225,8 @@ def test_transfer_keeps_names_as_text_and_writes_the_same_table_again():
     cells = list(read_csv(Path("out/in/transfer.csv")))
     assert [cell["test"] for cell in cells] == names * 4
     assert {cell["change"] for cell in cells if cell["arm"] == "again"} == {"0.0"}
+    monkeypatch.setattr(transfer, "score", None)
+    monkeypatch.setattr(transfer, "NetworkLearner", None)
     study(["study.json", "--out-dir=out/in"])
     assert list(read_csv(Path("out/in/transfer.csv"))) == cells
 

@@ -1,9 +1,9 @@
 """Does training on a failure cure it, or only move the edge? Each arm is a mixture."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -180,16 +180,15 @@ class TransferStudy(Study):
         return Outcome(measurements, trained.steps, trained.seconds, trained.cpu_seconds)
 
     def files(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Mapping[str, bytes]:
-        parent = NetworkLearner(trained_network(self._start, self._parent.path, self._device))
-        by_arm: dict[str, list[Right]] = {
-            _PARENT: [{test.label: parent.count_right(own) for test, own in self._tests.items()}]
-        }
+        parent = self._parent.sha256, self._device.type
+        by_arm = {_PARENT: [self._scored_once(parent, self._score_parent)]}
         for job in outcomes:
             right = json.loads(read_text(self.folder_of(job) / _RIGHT))
             by_arm.setdefault(job.arm, []).append(right)
         family = self._start.family
         for name in filter(IDEALS.__contains__, family.usual_controls):
-            by_arm[f"({name})"] = [self._score_ideal(family.controls[name]())]
+            score_ideal = partial(self._score_ideal, family.controls[name]())
+            by_arm[f"({name})"] = [self._scored_once(name, score_ideal)]
         cells = [self._cell(arm, test, by_arm) for arm in by_arm for test in self._tests]
         figure = transfer_figure(cells, self.config.baseline)
         return {"transfer.csv": as_csv(cells), **image_files(figure, "transfer")}
@@ -209,6 +208,18 @@ class TransferStudy(Study):
     @cached_property
     def _test_hashes(self) -> dict[str, str]:
         return {test.label: content_hash(group) for test, group in self._tests.items()}
+
+    def _scored_once(self, learner: object, score_it: Callable[[], Right]) -> Right:
+        """Take the scores of a learner that is no arm from the cache, unless a user's code runs."""
+        if self._start.user_code():
+            return score_it()
+        caps = [test.cap_for(group) for test, group in self._tests.items()]
+        episodes = [episode for group in self._tests.values() for episode in group]
+        return self._start.family.remembered((learner, self._test_hashes, caps), episodes, score_it)
+
+    def _score_parent(self) -> Right:
+        learner = NetworkLearner(trained_network(self._start, self._parent.path, self._device))
+        return {test.label: learner.count_right(group) for test, group in self._tests.items()}
 
     def _score_ideal(self, ideal: Learner) -> Right:
         return {
