@@ -19,6 +19,7 @@ from tqdm import tqdm
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import IncompleteError, UserError
+from mlc_lab.base.workers import keep_freed_memory
 
 _CLOSED_PIPE = 141
 """The status of a program that SIGPIPE ends."""
@@ -163,6 +164,7 @@ def reporting(program: str) -> Iterator[None]:
     # Parses and searches make many small objects, and collecting that often can double the time.
     threshold = gc.get_threshold()
     gc.set_threshold(100_000)
+    keep_freed_memory()
     try:
         with _printing():
             yield

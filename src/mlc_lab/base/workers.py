@@ -1,6 +1,8 @@
-"""Worker processes that never outlive their work."""
+"""Processes: their use of memory, and workers that never outlive their work."""
 
+import ctypes
 import os
+import platform
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +17,15 @@ from typing import TypeVar
 from mlc_lab.base.errors import UserError
 
 _T = TypeVar("_T")
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing back each large tensor, which the next batch would fault in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 @contextmanager

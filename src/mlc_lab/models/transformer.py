@@ -16,6 +16,7 @@ from mlc_lab.models.devices import on_cpu, send
 from mlc_lab.models.layers import (
     HookPoint,
     KeysValues,
+    Linear,
     MultiHeadAttention,
     Site,
     additive_mask,
@@ -90,9 +91,9 @@ class Layer(nn.Module):
         if reads_memory:
             self.cross_attention = MultiHeadAttention(width, config.heads, dropout)
             self.cross_norm = nn.LayerNorm(width)
-        self.expand = nn.Linear(width, config.feedforward_width)
+        self.expand = Linear(width, config.feedforward_width)
         self.activation = nn.GELU() if config.activation == "gelu" else nn.ReLU()
-        self.contract = nn.Linear(config.feedforward_width, width)
+        self.contract = Linear(config.feedforward_width, width)
         self.feedforward_norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
         self.residual = HookPoint()
@@ -165,7 +166,7 @@ class Transformer(Architecture):
             Layer(config, reads_memory=True) for _ in range(config.decoder_layers)
         )
         self.decoder_norm = nn.LayerNorm(config.width)
-        self.readout = nn.Linear(config.width, self.target.size)
+        self.readout = Linear(config.width, self.target.size)
         self._initialise_as_torch_does()
         self._scale = config.width**-0.5 if config.small_embeddings else 1.0
         for embedding in (self.source_embedding, self.target_embedding):

@@ -1,7 +1,6 @@
 """One step of training: the hardware that it runs on, the optimisers and their state."""
 
 import copy
-import ctypes
 import logging
 import math
 import os
@@ -23,6 +22,7 @@ from torch.optim import Optimizer
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
+from mlc_lab.base.workers import keep_freed_memory
 from mlc_lab.core.episodes import Vocabulary
 from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.models.contract import blaming, build_within_limits
@@ -31,7 +31,6 @@ from mlc_lab.training.objectives import Objective
 
 # Fitting a run to its machine, and to the other processes that `torchrun` started.
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _WORKERS_FOR_A_GPU = 4
 
 _log = logging.getLogger(__name__)
@@ -117,11 +116,7 @@ def usual_workers(device: torch.device) -> int:
 def tune_process() -> None:
     """Settings for the whole process, so a command makes them and a library call does not."""
     torch.set_flush_denormal(True)
-    if platform.libc_ver()[0] == "glibc":
-        # glibc hands each large freed tensor back to the kernel, and every step faults it in again.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    keep_freed_memory()
 
 
 # Muon for a network's inner matrices, and Adam for the rest.
