@@ -8,6 +8,7 @@ from typing import Any
 from benchmarks.machine import save
 from mlc_lab.core.task import Condition
 from mlc_lab.tasks.colours import sampler
+from mlc_lab.tasks.colours.benchmark import BENCHMARK
 from mlc_lab.tasks.colours.conditions import (
     probe_conditions,
     read_probes,
@@ -16,7 +17,7 @@ from mlc_lab.tasks.colours.conditions import (
 )
 from mlc_lab.tasks.colours.drawing import ConditionSampler, Sampling, common_population
 from mlc_lab.tasks.colours.family import Ideal, IdealOpen
-from mlc_lab.tasks.datasets import BENCHMARK, load_split
+from mlc_lab.tasks.datasets import load_split
 from scripts.eval.battery import PROBES
 from scripts.eval.sweep import SWEEPS
 

@@ -13,7 +13,8 @@ from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
 from mlc_lab.loading import load_specs
 from mlc_lab.models.decoding import NetworkLearner
 from mlc_lab.models.transformer import TransformerConfig
-from mlc_lab.tasks.datasets import BENCHMARK, load_split
+from mlc_lab.tasks.colours.benchmark import BENCHMARK
+from mlc_lab.tasks.datasets import load_split
 
 _CAP = 10
 _UNCACHED = "transformer_without_cache"

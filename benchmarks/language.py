@@ -11,7 +11,8 @@ from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
 from mlc_lab.learners.language import Request
 from mlc_lab.learners.prompts import DEFAULT_TEMPLATE, LanguageSettings, make_prompt
 from mlc_lab.models.pretrained import LocalModel
-from mlc_lab.tasks.datasets import BENCHMARK, load_split
+from mlc_lab.tasks.colours.benchmark import BENCHMARK
+from mlc_lab.tasks.datasets import load_split
 
 
 def main() -> None:

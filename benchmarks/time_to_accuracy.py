@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks.machine import compare, in_fresh_process, save
 from benchmarks.timed import TimedRun
-from mlc_lab.tasks.datasets import BENCHMARK
+from mlc_lab.tasks.colours.benchmark import BENCHMARK
 
 _ACCURACY = 0.8
 _SECONDS_BETWEEN_SCORES = 15

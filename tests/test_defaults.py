@@ -1,9 +1,6 @@
 """Ways in which a user who changed no setting could get a wrong number, or lose work."""
 
 import lzma
-import signal
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -182,19 +179,3 @@ def test_a_result_with_packed_episodes_can_be_asked_again():
 def test_a_tag_with_a_carriage_return_is_no_edit():
     episode = Episode.from_pairs(SUPPORT, {"lug fep": "BLUE"}, tags=[{"note": "a\rb"}])
     assert [*mlc_lab.evaluate(["nearest"], [episode], out_dir="out").predictions.note] == ["a\nb"]
-
-
-def test_building_the_training_split_shows_progress_and_a_stop_deletes_nothing():
-    code = (
-        "from mlc_lab.scripts.command_line import reporting\n"
-        "from mlc_lab.tasks import datasets\n"
-        "datasets._EPISODES_PER_LOG_LINE = 250\n"
-        "with reporting('build'): datasets._build_benchmark_training_split()"
-    )
-    with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE, text=True) as build:
-        assert any("Sampled 250 of" in line for line in build.stderr)
-        build.send_signal(signal.SIGTERM)
-        build.communicate()
-    assert build.returncode == 130
-    assert not Path("datasets/data_algebraic/train").exists()
-    assert Path("datasets/data_algebraic/.train.partial/000001.txt").exists()

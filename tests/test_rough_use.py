@@ -33,9 +33,9 @@ LABELS = ["λόγος Ω", "模型", "Привет", "łąka é"]
 # Runs mlc-battery with each line of arguments, and says what took seconds.
 REFUSALS = """
 import contextlib, io, sys
-from mlc_lab.tasks.colours import drawing as training_grammars
+from mlc_lab.tasks.colours import drawing
 from mlc_lab.scripts.eval.battery import main
-training_grammars.read_index = None
+drawing.training_grammars = None
 for line in sys.stdin:
     with contextlib.redirect_stderr(io.StringIO()) as said, contextlib.suppress(SystemExit):
         main(["--out-dir=out", "--models=transformer", *line.split()])

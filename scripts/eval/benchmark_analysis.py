@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = flags.parse(build_parser(), argv)
     with flags.running("benchmark_analysis"):
         from mlc_lab import experiments
-        from mlc_lab.tasks.datasets import BENCHMARK
+        from mlc_lab.tasks.colours.benchmark import BENCHMARK
 
         dataset = args.dataset or BENCHMARK
         models = args.models or (_SHIPPED if Path(dataset).name == BENCHMARK else ["ideal"])

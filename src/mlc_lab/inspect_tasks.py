@@ -22,7 +22,7 @@ from mlc_lab.experiments.export import (
 )
 from mlc_lab.language import read_reply
 from mlc_lab.tasks.choosing import load_task
-from mlc_lab.tasks.datasets import BENCHMARK
+from mlc_lab.tasks.colours.benchmark import BENCHMARK
 
 # The queries of an episode share a grammar, so they are not independent.
 _METRICS = [accuracy(), stderr(cluster="cluster")]

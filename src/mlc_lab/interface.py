@@ -24,8 +24,8 @@ from mlc_lab.experiments.running import Episodes, Options
 from mlc_lab.learners.prompts import LanguageOptions
 from mlc_lab.loading import Model, Models, load_specs
 from mlc_lab.tasks.choosing import TaskChoice, load_task
+from mlc_lab.tasks.colours.benchmark import BENCHMARK
 from mlc_lab.tasks.colours.drawing import Drawing
-from mlc_lab.tasks.datasets import BENCHMARK
 from mlc_lab.tasks.family import Definition
 
 if TYPE_CHECKING:

@@ -3,7 +3,6 @@ import os
 import subprocess
 import sys
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -12,18 +11,20 @@ import pytest
 from mlc_lab.scripts.generate import main as generate
 from scipy import stats
 
+from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.core.trees import measure
 from mlc_lab.tasks import datasets
+from mlc_lab.tasks.colours import benchmark
+from mlc_lab.tasks.colours.benchmark import OriginalSampler, training_grammars, training_survey
 from mlc_lab.tasks.colours.datasets_grammar import Parameters
-from mlc_lab.tasks.colours.drawing import INDEX_FILE, read_index
 from mlc_lab.tasks.colours.grammar.grammars import Grammar, has_human_study_rules, shape
 from mlc_lab.tasks.colours.sampler import (
-    OriginalSampler,
     first_admissible,
     sample_episode,
 )
 from mlc_lab.tasks.datasets import DatasetPlan, open_split, original_episodes
+from mlc_lab.training.corpus import survey
 
 
 def digest(episodes):
@@ -50,8 +51,8 @@ def regenerated():
 
 
 @pytest.fixture(scope="module")
-def index(root):
-    return list(read_index(root / "datasets" / "data_algebraic" / INDEX_FILE))
+def index():
+    return list(training_grammars())
 
 
 def test_original_sampler_regenerates_the_published_dataset(regenerated):
@@ -93,6 +94,9 @@ def test_all_training_episodes_are_the_published_ones(index):
     _, train = regenerate(100_000)
     assert digest(train) == "8c69f2d450f7eec9"
     assert [episode.grammar for episode in train] == index
+    found, _ = survey(datasets.load_split("data_algebraic", "train"), "algebraic")
+    assert found.sha256 == datasets.content_hash(train)
+    assert found._replace(content_keys=[])._asdict() == training_survey()
     published = {
         "input": [15.04, 25.15, 29.78, 14.34, 7.98, 3.81, 2.49, 1.40],
         "output": [15.04, 27.72, 19.24, 15.37, 7.35, 7.61, 2.88, 4.79],
@@ -234,23 +238,22 @@ def test_a_dataset_is_replaced_only_on_request_and_other_files_stay(refusal):
     assert Path("d/notes.md").read_text() == "mine"
 
 
-@pytest.fixture
-def unbuilt_benchmark(monkeypatch, tmp_path):
-    monkeypatch.setattr(datasets.paths, "shipped_root", lambda: tmp_path / "package")
-    monkeypatch.setattr(datasets, "BENCHMARK_PLAN", DatasetPlan("original", training_episodes=30))
+def test_the_training_split_is_drawn_in_any_order_without_a_file(regenerated, index):
+    split, order = (
+        datasets.load_split("data_algebraic", "train"),
+        Random(0).sample(range(3000), 300),
+    )
+    assert len(split) == 100_000
+    hashes = (datasets.content_hash(own[i] for i in order) for own in (split, regenerated[1]))
+    assert len({*hashes}) == 1
+    assert [episode.grammar for episode in split[-200:]] == index[-200:]
+    assert not [*Path().iterdir()]
 
 
-def test_of_five_jobs_one_builds_the_training_split(unbuilt_benchmark, monkeypatch, regenerated):
-    builds, write_splits = [], datasets.write_splits
-
-    def counted(*arguments, **options):
-        builds.append(write_splits(*arguments, **options))
-
-    monkeypatch.setattr(datasets, "write_splits", counted)
-    with ThreadPoolExecutor(5) as pool:
-        splits = list(pool.map(lambda _: datasets.load_split("data_algebraic", "train"), range(5)))
-    assert len(builds) == 1
-    assert {digest(split) for split in splits} == {digest(regenerated[1][:30])}
+def test_edited_defaults_do_not_pass_for_the_benchmark(monkeypatch):
+    monkeypatch.setattr(benchmark, "Parameters", lambda: Parameters(maxlen_input=9))
+    with pytest.raises(UserError, match="no longer gives the episodes of data_algebraic"):
+        datasets.load_split("data_algebraic", "train")
 
 
 def test_a_users_own_copy_of_the_benchmark_wins():

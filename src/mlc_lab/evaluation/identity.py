@@ -7,9 +7,6 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.store import as_first_recorded, lineage
 from mlc_lab.core.episodes import Episode, Example
@@ -17,8 +14,9 @@ from mlc_lab.core.task import IN_DISTRIBUTION, IN_RANGE, NO, PARTLY, UNKNOWN, YE
 from mlc_lab.evaluation.kinds import task_of
 from mlc_lab.evaluation.summaries import Summary, model_of, seed_groups
 from mlc_lab.evaluation.tables import Record
+from mlc_lab.tasks.colours.benchmark import shipped_file, training_keys
 from mlc_lab.tasks.colours.structure import covered
-from mlc_lab.tasks.datasets import BENCHMARK, KEYS_FILE, is_benchmark, load_split, open_split
+from mlc_lab.tasks.datasets import is_benchmark, load_split, open_split
 from mlc_lab.tasks.mixtures import Component, whole_distribution
 
 # The one rule: whatever decides an answer is part of its identity, and only like is pooled.
@@ -177,14 +175,9 @@ def overlap_warnings(
             "episode, so its interval is too narrow"
         )
     had_benchmark = any(is_benchmark(Path(name), "train") for name in _datasets_of(training))
-    further = _benchmark_training_keys() if had_benchmark else ()
+    further = training_keys() if had_benchmark else ()
     if seen := sum(key in stored or key in further for key in keys):
         yield f"{seen} of the {len(keys)} episodes are from its training split"
-
-
-@cache
-def _benchmark_training_keys() -> set[int]:
-    return set(np.load(_benchmark_folder() / KEYS_FILE).tolist())
 
 
 def stored_episodes(training: Mapping[str, Any], recorded: Any) -> set[int]:
@@ -218,11 +211,7 @@ def are_the_benchmarks(episodes: Sequence[Episode]) -> bool:
 
 @cache
 def _benchmark() -> list[tuple[object, set[object]]]:
-    return [*map(_without_names, open_split(_benchmark_folder(), "val"))]
-
-
-def _benchmark_folder() -> Path:
-    return paths.shipped_root() / "datasets" / BENCHMARK
+    return [*map(_without_names, open_split(shipped_file("val"), "val"))]
 
 
 def _without_names(episode: Episode) -> tuple[object, set[object]]:

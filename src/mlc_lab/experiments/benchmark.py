@@ -27,9 +27,10 @@ from mlc_lab.experiments.running import (
 )
 from mlc_lab.loading import Models
 from mlc_lab.tasks.choosing import task_behind
+from mlc_lab.tasks.colours.benchmark import BENCHMARK
 from mlc_lab.tasks.colours.drawing import Drawing
 from mlc_lab.tasks.colours.structure import Census
-from mlc_lab.tasks.datasets import BENCHMARK, description_of, load_split
+from mlc_lab.tasks.datasets import description_of, load_split
 from mlc_lab.tasks.family import Family
 
 _log = logging.getLogger(__name__)

@@ -32,8 +32,8 @@ from mlc_lab.experiments.running import (
     settle_task,
 )
 from mlc_lab.loading import Models
+from mlc_lab.tasks.colours.benchmark import BENCHMARK
 from mlc_lab.tasks.colours.variants import CHANGES
-from mlc_lab.tasks.datasets import BENCHMARK
 from mlc_lab.tasks.family import Family, Original
 
 _EVERY_CHANGE = tuple(CHANGES)

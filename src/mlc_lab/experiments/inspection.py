@@ -23,8 +23,8 @@ from mlc_lab.experiments.running import (
     settle_task,
 )
 from mlc_lab.loading import Models
+from mlc_lab.tasks.colours.benchmark import BENCHMARK
 from mlc_lab.tasks.colours.drawing import Drawing
-from mlc_lab.tasks.datasets import BENCHMARK
 from mlc_lab.tasks.family import Definition, Family
 from mlc_lab.tasks.pairs.family import SplitTask
 

@@ -27,7 +27,7 @@ from mlc_lab.tasks.choosing import TaskChoice, load_task, task_behind
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.colours.drawing import Drawing
 from mlc_lab.tasks.colours.variants import Names
-from mlc_lab.tasks.datasets import EpisodeFolder, checked_list, is_benchmark, load_split
+from mlc_lab.tasks.datasets import LazyEpisodes, checked_list, is_benchmark, load_split
 from mlc_lab.tasks.family import Family
 
 # A dry run: what an experiment would ask of its language models.
@@ -278,7 +278,7 @@ def first_episodes(
     else:
         split = checked_list(data, by_condition=by_condition)
     # A folder's files have no conditions, and are not all read to find that out.
-    if not by_condition or isinstance(split, EpisodeFolder):
+    if not by_condition or isinstance(split, LazyEpisodes):
         first = in_memory(split[:limit])
         if len({episode.condition for episode in first}) > 1:
             _log.warning("This experiment pools the conditions of its episodes.")

@@ -10,7 +10,7 @@ from mlc_lab.evaluation.summaries import model_of
 from mlc_lab.evaluation.tables import Record
 from mlc_lab.reporting.chapters import Chapter
 from mlc_lab.reporting.profile import Profile, is_standard
-from mlc_lab.tasks.datasets import BENCHMARK
+from mlc_lab.tasks.colours.benchmark import BENCHMARK
 from mlc_lab.tasks.mixtures import whole_distribution
 
 _ARCHITECTURES = {

@@ -30,8 +30,8 @@ from mlc_lab.core.episodes import Episode, Vocabulary
 from mlc_lab.core.task import Condition
 from mlc_lab.evaluation.results import STUDY_RECORD, STUDY_RUNS
 from mlc_lab.experiments import Drawing
+from mlc_lab.tasks.colours.benchmark import BENCHMARK
 from mlc_lab.tasks.colours.family import COLOURS
-from mlc_lab.tasks.datasets import BENCHMARK
 from mlc_lab.tasks.family import Family
 from mlc_lab.tasks.mixtures import read_mixture
 

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, overload
 
-from filelock import FileLock
 from tqdm import tqdm
 
 from mlc_lab.base import atomic, paths
@@ -22,6 +21,7 @@ from mlc_lab.base.store import check_format_version
 from mlc_lab.base.text import PARQUET, read_text, stored, suffix_of
 from mlc_lab.base.workers import worker_pool
 from mlc_lab.core.episodes import Episode
+from mlc_lab.tasks.colours.benchmark import BENCHMARK, OriginalSampler, TrainingSplit
 from mlc_lab.tasks.colours.datasets_grammar import (
     TRAINING_EPISODES,
     VALIDATION_EPISODES,
@@ -57,30 +57,26 @@ _EPISODE_KEY = re.compile(r"""["']support["']\s*:""")
 _CLUTTER = (".", "~$", "__macosx", "readme.", "thumbs.db", "desktop.ini")
 
 
-class EpisodeFolder(Sequence[Episode]):
-    """Reads an episode when it is asked for, so that a large split need not fit in memory."""
+class LazyEpisodes(Sequence[Episode]):
+    """Gets an episode when it is asked for, so that a large split need not fit in memory."""
 
-    def __init__(self, folder: Path, names: Sequence[str]) -> None:
-        self._folder = folder
-        self._names = names
+    def __init__(self, get: Callable[[Any], Episode], keys: Sequence[Any]) -> None:
+        self._get, self.keys = get, keys
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self.keys)
 
     def __iter__(self) -> Iterator[Episode]:
-        return (read_episode(self._folder / name) for name in self._names)
-
-    def files(self) -> Iterator[Path]:
-        return (self._folder / name for name in self._names)
+        return map(self._get, self.keys)
 
     @overload
     def __getitem__(self, index: int) -> Episode: ...
     @overload
-    def __getitem__(self, index: slice) -> "EpisodeFolder": ...
-    def __getitem__(self, index: int | slice) -> "Episode | EpisodeFolder":
+    def __getitem__(self, index: slice) -> "LazyEpisodes": ...
+    def __getitem__(self, index: int | slice) -> "Episode | LazyEpisodes":
         if isinstance(index, slice):
-            return EpisodeFolder(self._folder, self._names[index])
-        return read_episode(self._folder / self._names[index])
+            return LazyEpisodes(self._get, self.keys[index])
+        return self._get(self.keys[index])
 
 
 def locate_split(path: Path, split: str) -> Path:
@@ -103,7 +99,7 @@ def open_split(path: Path, split: str, *, by_condition: bool = False) -> Sequenc
         check_format_version(version, FORMAT_VERSION, description)
     episodes: Sequence[Episode]
     if path.is_dir():
-        episodes = EpisodeFolder(path, _episode_file_names(path))
+        episodes = LazyEpisodes(read_episode, [path / name for name in _episode_file_names(path)])
     elif holds_pairs(path):
         episodes = [
             Episode(
@@ -158,7 +154,7 @@ def checked_list(given: Iterable[Episode], *, by_condition: bool = True) -> list
 def _check_ids(episodes: Sequence[Episode], where: object, by_condition: bool) -> None:
     ids = defaultdict(list)
     for episode in episodes:
-        ids[episode.condition * by_condition].append(episode.id)
+        ids[episode.condition if by_condition else ""].append(episode.id)
     for own in ids.values():
         _check_unique(own, where)
 
@@ -250,7 +246,7 @@ def generate_dataset(
                     f"{folder / name} exists. Choose another --data_dir, or give --overwrite."
                 )
         with atomic.new_folder(folder / "train") as train, atomic.new_folder(folder / "val") as val:
-            redrawn, tally = write_splits(plan, train, val, workers)
+            redrawn, tally = _write_splits(plan, train, val, workers)
             description = plan.describe(redrawn, tally)
             description["train"]["came_out"] = tally.record()
             # Before the splits take their places, which needs no space on the disk.
@@ -258,8 +254,8 @@ def generate_dataset(
     return description
 
 
-def write_splits(
-    plan: DatasetPlan, train: Path, val: Path | None, workers: int = 1
+def _write_splits(
+    plan: DatasetPlan, train: Path, val: Path, workers: int = 1
 ) -> tuple[Counter[str], Tally]:
     """Returns how many grammars were redrawn for each split, and what came out for training."""
     total = plan.validation_episodes + plan.training_episodes
@@ -281,11 +277,11 @@ def write_splits(
     return redrawn, tally
 
 
-def original_episodes(plan: DatasetPlan) -> Iterator[tuple[str, int, Drawn]]:
+def original_episodes(
+    plan: DatasetPlan, kind: type[OriginalSampler] = OriginalSampler
+) -> Iterator[tuple[str, int, Drawn]]:
     """Split, index and episode, in the order in which the `original` sampler must draw them."""
-    from mlc_lab.tasks.colours.sampler import OriginalSampler
-
-    sampler = OriginalSampler(plan.seed)
+    sampler = kind(plan.seed)
     grammars = []
     for index in range(plan.validation_episodes):
         drawn = sampler.episode(plan.validation, is_first=not index)
@@ -302,22 +298,21 @@ class _Piece:
     redrawn: int = 0
     tally: Tally = field(default_factory=Tally)
 
-    def write(self, folder: Path | None, index: int, drawn: Drawn, item: str = "") -> "_Piece":
+    def write(self, folder: Path, index: int, drawn: Drawn, item: str = "") -> "_Piece":
         episode = drawn.episode
-        if folder:
-            name = f"{index + 1:06}{DESIGNED * episode.designed}.txt"
-            (folder / name).write_bytes(format_episode(episode).encode())
+        name = f"{index + 1:06}{DESIGNED if episode.designed else ''}.txt"
+        (folder / name).write_bytes(format_episode(episode).encode())
         self.redrawn += drawn.redrawn
         self.tally.count(episode, item)
         return self
 
 
-def _write_original(plan: DatasetPlan, train: Path, val: Path | None) -> Iterator[_Piece]:
+def _write_original(plan: DatasetPlan, train: Path, val: Path) -> Iterator[_Piece]:
     for split, index, drawn in original_episodes(plan):
         yield _Piece(split).write(train if split == "train" else val, index, drawn)
 
 
-def _write_fast(plan: DatasetPlan, train: Path, val: Path | None, workers: int) -> Iterator[_Piece]:
+def _write_fast(plan: DatasetPlan, train: Path, val: Path, workers: int) -> Iterator[_Piece]:
     grammars = []
     if plan.validation_episodes:
         draw = plan.drawing("val", ())
@@ -369,18 +364,14 @@ def _write_in_worker(indices: range) -> _Piece:
     return _worker_writer(indices)
 
 
-# Finding a dataset by name, and building the benchmark's training split on first use.
-
-BENCHMARK = "data_algebraic"
-KEYS_FILE = "train_keys.npy"
-"""Beside the benchmark's `val/`: the `content_key` of each of its training episodes."""
-BENCHMARK_PLAN = DatasetPlan(sampler="original", seed=0)
+# Finding a dataset by name.
 
 
 def load_split(dataset: str | Path, split: str, *, by_condition: bool = False) -> Sequence[Episode]:
     """The `train` or `val` episodes of a dataset, given as a path or a name in `datasets/`."""
-    if is_unbuilt(dataset, split):
-        return open_split(_build_benchmark_training_split(), split)
+    if is_drawn_on_demand(dataset, split):
+        training = TrainingSplit()
+        return LazyEpisodes(training.episode, range(training.size))
     return open_split(_existing(dataset, split), split, by_condition=by_condition)
 
 
@@ -392,7 +383,7 @@ def is_sampled_by_us(dataset: str | Path) -> bool:
 def check_exists(dataset: str | Path) -> None:
     """Refuse training data that are missing, without reading any."""
     check_is_for_training(dataset)
-    if not is_unbuilt(dataset, "train"):
+    if not is_drawn_on_demand(dataset, "train"):
         _existing(dataset, "train")
 
 
@@ -427,8 +418,8 @@ def description_of(dataset: str | Path) -> dict[str, Any]:
     return read_object(description) if description.is_file() else {}
 
 
-def is_unbuilt(dataset: str | Path, split: str) -> bool:
-    """Whether this is the benchmark's training split, and nobody has built or copied it here."""
+def is_drawn_on_demand(dataset: str | Path, split: str) -> bool:
+    """Whether this is the benchmark's training split, and its files are not here."""
     return split == "train" and is_benchmark(Path(dataset), split) and not _find(dataset, split)
 
 
@@ -439,24 +430,9 @@ def is_benchmark(name: Path, split: str) -> bool:
 
 def _find(dataset: str | Path, split: str) -> Path | None:
     name = Path(dataset)
-    # The two splits may lie apart: `val/` in the package, `train/` where it was built.
+    # The two splits may lie apart: `val/` in the package, `train/` in the working directory.
     is_whole = is_benchmark(name, split) and name.name != split
     return paths.find(name / split if is_whole else name, "datasets")
-
-
-def _build_benchmark_training_split() -> Path:
-    # In the working directory, since an installed package may be read-only.
-    train = Path("datasets", BENCHMARK, "train")
-    train.parent.mkdir(parents=True, exist_ok=True)
-    _log.info("Building %s, which takes a few minutes and happens once.", train)
-    with FileLock(train.with_name(".train.lock")):
-        if not train.exists():
-            # A stop leaves the draft, which takes minutes to delete. The next try writes over it.
-            draft = train.with_name(".train.partial")
-            draft.mkdir(exist_ok=True)
-            write_splits(BENCHMARK_PLAN, draft, val=None)
-            draft.rename(train)
-    return train
 
 
 def content_hash(episodes: Iterable[Episode]) -> str:

@@ -16,6 +16,7 @@ from mlc_lab.base.settings import Settings, find_config, read_json, validate
 from mlc_lab.base.store import lineage
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.task import SamplingDesign, Source, Stored, check_name
+from mlc_lab.tasks.colours.benchmark import BENCHMARK
 from mlc_lab.tasks.colours.conditions import (
     Design,
     DesignOptions,
@@ -28,7 +29,6 @@ from mlc_lab.tasks.colours.sampler import Drawn, Excluded
 from mlc_lab.tasks.colours.structure import Tally
 from mlc_lab.tasks.colours.wide_prior import WidePrior
 from mlc_lab.tasks.datasets import (
-    BENCHMARK,
     FORMAT_VERSION,
     DatasetPlan,
     Draw,

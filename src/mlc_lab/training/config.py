@@ -9,7 +9,7 @@ from pydantic import Field, JsonValue, NonNegativeInt, model_validator
 from mlc_lab.base import paths
 from mlc_lab.base.settings import Settings
 from mlc_lab.core.episodes import MAX_EPISODES, MAX_TRAINING_BATCH
-from mlc_lab.tasks.datasets import BENCHMARK
+from mlc_lab.tasks.colours.benchmark import BENCHMARK
 
 SUPERVISED = "supervised"
 _Beta = Annotated[float, Field(ge=0, lt=1)]

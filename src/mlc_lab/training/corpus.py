@@ -6,24 +6,27 @@ import logging
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError, naming
 from mlc_lab.core.episodes import Episode, Vocabulary, case_matches, check_source
 from mlc_lab.core.task import Longest, Stored
+from mlc_lab.tasks.colours.benchmark import training_survey
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.colours.drawing import Sampling
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.colours.sampler import Exclusion
 from mlc_lab.tasks.colours.structure import Tally
 from mlc_lab.tasks.datasets import (
+    LazyEpisodes,
     check_is_for_training,
     content_hash,
     is_benchmark,
+    is_drawn_on_demand,
     load_split,
 )
 from mlc_lab.tasks.episode_files import format_episode
@@ -40,7 +43,7 @@ from mlc_lab.tasks.mixtures import (
 )
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 
-_EPISODES_TALLIED = 1000
+_EPISODES_TALLIED, _EPISODES_WITH_EVERY_TOKEN = 1000, 100
 _log = logging.getLogger(__name__)
 
 
@@ -71,45 +74,39 @@ class Corpus:
         return [part for name, own in self.components.items() if name in names for part in own]
 
 
+class Survey(NamedTuple):
+    """What reading a whole training split shows."""
+
+    words: Collection[str]
+    colours: Collection[str]
+    sha256: str
+    came_out: Mapping[str, Any]
+    longest: Sequence[int]
+    """The most tokens on each side of a pair. Empty if all episodes are designed."""
+    has_designed: bool
+    content_keys: Collection[int]
+
+
 class _Dataset(NamedTuple):
     trained: Stored
     aside: Sequence[Episode]
-    words: set[str]
-    colours: set[str]
-    sha256: str
-    tally: Tally
-    content_keys: set[int]
+    survey: Survey
 
 
-class _Unchanged(Sequence[Episode]):
+def _if_unchanged(
+    name: str, episodes: Sequence[Episode], checksums: Sequence[int], index: int
+) -> Episode:
     """A split is read again on each lap, and must still be what the checkpoint's hash says."""
-
-    def __init__(self, name: str, episodes: Sequence[Episode], checksums: Sequence[int]) -> None:
-        self._name, self._episodes, self._checksums = name, episodes, checksums
-
-    def __len__(self) -> int:
-        return len(self._episodes)
-
-    @overload
-    def __getitem__(self, index: int) -> Episode: ...
-    @overload
-    def __getitem__(self, index: slice) -> "_Unchanged": ...
-    def __getitem__(self, index: int | slice) -> "Episode | _Unchanged":
-        if isinstance(index, slice):
-            return _Unchanged(self._name, self._episodes[index], self._checksums[index])
-        try:
-            episode = self._episodes[index]
-        except UserError as error:
-            raise self._changed(str(error)) from None
-        if _checksum(episode) != self._checksums[index]:
-            raise self._changed(f"{episode.where} holds another episode.")
-        return episode
-
-    def _changed(self, how: str) -> UserError:
-        return UserError(
-            f"The dataset {self._name} changed during the run. Any checkpoint saved before is "
-            f"kept. Restore the data and give --resume, or start a new run. {how}"
-        )
+    try:
+        episode = episodes[index]
+        if _checksum(episode) != checksums[index]:
+            raise UserError(f"{episode.where} holds another episode.")
+    except UserError as error:
+        raise UserError(
+            f"The dataset {name} changed during the run. Any checkpoint saved before is "
+            f"kept. Restore the data and give --resume, or start a new run. {error}"
+        ) from None
+    return episode
 
 
 def _checksum(episode: Episode) -> int:
@@ -125,15 +122,15 @@ def load_corpus(
 ) -> Corpus:
     """`known` is the vocabulary of the network that the run starts from."""
     if config.mixture is None:
-        dataset = _scan(config.data_dir, config.condition, train, known)
+        trained, aside, found = _open(config.data_dir, config.condition, train, known)
         corpus = Corpus(
-            Mixture.of(dataset.trained),
-            dataset.aside,
-            known or _vocabulary(dataset.words, dataset.colours, dataset.aside),
-            dataset.sha256,
+            Mixture.of(trained),
+            aside,
+            known or _vocabulary({*found.words}, {*found.colours}, aside),
+            found.sha256,
             {"": dataset_distribution(config.data_dir)},
-            dataset.tally.record(),
-            content_keys=dataset.content_keys,
+            found.came_out,
+            content_keys=found.content_keys,
         )
     else:
         corpus = _load_mixture(config, train, seed, known, family)
@@ -157,7 +154,7 @@ def _load_mixture(
     for item in items:
         if item.data_dir:
             with naming(about_item(item.name)):
-                found = _scan(item.data_dir, config.condition, train, known)
+                found = _open(item.data_dir, config.condition, train, known)
             datasets[item.data_dir] = found
     reported = load_split(family.benchmark, "val") if family.benchmark else ()
     vocabulary = known or family.vocabulary_for(item.design for item in items if item.design)
@@ -167,12 +164,13 @@ def _load_mixture(
     others = open_mixture(items, "aside", sampling, lambda name: Stored(datasets[name].aside))
     aside = [others.at(0, position)[1] for position in range(train.held_out_episodes)]
     aside = aside if family.has_supports else list(dict.fromkeys(aside))
-    used: list[_Dataset | Vocabulary] = [*datasets.values()]
+    surveys = [dataset.survey for dataset in datasets.values()]
+    used: list[Survey | Vocabulary] = [*surveys]
     if len(datasets) < len(items):
         used.append(sampling.vocabulary)
     words = {word for source in used for word in source.words}
     colours = {colour for source in used for colour in source.colours}
-    tally, keys = Tally(), {key for dataset in datasets.values() for key in dataset.content_keys}
+    tally, keys = Tally(), {key for found in surveys for key in found.content_keys}
     keys.update(episode.content_key() for episode in family.stored_episodes())
     for position in range(min(_EPISODES_TALLIED, train.total_steps * train.batch_size)):
         name, episode = mixture.at(seed, position)
@@ -184,7 +182,7 @@ def _load_mixture(
         mixture,
         aside,
         known or (_vocabulary(words, colours, aside) if family.has_supports else vocabulary),
-        _mixture_hash(items, datasets.values(), aside),
+        _mixture_hash(items, surveys, aside),
         {item.name: distribution_of([item]) for item in items},
         tally.record(),
         family.primitives,
@@ -194,7 +192,7 @@ def _load_mixture(
 
 
 def _mixture_hash(
-    items: Sequence[MixtureItem], datasets: Iterable[_Dataset], aside: Sequence[Episode]
+    items: Sequence[MixtureItem], datasets: Iterable[Survey], aside: Sequence[Episode]
 ) -> str:
     contents = [
         (item.share, (item.name, item.design.record()) if item.design else None) for item in items
@@ -206,8 +204,7 @@ def _mixture_hash(
     return hashlib.sha256(json.dumps([contents, hashes]).encode()).hexdigest()
 
 
-def _scan(data_dir: str, condition: str, train: TrainConfig, known: Vocabulary | None) -> _Dataset:
-    """Reads every episode once, so that a bad file stops the run now and not hours later."""
+def _open(data_dir: str, condition: str, train: TrainConfig, known: Vocabulary | None) -> _Dataset:
     check_is_for_training(data_dir)
     episodes = load_split(data_dir, "train")
     if len(episodes) < 2:
@@ -215,12 +212,30 @@ def _scan(data_dir: str, condition: str, train: TrainConfig, known: Vocabulary |
             f"{data_dir} has one training episode. Give it two or more, so that one can "
             "be set aside."
         )
+    if is_drawn_on_demand(data_dir, "train"):
+        found = Survey(**training_survey())
+        survey(episodes[:_EPISODES_WITH_EVERY_TOKEN], condition, known)  # For its refusals.
+    else:
+        found, checksums = survey(episodes, condition, known)
+        checked = partial(_if_unchanged, data_dir, episodes, checksums)
+        episodes = LazyEpisodes(checked, range(len(episodes)))
+    if is_benchmark(Path(data_dir), "train"):  # Its keys ship with it.
+        found = found._replace(content_keys=())
+    cut = len(episodes) - min(train.held_out_episodes, max(1, len(episodes) // 10))
+    longest = Longest(*found.longest) if found.longest else None
+    return _Dataset(Stored(episodes[:cut], longest, found.has_designed), episodes[cut:], found)
+
+
+def survey(
+    episodes: Sequence[Episode], condition: str, known: Vocabulary | None = None
+) -> tuple[Survey, list[int]]:
+    """Read every episode, so that a bad file stops a run at once. Also give their checksums."""
     words: set[str] = set()
     colours: set[str] = set()
     shapes: set[tuple[int, int]] = set()
     designed: set[bool] = set()
     checksums: list[int] = []
-    tally, keys, is_ours = Tally(), set[int](), is_benchmark(Path(data_dir), "train")
+    tally, keys = Tally(), set[int]()
 
     def checked() -> Iterator[Episode]:
         for episode in tqdm(episodes, "Checking", unit=" episodes", leave=False, disable=None):
@@ -233,17 +248,14 @@ def _scan(data_dir: str, condition: str, train: TrainConfig, known: Vocabulary |
             designed.add(episode.designed)
             if not episode.designed:
                 shapes.update([(len(i), len(o)) for i, o in episode.support + episode.queries])
-            if not is_ours:  # The benchmark's keys ship with it.
-                keys.add(episode.content_key())
+            keys.add(episode.content_key())
             checksums.append(_checksum(episode))
             yield episode
 
     sha256 = content_hash(checked())
-    episodes = _Unchanged(data_dir, episodes, checksums)
-    cut = len(episodes) - min(train.held_out_episodes, max(1, len(episodes) // 10))
-    longest = Longest(*map(max, zip(*shapes, strict=True))) if shapes else None
-    trained = Stored(episodes[:cut], longest, any(designed))
-    return _Dataset(trained, episodes[cut:], words, colours, sha256, tally, keys)
+    longest = [*map(max, zip(*shapes, strict=True))]
+    found = sorted(words), sorted(colours), sha256, tally.record(), longest, any(designed), keys
+    return Survey(*found), checksums
 
 
 def _vocabulary(words: set[str], colours: set[str], aside: Sequence[Episode]) -> Vocabulary:

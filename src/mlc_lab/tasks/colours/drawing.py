@@ -1,9 +1,8 @@
 """Drawing the episodes of a condition, from grammars that training did not have."""
 
 import logging
-import lzma
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -15,7 +14,6 @@ from typing import Any, Literal, TypeVar
 
 from tqdm import tqdm
 
-from mlc_lab.base import atomic, paths
 from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import validate
@@ -31,6 +29,7 @@ from mlc_lab.core.episodes import (
     check_experiment,
 )
 from mlc_lab.core.task import BATTERY, Condition, Sample
+from mlc_lab.tasks.colours.benchmark import BENCHMARK, GRAMMARS, shipped_file, training_grammars
 from mlc_lab.tasks.colours.conditions import DesignOptions, design_of
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameters
 from mlc_lab.tasks.colours.grammar.grammars import Grammar, Rule, has_synonyms, shape
@@ -57,33 +56,14 @@ from mlc_lab.tasks.colours.sampler import (
     share_redrawn,
 )
 from mlc_lab.tasks.datasets import (
-    BENCHMARK,
-    EpisodeFolder,
+    LazyEpisodes,
     check_is_for_training,
-    is_unbuilt,
+    is_drawn_on_demand,
     load_split,
 )
 from mlc_lab.tasks.episode_files import MAX_EPISODE_BYTES, parse_episode
 
 # The grammars of training splits, which probes leave out and are compared with.
-
-# A split's grammars in one small file, so that they are at hand without its episodes.
-#
-# The file is xz-compressed text: a grammar a line, with tabs between its rules.
-
-INDEX_FILE = "train_grammars.txt.xz"
-
-
-def write_index(path: Path, grammars: Iterable[Grammar]) -> None:
-    lines = ("\t".join(map(str, grammar.rules)) + "\n" for grammar in grammars)
-    atomic.write_bytes(path, lzma.compress("".join(lines).encode()))
-
-
-def read_index(path: Path) -> Iterator[Grammar]:
-    return (Grammar.from_rules(line.split("\t")) for line in read_text(path).splitlines())
-
-
-# The grammars of a split
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
@@ -123,13 +103,12 @@ class TrainingGrammars:
 
 def _load(dataset: str | Path) -> list[Grammar]:
     check_is_for_training(dataset)
-    index = paths.find(Path(BENCHMARK, INDEX_FILE), "datasets")
-    if index and is_unbuilt(dataset, "train"):
-        return list(read_index(index))
+    if is_drawn_on_demand(dataset, "train"):
+        return list(training_grammars())
     split = load_split(dataset, "train")
     found = (
-        map(read_grammar, split.files())
-        if isinstance(split, EpisodeFolder)
+        map(read_grammar, split.keys)
+        if isinstance(split, LazyEpisodes)
         else (e.grammar for e in split)
     )
     bar = tqdm(found, "Reading training grammars", len(split), leave=False, disable=None)
@@ -396,10 +375,10 @@ class Drawing:
 
     def remembered(self, what: object, compute: Callable[[], _T]) -> _T:
         """Take a value from the machine's cache, unless it depends on files that could change."""
-        if not all(is_unbuilt(dataset, "train") for dataset in self.training_data):
+        if not all(is_drawn_on_demand(dataset, "train") for dataset in self.training_data):
             return compute()
-        index = paths.find(Path(BENCHMARK, INDEX_FILE), "datasets") if self.training_data else None
-        return cached((self.sampler, self.exclude, index and file_hash(index), what), compute)
+        index = file_hash(shipped_file(GRAMMARS)) if self.training_data else None
+        return cached((self.sampler, self.exclude, index, what), compute)
 
     def count_like(self, entries: Sequence[Rule]) -> int:
         return self.remembered(entries, lambda: self.training.count_like(entries))

@@ -29,6 +29,7 @@ from mlc_lab.core.task import (
     Source,
 )
 from mlc_lab.core.trees import Measures, Node, constituent_score, measure
+from mlc_lab.tasks.colours.benchmark import BENCHMARK
 from mlc_lab.tasks.colours.conditions import (
     Design,
     DesignOptions,
@@ -56,7 +57,6 @@ from mlc_lab.tasks.colours.grammar.hypotheses import (
 from mlc_lab.tasks.colours.grammar.induction import Fits, fitting_grammars
 from mlc_lab.tasks.colours.variants import CHANGES, TWIN_CHANGES, twin_of
 from mlc_lab.tasks.colours.wide_prior import WidePrior
-from mlc_lab.tasks.datasets import BENCHMARK
 from mlc_lab.tasks.family import Cells, Definition, Family
 
 # Learners that infer the grammar from the support alone.
