@@ -9,8 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from mlc_lab.studies.neighbours import MAMLConfig, Neighbours
 from mlc_lab.tasks.pairs.sources import load_fixed_split
+from mlc_lab.training.maml import MAMLConfig, Neighbours
 
 _NEIGHBOURS = {"mcd1": 100, "cogs": 1000}
 

@@ -117,10 +117,6 @@ def _episodes(args: argparse.Namespace) -> "ByCondition":
     from mlc_lab import experiments
     from mlc_lab.experiments.export import for_training, of_probes, of_validation
 
-    from .eval.battery import PROBES
-    from .eval.design_commands import chosen_probes, chosen_sweep
-    from .eval.sweep import SWEEPS
-
     shared = {"seed": args.seed, "vocabulary": args.vocabulary, "task": args.task}
     if args.train:
         return for_training(args.train, design_commands.drawing(args), **shared)
@@ -128,8 +124,8 @@ def _episodes(args: argparse.Namespace) -> "ByCondition":
         return of_validation(args.validation, args.episodes, **shared)
     args.episodes = args.episodes or EPISODES
     if args.sweep is not None:
-        return experiments.sample_sweep(**chosen_sweep(SWEEPS, args), **shared)
-    return of_probes(**chosen_probes(PROBES, args), **shared)
+        return experiments.sample_sweep(**design_commands.sweep_design(args), **shared)
+    return of_probes(**design_commands.battery_design(args), **shared)
 
 
 if __name__ == "__main__":

@@ -130,7 +130,6 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _train(args: argparse.Namespace) -> None:
     from mlc_lab.models.devices import choose_device
-    from mlc_lab.reporting.plots import save_training_curve
     from mlc_lab.training.loop import RunFiles, train
     from mlc_lab.training.plan import make_plan
     from mlc_lab.training.trainer import tune_process
@@ -164,7 +163,6 @@ def _train(args: argparse.Namespace) -> None:
             on_record=on_record,
         )
     if outcome.is_leader:
-        save_training_curve(outcome.records, files.curve, title=files.checkpoint.name)
         print(f"Saved {files.checkpoint} after step {outcome.steps} of {plan.train.total_steps}.")
         if not outcome.is_finished:
             print("To go on, repeat the command with --resume, and no --max-steps or a higher one.")

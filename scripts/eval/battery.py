@@ -5,7 +5,6 @@ from typing import Any
 
 from ..command_line import Parser
 from . import design_commands, flags
-from .design_commands import run_battery
 
 _FEW_QUERIES = {"query": {"min_nquery": 1}}
 
@@ -53,7 +52,7 @@ def build_parser() -> Parser:
 def main(argv: Sequence[str] | None = None) -> None:
     args = design_commands.parse(build_parser(), argv)
     with flags.running("mlc-battery"):
-        run_battery(PROBES, args)
+        design_commands.run_battery(args)
 
 
 if __name__ == "__main__":

@@ -85,15 +85,6 @@ def drawing(args: argparse.Namespace) -> "Drawing":
     return flags.drawing(args, sampler=args.sampler, exclude=args.exclude, overrides=overrides)
 
 
-def read_sweep_file(path: Path | None) -> dict[str, Any]:
-    from mlc_lab.base.settings import read_object
-
-    sweeps = read_object(path.expanduser()) if path else {}
-    if isinstance(sweeps.get("cells"), list):
-        raise UserError(f'{path} holds a sweep with no name. Write {{"name": {{...}}}}.')
-    return sweeps
-
-
 def _add_shared(parser: Parser, condition: str) -> None:
     add = parser.add_argument
     add(
@@ -163,100 +154,106 @@ def _assignment(text: str) -> tuple[str, object]:
 # The commands
 
 
-def run_battery(built_in: Sequence[Any], args: argparse.Namespace) -> None:
+def run_battery(args: argparse.Namespace) -> None:
     from mlc_lab import experiments
+    from mlc_lab.experiments.export import of_probes
 
     if args.list:
-        _list_probes(built_in, args)
-        return
-    design = chosen_probes(built_in, args)
-    if args.preview:
-        naming = {"vocabulary": args.vocabulary, "seed": args.seed, "task": args.task}
-        probes = design.pop("probes")
-        _preview(args, (experiments.sample_probe(probe, **design, **naming) for probe in probes))
-        return
-    _print(experiments.battery(args.models, args.out_dir, **design, **flags.options(args)))
+        _list_probes(args)
+    elif args.preview:
+        _preview(args, of_probes(**battery_design(args), **_naming(args)).values())
+    else:
+        design = battery_design(args)
+        _print(experiments.battery(args.models, args.out_dir, **design, **flags.options(args)))
 
 
-def chosen_probes(built_in: Sequence[Any], args: argparse.Namespace) -> dict[str, Any]:
-    """The arguments of `experiments.battery` that decide its episodes."""
-    from mlc_lab.tasks.colours.conditions import probe_named
-
-    family, known = _other_task(args, args.probe_file), _known_probes(built_in, args)
-    probes: list[Any] = args.probes or list(family.probe_names) if family else []
-    if not family:
-        names = dict.fromkeys(args.probes or list(known)[len(built_in) :] or known)
-        probes = [probe_named(known, name).model_dump() for name in names]
-    elif not probes:
-        raise UserError(f"The task {family.name} has no probes. Give its class some.")
+def battery_design(args: argparse.Namespace) -> dict[str, Any]:
+    """Give the arguments of `experiments.battery` that decide its episodes."""
+    _other_task(args, args.probe_file)
+    probes = chosen_probes(args) or None
     return {"probes": probes, "episodes": args.episodes, "drawing": drawing(args)}
 
 
-def _known_probes(built_in: Sequence[Any], args: argparse.Namespace) -> dict[str, Any]:
-    from mlc_lab.tasks.colours.conditions import read_probe_file, read_probes
+def chosen_probes(args: argparse.Namespace) -> list[Any]:
+    """Give the probes that `--probes` names, or else all of `--probe-file`."""
+    from mlc_lab.tasks.colours.conditions import probe_named
 
-    return read_probes([*built_in, *(read_probe_file(args.probe_file) if args.probe_file else [])])
+    if not args.probe_file:
+        return args.probes or []
+    known, built_in = _known_probes(args.probe_file), _known_probes(None)
+    names = args.probes or [name for name in known if name not in built_in]
+    return [probe_named(known, name).model_dump() for name in dict.fromkeys(names)]
 
 
-def _list_probes(built_in: Sequence[Any], args: argparse.Namespace) -> None:
+def _known_probes(file: Path | None) -> dict[str, Any]:
+    from mlc_lab.tasks.colours.conditions import built_in_probes, read_probe_file, read_probes
+
+    return read_probes([*built_in_probes(), *(read_probe_file(file) if file else [])])
+
+
+def _naming(args: argparse.Namespace) -> dict[str, Any]:
+    return {"vocabulary": args.vocabulary, "seed": args.seed, "task": args.task}
+
+
+def _list_probes(args: argparse.Namespace) -> None:
     if family := _other_task(args, args.probe_file):
         listed = [(name, _brief(given)) for name, given in family.declared.probes.items()]
         print_table(("probe", "parameters"), listed, text_columns=2)
         return
-    known = _known_probes(built_in, args)
+    known = _known_probes(args.probe_file)
     rows = [(n, "; ".join(map(_entry, p.entries)), _brief(p.options)) for n, p in known.items()]
     print_table(("probe", "entries", "options"), rows, text_columns=3)
 
 
-def run_sweep(built_in: Mapping[str, Any], args: argparse.Namespace) -> None:
+def run_sweep(args: argparse.Namespace) -> None:
     from mlc_lab import experiments
 
     if args.list:
-        _list_sweeps(built_in, args)
-        return
-    design = chosen_sweep(built_in, args)
-    if args.preview:
-        naming = {"vocabulary": args.vocabulary, "seed": args.seed, "task": args.task}
-        _preview(args, experiments.sample_sweep(**design, **naming).values())
-        return
-    _print(experiments.sweep(args.models, args.out_dir, **design, **flags.options(args)))
+        _list_sweeps(args)
+    elif args.preview:
+        _preview(args, experiments.sample_sweep(**sweep_design(args), **_naming(args)).values())
+    else:
+        design = sweep_design(args)
+        _print(experiments.sweep(args.models, args.out_dir, **design, **flags.options(args)))
 
 
-def chosen_sweep(built_in: Mapping[str, Any], args: argparse.Namespace) -> dict[str, Any]:
-    """The arguments of `experiments.sweep` that decide its episodes."""
-    from mlc_lab.tasks.colours.conditions import read_sweep
-
-    family, own = _other_task(args, args.sweep_file), _own_sweeps(built_in, args)
-    known = dict.fromkeys(family.sweep_names) if family else {**built_in, **own}
-    name = args.sweep or (next(iter(own)) if len(own) == 1 else None)
-    if name is None:
-        raise UserError(f"Give --sweep NAME. {suggest('', known)}")
-    if not family:
-        read_sweep(known, name)
+def sweep_design(args: argparse.Namespace) -> dict[str, Any]:
+    """Give the arguments of `experiments.sweep` that decide its episodes."""
+    _other_task(args, args.sweep_file)
+    own = own_sweeps(args.sweep_file)
+    name = args.sweep or (next(iter(own)) if len(own) == 1 else "")
+    if name not in (known := [*args.task.sweep_names, *own]) and (known or not name):
+        problem = f"There is no sweep {name!r}." if name else "Give --sweep NAME."
+        raise UserError(f"{problem} {suggest(name, known)}")
     return {
         "name": name,
-        "definition": known.get(name),
+        "definition": own.get(name),
         "max_len": args.max_len,
         "episodes": args.episodes,
         "drawing": drawing(args),
     }
 
 
-def _own_sweeps(built_in: Mapping[str, Any], args: argparse.Namespace) -> dict[str, Any]:
-    own = read_sweep_file(args.sweep_file)
-    for taken in own.keys() & built_in.keys():
-        raise UserError(f"2 sweeps are named {taken!r}. Rename the one in {args.sweep_file}.")
-    return own
+def own_sweeps(path: Path | None) -> dict[str, Any]:
+    from mlc_lab.base.settings import read_object
+    from mlc_lab.tasks.colours.conditions import built_in_sweeps
+
+    sweeps = read_object(path.expanduser()) if path else {}
+    if isinstance(sweeps.get("cells"), list):
+        raise UserError(f'{path} holds a sweep with no name. Write {{"name": {{...}}}}.')
+    for taken in sweeps.keys() & built_in_sweeps().keys():
+        raise UserError(f"2 sweeps are named {taken!r}. Rename the one in {path}.")
+    return sweeps
 
 
-def _list_sweeps(built_in: Mapping[str, Any], args: argparse.Namespace) -> None:
-    from mlc_lab.tasks.colours.conditions import read_sweep
+def _list_sweeps(args: argparse.Namespace) -> None:
+    from mlc_lab.tasks.colours.conditions import built_in_sweeps, read_sweep
 
     if family := _other_task(args, args.sweep_file):
         listed = [(name, " ".join(map(str, v))) for name, v in family.declared.sweeps.items()]
         print_table(("sweep", "cells"), listed, text_columns=2)
         return
-    known = {**built_in, **_own_sweeps(built_in, args)}
+    known = {**built_in_sweeps(), **own_sweeps(args.sweep_file)}
     sweeps = {name: read_sweep(known, name) for name in known}
     rows = [(n, s.about, " ".join(str(c.get("value")) for c in s.cells)) for n, s in sweeps.items()]
     print_table(("sweep", "what varies", "cells"), rows, text_columns=3)

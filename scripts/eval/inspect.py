@@ -11,7 +11,7 @@ from mlc_lab.reporting.tables import interval, percent
 
 from ..command_line import Parser, add_task, print_table, whole_number
 from . import flags
-from .design_commands import read_sweep_file
+from .design_commands import chosen_probes, own_sweeps
 
 if TYPE_CHECKING:
     from mlc_lab.evaluation.results import Result
@@ -90,9 +90,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             "episodes": args.episodes,
             "queries": args.queries,
             "data": args.validation,
-            "probes": _probes(args),
+            "probes": chosen_probes(args),
             "cells": args.cells,
-            "sweeps": read_sweep_file(args.sweep_file) or {},
+            "sweeps": own_sweeps(args.sweep_file),
             "drawing": flags.drawing(args),
             **flags.options(args),
         }
@@ -108,15 +108,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         flags.print_summaries(result)
         _print_findings(result)
         flags.finish(result)
-
-
-def _probes(args: argparse.Namespace) -> list[Any]:
-    """Give the probes that `--probes` names, or else all of `--probe-file`."""
-    from mlc_lab.tasks.colours.conditions import read_probe_file, read_probes
-
-    own = read_probes(read_probe_file(args.probe_file)) if args.probe_file else {}
-    names = dict.fromkeys(args.probes or own)
-    return [own[name].model_dump() if name in own else name for name in names]
 
 
 def _print_findings(result: "Result") -> None:

@@ -5,7 +5,6 @@ from typing import Any
 
 from ..command_line import Parser
 from . import design_commands, flags
-from .design_commands import run_sweep
 
 
 def _cells(side: str, keys: Sequence[str], values: Iterable[int]) -> list[dict[str, Any]]:
@@ -152,7 +151,7 @@ def build_parser() -> Parser:
 def main(argv: Sequence[str] | None = None) -> None:
     args = design_commands.parse(build_parser(), argv)
     with flags.running("mlc-sweep"):
-        run_sweep(SWEEPS, args)
+        design_commands.run_sweep(args)
 
 
 if __name__ == "__main__":

@@ -147,7 +147,6 @@ def train(
 ) -> Path:
     """`mlc-train`, whose flags these are; `settings` is `--set`. It gives `out_dir/net.pt`."""
     from mlc_lab.models.devices import choose_device
-    from mlc_lab.reporting.plots import save_training_curve
     from mlc_lab.tasks.datasets import checked_list
     from mlc_lab.tasks.episode_files import format_line
     from mlc_lab.training import loop
@@ -183,8 +182,6 @@ def train(
     outcome = loop.train(
         plan, files, chosen, resume=resume, max_steps=max_steps, max_minutes=max_minutes
     )
-    if outcome.is_leader:
-        save_training_curve(outcome.records, files.curve, title=files.checkpoint.name)
     if outcome.signal_number and not outcome.is_finished:
         raise KeyboardInterrupt
     return files.checkpoint

@@ -20,9 +20,9 @@ from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.studies import episodes as costs
 from mlc_lab.studies import running as launching
 from mlc_lab.studies.episodes import arms_table
+from mlc_lab.studies.networks import Tuning
 from mlc_lab.studies.running import summarise
 from mlc_lab.studies.study import Job, Measurement, Outcome, read_study
-from mlc_lab.studies.training import Tuning
 from mlc_lab.training.corpus import load_corpus
 from mlc_lab.training.loop import watching_for_stop
 from mlc_lab.training.plan import make_plan

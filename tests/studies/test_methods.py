@@ -20,9 +20,8 @@ from mlc_lab.core.trees import Node
 from mlc_lab.models import checkpoints, decoding
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.models.contract import check_contract
-from mlc_lab.studies import neighbours
+from mlc_lab.models.lstm import SeparateGates
 from mlc_lab.studies import splits as study
-from mlc_lab.studies.neighbours import MAMLConfig, Neighbours
 from mlc_lab.studies.split_plans import PermutedScan, ShortToLong, as_episodes
 from mlc_lab.tasks.colours.grammar.grammars import Grammar
 from mlc_lab.tasks.pairs import scan
@@ -31,9 +30,10 @@ from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
 from mlc_lab.tasks.pairs.pair_files import Item
 from mlc_lab.tasks.pairs.sources import load_fixed_split
 from mlc_lab.training import grpo
+from mlc_lab.training import maml as neighbours
 from mlc_lab.training.config import GRPOConfig, TrainConfig
 from mlc_lab.training.grpo import Reward
-from mlc_lab.training.maml import MetaLoss
+from mlc_lab.training.maml import MAMLConfig, MetaLoss, Neighbours
 from mlc_lab.training.objectives import NextTokenLoss, Turn
 from mlc_lab.training.trainer import Cluster, Trainer
 
@@ -87,6 +87,7 @@ TRANSFORMER_SETTINGS = {
     [
         *(("mlc_lstm", {key: CONKLIN_LSTM[key]}) for key in list(CONKLIN_LSTM)[2:]),
         ("mlc_lstm", CONKLIN_LSTM | {"decoder_layers": 2}),
+        ("mlc_lstm", {"input_feeding": True, "separate_gates": True}),
         *(("mlc_transformer", {key: value}) for key, value in TRANSFORMER_SETTINGS.items()),
     ],
     ids=str,
@@ -110,11 +111,26 @@ def test_each_of_the_papers_settings_changes_the_network_and_keeps_its_contract(
         torch.testing.assert_close(scores, logits(network)[:, step])
 
 
+def test_separate_gates_are_an_lstm_cell_with_a_mask_and_an_orthogonal_matrix_each():
+    gates, cell = SeparateGates(6, 3), torch.nn.LSTMCell(6, 3)
+    for part in (*gates.weight[:, :6], *gates.weight[:, 6:]):
+        torch.testing.assert_close(part.T @ part, torch.eye(3))
+    stacked = gates.weight.mT.flatten(0, 1)
+    biases = {"bias_ih": gates.bias.flatten(), "bias_hh": torch.zeros(12)}
+    cell.load_state_dict({"weight_ih": stacked[:, :6], "weight_hh": stacked[:, 6:], **biases})
+    x, past, kept = torch.randn(2, 6), tuple(torch.randn(2, 2, 3)), torch.ones(4, 2, 9)
+    torch.testing.assert_close(gates(x, past, kept), cell(x, past))
+    kept[3] = 0
+    state, memory = gates(x, past, kept)
+    torch.testing.assert_close(memory, cell(x, past)[1])
+    torch.testing.assert_close(state, memory.tanh() / 2)
+
+
 def test_a_rate_per_pair_is_that_of_a_loss_summed_over_tokens():
     network, episodes = tiny(), as_episodes(TOY)
 
     def loss(rate, **unit):
-        objective = MetaLoss(supervised(network), lambda p, _: p, rate, seed=0, **unit)
+        objective = MetaLoss(supervised(network), lambda own, _: (own, own), rate, **unit)
         return objective.loss(network, objective.prepare(episodes, Turn())).item()
 
     # The four outputs have ten symbols, with their end marks.
@@ -127,7 +143,7 @@ def test_a_rate_per_pair_is_that_of_a_loss_summed_over_tokens():
 def test_the_meta_gradient_agrees_with_finite_differences(name, changes):
     network, rate = tiny(name, **changes).double(), 0.5
     plain, weights = supervised(network), list(network.parameters())
-    objective = MetaLoss(plain, lambda p, _: TOY[TOY.index(p) + 2], rate, seed=0)
+    objective = MetaLoss(plain, lambda own, _: (own, as_episodes(TOY[2:4])), rate)
     batches = objective.prepare(as_episodes(TOY[:2]), Turn())
 
     def gradient_of(loss):

@@ -10,9 +10,9 @@ from scipy import stats
 
 from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.models.checkpoints import read_checkpoint
-from mlc_lab.studies import neighbours, training, transfer
 from mlc_lab.studies import splits as measuring
 from mlc_lab.studies import study as folder
+from mlc_lab.studies import transfer
 from mlc_lab.studies.running import detectable_lead, summarise
 from mlc_lab.studies.splits import cases_figure, splits_figure
 from mlc_lab.studies.study import (
@@ -24,6 +24,8 @@ from mlc_lab.studies.study import (
     built_in,
     read_study,
 )
+from mlc_lab.training import loop
+from mlc_lab.training import maml as neighbours
 from mlc_lab.training.trainer import Trainer
 
 TRAIN = {"epochs": 2, "episodes_per_epoch": 4, "batch_size": 2, "sort_by_length": False}
@@ -82,7 +84,7 @@ def test_a_killed_study_goes_on_and_ends_as_an_unbroken_one(monkeypatch, capsys,
     )
     assert json.loads(one.splitlines()[-2])["loss"] == json.loads(other.splitlines()[-2])["loss"]
 
-    monkeypatch.setattr(training.loop, "train", None)
+    monkeypatch.setattr(loop, "train", None)
     assert "it has own/meta" in refusal(study, *arguments(), *OWN, "--arms", "plain")
     assert "it has seed 0" in refusal(study, *arguments(), *OWN, "--seeds", "1")
     changed = {**CONFIG["arms"], "meta": {"method": "maml"}}
@@ -118,9 +120,19 @@ def test_a_grid_is_chosen_on_the_dev_set_by_other_seeds_and_only_once(monkeypatc
     assert trials
     assert all(trial == dev for trial in trials)
     assert (len(dev), len(test), dev & test) == (3, 3, set())
-    monkeypatch.setattr(training.loop, "train", None)
+    monkeypatch.setattr(loop, "train", None)
     study(flags)
     assert values("out", "tuning.csv") == tuning
+
+
+def test_the_dev_set_is_scored_after_each_epoch_and_a_diverged_arm_stops_no_other(capsys):
+    arms = {"plain": {}, "wild": {"train": {"optimizer": "adam", "learning_rate": 1e30, "warmup_episodes": 0, "epochs": 5}}}
+    study([*arguments(arms=arms, **DEV), *OWN])
+    assert "own/wild diverged with seed 0" in capsys.readouterr().out
+    found = {row["split"]: row["value"] for row in values("out") if row["metric"] == "accuracy"}
+    assert [split for split in found if "step" in split] == ["own/dev/step=2", "own/dev/step=4"]
+    assert found["own/dev/step=4"] == found["own/dev"]
+    assert Path("out/dev_accuracy.png").exists()
 
 
 def test_only_runs_that_differ_are_removed_and_finished_ones_only_by_overwrite():

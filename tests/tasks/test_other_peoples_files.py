@@ -20,7 +20,6 @@ from mlc_lab import Example, UserError
 from mlc_lab.models import checkpoints
 from mlc_lab.models.checkpoints import build_network, read_checkpoint
 from mlc_lab.models.decoding import NetworkLearner, symbol_log_likelihoods
-from mlc_lab.studies.neighbours import similarity
 from mlc_lab.studies.splits import breakdown
 from mlc_lab.tasks.colours.people import People
 from mlc_lab.tasks.datasets import open_split
@@ -28,6 +27,7 @@ from mlc_lab.tasks.pairs import cogs, scan
 from mlc_lab.tasks.pairs.fixed_splits import read_fixed_split
 from mlc_lab.tasks.pairs.pair_files import items_by_line
 from mlc_lab.tasks.pairs.sources import load_fixed_split
+from mlc_lab.training.maml import similarity
 
 CASES = Path(__file__).parents[1] / "cases"
 

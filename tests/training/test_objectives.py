@@ -1,6 +1,7 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ from mlc_lab.scripts.train import main as train
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.training.config import TrainConfig
-from mlc_lab.training.maml import MetaLossOnEpisodes, MetaOptions
+from mlc_lab.training.maml import MetaLoss, within_episodes
 from mlc_lab.training.objectives import Objective, Turn
 from mlc_lab.training.plan import make_plan
 
@@ -65,7 +66,7 @@ def test_mamls_neighbours_are_other_queries_of_the_episode_and_the_nearest_when_
             return episodes
 
     def gap(temperature):
-        objective = MetaLossOnEpisodes(Unchanged(), MetaOptions(temperature=temperature), seed=0)
+        objective = MetaLoss(Unchanged(), partial(within_episodes, temperature, 0), 1e-3)
         batches, total = objective.prepare(validation[:20], Turn()), 0
         for whole, own, near in zip(validation, *batches[:2], strict=False):
             assert {*near.queries} <= {*whole.queries} - {*own.queries}

@@ -98,7 +98,7 @@ _LATER_SETTINGS: Mapping[str, object] = {
     **dict.fromkeys(("small_support_share", "free_steps"), 0),
     **dict.fromkeys(("lookups", "decoder_layers", "grid", "task"), None),
     **dict.fromkeys(("rule_levels", "drill_unary", "compile", "shared_symbols"), False),
-    "drops_test_inputs": False,
+    **dict.fromkeys(("drops_test_inputs", "separate_gates"), False),
     **dict.fromkeys(("start_mark", "input_feeding", "variational_dropout"), False),
     **dict.fromkeys(("orthogonal_weights", "norm_first", "small_embeddings"), False),
     **{"tied_readout": False, "decoder_positions": True, "length_groups": 1, "match": None},

@@ -17,7 +17,7 @@ from mlc_lab.models.layers import Attend, HookPoint, Layout, Site, additive_mask
 
 # The LSTM's settings, and the layers that they choose between.
 
-_ADDITIVE_WIDTH = 50
+_ADDITIVE_WIDTH, _GATES = 50, 4
 
 
 class LSTMConfig(ModelConfig):
@@ -38,12 +38,16 @@ class LSTMConfig(ModelConfig):
     variational_dropout: bool = False
     orthogonal_weights: bool = False
     """With a forget bias of 1."""
+    separate_gates: bool = False
+    """Each gate of the decoder has its own orthogonal matrices and variational dropout."""
 
     def model_post_init(self, context: object) -> None:
         if self.directions == "concatenated" and self.width % 2:
             raise ValueError(f"width {self.width} must be even, as each direction gets half")
         if not self.decoder_attention and (self.input_feeding or self.attention == "additive"):
             raise ValueError("input_feeding and additive attention need decoder_attention")
+        if self.separate_gates and not self.input_feeding:
+            raise ValueError("separate_gates needs input_feeding, which decodes step by step")
 
 
 class Bucket(NamedTuple):
@@ -133,6 +137,29 @@ class AdditiveAttend(Attend):
         return heads
 
 
+class SeparateGates(nn.Module):
+    """An LSTM cell whose four gates each see their own dropout of its input and its state."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        gates = [
+            torch.cat([nn.init.orthogonal_(torch.empty(rows, width)) for rows in (inputs, width)])
+            for _ in range(_GATES)
+        ]
+        self.weight = nn.Parameter(torch.stack(gates))
+        # The second is the forget gate, which starts open.
+        self.bias = nn.Parameter(torch.tensor([0.0, 1, 0, 0])[:, None, None].repeat(1, 1, width))
+
+    def forward(
+        self, x: Tensor, past: tuple[Tensor, Tensor], kept: Float[Tensor, "gate row channel"]
+    ) -> tuple[Tensor, Tensor]:
+        state, memory = past
+        seen = torch.cat([x, state], dim=-1) * kept
+        write, forget, new, read = torch.baddbmm(self.bias, seen, self.weight).unbind()
+        memory = forget.sigmoid() * memory + write.sigmoid() * new.tanh()
+        return read.sigmoid() * memory.tanh(), memory
+
+
 @torch.no_grad()
 def start_orthogonal(network: nn.Module) -> None:
     """Orthogonal matrices in every LSTM, and forget gates that start open."""
@@ -191,8 +218,9 @@ class MemoryLSTM(Architecture):
         self.dropout = SequenceDropout(config)
         layers = self._decoder_layers = config.decoder_layers or config.layers
         if config.input_feeding:
+            cell = SeparateGates if config.separate_gates else nn.LSTMCell
             self.cells = nn.ModuleList(
-                nn.LSTMCell(width if layer else 2 * width, width) for layer in range(layers)
+                cell(width if layer else 2 * width, width) for layer in range(layers)
             )
         else:
             between_layers = config.dropout if layers > 1 else 0.0
@@ -269,7 +297,8 @@ class MemoryLSTM(Architecture):
         return logits[:, 0], state
 
     def _decode(self, encoded: Contexts, tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
-        embedded = self.dropout(self.target_embedding(tokens))
+        embedded = self.target_embedding(tokens)
+        embedded = embedded if self.config.separate_gates else self.dropout(embedded)
         start = encoded.start.to(embedded.dtype)
         mask = additive_mask(encoded.present[:, None, None])
         if self.config.input_feeding:
@@ -307,10 +336,7 @@ class MemoryLSTM(Architecture):
         lengths, order = lengths.sort(descending=True, stable=True)
         order, back = (send(rows, fed.device) for rows in (order, order.argsort()))
         going = (lengths[:, None] > torch.arange(int(lengths[0]))).sum(0).tolist()
-        kept = [self.dropout(torch.ones_like(embedded)).unbind(1) for _ in layers]
-        recurrent = [torch.ones_like(fed) for _ in layers]
-        if self.config.variational_dropout:
-            recurrent = [self.dropout(ones[:, None])[:, 0] for ones in recurrent]
+        masks = self._masks(embedded)
         encoded, mask = Contexts(*(part[order] for part in encoded)), mask[order]
         layers, fed = [(state[order], memory[order]) for state, memory in layers], fed[order]
         emitted = []
@@ -321,16 +347,30 @@ class MemoryLSTM(Architecture):
                     [(state[:rows], memory[:rows]) for state, memory in layers],
                     fed[:rows],
                 )
-            for index, cell in enumerate(self.cells):
-                below = (layers[index - 1][0] if index else fed) * kept[index][step][:rows]
+            for index, (cell, kept) in enumerate(zip(self.cells, masks, strict=True)):
+                below, (state, memory) = layers[index - 1][0] if index else fed, layers[index]
+                of_gates = [kept[:, :rows]] if self.config.separate_gates else []
+                if not of_gates:
+                    below, state = below * kept[0][step][:rows], state * kept[1][:rows]
                 x = below if index else torch.cat([token[:rows], below], dim=-1)
-                state, memory = layers[index]
-                layers[index] = cell(x, (state * recurrent[index][:rows], memory))
+                layers[index] = cell(x, (state, memory), *of_gates)
             fed = self._attend(encoded, mask, layers[-1][0][:, None])[:, 0]
             # The gradient of `pad_sequence` would copy the whole batch once for each step.
             emitted.append(functional.pad(fed, (0, 0, 0, len(order) - rows)))
         states = torch.stack(emitted, dim=1)[back]
         return functional.pad(states, (0, 0, 0, embedded.shape[1] - len(going))), (layers, fed)
+
+    def _masks(self, embedded: Tensor) -> list[Any]:
+        """Draw a batch's dropout for each layer of the decoder."""
+        if self.config.separate_gates:
+            sizes = (cell.get_parameter("weight").shape[1] for cell in self.cells)
+            ones = (embedded.new_ones(_GATES, len(embedded), size) for size in sizes)
+            return [functional.dropout(own, self.dropout.p, self.training) for own in ones]
+        of_inputs = [self.dropout(torch.ones_like(embedded)).unbind(1) for _ in self.cells]
+        of_states = [torch.ones_like(embedded[:, :1]) for _ in self.cells]
+        if self.config.variational_dropout:
+            of_states = [*map(self.dropout, of_states)]
+        return [(own, ones[:, 0]) for own, ones in zip(of_inputs, of_states, strict=True)]
 
     def sites(self) -> dict[str, Site]:
         source: Layout = ("mark",) * self.config.start_mark + ("query", "mark")

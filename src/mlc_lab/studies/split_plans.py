@@ -22,9 +22,8 @@ from mlc_lab.core.episodes import HELD_OUT_PAIRS, Episode, Example, Vocabulary
 from mlc_lab.core.task import Source, Stored
 from mlc_lab.models import checkpoints
 from mlc_lab.models.architecture import ModelConfig
-from mlc_lab.studies.neighbours import MAMLConfig, Neighbours
+from mlc_lab.studies.networks import CHECKPOINT, check_seeds_apart, train_to_the_end
 from mlc_lab.studies.study import Grid, Job, Measurement, StudyConfig, digest, points
-from mlc_lab.studies.training import CHECKPOINT, check_seeds_apart, train_to_the_end
 from mlc_lab.tasks.mixtures import Mixture
 from mlc_lab.tasks.pairs import scan
 from mlc_lab.tasks.pairs.augmentation import SpanSwaps, WordSwaps, recombine
@@ -32,7 +31,7 @@ from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, as_episodes
 from mlc_lab.tasks.pairs.novelty import Novelty
 from mlc_lab.training.config import DatasetConfig, GRPOConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus
-from mlc_lab.training.maml import MetaLoss
+from mlc_lab.training.maml import MAMLConfig, MetaLoss, Neighbours
 from mlc_lab.training.plan import Parent, Plan
 
 # The config of a study on fixed splits, and the recipe that it gives each arm on each split.
@@ -336,15 +335,18 @@ class Planner:
         if recipe.method == "maml":
             wrap = partial(
                 MetaLoss,
-                neighbour=Neighbours(self.split, maml),
+                pairing=partial(Neighbours(self.split, maml).pairing, seed),
                 inner_rate=maml.inner_rate,
-                seed=seed,
                 per_pair=maml.inner_loss == "per_pair",
             )
             plan = replace(plan, wrap_loss=wrap)
         if recipe.parent:
             plan = replace(plan, parent=Parent.at(self._parent(recipe, recipe.parent, seed)))
         return plan
+
+    def watches_dev(self, train: TrainConfig) -> bool:
+        """Tell whether a run scores the dev set after each epoch, which may then choose nothing."""
+        return bool(self.split.dev) and train.epochs > 1 and train.checkpoint == "last"
 
     def support(self, recipe: Recipe) -> tuple[Example, ...]:
         """What the network is shown beside each query that it is scored on."""
@@ -449,13 +451,15 @@ class Planner:
         seed: int,
     ) -> Plan:
         split, name = self.split, recipe.model_name
-        watched = as_episodes(split.held_out[: train.held_out_episodes], support)
+        is_dev = self.watches_dev(train)
+        watched = as_episodes(
+            split.dev if is_dev else split.held_out[: train.held_out_episodes], support
+        )
         corpus = Corpus(
             *(Mixture.of(source), watched, split.vocabulary, split.sha256),
             components={"": [{"name": split.name, "share": 1.0}]},
             primitives=split.primitives,
-            # A split's dev set is something else, and far harder.
-            held_out_name="held-out training pairs",
+            held_out_name="dev pairs" if is_dev else "held-out training pairs",
         )
         kind, dataset = checkpoints.look_up(name).architecture, DatasetConfig(data_dir=split.name)
         return Plan(name, kind, recipe.model(train), train, dataset, seed, corpus=corpus)

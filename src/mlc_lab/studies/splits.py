@@ -3,9 +3,8 @@
 import logging
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -18,12 +17,11 @@ from mlc_lab.base.randomness import stream
 from mlc_lab.base.user_code import training_code
 from mlc_lab.core.episodes import Episode, Example, Task, Words
 from mlc_lab.core.task import VALIDATION, Condition
-from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.models import decoding
 from mlc_lab.models.architecture import Architecture, to_device
-from mlc_lab.models.devices import choose_device
 from mlc_lab.reporting.plots import image_files, model_styles, tidy
-from mlc_lab.studies.figures import by_measure, draw_arms
+from mlc_lab.studies.figures import by_measure, draw_arms, series_figure
+from mlc_lab.studies.networks import NetworkStudy, Setting, Trained, without_diverged
 from mlc_lab.studies.split_plans import (
     Planner,
     Recipe,
@@ -31,14 +29,7 @@ from mlc_lab.studies.split_plans import (
     candidates_for,
     recipe_for,
 )
-from mlc_lab.studies.study import RUNS, Job, Mean, Measurement, Outcome, Study, StudyRequest
-from mlc_lab.studies.training import (
-    CHECKPOINT,
-    Tuning,
-    train_to_the_end,
-    trained_network,
-    write_result,
-)
+from mlc_lab.studies.study import RUNS, Job, Mean, Measurement, Outcome, StudyRequest
 from mlc_lab.tasks.pairs import cogs, sources
 from mlc_lab.tasks.pairs.cogs import STRUCTURAL_CASES
 from mlc_lab.tasks.pairs.fixed_splits import (
@@ -48,6 +39,7 @@ from mlc_lab.tasks.pairs.fixed_splits import (
     read_fixed_split,
 )
 from mlc_lab.training.grpo import Reward, rewards_of, share_without_variance
+from mlc_lab.training.plan import Plan
 
 # What is measured of a network that was trained on a fixed split.
 
@@ -140,6 +132,7 @@ def chances(
 # Each arm's seeds as dots, beside their mean and any published figure.
 
 _MOST_CASES = 60
+_AT_STEP = "/dev/step="
 # A panel is as wide as its groups and this margin. Past the limit, level labels would overlap.
 _MARGIN, _MOST_WIDTH_FOR_LEVEL_LABELS = 3, 14
 _BREAKDOWNS = {
@@ -209,6 +202,17 @@ def cases_figure(means: Sequence[Mean], split: str) -> Figure | None:
     return figure
 
 
+def dev_figure(outcomes: Mapping[Job, Outcome]) -> Figure | None:
+    """Draw the accuracy on the dev set after each epoch, if any arm has several."""
+    panels: dict[str, dict[str, dict[str, list[float]]]] = defaultdict(lambda: defaultdict(dict))
+    measured = by_measure(outcomes)
+    steps = {key: key[0].partition(_AT_STEP) for key in measured if _AT_STEP in key[0]}
+    for key, (split, _, step) in sorted(steps.items(), key=lambda item: int(item[1][2])):
+        for arm, seeds in measured[key].items():
+            panels[split][arm][step] = seeds
+    return series_figure(panels, "Steps", "Dev accuracy", []) if panels else None
+
+
 def _of_breakdown(means: Sequence[Mean], prefix: str) -> dict[str, dict[str, float]]:
     """Each arm's accuracies, by a label that says how many items a group has."""
     own = [mean for mean in means if mean.split.startswith(prefix)]
@@ -268,17 +272,17 @@ def _ready(split: FixedSplit, config: SplitsConfig) -> FixedSplit:
 _log = logging.getLogger(__name__)
 
 
-class SplitsStudy(Study):
+class SplitsStudy(NetworkStudy):
     Config = SplitsConfig
     config: SplitsConfig
     flags = ("data", "splits", "task", "train", "test")
+    dev_metrics = ("accuracy", "pass@1")
 
     def __init__(self, config: SplitsConfig, request: StudyRequest) -> None:
         super().__init__(config, request)
-        self._device = choose_device(request.device)
         self._splits = choose_splits(config, request)
         self._planners = {
-            name: Planner(split, request.out_dir / RUNS, self._device)
+            name: Planner(split, request.out_dir / RUNS, self.device)
             for name, split in self._splits.items()
         }
         self._recipes: dict[tuple[str, str], Recipe] = {}
@@ -291,7 +295,9 @@ class SplitsStudy(Study):
             for recipe in candidates.values():
                 with naming(f"The arm {arm!r}"):
                     self._planners[name].check(recipe)
-        self._tunings = {key: self._tuning(*key) for key, own in self._recipes.items() if own.grid}
+            if self._recipes[name, arm].grid:
+                identities = {k: self._identity(name, own) for k, own in candidates.items()}
+                self.tune(name, arm, identities, config.tuning_seeds, self._measure_on_dev)
         for note in self._data_notes():
             _log.info(note)
 
@@ -303,29 +309,42 @@ class SplitsStudy(Study):
         tuning = {"tuning_seeds": self.config.tuning_seeds} if recipe.grid else {}
         return self._identity(job.task, recipe) | tuning
 
-    def forecast(self, pending: Sequence[Job]) -> str:
-        tunings = self._tunings.values()
-        left = sum(own.runs_left(label) for own in tunings for label in own.identities)
-        return f"Before them, {left} more choose the settings." if left else ""
+    def labels(self, task: str, arm: str) -> Iterable[str]:
+        return self._candidates[task, arm]
 
-    def run(self, job: Job) -> Outcome:
-        planner = self._planners[job.task]
-        recipe = self._candidates[job.task, job.arm][self._chosen(job.task, job.arm)]
-        network, outcome = self._train(job, recipe, self.folder_of(job))
-        self._write_result(job, recipe)
-        found = list(accuracies(network, planner.split, planner.support(recipe)))
+    def plan(self, setting: Setting, seed: int) -> Plan:
+        return self._planners[setting.task].plan(self._recipe(setting), seed)
+
+    def is_only_its_parent(self, setting: Setting) -> bool:
+        return self._recipe(setting).method == "parent"
+
+    def measure(self, run: Trained) -> list[Measurement]:
+        task, arm, _ = run.setting
+        planner, recipe, network = self._planners[task], self._recipe(run.setting), run.network()
+        split, support, seed = planner.split, planner.support(recipe), run.plan.seed
+        tests: dict[Condition, list[Episode]] = {}
+        episodes = as_episodes((item.pair for item in split.test), support)
+        for item, episode in zip(split.test, episodes, strict=True):
+            tests.setdefault(Condition(VALIDATION, item.case or task), []).append(episode)
+        run.write_result(f"{arm} on {task}" if len(self._splits) > 1 else arm, tests)
+        # Decoding gave the answers. The chances of sampled ones take a pass over the targets.
+        found = [*accuracies(network, split, support)]
         if recipe.parent:
-            size = recipe.grpo.group_size
-            found += groups_without_variance(network, planner.split, size, job.seed)
-        return outcome._replace(measurements=[*found, *planner.what_was_made(recipe, job.seed)])
+            found += groups_without_variance(network, split, recipe.grpo.group_size, seed)
+        for record in run.log if planner.watches_dev(recipe.train) else ():
+            if "held_out_accuracy" in record and not record["step"] % recipe.train.steps_per_epoch:
+                where = f"{task}{_AT_STEP}{record['step']}"
+                found.append(Measurement(where, "accuracy", record["held_out_accuracy"]))
+        return [*found, *planner.what_was_made(recipe, seed)]
 
-    def files(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Mapping[str, bytes]:
-        tuning = [row for own in self._tunings.values() for row in own.rows("accuracy", "pass@1")]
+    def draw(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> dict[str, bytes]:
+        outcomes = without_diverged(outcomes)
         files = image_files(splits_figure(outcomes, means), "accuracy")
         for name in self._splits:
             if by_case := cases_figure(means, name):
                 files |= image_files(by_case, f"{name}_by_case")
-        return files | ({"tuning.csv": as_csv(tuning)} if tuning else {})
+        curves = dev_figure(outcomes)
+        return files | (image_files(curves, "dev_accuracy") if curves else {})
 
     def is_headline(self, mean: Mean) -> bool:
         is_sampled = any(recipe.parent for recipe in self._recipes.values())
@@ -345,48 +364,18 @@ class SplitsStudy(Study):
         own = super().notes() if self._is_as_published() else []
         return [*self._data_notes(), *privileged, *own]
 
-    def notes_on(self, outcomes: Mapping[Job, Outcome]) -> list[str]:
-        return [tuning.note() for tuning in self._tunings.values()]
-
     def _identity(self, split: str, recipe: Recipe) -> dict[str, Any]:
         objectives = (train.objective_name for train in (recipe.train, recipe.parent) if train)
         code = training_code(recipe.model_name, *objectives)
         return {**recipe.model_dump(mode="json"), "data_sha256": self._splits[split].sha256, **code}
 
-    def _train(self, job: Job, recipe: Recipe, folder: Path) -> tuple[Architecture, Outcome]:
-        plan = self._planners[job.task].plan(recipe, job.seed)
-        if recipe.method == "parent":
-            assert plan.parent is not None
-            return trained_network(plan, plan.parent.path, self._device), Outcome([], 0, 0.0, 0.0)
-        trained = train_to_the_end(plan, folder, self._device)
-        outcome = Outcome([], trained.steps, trained.seconds, trained.cpu_seconds)
-        return trained_network(plan, folder / CHECKPOINT, self._device), outcome
+    def _recipe(self, setting: Setting) -> Recipe:
+        return self._candidates[setting.task, setting.arm][setting.label]
 
-    def _write_result(self, job: Job, recipe: Recipe) -> None:
-        planner = self._planners[job.task]
-        items, plan = planner.split.test, planner.plan(recipe, job.seed)
-        episodes = as_episodes((item.pair for item in items), planner.support(recipe))
-        tests: dict[Condition, list[Episode]] = {}
-        for item, episode in zip(items, episodes, strict=True):
-            tests.setdefault(Condition(VALIDATION, item.case or job.task), []).append(episode)
-        label = f"{job.arm} on {job.task}" if len(self._splits) > 1 else job.arm
-        parent = plan.parent.path if plan.parent and recipe.method == "parent" else None
-        write_result(self.folder_of(job), plan, label, tests, self._device, parent)
-
-    def _chosen(self, split: str, arm: str) -> str:
-        tuning = self._tunings.get((split, arm))
-        return tuning.chosen if tuning else next(iter(self._candidates[split, arm]))
-
-    def _tuning(self, split: str, arm: str) -> Tuning:
-        planner, recipes = self._planners[split], self._candidates[split, arm]
-
-        def attempt(job: Job, label: str) -> Outcome:
-            network, outcome = self._train(job, recipes[label], self.folder_of(job))
-            on_dev = chances(network, planner.split.dev, planner.support(recipes[label]))
-            return outcome._replace(measurements=scores(planner.split, "dev", on_dev))
-
-        identities = {label: self._identity(split, recipe) for label, recipe in recipes.items()}
-        return Tuning(split, arm, identities, self.config.tuning_seeds, self.folder_of, attempt)
+    def _measure_on_dev(self, run: Trained) -> list[Measurement]:
+        planner = self._planners[run.setting.task]
+        support = planner.support(self._recipe(run.setting))
+        return scores(planner.split, "dev", chances(run.network(), planner.split.dev, support))
 
     def _is_as_published(self) -> bool:
         """The notes of a config that quotes figures set its scale against theirs, on their data."""

@@ -24,24 +24,28 @@ from mlc_lab.evaluation.scoring import IDEALS, score
 from mlc_lab.evaluation.summaries import Marks, groups_of, marks_of
 from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.models.decoding import NetworkLearner
-from mlc_lab.models.devices import choose_device
 from mlc_lab.reporting.plots import image_files
+from mlc_lab.studies.networks import (
+    NetworkStudy,
+    Setting,
+    Trained,
+    trained_network,
+    without_diverged,
+)
 from mlc_lab.studies.study import (
     Job,
     Mean,
     Measurement,
     Outcome,
-    Study,
     StudyRequest,
     TestedOnEpisodes,
     sample_tests,
 )
-from mlc_lab.studies.training import train_to_the_end, trained_network, write_result
 from mlc_lab.tasks.datasets import content_hash
 from mlc_lab.tasks.mixtures import whole_distribution
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus, load_corpus
-from mlc_lab.training.plan import make_plan
+from mlc_lab.training.plan import Plan, make_plan
 
 # The rows of `transfer.csv`, whose intervals count both episodes and seeds.
 
@@ -133,14 +137,13 @@ class TransferConfig(TestedOnEpisodes):
     train: TrainConfig
 
 
-class TransferStudy(Study):
+class TransferStudy(NetworkStudy):
     Config = TransferConfig
     config: TransferConfig
     flags = ("init_from", "task")
 
     def __init__(self, config: TransferConfig, request: StudyRequest) -> None:
         super().__init__(config, request)
-        self._device = choose_device(request.device)
         self._start = make_plan(
             init_from=request.init_from or config.init_from,
             train_config_file=config.train,
@@ -163,26 +166,24 @@ class TransferStudy(Study):
             **self._start.user_code(),
         }
 
-    def run(self, job: Job) -> Outcome:
-        folder = self.folder_of(job)
-        dataset = DatasetConfig(mixture=self.config.arms[job.arm])
-        plan = replace(self._start, dataset=dataset, seed=job.seed)
-        trained = train_to_the_end(plan, folder, self._device)
-        result = write_result(folder, plan, job.arm, self._tests, self._device)
-        rows = finished_predictions(result)
+    def plan(self, setting: Setting, seed: int) -> Plan:
+        dataset = DatasetConfig(mixture=self.config.arms[setting.arm])
+        return replace(self._start, dataset=dataset, seed=seed)
+
+    def measure(self, run: Trained) -> list[Measurement]:
+        rows = finished_predictions(run.write_result(run.setting.arm, self._tests))
         marks = marks_of(rows, groups_of(rows))
         right = {test: [*map(int, own.right.values())] for (_, test), own in marks.items()}
-        atomic.write_text(folder / _RIGHT, json.dumps(right))
-        measurements = [
+        atomic.write_text(run.folder / _RIGHT, json.dumps(right))
+        return [
             Measurement(label, "accuracy", sum(right[label]) / sum(asked))
             for label, asked in self._asked.items()
         ]
-        return Outcome(measurements, trained.steps, trained.seconds, trained.cpu_seconds)
 
-    def files(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Mapping[str, bytes]:
-        parent = self._parent.sha256, self._device.type
+    def draw(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> dict[str, bytes]:
+        parent = self._parent.sha256, self.device.type
         by_arm = {_PARENT: [self._scored_once(parent, self._score_parent)]}
-        for job in outcomes:
+        for job in without_diverged(outcomes):
             right = json.loads(read_text(self.folder_of(job) / _RIGHT))
             by_arm.setdefault(job.arm, []).append(right)
         family = self._start.family
@@ -218,7 +219,7 @@ class TransferStudy(Study):
         return self._start.family.remembered((learner, self._test_hashes, caps), episodes, score_it)
 
     def _score_parent(self) -> Right:
-        learner = NetworkLearner(trained_network(self._start, self._parent.path, self._device))
+        learner = NetworkLearner(trained_network(self._start, self._parent.path, self.device))
         return {test.label: learner.count_right(group) for test, group in self._tests.items()}
 
     def _score_ideal(self, ideal: Learner) -> Right:

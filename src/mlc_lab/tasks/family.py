@@ -165,26 +165,16 @@ class Family(ABC):
     def cell(
         self, name: str, value: str, overrides: Sequence[DesignOptions], own: Definition | None
     ) -> Condition:
-        """Give one cell of a sweep."""
-        cells = {c.label: c for c in self.sweep_cells(name, overrides, own).conditions}
+        """Give one cell of a sweep, which may lie past its usual end."""
+        last = self.end_for(name, value, own)
+        cells = {c.label: c for c in self.sweep_cells(name, overrides, own, last).conditions}
         if value not in cells:
-            raise UserError(f"The sweep {name!r} has no cell {value!r}. It has {', '.join(cells)}.")
+            raise UserError(f"The sweep {name!r} has no cell {value}. It has {', '.join(cells)}.")
         return cells[value]
 
-    def cells_to_train_on(
-        self, name: str, overrides: Sequence[DesignOptions], file: str | None, *, every: bool
-    ) -> Mapping[str, SamplingDesign]:
-        """Give the designs of a mixture's `sweep`. `every` takes in cells past its usual end."""
-        if file:
-            raise self.lacks("file")
-        return {c.label: c.design for c in self.sweep_cells(name, overrides).conditions if c.design}
-
-    def probe_to_train_on(
-        self, probe: str | Definition, overrides: Sequence[DesignOptions], file: str | None
-    ) -> Condition:
-        if file:
-            raise self.lacks("file")
-        return self.probe_conditions([probe], overrides)[0]
+    def end_for(self, name: str, value: str, own: Definition | None) -> int | None:
+        """Give the `max_len` that takes in a cell past the sweep's usual end."""
+        return None
 
     def widened(self, prior: WidePrior, overrides: Sequence[DesignOptions]) -> SamplingDesign:
         raise self.lacks("prior")

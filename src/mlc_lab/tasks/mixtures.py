@@ -12,7 +12,7 @@ from pydantic import Field
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.randomness import stream
-from mlc_lab.base.settings import Settings, find_config, read_json, validate
+from mlc_lab.base.settings import Settings, find_config, read_json, read_object, validate
 from mlc_lab.base.store import lineage
 from mlc_lab.core.episodes import Episode
 from mlc_lab.core.task import SamplingDesign, Source, Stored, check_name
@@ -21,6 +21,10 @@ from mlc_lab.tasks.colours.conditions import (
     Design,
     DesignOptions,
     Probe,
+    probe_named,
+    read_probe_file,
+    read_probes,
+    read_sweep,
 )
 from mlc_lab.tasks.colours.datasets_grammar import Parameters
 from mlc_lab.tasks.colours.drawing import Sampling
@@ -37,7 +41,7 @@ from mlc_lab.tasks.datasets import (
     is_benchmark,
     load_split,
 )
-from mlc_lab.tasks.family import Family
+from mlc_lab.tasks.family import Definition, Family
 
 # The items of a mixture, as users write them.
 
@@ -141,11 +145,7 @@ def _read(item: _Written, number: int, family: Family) -> list[MixtureItem]:
     if item.sweep is not None:
         designs = _cells(item.sweep, item, layers, family)
     elif item.probe is not None:
-        named = {"name": f"probe {number}"}
-        own = item.probe if isinstance(item.probe, str) else named | item.probe
-        probe = family.probe_to_train_on(own, layers, item.file)
-        assert probe.design
-        designs = {probe.label: probe.design}
+        designs = _probe(item.probe, item, layers, family, f"probe {number}")
     elif item.prior is not None:
         designs = {"wide prior": family.widened(item.prior, layers)}
     else:
@@ -177,15 +177,36 @@ def _check_keys_go_together(given: Mapping[str, object]) -> None:
         raise UserError("This probe is written in place, and needs no file. Drop it.")
 
 
+def _probe(
+    probe: str | Definition,
+    item: _Written,
+    layers: Sequence[DesignOptions],
+    family: Family,
+    unnamed: str,
+) -> dict[str, SamplingDesign | None]:
+    if item.file and isinstance(probe, str):
+        probe = probe_named(read_probes(read_probe_file(Path(item.file))), probe).model_dump()
+    if isinstance(probe, str):
+        return {probe: family.probe_conditions([probe], layers)[0].design}
+    # Under another name, since training may change a built-in probe and a test may not.
+    (name,) = read_probes([{"name": unnamed, **probe}])
+    return {name: family.probe_conditions([{**probe, "name": unnamed}], layers)[0].design}
+
+
 def _cells(
     name: str, item: _Written, layers: Sequence[DesignOptions], family: Family
-) -> dict[str, SamplingDesign]:
-    cells = family.cells_to_train_on(name, layers, item.file, every=bool(item.values))
-    labels = list(map(str, item.values or cells))
-    for label in labels:
-        if label not in cells:
-            raise UserError(f"The sweep {name!r} has no cell {label}. {suggest(label, cells)}")
-    return {f"{name} {label}": cells[label] for label in labels}
+) -> dict[str, SamplingDesign | None]:
+    own = None
+    if item.file:
+        own = read_sweep(read_object(Path(item.file).expanduser()), name).model_dump()
+    cells = [family.cell(name, str(value), layers, own) for value in item.values or ()]
+    cells = cells or family.sweep_cells(name, layers, own).conditions
+    return {f"{name} {cell.label}": _by_itself(cell.design) for cell in cells}
+
+
+def _by_itself(design: SamplingDesign | None) -> SamplingDesign | None:
+    """A curve needs one population of grammars in all its cells; training has no use for that."""
+    return replace(design, peers=(), nested_around=None) if isinstance(design, Design) else design
 
 
 # A training distribution as checkpoints and datasets record it: a list of designs with shares.

@@ -453,6 +453,7 @@ def train(
     max_minutes: float | None = None,
     workers: int | None = None,
     on_record: Callable[[Mapping[str, float]], None] = lambda record: None,
+    draws_curve: bool = True,
 ) -> TrainingOutcome:
     """`max_steps` counts from the run's beginning, `max_minutes` from this call's first step."""
     workers = usual_workers(device) if workers is None else workers
@@ -467,6 +468,10 @@ def train(
         )
         if cluster.is_leader:
             run.save()
+            if draws_curve:
+                from mlc_lab.reporting.plots import save_training_curve
+
+                save_training_curve(run.history.records, files.curve, title=files.checkpoint.name)
             # Not sooner, as tuning raises the loss until the learning rate has fallen again.
             if run.step == total:
                 run.warn_if_loss_rose()

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ from mlc_lab.tasks.mixtures import ORDINARY, read_mixture
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus
 from mlc_lab.training.grpo import PolicyLoss, Reward
-from mlc_lab.training.maml import MetaLossOnEpisodes, MetaOptions
+from mlc_lab.training.maml import MetaLoss, MetaOptions, within_episodes
 from mlc_lab.training.objectives import InLengthGroups, NextTokenLoss, Objective, OwnLosses, Setup
 
 # From an objective's name, or a user's `file.py:Class`, to the objective.
@@ -46,7 +47,8 @@ def _grpo(setup: Setup) -> Objective:
 
 def _maml(setup: Setup) -> Objective:
     options = validate(MetaOptions, setup.config.objective_options, "objective_options")
-    return MetaLossOnEpisodes(setup.supervised, options, setup.seed)
+    pairing = partial(within_episodes, options.temperature, setup.seed)
+    return MetaLoss(setup.supervised, pairing, options.inner_rate)
 
 
 BUILT_IN: dict[str, Callable[[Setup], Objective]] = {

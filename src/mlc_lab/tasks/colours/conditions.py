@@ -362,15 +362,6 @@ def sweep_conditions(
     ]
 
 
-def cells_for_training(
-    sweep: Sweep, name: str, overrides: Sequence[DesignOptions], *, every: bool
-) -> dict[str, Design]:
-    """A curve needs one population of grammars in all its cells; training has no use for that."""
-    sweep = sweep.model_copy(update={"max_len": None}) if every else sweep
-    cells = sweep_conditions(name, sweep, overrides)
-    return {cell.label: replace(design_of(cell), peers=(), nested_around=None) for cell in cells}
-
-
 def _read_cells(sweep: Sweep) -> list[Cell]:
     cells = [validate(Cell, cell, f"cell number {n}") for n, cell in enumerate(sweep.cells, 1)]
     for cell in cells:

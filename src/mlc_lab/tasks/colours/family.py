@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import lru_cache, partial
 from itertools import repeat
-from pathlib import Path
 from random import Random
 from statistics import fmean
 from types import MappingProxyType
@@ -15,7 +14,6 @@ from typing import Any
 from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
-from mlc_lab.base.settings import read_object
 from mlc_lab.core import task as core
 from mlc_lab.core.episodes import Episode, Example, Vocabulary, Words
 from mlc_lab.core.learner import CAPPED, OK, Answer, NoAnswer
@@ -35,10 +33,8 @@ from mlc_lab.tasks.colours.conditions import (
     DesignOptions,
     built_in_probes,
     built_in_sweeps,
-    cells_for_training,
     design_of,
     probe_conditions,
-    read_probe_file,
     read_probes,
     read_sweep,
     resolve,
@@ -196,33 +192,13 @@ class Colours(Family):
         axis |= {"grid": [*sweep.grid]} if sweep.grid else {}
         return Cells(sweep_conditions(name, sweep, overrides, max_len), axis)
 
-    def cell(
-        self, name: str, value: str, overrides: Sequence[DesignOptions], own: Definition | None
-    ) -> Condition:
-        """Give one cell of a sweep, which may lie past its usual end."""
+    def end_for(self, name: str, value: str, own: Definition | None) -> int | None:
         sweep = read_sweep(built_in_sweeps() if own is None else {name: own}, name)
-        values = [str(cell.get("value")) for cell in sweep.cells]
-        if value not in values:
-            raise UserError(
-                f"The sweep {name!r} has no cell {value!r}. It has {', '.join(values)}."
-            )
-        is_past_end = sweep.max_len and value.isdecimal() and int(value) > sweep.max_len
-        cells = sweep_conditions(name, sweep, overrides, int(value) if is_past_end else None)
-        return next(cell for cell in cells if cell.label == value)
-
-    def cells_to_train_on(
-        self, name: str, overrides: Sequence[DesignOptions], file: str | None, *, every: bool
-    ) -> Mapping[str, Design]:
-        known = read_object(Path(file).expanduser()) if file else built_in_sweeps()
-        return cells_for_training(read_sweep(known, name), name, overrides, every=every)
-
-    def probe_to_train_on(
-        self, probe: str | Definition, overrides: Sequence[DesignOptions], file: str | None
-    ) -> Condition:
-        if not isinstance(probe, str):
-            return probe_conditions(read_probes([probe]), [probe["name"]], overrides)[0]
-        known = read_probe_file(Path(file)) if file else built_in_probes()
-        return probe_conditions(read_probes(known), [probe], overrides)[0]
+        values = {str(cell.get("value")): cell.get("value") for cell in sweep.cells}
+        # For a value that it lacks, the error can then list them all.
+        last: Any = values.get(value, [*values.values()][-1])
+        is_past = sweep.max_len and isinstance(last, int | float) and last > sweep.max_len
+        return last if is_past else None
 
     def widened(self, prior: WidePrior, overrides: Sequence[DesignOptions]) -> Design:
         return replace(resolve([], overrides), prior=prior)
