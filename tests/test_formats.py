@@ -18,8 +18,8 @@ from mlc_lab.experiments import Result
 from mlc_lab.models.checkpoints import build_network, read_checkpoint
 from mlc_lab.models.decoding import symbol_log_likelihoods
 from mlc_lab.reporting import plots
-from mlc_lab.studies import training
 from mlc_lab.tasks.datasets import open_split
+from mlc_lab.training import loop
 
 RESUME = (
     "--model_name mlc_lstm --model_config_file tiny_lstm.json --train_config_file tiny_train.json "
@@ -122,7 +122,7 @@ def test_old_folders_make_a_report():
 
 
 def test_a_finished_study_is_summarised_without_training(monkeypatch):
-    monkeypatch.setattr(training.loop, "train", None)
+    monkeypatch.setattr(loop, "train", None)
     before = Path("study/runs.csv").read_text()
     Path("study/runs.csv").unlink()
     study(STUDY.split())
@@ -132,7 +132,7 @@ def test_a_finished_study_is_summarised_without_training(monkeypatch):
 @pytest.mark.slow
 @since_1_1
 def test_a_study_of_episodes_keeps_its_runs_and_its_choice(monkeypatch):
-    monkeypatch.setattr(training.loop, "train", None)
+    monkeypatch.setattr(loop, "train", None)
     tables = [Path("episodes_study", name) for name in ("runs.csv", "tuning.csv")]
     before = [table.read_text() for table in tables]
     for table in tables:
@@ -144,7 +144,7 @@ def test_a_study_of_episodes_keeps_its_runs_and_its_choice(monkeypatch):
 @first_release
 @pytest.mark.parametrize("name", ["maml", "maml_published", "grpo", "augmentation"])
 def test_a_built_in_study_keeps_the_settings_that_began_its_folder(root, monkeypatch, caplog, name):
-    monkeypatch.setattr(training.loop, "train", None)
+    monkeypatch.setattr(loop, "train", None)
     shutil.copytree(root / "tests/formats/1.0.0_built_in_studies" / name, name)
     command = json.loads(Path(name, "study.json").read_text())["command"][1:]
     before = Path(name, "runs.csv").read_text()

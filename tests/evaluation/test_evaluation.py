@@ -319,7 +319,7 @@ def test_two_learners_each_get_their_own_neighbouring_module():
 
 def test_a_class_in_a_module_is_a_learner_and_other_classes_are_refused(refusal):
     arguments = ["validation", "--episodes=2", "--out-dir=out", "--models"]
-    score([*arguments, "mlc_lab.learners.shortcuts:Nearest", "nearest"])
+    score([*arguments, "mlc_lab.tasks.shortcuts:Nearest", "nearest"])
     one, other = experiments.Result("out").summaries
     assert (one.model, one[2:]) == ("Nearest", other[2:])
     assert "no method answer" in refusal(score, *arguments, "pathlib:Path")

@@ -21,12 +21,12 @@ from mlc_lab.evaluation import runner as evaluation
 from mlc_lab.evaluation.results import FINDINGS, table_of
 from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.experiments import Result
-from mlc_lab.learners.shortcuts import Nearest
 from mlc_lab.models.checkpoints import read_checkpoint, write_checkpoint
 from mlc_lab.reporting import figures, page, plots
 from mlc_lab.reporting.contents import gather
 from mlc_lab.reporting.sections import Labels
 from mlc_lab.tasks.datasets import DatasetPlan, generate_dataset
+from mlc_lab.tasks.shortcuts import Nearest
 
 # Episode n has the one query `wn`. The learner is right on as many as its data file says.
 LEARNER = """
@@ -247,7 +247,7 @@ def test_an_edit_to_our_own_code_is_never_scored_stale(root):
     with Path("clone/mlc_lab/scripts/eval/battery.py").open("a") as probes:
         probes.write("PROBES.pop()\n")
     assert scored() == (0, False)
-    path = Path("clone/mlc_lab/learners/shortcuts.py")
+    path = Path("clone/mlc_lab/tasks/shortcuts.py")
     path.write_text(path.read_text().replace('NoAnswer("no_support")', '("RED",)'))
     assert scored() == (1, True)
 

@@ -7,7 +7,7 @@ import pytest
 
 from mlc_lab import UserError, experiments
 from mlc_lab.experiments.standard import usual_jobs
-from mlc_lab.learners.shortcuts import Nearest
+from mlc_lab.tasks.shortcuts import Nearest
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ from mlc_lab.experiments import Result
 from mlc_lab.learners import language as learner
 from mlc_lab.learners.prompts import LanguageSettings
 from mlc_lab.learners.served import Server
-from mlc_lab.learners.shortcuts import WordByWord
+from mlc_lab.tasks.shortcuts import WordByWord
 
 KEY = "sk-not-a-real-key-123456"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

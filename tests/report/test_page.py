@@ -10,13 +10,13 @@ from mlc_lab.scripts.eval.report import main as report
 
 from mlc_lab import experiments
 from mlc_lab.evaluation.tables import read_csv
-from mlc_lab.learners.shortcuts import Nearest, WordByWord
 from mlc_lab.reporting import page as paper_files
 from mlc_lab.reporting.contents import gather
 from mlc_lab.reporting.mechanism import CONTROL_ONLY, mark_of_finding
 from mlc_lab.reporting.plots import mark_of
 from mlc_lab.reporting.tables import Table, latex_table
 from mlc_lab.tasks.colours.family import IdealOpen
+from mlc_lab.tasks.shortcuts import Nearest, WordByWord
 
 pytestmark = pytest.mark.slow
 GREEK = "λ-βέλτιστος"

@@ -11,11 +11,11 @@ from mlc_lab import UserError, experiments
 from mlc_lab.base.text import read_text
 from mlc_lab.evaluation.summaries import Score, seed_groups
 from mlc_lab.evaluation.tables import read_csv, text_hash
-from mlc_lab.learners.shortcuts import Nearest, WordByWord
 from mlc_lab.reporting.chapters import judge
 from mlc_lab.reporting.figures import experiment_figure
 from mlc_lab.reporting.sections import Labels
 from mlc_lab.tasks.colours.family import IdealOpen
+from mlc_lab.tasks.shortcuts import Nearest, WordByWord
 
 HOSTILE = "<script>window.ran=1</script>$x_=1+1"
 

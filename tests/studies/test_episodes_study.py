@@ -38,7 +38,7 @@ SMALL = {
     **{"match": {"episodes": 8}, "tests": [{"default": True}], "dev_episodes": 3},
 }
 LOOKUP = """
-from mlc_lab.learners.shortcuts import WordByWord
+from mlc_lab.tasks.shortcuts import WordByWord
 
 class Lookup:
     def answer(self, support, queries):

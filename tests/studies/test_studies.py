@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 from itertools import pairwise
 from pathlib import Path
 
@@ -125,10 +126,14 @@ def test_a_grid_is_chosen_on_the_dev_set_by_other_seeds_and_only_once(monkeypatc
     assert values("out", "tuning.csv") == tuning
 
 
-def test_the_dev_set_is_scored_after_each_epoch_and_a_diverged_arm_stops_no_other(capsys):
-    arms = {"plain": {}, "wild": {"train": {"optimizer": "adam", "learning_rate": 1e30, "warmup_episodes": 0, "epochs": 5}}}
-    study([*arguments(arms=arms, **DEV), *OWN])
-    assert "own/wild diverged with seed 0" in capsys.readouterr().out
+def test_the_dev_set_is_scored_after_each_epoch_and_a_diverged_arm_stops_no_other(
+    monkeypatch, capsys
+):
+    monkeypatch.setattr(
+        neighbours.MetaLoss, "loss", lambda _, net, __: math.nan * net.readout.bias[0]
+    )
+    study([*arguments(**DEV), *OWN])
+    assert "own/meta diverged with seed 0" in capsys.readouterr().out
     found = {row["split"]: row["value"] for row in values("out") if row["metric"] == "accuracy"}
     assert [split for split in found if "step" in split] == ["own/dev/step=2", "own/dev/step=4"]
     assert found["own/dev/step=4"] == found["own/dev"]

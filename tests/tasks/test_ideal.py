@@ -10,7 +10,6 @@ from mlc_lab.scripts.eval.battery import PROBES
 
 from mlc_lab import Example, NoAnswer, Vocabulary
 from mlc_lab.experiments import Drawing, sample_probe, sample_sweep
-from mlc_lab.learners.shortcuts import Nearest, WordByWord
 from mlc_lab.tasks.colours import family as ideal
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY, Parameters
 from mlc_lab.tasks.colours.family import Ideal, IdealOpen, determined, training_family
@@ -28,6 +27,7 @@ from mlc_lab.tasks.colours.grammar.induction import Fits
 from mlc_lab.tasks.colours.sampler import PairDrawer, Wanted, sample_grammar
 from mlc_lab.tasks.datasets import open_split
 from mlc_lab.tasks.episode_files import parse_episode
+from mlc_lab.tasks.shortcuts import Nearest, WordByWord
 
 SMALL = Vocabulary(tuple("abfg"), tuple("ABC"))
 FREE = Drawing(exclude="none")

@@ -370,7 +370,7 @@ def test_planted_slowness_shows_in_the_usage(gpu, train_arguments):
 def tiny_trainer(cluster, inner_rate=0.0, **sizes):
     config = lstm.LSTMConfig(**TINY_MODELS["mlc_lstm"] | sizes)
     network = lstm.MemoryLSTM(config, DEFAULT_VOCABULARY)
-    objective = maml.MetaLoss(NextTokenLoss(network, share_support=True), None, inner_rate, 0)
+    objective = maml.MetaLoss(NextTokenLoss(network, share_support=True), None, inner_rate)
     with patch.object(lstm.MemoryLSTM, "to", lambda self, _: self):
         return trainer.Trainer(network, objective, TrainConfig(), cluster, seed=0)
 

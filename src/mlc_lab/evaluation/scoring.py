@@ -23,11 +23,11 @@ from mlc_lab.core.task import Condition
 from mlc_lab.core.trees import Measures
 from mlc_lab.evaluation.given_answers import GivenAnswers
 from mlc_lab.evaluation.tables import Frame, Record, parse_frame
-from mlc_lab.induction.learner import Induced
-from mlc_lab.learners.shortcuts import Nearest, WordByWord
+from mlc_lab.induction import Induced
 from mlc_lab.tasks.colours.family import COLOURS, Oracle
 from mlc_lab.tasks.family import Family
 from mlc_lab.tasks.mixtures import whole_distribution
+from mlc_lab.tasks.shortcuts import Nearest, WordByWord
 
 NeedsEpisodes: TypeAlias = Oracle | GivenAnswers
 """These two get whole episodes, targets included, which no other learner may see."""

@@ -2,7 +2,7 @@
 
 from bisect import bisect
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
@@ -11,7 +11,8 @@ import numpy as np
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
-from mlc_lab.core.episodes import HELD_OUT_PAIRS, Example, Pairs, examples_of, spare_pairs
+from mlc_lab.core.episodes import HELD_OUT_PAIRS, Example, Pairs, Words, examples_of, spare_pairs
+from mlc_lab.core.learner import NoAnswer
 from mlc_lab.induction.brackets import Subtrees, find_brackets
 from mlc_lab.induction.chart import ChartParser, Steps, StepsSpentError
 from mlc_lab.induction.compression import Compressor, length
@@ -175,3 +176,18 @@ def _merged(parser: ChartParser, counts: Matrix, share: float = 1.0) -> list[Pro
                 if not boldly:
                     rules.pop(filler, None)
     return list(rules)
+
+
+class Induced:
+    """Answers by a grammar of the support, or of a split's training pairs. It never guesses."""
+
+    def __init__(self, of_training: Callable[[], InducedGrammar] | None = None) -> None:
+        self._of_training = of_training
+
+    def answer(
+        self, support: Sequence[Example], queries: Sequence[Words]
+    ) -> list[Words | NoAnswer]:
+        if not (support or self._of_training):
+            return [NoAnswer("no_support")] * len(queries)
+        grammar = self._of_training() if self._of_training else induce(support)
+        return [grammar.answer(words) or NoAnswer("no_parse") for words in queries]

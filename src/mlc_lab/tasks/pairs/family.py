@@ -31,7 +31,7 @@ from mlc_lab.core.task import (
     Stored,
 )
 from mlc_lab.core.trees import Node
-from mlc_lab.induction.learner import Induced
+from mlc_lab.induction import Induced
 from mlc_lab.tasks.colours.conditions import DesignOptions, last_given
 from mlc_lab.tasks.colours.drawing import Drawing, Sampling
 from mlc_lab.tasks.family import (
@@ -48,10 +48,10 @@ from mlc_lab.tasks.family import (
     asking,
 )
 from mlc_lab.tasks.pairs import cogs, sources
-from mlc_lab.tasks.pairs.controls import NearestInTraining, Translator
 from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, as_episodes, tokens_of
 from mlc_lab.tasks.pairs.novelty import Novelty
 from mlc_lab.tasks.pairs.pair_files import Item
+from mlc_lab.tasks.shortcuts import NearestInTraining, Translator
 
 
 @dataclass(frozen=True, eq=False)

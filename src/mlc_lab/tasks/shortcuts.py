@@ -1,4 +1,4 @@
-"""The controls of a fixed split, which learn from its training pairs and not from a support."""
+"""Learners that compose nothing, to show what a score is worth."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -9,7 +9,35 @@ from rapidfuzz import process
 from rapidfuzz.distance import Levenshtein
 
 from mlc_lab.core.episodes import Example, Task, Words
-from mlc_lab.core.learner import CAPPED, OK, Answer
+from mlc_lab.core.learner import CAPPED, OK, Answer, NoAnswer
+
+
+class WordByWord:
+    """Translates each word that goes with exactly one colour, and skips the others."""
+
+    def answer(self, support: Sequence[Example], queries: Sequence[Words]) -> list[Words]:
+        colours: dict[str, str] = {}
+        for word in {word for pair in support for word in pair.input}:
+            always = set.intersection(*({*pair.output} for pair in support if word in pair.input))
+            only = always.difference(*(pair.output for pair in support if word not in pair.input))
+            if len(only) == 1:
+                colours[word] = only.pop()
+        return [tuple(colours[word] for word in query if word in colours) for query in queries]
+
+
+class Nearest:
+    """Copies the output of the support input that is closest by edit distance."""
+
+    def answer(
+        self, support: Sequence[Example], queries: Sequence[Words]
+    ) -> list[Words | NoAnswer]:
+        def nearest(query: Words) -> Words:
+            return min(support, key=lambda pair: Levenshtein.distance(pair.input, query)).output
+
+        return [nearest(query) if support else NoAnswer("no_support") for query in queries]
+
+
+# Those of a fixed split, which learn from its training pairs and not from a support.
 
 _FIRST_LETTER = 1
 
