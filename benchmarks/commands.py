@@ -15,11 +15,13 @@ from benchmarks.machine import save
 _ROOT = Path(__file__).parents[1]
 _SHIPPED = " ".join(f"results/{name}" for name in ("benchmark_analysis", "mechanism", "suite"))
 _COMMANDS = {
-    "validation": "eval.score validation --models transformer lstm",
-    "quick": "eval.report --models transformer --quick",
-    "standard": "eval.report --models transformer",
-    "page": f"eval.report {_SHIPPED}",
+    "validation": "eval.score validation --models transformer lstm --out-dir out",
+    "quick": "eval.report --models transformer --quick --out-dir out",
+    "standard": "eval.report --models transformer --out-dir out",
+    "page": f"eval.report {_SHIPPED} --out-dir out",
+    "first_step": "train --max-steps 1",
 }
+_USE_THE_CACHE = ("validation", "quick", "standard")
 
 
 def _unpack(commit: str, folder: Path) -> Path:
@@ -32,14 +34,13 @@ def _unpack(commit: str, folder: Path) -> Path:
     return folder / "src"
 
 
-def _seconds(command: str, out: Path, **environment: str) -> float:
+def _seconds(command: str, folder: Path, **environment: str) -> float:
     module, *words = command.split()
     words = [str(_ROOT / word) if word.startswith("results/") else word for word in words]
-    line = [sys.executable, "-m", f"mlc_lab.scripts.{module}", *words, f"--out-dir={out}"]
+    line = [sys.executable, "-m", f"mlc_lab.scripts.{module}", *words]
+    folder.mkdir()
     start = time.perf_counter()
-    subprocess.run(
-        line, env=os.environ | environment, cwd=out.parent, check=True, capture_output=True
-    )
+    subprocess.run(line, env=os.environ | environment, cwd=folder, check=True, capture_output=True)
     return time.perf_counter() - start
 
 
@@ -65,13 +66,16 @@ def main() -> None:
             folder, command = Path(temporary), _COMMANDS[name]
             then = _seconds(command, folder / "then", PYTHONPATH=str(_unpack(args.against, folder)))
             # The first run fills the cache, and the second finds it.
-            runs = ("first",) if name == "page" else ("first", "later")
-            now = {r: _seconds(command, folder / r, MLC_CACHE=str(folder / "cache")) for r in runs}
+            runs = {"first": command} | ({"later": command} if name in _USE_THE_CACHE else {})
+            if name == "standard":
+                runs["decoder"] = command.replace("transformer", "decoder")
+            cache = str(folder / "cache")
+            now = {run: _seconds(own, folder / run, MLC_CACHE=cache) for run, own in runs.items()}
             times[name] = {"then": then, **now, **{f"{r}_ratio": then / now[r] for r in runs}}
-            if same := _share_of_same_answers(folder / "then", folder / runs[-1]):
+            if same := _share_of_same_answers(folder / "then", folder / "first"):
                 times[name]["same_answers"] = same
         print(name, ", ".join(f"{key} {value:.3f}" for key, value in times[name].items()))
-    save(args.out, {"against": args.against, "times": times})
+        save(args.out, {"against": args.against, "times": times})
 
 
 if __name__ == "__main__":

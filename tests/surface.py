@@ -86,13 +86,20 @@ def names():
 
 
 def flag_tables():
+    """A flag is only named if its nearest description above holds for this command too."""
+    described = {}
     for command, helps in flags().items():
         rows = {}
         for flag, text in helps.items():
             either_split = re.sub("_grammar_(train|val)", "_grammar_{train,val}", flag)
             rows[either_split] = re.sub(r"[|*<]", r"\\\g<0>", text)
-        lines = (f"| `{flag}` | {text} |" for flag, text in rows.items())
-        yield "\n".join([f"## `{command}`", "", "| Flag | |", "|---|---|", *lines])
+        new = {flag: text for flag, text in rows.items() if described.get(flag) != text}
+        lines = [f"| `{flag}` | {text} |" for flag, text in new.items()]
+        shared = ", ".join(f"`{flag}`" for flag in rows if flag not in new)
+        described |= new
+        table = "\n".join(["| Flag | |", "|---|---|", *lines]) if lines else ""
+        parts = [f"## `{command}`", table, shared and f"As last described above: {shared}."]
+        yield "\n\n".join(filter(None, parts))
 
 
 def name_lists():
