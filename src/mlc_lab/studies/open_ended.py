@@ -56,13 +56,6 @@ class OpenEndedConfig(StudyConfig):
     folds: int = Field(default=5, ge=2)
     namings: int = Field(default=20, ge=1, le=1000)
 
-    def when_quick(self) -> dict[str, Any]:
-        """Samples its episodes in place of writing the benchmark, unless it names a source."""
-        names_a_source = self.dataset.model_fields_set & {"data_dir", "mixture"}
-        if not self.quick or names_a_source:
-            return self.quick
-        return {"dataset": {"mixture": [{"weight": 1, "default": True}]}} | self.quick
-
 
 class OpenEndedEpisodes:
     """One person's answers under a random naming: some as the support, and all as the queries."""
