@@ -9,6 +9,7 @@ from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING
 
+from mlc_lab.base.workers import import_for_workers
 from mlc_lab.evaluation import kinds
 
 from ..command_line import Parser, add_task, print_table, whole_number
@@ -124,6 +125,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"--quick takes at most {kinds.QUICK_EPISODES} --episodes; drop one flag")
     if args.dry_run and not args.models:
         parser.error("a dry run counts the requests of --models; give some, or drop the flag")
+    is_long = args.models and not (args.task or args.dry_run or args.episodes)
+    if is_long and (args.jobs or os.cpu_count() or 1) > 1:
+        import_for_workers("mlc_lab.reporting.page", "mlc_lab.training.loop", "mlc_lab.experiments")
     with flags.running(parser.prog):
         from mlc_lab.reporting.page import write_report
 

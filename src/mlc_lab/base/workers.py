@@ -4,8 +4,9 @@ import ctypes
 import os
 import platform
 import signal
+import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, suppress
@@ -18,6 +19,8 @@ from mlc_lab.base.errors import UserError
 
 _T = TypeVar("_T")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# Forks of a clean server share its imports. On macOS, system libraries do not survive a fork.
+_START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
 
 
 def keep_freed_memory() -> None:
@@ -28,14 +31,23 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def import_for_workers(*modules: str) -> None:
+    """Start to import these in the background, once for all later workers of this process."""
+    if sys.platform == "linux":
+        from multiprocessing import forkserver
+
+        forkserver.set_forkserver_preload([*modules])
+        forkserver.ensure_running()
+
+
 @contextmanager
 def worker_pool(
     count: int, start: Callable[[], object], flag: str
 ) -> Iterator[ProcessPoolExecutor]:
     """Each calls `start` first. `flag` is the one by which a user asks for fewer."""
-    context = get_context("spawn")
+    context = get_context(_START_METHOD)
     watched, held = context.Pipe(duplex=False)
-    pool = ProcessPoolExecutor(count, context, _start, (watched, start))
+    pool = ProcessPoolExecutor(count, context, _start, (watched, start, dict(os.environ)))
     try:
         yield pool
         pool.shutdown()
@@ -60,7 +72,12 @@ def parallel_map(
         yield from pool.map(call, work)
 
 
-def _start(watched: Connection, start: Callable[[], object]) -> None:
+def _start(
+    watched: Connection, start: Callable[[], object], environment: Mapping[str, str]
+) -> None:
+    # A server's forks have the environment of the time when it started.
+    os.environ.clear()
+    os.environ.update(environment)
     # Ctrl-C reaches the workers too, and their parent is the one to clear up.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_when_closed, args=[watched], daemon=True).start()
