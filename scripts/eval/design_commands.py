@@ -16,9 +16,10 @@ from . import flags
 
 if TYPE_CHECKING:
     from mlc_lab.core.episodes import Episode
+    from mlc_lab.core.task import Condition
     from mlc_lab.evaluation.results import Result
     from mlc_lab.experiments import Drawing
-    from mlc_lab.tasks.choosing import SampledFamily
+    from mlc_lab.tasks.family import Family
 
 
 # The flags of mlc-battery and mlc-sweep.
@@ -197,7 +198,7 @@ def _naming(args: argparse.Namespace) -> dict[str, Any]:
 
 def _list_probes(args: argparse.Namespace) -> None:
     if family := _other_task(args, args.probe_file):
-        listed = [(name, _brief(given)) for name, given in family.declared.probes.items()]
+        listed = [(c.label, _parameters(c)) for c in family.probe_conditions(family.probe_names)]
         print_table(("probe", "parameters"), listed, text_columns=2)
         return
     known = _known_probes(args.probe_file)
@@ -222,7 +223,7 @@ def sweep_design(args: argparse.Namespace) -> dict[str, Any]:
     _other_task(args, args.sweep_file)
     own = own_sweeps(args.sweep_file)
     name = args.sweep or (next(iter(own)) if len(own) == 1 else "")
-    if name not in (known := [*args.task.sweep_names, *own]) and (known or not name):
+    if (known := [*args.task.sweep_names, *own]) and name not in known:
         problem = f"There is no sweep {name!r}." if name else "Give --sweep NAME."
         raise UserError(f"{problem} {suggest(name, known)}")
     return {
@@ -250,7 +251,8 @@ def _list_sweeps(args: argparse.Namespace) -> None:
     from mlc_lab.tasks.colours.conditions import built_in_sweeps, read_sweep
 
     if family := _other_task(args, args.sweep_file):
-        listed = [(name, " ".join(map(str, v))) for name, v in family.declared.sweeps.items()]
+        cells = {name: family.sweep_cells(name).conditions for name in family.sweep_names}
+        listed = [(name, " ".join(cell.label for cell in own)) for name, own in cells.items()]
         print_table(("sweep", "cells"), listed, text_columns=2)
         return
     known = {**built_in_sweeps(), **own_sweeps(args.sweep_file)}
@@ -259,18 +261,20 @@ def _list_sweeps(args: argparse.Namespace) -> None:
     print_table(("sweep", "what varies", "cells"), rows, text_columns=3)
 
 
-def _other_task(args: argparse.Namespace, own_file: object) -> "SampledFamily | None":
+def _other_task(args: argparse.Namespace, own_file: object) -> "Family | None":
     """Load `--task` into `args`, so that it is imported once. Give it, or None for the colours."""
-    from mlc_lab.tasks.choosing import SampledFamily, load_task
+    from mlc_lab.tasks.choosing import load_task
 
     family = args.task = load_task(args.task)
-    if not isinstance(family, SampledFamily):
+    if family.benchmark:
         return None
     if own_file:
-        raise UserError(
-            f"The probes and sweeps of {family.name} are in its class. Drop {own_file}."
-        )
+        raise UserError(f"The probes and sweeps of {family.name} are its own. Drop {own_file}.")
     return family
+
+
+def _parameters(probe: "Condition") -> str:
+    return _brief(probe.design.record()["parameters"]) if probe.design else ""
 
 
 def _entry(entry: object) -> str:

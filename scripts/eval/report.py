@@ -127,6 +127,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("a dry run counts the requests of --models; give some, or drop the flag")
     is_long = args.models and not (args.task or args.dry_run or args.episodes)
     if is_long and (args.jobs or os.cpu_count() or 1) > 1:
+        # Before our own imports, which then take no further time.
         import_for_workers("mlc_lab.reporting.page", "mlc_lab.training.loop", "mlc_lab.experiments")
     with flags.running(parser.prog):
         from mlc_lab.reporting.page import write_report

@@ -1,5 +1,8 @@
 """The suite in several processes."""
 
+import os
+import subprocess
+import sys
 from multiprocessing import active_children
 from pathlib import Path
 
@@ -23,6 +26,26 @@ def test_two_jobs_write_what_one_does_and_a_refusal_ends_them_all():
     with pytest.raises(UserError, match="with the seed 0, not 1"):
         experiments.suite(["nearest"], "2", jobs=2, seed=1, **few)
     assert not active_children()
+
+
+FORKED = """
+import functools, os
+from mlc_lab.base.workers import import_for_workers, parallel_map
+import_for_workers("colorsys")
+os.environ["SET_LATER"] = "seen"
+asked = "__import__('os').environ['SET_LATER'], 'colorsys' in __import__('sys').modules"
+print(*next(parallel_map([functools.partial(eval, asked)], 2, "--jobs")))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Workers are forks on Linux alone.")
+@pytest.mark.parametrize(("depth", "is_imported"), [(0, True), (80, False)])
+def test_workers_share_imports_where_they_can_and_get_the_present_environment(depth, is_imported):
+    folder = Path("t" * depth).resolve() if depth else Path("/tmp")
+    folder.mkdir(exist_ok=True)
+    environment = os.environ | {"TMPDIR": str(folder)}
+    said = subprocess.check_output([sys.executable, "-c", FORKED], env=environment, text=True)
+    assert said == f"seen {is_imported}\n"
 
 
 def test_a_users_class_gets_one_process_unless_more_are_asked_for():

@@ -138,7 +138,13 @@ def test_a_rate_per_pair_is_that_of_a_loss_summed_over_tokens():
 
 
 @pytest.mark.parametrize(
-    ("name", "changes"), [("mlc_lstm", {}), ("mlc_lstm", CONKLIN_LSTM), ("mlc_transformer", {})]
+    ("name", "changes"),
+    [
+        ("mlc_lstm", {}),
+        ("mlc_lstm", CONKLIN_LSTM),
+        ("mlc_lstm", {"input_feeding": True, "separate_gates": True}),
+        ("mlc_transformer", {}),
+    ],
 )
 def test_the_meta_gradient_agrees_with_finite_differences(name, changes):
     network, rate = tiny(name, **changes).double(), 0.5

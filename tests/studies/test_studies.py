@@ -140,6 +140,16 @@ def test_the_dev_set_is_scored_after_each_epoch_and_a_diverged_arm_stops_no_othe
     assert Path("out/dev_accuracy.png").exists()
 
 
+def test_a_run_that_watched_training_pairs_gives_no_dev_curve(monkeypatch):
+    flags = [*arguments(arms={"plain": {}}, **DEV), *OWN]
+    with monkeypatch.context() as as_in_release_1_1:
+        as_in_release_1_1.setattr("mlc_lab.studies.split_plans.DEV_ACCURACY", "held_out_accuracy")
+        study(flags)
+    Path("out/runs/own/plain/seed_0/outcome.json").unlink()
+    study(flags)
+    assert [row for row in values("out") if "step=" in row["split"]] == []
+
+
 def test_only_runs_that_differ_are_removed_and_finished_ones_only_by_overwrite():
     def record(**jobs):
         return {

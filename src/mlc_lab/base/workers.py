@@ -13,14 +13,16 @@ from contextlib import contextmanager, suppress
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from operator import call
+from tempfile import gettempdir
 from typing import TypeVar
 
 from mlc_lab.base.errors import UserError
 
 _T = TypeVar("_T")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-# Forks of a clean server share its imports. On macOS, system libraries do not survive a fork.
-_START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
+# The server's socket lies in the temporary folder, and its whole path may have 107 bytes.
+_LONGEST_TEMPORARY_FOLDER = 70
+_imported_for_workers: list[str] = []
 
 
 def keep_freed_memory() -> None:
@@ -32,10 +34,12 @@ def keep_freed_memory() -> None:
 
 
 def import_for_workers(*modules: str) -> None:
-    """Start to import these in the background, once for all later workers of this process."""
-    if sys.platform == "linux":
+    """Start a server that imports these in the background, and of which later workers are forks."""
+    # On macOS, system libraries do not survive a fork.
+    if sys.platform == "linux" and len(os.fsencode(gettempdir())) <= _LONGEST_TEMPORARY_FOLDER:
         from multiprocessing import forkserver
 
+        _imported_for_workers[:] = modules
         forkserver.set_forkserver_preload([*modules])
         forkserver.ensure_running()
 
@@ -45,7 +49,7 @@ def worker_pool(
     count: int, start: Callable[[], object], flag: str
 ) -> Iterator[ProcessPoolExecutor]:
     """Each calls `start` first. `flag` is the one by which a user asks for fewer."""
-    context = get_context(_START_METHOD)
+    context = get_context("forkserver") if _imported_for_workers else get_context("spawn")
     watched, held = context.Pipe(duplex=False)
     pool = ProcessPoolExecutor(count, context, _start, (watched, start, dict(os.environ)))
     try:

@@ -363,7 +363,7 @@ class MemoryLSTM(Architecture):
     def _masks(self, embedded: Tensor) -> list[Any]:
         """Draw a batch's dropout for each layer of the decoder."""
         if self.config.separate_gates:
-            sizes = (cell.get_parameter("weight").shape[1] for cell in self.cells)
+            sizes = (c.weight.shape[1] for c in self.cells if isinstance(c, SeparateGates))
             ones = (embedded.new_ones(_GATES, len(embedded), size) for size in sizes)
             return [functional.dropout(own, self.dropout.p, self.training) for own in ones]
         of_inputs = [self.dropout(torch.ones_like(embedded)).unbind(1) for _ in self.cells]

@@ -313,6 +313,7 @@ class PermutedScan(_GrowingSupports):
 
 # The plans
 
+DEV_ACCURACY = "dev_accuracy"
 _log = logging.getLogger(__name__)
 
 
@@ -343,10 +344,6 @@ class Planner:
         if recipe.parent:
             plan = replace(plan, parent=Parent.at(self._parent(recipe, recipe.parent, seed)))
         return plan
-
-    def watches_dev(self, train: TrainConfig) -> bool:
-        """Tell whether a run scores the dev set after each epoch, which may then choose nothing."""
-        return bool(self.split.dev) and train.epochs > 1 and train.checkpoint == "last"
 
     def support(self, recipe: Recipe) -> tuple[Example, ...]:
         """What the network is shown beside each query that it is scored on."""
@@ -451,7 +448,8 @@ class Planner:
         seed: int,
     ) -> Plan:
         split, name = self.split, recipe.model_name
-        is_dev = self.watches_dev(train)
+        # The dev set is watched only where it chooses no checkpoint.
+        is_dev = split.dev and train.epochs > 1 and train.checkpoint == "last"
         watched = as_episodes(
             split.dev if is_dev else split.held_out[: train.held_out_episodes], support
         )
@@ -460,6 +458,7 @@ class Planner:
             components={"": [{"name": split.name, "share": 1.0}]},
             primitives=split.primitives,
             held_out_name="dev pairs" if is_dev else "held-out training pairs",
+            also_logged_as=[DEV_ACCURACY] if is_dev else (),
         )
         kind, dataset = checkpoints.look_up(name).architecture, DatasetConfig(data_dir=split.name)
         return Plan(name, kind, recipe.model(train), train, dataset, seed, corpus=corpus)

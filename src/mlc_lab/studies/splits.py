@@ -23,6 +23,7 @@ from mlc_lab.reporting.plots import image_files, model_styles, tidy
 from mlc_lab.studies.figures import by_measure, draw_arms, series_figure
 from mlc_lab.studies.networks import NetworkStudy, Setting, Trained, without_diverged
 from mlc_lab.studies.split_plans import (
+    DEV_ACCURACY,
     Planner,
     Recipe,
     SplitsConfig,
@@ -331,10 +332,10 @@ class SplitsStudy(NetworkStudy):
         found = [*accuracies(network, split, support)]
         if recipe.parent:
             found += groups_without_variance(network, split, recipe.grpo.group_size, seed)
-        for record in run.log if planner.watches_dev(recipe.train) else ():
-            if "held_out_accuracy" in record and not record["step"] % recipe.train.steps_per_epoch:
+        for record in run.log:
+            if DEV_ACCURACY in record and not record["step"] % recipe.train.steps_per_epoch:
                 where = f"{task}{_AT_STEP}{record['step']}"
-                found.append(Measurement(where, "accuracy", record["held_out_accuracy"]))
+                found.append(Measurement(where, "accuracy", record[DEV_ACCURACY]))
         return [*found, *planner.what_was_made(recipe, seed)]
 
     def draw(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> dict[str, bytes]:

@@ -188,9 +188,10 @@ def _probe(
         probe = probe_named(read_probes(read_probe_file(Path(item.file))), probe).model_dump()
     if isinstance(probe, str):
         return {probe: family.probe_conditions([probe], layers)[0].design}
-    # Under another name, since training may change a built-in probe and a test may not.
     (name,) = read_probes([{"name": unnamed, **probe}])
-    return {name: family.probe_conditions([{**probe, "name": unnamed}], layers)[0].design}
+    # Training may change a built-in probe under its name, which a test may not.
+    own = {**probe, "name": unnamed if name in family.probe_names else name}
+    return {name: family.probe_conditions([own], layers)[0].design}
 
 
 def _cells(

@@ -62,6 +62,8 @@ class Corpus:
     held_out_name: str = "dev episodes"
     content_keys: Collection[int] = ()
     """Of the datasets' episodes but the benchmark's, and of the first that a sampler draws."""
+    also_logged_as: Sequence[str] = ()
+    """Further keys for the accuracy on `held_out`."""
 
     @cached_property
     def has_fixed_names(self) -> bool:

@@ -254,7 +254,8 @@ class Run:
         """Score the dev set. Only scheduled scores may be best, lest a stop change the choice."""
         episodes = self.corpus.held_out
         accuracy = _accuracy(self.trainer.averaged, episodes)
-        self.history.records.append({**self._now(), "held_out_accuracy": accuracy})
+        keys = "held_out_accuracy", *self.corpus.also_logged_as
+        self.history.records.append(self._now() | dict.fromkeys(keys, accuracy))
         _log.info(
             "Step %d of %d, %.1f minutes: %.1f%% right on %d %s.",
             *(self.step, self.plan.train.total_steps, self.history.seconds / 60),

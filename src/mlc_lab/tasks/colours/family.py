@@ -194,11 +194,12 @@ class Colours(Family):
 
     def end_for(self, name: str, value: str, own: Definition | None) -> int | None:
         sweep = read_sweep(built_in_sweeps() if own is None else {name: own}, name)
-        values = {str(cell.get("value")): cell.get("value") for cell in sweep.cells}
+        values = [cell.get("value") for cell in sweep.cells]
+        if value in map(str, values):
+            values = [own for own in values if str(own) == value]
         # For a value that it lacks, the error can then list them all.
-        last: Any = values.get(value, [*values.values()][-1])
-        is_past = sweep.max_len and isinstance(last, int | float) and last > sweep.max_len
-        return last if is_past else None
+        last: Any = max((own for own in values if isinstance(own, int | float)), default=0)
+        return last if sweep.max_len and last > sweep.max_len else None
 
     def widened(self, prior: WidePrior, overrides: Sequence[DesignOptions]) -> Design:
         return replace(resolve([], overrides), prior=prior)
