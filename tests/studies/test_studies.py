@@ -368,6 +368,7 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
     [
         *((n, {}, None, "3") for n in ("maml_small", "grpo", "transfer")),
         *((n, {}, None, "3") for n in ("augmentation", "augmentation_mcd", "grammar_samples")),
+        ("breadth", {}, None, "3"),
         ("maml", {}, ["supervised", "levenshtein"], "5"),
         (
             "lstm_settings",
