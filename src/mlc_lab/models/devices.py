@@ -1,6 +1,6 @@
 """What `--device` means, and what a network must do differently on a GPU."""
 
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,14 +30,6 @@ def choose_device(name: str) -> torch.device:
         # Pinned memory and new streams would otherwise open GPU 0 too.
         torch.cuda.set_device(int(index))
     return torch.device(name)
-
-
-@cache
-def onednn_multiplies_faster() -> bool:
-    """Tell whether this is an AMD processor with AVX-512, which torch's usual library ignores."""
-    has = torch.cpu.get_capabilities()
-    is_amd = "AMD" in str(has.get("cpu_name"))
-    return is_amd and bool(has.get("avx512_f")) and torch.backends.mkldnn.is_available()
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

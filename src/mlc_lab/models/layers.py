@@ -7,23 +7,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mlc_lab.models.devices import onednn_multiplies_faster, send
-
-# Below this many rows, changing to oneDNN's layout costs more than it gains.
-_FEWEST_ROWS_FOR_ONEDNN = 256
-
-
-class Linear(nn.Linear):
-    """`nn.Linear`, which answers through oneDNN on the processors where that is twice as fast."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        is_answering = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-        if is_answering and input.is_cpu and input.dtype == torch.float32:
-            is_large = input.numel() >= _FEWEST_ROWS_FOR_ONEDNN * self.in_features
-            if is_large and onednn_multiplies_faster():
-                return super().forward(input.to_mkldnn()).to_dense()
-        return super().forward(input)
-
+from mlc_lab.models.devices import send
 
 # Attention for every architecture, with named points at which activations can be hooked.
 
@@ -96,12 +80,19 @@ class KeysValues(NamedTuple):
 
 
 class MultiHeadAttention(nn.Module):
-    def __init__(self, width: int, heads: int, dropout: float, head_width: int | None = None):
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        dropout: float,
+        head_width: int | None = None,
+        linear: type[nn.Linear] = nn.Linear,
+    ) -> None:
         super().__init__()
         self.head_count = heads
         inner = heads * head_width if head_width else width
-        self.query, self.key, self.value = (Linear(width, inner) for _ in range(3))
-        self.output = Linear(inner, width)
+        self.query, self.key, self.value = (linear(width, inner) for _ in range(3))
+        self.output = linear(inner, width)
         self.attend = Attend(dropout)
         for projection in (self.query, self.key, self.value, self.output):
             nn.init.zeros_(projection.bias)

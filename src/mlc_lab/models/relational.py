@@ -24,7 +24,6 @@ from mlc_lab.models.devices import on_cpu, send
 from mlc_lab.models.layers import (
     HookPoint,
     KeysValues,
-    Linear,
     MultiHeadAttention,
     Site,
     additive_mask,
@@ -88,9 +87,9 @@ class Block(nn.Module):
         )
         self.feedforward = nn.Sequential(
             nn.LayerNorm(config.width),
-            Linear(config.width, config.feedforward_width),
+            nn.Linear(config.width, config.feedforward_width),
             nn.GELU(),
-            Linear(config.feedforward_width, config.width),
+            nn.Linear(config.feedforward_width, config.width),
         )
         self.dropout = nn.Dropout(config.dropout)
         self.residual = HookPoint()
@@ -132,7 +131,7 @@ class Relational(Architecture):
         self.embedded = HookPoint()
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.final_norm = nn.LayerNorm(config.width)
-        self.readout = Linear(config.width, self.target.size)
+        self.readout = nn.Linear(config.width, self.target.size)
 
     def make_batch(self, tasks: Sequence[Task]) -> RelationalBatch:
         return tokenise(tasks, self.target, self._shared)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import Literal, NamedTuple
 
 import torch
@@ -16,7 +17,6 @@ from mlc_lab.models.devices import on_cpu, send
 from mlc_lab.models.layers import (
     HookPoint,
     KeysValues,
-    Linear,
     MultiHeadAttention,
     Site,
     additive_mask,
@@ -29,6 +29,8 @@ from mlc_lab.models.layers import (
 SUPPORT_OWNER, _NOBODY = -2, -3
 # Where a query of the median length and its SOS would push the support.
 _USUAL_SUPPORT_START = 4
+# Below this, changing to oneDNN's layout costs more than it gains.
+_FEWEST_ROWS_FOR_ONEDNN = 256
 
 
 class TransformerConfig(ModelConfig):
@@ -82,14 +84,34 @@ class Past(NamedTuple):
         return Past(self.queries[rows], own, memory, self.memory_mask[rows])
 
 
+@cache
+def _onednn_multiplies_faster() -> bool:
+    """Tell whether this is an AMD processor with AVX-512, which torch's usual library ignores."""
+    has = torch.cpu.get_capabilities()
+    is_amd = "AMD" in str(has.get("cpu_name"))
+    return is_amd and bool(has.get("avx512_f")) and torch.backends.mkldnn.is_available()
+
+
+class Linear(nn.Linear):
+    """`nn.Linear`, which answers through oneDNN where that is faster. Narrower networks lose."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        is_answering = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+        if is_answering and input.is_cpu and input.dtype == torch.float32:
+            is_large = input.numel() >= _FEWEST_ROWS_FOR_ONEDNN * self.in_features
+            if is_large and _onednn_multiplies_faster():
+                return super().forward(input.to_mkldnn()).to_dense()
+        return super().forward(input)
+
+
 class Layer(nn.Module):
     def __init__(self, config: TransformerConfig, *, reads_memory: bool) -> None:
         super().__init__()
         width, dropout = config.width, config.dropout
-        self.attention = MultiHeadAttention(width, config.heads, dropout)
+        self.attention = MultiHeadAttention(width, config.heads, dropout, linear=Linear)
         self.attention_norm = nn.LayerNorm(width)
         if reads_memory:
-            self.cross_attention = MultiHeadAttention(width, config.heads, dropout)
+            self.cross_attention = MultiHeadAttention(width, config.heads, dropout, linear=Linear)
             self.cross_norm = nn.LayerNorm(width)
         self.expand = Linear(width, config.feedforward_width)
         self.activation = nn.GELU() if config.activation == "gelu" else nn.ReLU()
