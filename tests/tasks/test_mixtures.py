@@ -148,7 +148,7 @@ def test_a_written_mixture_keeps_its_designs_whatever_the_workers(monkeypatch, c
         (DEFAULT, "Item 2.*twice"),
         (DEFAULT | {"params": {"nrules": 2}}, "Item 2.*params goes with"),
         ({"weight": 1, "probe": "keep_lft"}, "Item 2.*Did you mean 'keep_left'"),
-        (LONG | {"values": [99]}, "Item 2.*has no cell 99"),
+        (LONG | {"values": [99]}, "Item 2.*has no cell '99'"),
         ({"weight": 1, "params": {"maxlen_input": 2, "func_count": 3}}, "Item 2.*No pair can"),
         (
             {"weight": 1, "params": {"nprims": 7, "nrules": 1}},

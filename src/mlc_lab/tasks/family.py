@@ -169,7 +169,7 @@ class Family(ABC):
         last = self.end_for(name, value, own)
         cells = {c.label: c for c in self.sweep_cells(name, overrides, own, last).conditions}
         if value not in cells:
-            raise UserError(f"The sweep {name!r} has no cell {value}. It has {', '.join(cells)}.")
+            raise UserError(f"The sweep {name!r} has no cell {value!r}. It has {', '.join(cells)}.")
         return cells[value]
 
     def end_for(self, name: str, value: str, own: Definition | None) -> int | None:
