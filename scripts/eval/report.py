@@ -89,7 +89,7 @@ def build_parser() -> Parser:
         "--jobs",
         type=whole_number(1, 64),
         metavar="N",
-        help="experiments of the suite to run at once, with about 1 GB each, and figures to draw "
+        help="experiments of the suite to run at once, with 1 to 2 GB each, and figures to draw "
         "(default: one for each core, up to 4; experiments only for checkpoints on a CPU)",
     )
     add(
