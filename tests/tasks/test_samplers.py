@@ -256,6 +256,12 @@ def test_edited_defaults_do_not_pass_for_the_benchmark(monkeypatch):
         datasets.load_split("data_algebraic", "train")
 
 
+def test_a_log_without_a_terminal_shows_how_far_sampling_is(monkeypatch, capsys):
+    monkeypatch.setattr(datasets, "_EPISODES_PER_LOG_LINE", 4)
+    generate(["--data_dir=d", "--sampler=original", "--nsamp_train=4", "--nsamp_val=2"])
+    assert "Sampled 4 of 6 episodes." in capsys.readouterr().err
+
+
 def test_a_users_own_copy_of_the_benchmark_wins():
     generate(["--data_dir=datasets/data_algebraic", "--nsamp_train=4", "--nsamp_val=2"])
     assert [len(datasets.load_split("data_algebraic", s)) for s in ("train", "val")] == [4, 2]
