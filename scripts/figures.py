@@ -8,7 +8,14 @@ from matplotlib.figure import Figure
 
 from mlc_lab.base.text import read_text
 from mlc_lab.evaluation.results import Result
-from mlc_lab.reporting.figures import TABLES, experiment_figure, overview_figure, structure_figure
+from mlc_lab.reporting.figures import (
+    TABLES,
+    Scores,
+    experiment_figure,
+    overview_figure,
+    points,
+    structure_figure,
+)
 from mlc_lab.reporting.mechanism import TITLES, analysis_figure
 from mlc_lab.reporting.plots import draw_accuracy_against_time, save
 
@@ -30,7 +37,9 @@ def _figures(results: Path) -> Iterator[tuple[str, Figure]]:
         yield name, experiment_figure(result.run, result.summaries)
     for name in ("battery", "long_queries"):
         result = Result(results / "recursive" / name)
-        yield f"recursive_{name}", experiment_figure(result.run, result.summaries)
+        marks = points(result.summaries, "determined_accuracy")
+        scores = Scores(marks, "Exact answers, on determined queries")
+        yield f"recursive_{name}", experiment_figure(result.run, result.summaries, scores)
     yield "overview", overview_figure(suite["validation"], suite["length_x"], suite["battery"])
     analysis = Result(results / "benchmark_analysis")
     yield "structure", structure_figure(*(analysis.frame(f"{name}.csv") for name in TABLES))

@@ -12,7 +12,8 @@ from mlc_lab.base.text import read_text
 from mlc_lab.evaluation.summaries import Score, seed_groups
 from mlc_lab.evaluation.tables import read_csv, text_hash
 from mlc_lab.reporting.chapters import judge
-from mlc_lab.reporting.figures import experiment_figure
+from mlc_lab.reporting.figures import Scores, by_condition, experiment_figure
+from mlc_lab.reporting.plots import Point
 from mlc_lab.reporting.sections import Labels
 from mlc_lab.tasks.colours.family import IdealOpen
 from mlc_lab.tasks.shortcuts import Nearest, WordByWord
@@ -205,3 +206,11 @@ def test_the_page_works_offline_in_a_real_browser(written, width):
         assert page.locator("#case .circle").count() > 20
         assert (page.evaluate("window.ran"), problems) == (None, [])
         browser.close()
+
+
+def test_a_legend_of_long_names_stays_within_its_figure():
+    marks = [Point(f"recursive_wide_one_reading_{n}", "probe", 0.5, 0.4, 0.6) for n in range(5)]
+    figure = by_condition(Scores(marks, "Accuracy"), "Probes")
+    (legend,) = figure.legends
+    assert len(legend.get_texts()) == 5
+    assert legend.get_window_extent().width <= figure.bbox.width

@@ -270,7 +270,8 @@ def test_the_grpo_loss_agrees_with_a_case_worked_out_by_hand():
 def test_merging_alike_samples_leaves_the_grpo_loss_as_it_is(name):
     network, config, reward = tiny(name), GRPOConfig(group_size=12), Reward("composite")
     objective = grpo.PolicyLoss(network, supervised(network), config, reward)
-    prompts = objective.prepare([Episode(tuple(TOY[:2]), tuple(TOY))], Turn())
+    episodes = [Episode(tuple(TOY[:2]), tuple(TOY)), Episode(tuple(TOY[2:3]), tuple(TOY[:2]))]
+    prompts = objective.prepare(episodes, Turn())
     torch.manual_seed(1)
     merged = torch.autograd.grad(objective.loss(network, prompts), network.readout.weight)
     torch.manual_seed(1)
@@ -396,12 +397,12 @@ def test_the_curriculum_goes_from_short_pairs_to_all():
     assert max(late) == 22
 
 
-def test_test_items_are_grouped_by_their_phrases_frequency_and_their_case():
+def test_test_items_are_grouped_by_length_frequency_and_case():
     train = [pair("a b c", "A")] * 5 + [pair("b c d", "A")]
     test = [
         Item(pair("a b c", "A"), "cp_recursion"),
-        Item(pair("a b c d", "A"), "other"),
-        Item(pair("c d a", "A")),
+        Item(pair("a b c d", "A B C"), "other"),
+        Item(pair("c d a", "A B")),
     ]
     assert study.breakdown(FixedSplit("cogs", train, test)) == {
         **{
@@ -411,4 +412,5 @@ def test_test_items_are_grouped_by_their_phrases_frequency_and_their_case():
             "kind=lexical": [1],
         },
         **{"frequency=high": [0], "frequency=middle": [1], "frequency=low": [2]},
+        **{"length=high": [1], "length=middle": [2], "length=low": [0]},
     }

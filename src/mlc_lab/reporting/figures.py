@@ -431,7 +431,9 @@ def overview_figure(validation: Result, length: Result, battery: Result) -> Figu
 
     benchmark, longer, odd = bottom.subplots(1, 3, width_ratios=(3, 4, 4))
     styles = model_styles(point.model for point in marks(length))
-    draw_by_condition(benchmark, [p._replace(condition=p.model) for p in marks(validation)], styles)
+    for point in marks(validation):
+        own = {point.model: styles[point.model]}
+        draw_by_condition(benchmark, [point._replace(condition=point.model)], own, order=[*styles])
     benchmark.set(title="Many pass the benchmark,", xlabel="Determined queries right")
     draw_curves(
         longer, marks(length), styles, {cell: float(cell) for cell in length.run["settings"]}

@@ -14,7 +14,15 @@ from matplotlib.lines import Line2D
 from mlc_lab.evaluation.results import FINDINGS, SHOWN, Result, notes_of, table_of, verdict
 from mlc_lab.evaluation.summaries import Summary, model_of, summarise
 from mlc_lab.evaluation.tables import Frame, Record, records
-from mlc_lab.reporting.plots import COLOURS, Share, Style, add_legend, draw_profile, label_places
+from mlc_lab.reporting.plots import (
+    COLOURS,
+    Share,
+    Style,
+    add_legend,
+    draw_profile,
+    label_places,
+    model_styles,
+)
 from mlc_lab.reporting.sections import Labels, as_one_table, merged_predictions
 from mlc_lab.reporting.tables import Table, percent, with_interval
 
@@ -134,7 +142,7 @@ def _patch(rows: Frame) -> tuple[Figure, dict[str, Style]]:
 
 
 def _attribute(rows: Frame) -> tuple[Figure, dict[str, Style]]:
-    colours = _colours(rows, "model")
+    colours = {name: own.colour for name, own in model_styles(rows["model"]).items()}
     marks = rows.assign(learner=rows["model"], model="", site=rows["part"])
     figure, panels = _grid(marks, "condition", width=3.2, height=2.4)
     styles = {model: Style(colour, "o", "") for model, colour in colours.items()}

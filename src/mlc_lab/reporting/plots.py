@@ -17,6 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
+from matplotlib.legend import Legend
 from matplotlib.patches import Rectangle
 from matplotlib.text import Text
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator, PercentFormatter
@@ -120,7 +121,7 @@ def labelled_artists(axes: Axes) -> list[Artist]:
     return [a for a in artists if not _UNLABELLED.fullmatch(str(a.get_label() or ""))]
 
 
-def add_legend(owner: Figure | Axes, artists: Sequence[Artist], **options: Any) -> None:
+def add_legend(owner: Figure | Axes, artists: Sequence[Artist], **options: Any) -> Legend:
     # The labels go in afterwards, since matplotlib leaves out one that starts with an underscore.
     legend = owner.legend(artists, [" "] * len(artists), frameon=False, **options)
     for text, artist in zip(legend.get_texts(), artists, strict=True):
@@ -129,11 +130,18 @@ def add_legend(owner: Figure | Axes, artists: Sequence[Artist], **options: Any) 
     for handle, artist in zip(legend.legend_handles, artists, strict=True):
         if handle:
             handle.set_gid(artist.get_gid() or "")
+    return legend
 
 
 def add_legend_below(figure: Figure, axes: Axes, columns: int) -> None:
+    """Add a legend of that many columns, or of fewer if the figure is too narrow for them."""
     artists = labelled_artists(axes)
-    add_legend(figure, artists, loc="outside lower center", ncols=columns, fontsize="small")
+    legend = add_legend(
+        figure, artists, loc="outside lower center", ncols=columns, fontsize="small"
+    )
+    if columns > 1 and legend.get_window_extent().width > figure.bbox.width:
+        legend.remove()
+        add_legend_below(figure, axes, columns - 1)
 
 
 # Figures as the bytes of image files.

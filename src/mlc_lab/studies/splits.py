@@ -44,7 +44,7 @@ from mlc_lab.training.plan import Plan
 
 # What is measured of a network that was trained on a fixed split.
 
-FREQUENCIES = ("low", "middle", "high")
+THIRDS = ("low", "middle", "high")
 
 _PAIRS_AT_ONCE = 128
 _TRIES = 8
@@ -76,17 +76,17 @@ def scores(split: FixedSplit, part: str, found: Sequence[tuple[bool, float]]) ->
 
 
 def breakdown(split: FixedSplit) -> dict[str, list[int]]:
-    """The test items of each depth, frequency and case."""
+    """Find the test items of each depth (or length, without trees), frequency and case."""
     counts = Counter(phrase for pair in split.train for phrase in set(_phrases(pair.input)))
     usage = [fmean(counts[phrase] for phrase in _phrases(item.pair.input)) for item in split.test]
-    ranked = sorted(usage)
-    ends_of_thirds = [ranked[(third * len(ranked) - 1) // 3] for third in (1, 2)]
+    lengths = [len(item.pair.output) for item in split.test]
     groups: dict[tuple[str, int | str], list[int]] = defaultdict(list)
-    for index, ((pair, case), count) in enumerate(zip(split.test, usage, strict=True)):
-        frequency = FREQUENCIES[bisect_left(ends_of_thirds, count)]
+    items = zip(split.test, _thirds(usage), _thirds(lengths), strict=True)
+    for index, ((pair, case), frequency, length) in enumerate(items):
         kind = "structural" if case in cogs.STRUCTURAL_CASES else "lexical"
         labels = {
             "depth": split.depth(pair),
+            "length": None if split.language else length,
             "frequency": frequency,
             "kind": kind if case and split.name.startswith("cogs") else None,
             "case": case or None,
@@ -95,6 +95,12 @@ def breakdown(split: FixedSplit) -> dict[str, list[int]]:
             if value is not None:
                 groups[key, value].append(index)
     return {f"{key}={value}": groups[key, value] for key, value in sorted(groups)}
+
+
+def _thirds(values: Sequence[float]) -> list[str]:
+    ranked = sorted(values)
+    ends = [ranked[(third * len(ranked) - 1) // 3] for third in (1, 2)]
+    return [THIRDS[bisect_left(ends, value)] for value in values]
 
 
 def groups_without_variance(
@@ -138,6 +144,7 @@ _AT_STEP = "/dev/step="
 _MARGIN, _MOST_WIDTH_FOR_LEVEL_LABELS = 3, 14
 _BREAKDOWNS = {
     "depth": "Depth of the test item",
+    "length": "Length of its output",
     "frequency": "Frequency of its phrases\nin training",
     "kind": "Kind of\ngeneralisation",
 }
@@ -217,7 +224,7 @@ def dev_figure(outcomes: Mapping[Job, Outcome]) -> Figure | None:
 def _of_breakdown(means: Sequence[Mean], prefix: str) -> dict[str, dict[str, float]]:
     """Each arm's accuracies, by a label that says how many items a group has."""
     own = [mean for mean in means if mean.split.startswith(prefix)]
-    order = {prefix + name: index for index, name in enumerate(FREQUENCIES)}
+    order = {prefix + name: index for index, name in enumerate(THIRDS)}
     sizes = {mean.split: mean.mean for mean in own if mean.metric == "items"}
     by_arm: dict[str, dict[str, float]] = {}
     for mean in sorted(own, key=lambda mean: order.get(mean.split, 0)):

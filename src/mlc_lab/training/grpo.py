@@ -66,6 +66,7 @@ class Reward:
 # Group relative policy optimisation: learning from the rewards of sampled answers.
 
 _SMALL = 1e-4
+_FILLS = ("symbols", decoding.NOTHING), ("log_probabilities", 0)
 
 
 @dataclass(frozen=True)
@@ -117,9 +118,8 @@ class PolicyLoss(Objective):
         self, start: Architecture, supervised: NextTokenLoss, config: GRPOConfig, reward: Reward
     ) -> None:
         self._supervised, self._config, self._reward = supervised, config, reward
-        self._reference, self._old = (
-            copy.deepcopy(start).eval().requires_grad_(False) for _ in range(2)
-        )
+        # They keep `requires_grad`, without which autocast would convert their weights at each use.
+        self._reference, self._old = (copy.deepcopy(start).eval() for _ in range(2))
         self._measures: dict[str, float] = {}
 
     def prepare(self, episodes: Sequence[Episode], turn: Turn) -> Prompts:
@@ -138,15 +138,15 @@ class PolicyLoss(Objective):
             "reward": float(rewards.mean()),
             "no_variance": share_without_variance(rewards),
         }
-        encoded, by_reference = network.encode(batch), reference.encode(batch)
-        total = torch.zeros((), device=device)
-        for symbols, chances, advantage, copies in _distinct(members, advantages(rewards)):
-            present = symbols != decoding.NOTHING
-            now = decoding.symbol_scores(network, encoded, symbols)
-            before = decoding.symbol_scores(reference, by_reference, symbols)
-            losses = sample_losses(now, chances, before, present, advantage, config)
-            total = total + (losses * copies).sum()
-        return total / rewards.numel()
+        member, query, copies = _distinct(members)
+        symbols, chances = (_stacked(members, key, fill)[member, query] for key, fill in _FILLS)
+        batch = to_device(self._supervised.batch_of(_asking(prepared.episodes, query)), device)
+        now = decoding.symbol_scores(network, network.encode(batch), symbols)
+        with torch.no_grad():
+            before = decoding.symbol_scores(reference, reference.encode(batch), symbols)
+        advantage = advantages(rewards).to(device)[member, query]
+        losses = sample_losses(now, chances, before, symbols != decoding.NOTHING, advantage, config)
+        return (losses * copies).sum() / rewards.numel()
 
     def measures(self) -> dict[str, float]:
         return self._measures
@@ -158,28 +158,26 @@ class PolicyLoss(Objective):
         self._old.load_state_dict(state["old"])
 
 
-def _distinct(
-    members: Sequence[decoding.Decoded], advantage: Float[Tensor, "member query"]
-) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
-    """Rounds that hold each query's different samples once, with their numbers of copies.
+def _stacked(members: Sequence[decoding.Decoded], key: str, fill: int) -> Tensor:
+    return pad_sequence([getattr(member, key).T for member in members], True, fill).mT
 
-    Most samples of a group are alike, and so the loss needs only a few passes.
+
+def _distinct(members: Sequence[decoding.Decoded]) -> tuple[Tensor, Tensor, Tensor]:
+    """Give the member, the query and the number of copies of each different sample, by query.
+
+    Most samples of a group are alike, so the loss needs few rows.
     """
-    symbols, chances = (
-        pad_sequence([getattr(m, key).T for m in members], True, fill).mT
-        for key, fill in (("symbols", decoding.NOTHING), ("log_probabilities", 0))
-    )
+    symbols = _stacked(members, *_FILLS[0])
     are_alike = (symbols[:, None] == symbols[None]).all(-1)
-    firsts = are_alike.int().argmax(1)
-    is_first = firsts == torch.arange(len(members), device=firsts.device)[:, None]
-    copies = are_alike.sum(1) * is_first
-    order = copies.argsort(dim=0, descending=True, stable=True)
-    query = torch.arange(order.shape[1], device=order.device)
-    rounds = []
-    for member in order[: int(is_first.sum(0).max())]:
-        count = copies[member, query]
-        own = symbols[member, query].where(count[:, None] > 0, decoding.NOTHING)
-        steps = int((own != decoding.NOTHING).sum(1).max())
-        gains = advantage.to(own.device)[member, query]
-        rounds.append((own[:, :steps], chances[member, query, :steps], gains, count))
-    return rounds
+    places = torch.arange(len(members), device=symbols.device)
+    query, member = (places == are_alike.int().argmax(1).T).nonzero().T
+    return member, query, are_alike.sum(1)[member, query]
+
+
+def _asking(episodes: Sequence[Episode], queries: Tensor) -> list[Episode]:
+    """Repeat each query as often as its number, counted through all episodes, is given."""
+    counts = iter(queries.bincount().tolist())
+    return [
+        Episode(e.support, tuple(query for query in e.queries for _ in range(next(counts))))
+        for e in episodes
+    ]
