@@ -46,16 +46,16 @@ def test_shipped_results_name_the_shipped_checkpoints_and_no_others(root, hashes
         ] * 24
     transfer = (root / "results/studies/transfer/study.json").read_text()
     assert set(re.findall(r'"parent_sha256": "(\w+)"', transfer)) == {hashes["transformer"]}
-    for page, names in (("report", MODELS), ("studies/grpo_episodes", ["lstm"])):
-        text = lzma.decompress((root / "results" / page / "index.html.xz").read_bytes()).decode()
-        assert all(hashes[name][:12] in text for name in names)
+    text = lzma.decompress((root / "results/report/index.html.xz").read_bytes()).decode()
+    assert all(hashes[name][:12] in text for name in MODELS)
 
 
-@pytest.mark.parametrize("name", ["transformer", "decoder"])
-def test_the_readme_quotes_the_shipped_validation_scores(root, name):
+@pytest.mark.parametrize("name", ["transformer_plain", "decoder", "word_by_word", "nearest"])
+def test_the_findings_quote_the_shipped_validation_scores(root, name):
     (row,) = (r for r in table(root / "results/suite/validation/summary.csv") if r["model"] == name)
-    said = rf"`{name}` (has )?{float(row['accuracy']):.2%}"
-    assert re.search(said, (root / "README.md").read_text())
+    low, high = (100 * float(row[end]) for end in ("ci_low", "ci_high"))
+    said = f"| `{name}` | {float(row['accuracy']):.2%} | {low:.1f} to {high:.1f} |"
+    assert said in (root / "docs/findings/behaviour.md").read_text()
 
 
 def test_the_report_has_every_shipped_network(root):
@@ -67,14 +67,13 @@ def test_the_report_has_every_shipped_network(root):
 
 
 @pytest.mark.slow
-def test_the_profiles_in_the_manual_are_those_of_the_suite(root):
+def test_the_profiles_in_the_readme_are_those_of_the_suite(root):
     names = {name for own in ABILITIES for name in (*own.conditions, *own.control)}
     results = [mlc_lab.Result(root / "results/suite" / n) for n in (*names, "battery_distant")]
     (profile,) = gather(results, THRESHOLD, failures=0).profiles
-    readme, findings = ((root / p).read_text() for p in ("README.md", "docs/findings/behaviour.md"))
+    readme = (root / "README.md").read_text()
     for name in IN_THE_SUITE:
         scores = [100 * standing.score.value for standing in profile.standings[name]]
-        assert " | ".join([f"`{name}`", *(f"{score:.1f}" for score in scores)]) in findings
         row = readme.split(f"\n| `{name}` | ")[1].split(" | ")
         assert row[: len(scores)] == [f"{score:.0f}" for score in scores]
 
