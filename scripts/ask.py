@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 
-from .command_line import Parser, add_device, add_task, print_table, reporting
+from .command_line import SEVERAL, Parser, add_device, add_task, print_table, reporting
 from .eval import flags
 
 
@@ -20,7 +20,7 @@ def build_parser() -> Parser:
     )
     add(
         "--models",
-        **flags.SEVERAL,
+        **SEVERAL,
         required=True,
         metavar="MODEL",
         help="the learners, as for mlc-score (required)",

@@ -21,6 +21,8 @@ from mlc_lab.base import paths
 from mlc_lab.base.errors import IncompleteError, UserError
 from mlc_lab.base.workers import keep_freed_memory
 
+SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
+"""For a flag that takes a list, and adds to it when given again."""
 _CLOSED_PIPE = 141
 """The status of a program that SIGPIPE ends."""
 

@@ -10,6 +10,7 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.studies.study import Mean, StudyRequest, built_in
 
 from .command_line import (
+    SEVERAL,
     Parser,
     add_device,
     add_task,
@@ -44,16 +45,16 @@ def build_parser() -> Parser:
     )
     add(
         "--arms",
-        nargs="+",
-        default=(),
+        **SEVERAL,
+        default=[],
         metavar="ARM",
         help="run only these arms (default: all of the study's)",
     )
     add(
         "--seeds",
-        nargs="+",
+        **SEVERAL,
         type=whole_number(0, 2**32 - 1),
-        default=(),
+        default=[],
         metavar="N",
         help="run each arm with these seeds (default: the study's; 0 1 2 in those built in)",
     )
@@ -93,8 +94,7 @@ def build_parser() -> Parser:
     )
     add(
         "--launcher-set",
-        nargs="+",
-        action="extend",
+        **SEVERAL,
         type=assignment,
         default=[],
         metavar="KEY=VALUE",
@@ -104,8 +104,8 @@ def build_parser() -> Parser:
     add = parser.add_argument_group("studies on fixed splits").add_argument
     add(
         "--splits",
-        nargs="+",
-        default=(),
+        **SEVERAL,
+        default=[],
         metavar="SPLIT",
         help="several of the splits that --task takes (default: the study's)",
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 from mlc_lab.base.errors import UserError
 
 from .command_line import (
+    SEVERAL,
     Parser,
     add_device,
     add_seed,
@@ -61,8 +62,7 @@ def build_parser() -> Parser:
     )
     add(
         "--set",
-        nargs="+",
-        action="extend",
+        **SEVERAL,
         type=assignment,
         default=[],
         metavar="KEY=VALUE",

@@ -30,10 +30,11 @@ STUDY = "tiny_study.json --train pairs.csv --test pairs.csv --out-dir study --de
 SCORE = "validation --validation dataset --models"
 
 first_release = pytest.mark.parametrize("release", ["1.0.0"], indirect=True)
-since_1_1 = pytest.mark.parametrize("release", ["1.1.0"], indirect=True)
+since_1_1 = pytest.mark.parametrize("release", ["1.1.0", "1.2.0"], indirect=True)
+since_1_2 = pytest.mark.parametrize("release", ["1.2.0"], indirect=True)
 
 
-@pytest.fixture(autouse=True, params=["1.0.0", "1.1.0"])
+@pytest.fixture(autouse=True, params=["1.0.0", "1.1.0", "1.2.0"])
 def release(request, root, empty_working_directory):
     shutil.copytree(root / "tests/formats" / request.param, ".", dirs_exist_ok=True)
 
@@ -60,11 +61,19 @@ def test_a_dataset_from_a_mixture_keeps_its_designs():
     ("name", "expected"), [("transformer", -75.9036), ("lstm", -85.4034), ("relational", -66.2820)]
 )
 def test_a_checkpoint_computes_what_it_did(name, expected):
+    assert log_likelihood(name) == pytest.approx(expected, abs=1e-3)
+
+
+@since_1_2
+def test_a_decoder_computes_what_it_did():
+    assert log_likelihood("decoder") == pytest.approx(-77.1283, abs=1e-3)
+
+
+def log_likelihood(name):
     path, episode = Path(f"{name}.pt"), open_split(Path("dataset"), "val")[0]
     network = build_network(read_checkpoint(path), path, None).eval()
     targets = [query.output for query in episode.queries]
-    total = sum(map(sum, symbol_log_likelihoods(network, [episode.task], targets)))
-    assert total == pytest.approx(expected, abs=1e-3)
+    return sum(map(sum, symbol_log_likelihoods(network, [episode.task], targets)))
 
 
 @since_1_1
@@ -84,6 +93,16 @@ def test_another_tasks_checkpoint_and_results_open_whole():
     now = mlc_lab.evaluate(["edits.pt", "ideal"], task="edits", limit=2)
     columns = ["input", "target", "prediction", "status"]
     assert now.predictions[columns].equals(then.predictions[columns])
+
+
+@since_1_2
+def test_a_splits_checkpoint_and_results_open_whole():
+    then = Result("split_result")
+    scores = [(s.model, s.queries, s.accuracy) for s in then.summaries]
+    assert scores == [("split", 5, 0), ("induced", 5, 1)]
+    now = mlc_lab.evaluate(["split.pt"], task="add_jump", limit=5)
+    columns = ["input", "target", "prediction", "status"]
+    assert now.predictions[columns].equals(then.predictions[columns][:5])
 
 
 @pytest.mark.slow

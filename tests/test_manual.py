@@ -6,7 +6,7 @@ import pytest
 import surface
 
 
-@pytest.fixture(scope="module", params=["1.0.0", "1.1.0"])
+@pytest.fixture(scope="module", params=["1.0.0", "1.1.0", "1.2.0"])
 def released(request, root):
     return json.loads((root / "tests/formats" / request.param / "surface.json").read_text())
 
@@ -31,6 +31,11 @@ def test_every_released_flag_is_still_taken(released):
     now = surface.flags()
     for command, flags in released["flags"].items():
         assert set(flags.split()) <= set(re.split(",? ", " ".join(now[command]))), command
+
+
+def test_a_flag_that_takes_a_list_adds_to_it_when_given_again():
+    lists = [a for parser in surface.parsers() for a in parser._actions if a.nargs == "+"]
+    assert {type(action).__name__ for action in lists} == {"_ExtendAction"}
 
 
 def test_the_citation_names_this_version(root):

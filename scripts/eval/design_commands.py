@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.evaluation.kinds import EPISODES
 
-from ..command_line import Parser, add_task, number_or_range, print_table, whole_number
+from ..command_line import SEVERAL, Parser, add_task, number_or_range, print_table, whole_number
 from . import flags
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def battery_parser(description: str | None) -> Parser:
     add = parser.add_argument
     add(
         "--probes",
-        **flags.SEVERAL,
+        **SEVERAL,
         metavar="NAME",
         help="the probes to run; --list names them "
         "(default: those of --probe-file, or else all that are built in)",
@@ -130,7 +130,7 @@ def add_drawing(parser: Parser, condition: str) -> None:
     for layer, whose in _LAYERS.items():
         add(
             f"--{layer}",
-            **flags.SEVERAL,
+            **SEVERAL,
             type=_assignment,
             default=[],
             metavar="KEY=N",

@@ -12,7 +12,15 @@ from mlc_lab.core.episodes import MAX_EPISODES
 from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
 from mlc_lab.reporting.tables import interval, percent
 
-from ..command_line import Parser, add_device, add_seed, print_table, reporting, whole_number
+from ..command_line import (
+    SEVERAL,
+    Parser,
+    add_device,
+    add_seed,
+    print_table,
+    reporting,
+    whole_number,
+)
 
 if TYPE_CHECKING:
     from mlc_lab.evaluation.results import Result
@@ -23,8 +31,6 @@ if TYPE_CHECKING:
 
 # The flags that the evaluation commands share, and the library's options that they give.
 
-SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
-"""For a flag that takes a list, and adds to it when given again."""
 EPISODE_COUNT = whole_number(1, MAX_EPISODES)
 _NO_TEMPERATURE = "none"
 

@@ -9,7 +9,7 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.evaluation import kinds
 from mlc_lab.reporting.tables import interval, percent
 
-from ..command_line import Parser, add_task, print_table, whole_number
+from ..command_line import SEVERAL, Parser, add_task, print_table, whole_number
 from . import flags
 from .design_commands import chosen_probes, own_sweeps
 
@@ -30,7 +30,7 @@ def build_parser() -> Parser:
     )
     add(
         "--analyses",
-        **flags.SEVERAL,
+        **SEVERAL,
         metavar="NAME",
         help="some of decode, attention, ablate, patch and attribute (default: all that apply)",
     )
@@ -51,7 +51,7 @@ def build_parser() -> Parser:
     flags.add_validation(parser, "the first condition")
     add(
         "--probes",
-        **flags.SEVERAL,
+        **SEVERAL,
         default=[],
         metavar="NAME",
         help="probes as further conditions; mlc-battery --list names them "
@@ -59,7 +59,7 @@ def build_parser() -> Parser:
     )
     add(
         "--cells",
-        **flags.SEVERAL,
+        **SEVERAL,
         default=[],
         metavar="SWEEP=VALUE",
         help="cells of sweeps as further conditions, as in length_x=10; mlc-sweep --list names "

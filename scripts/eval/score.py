@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from mlc_lab.evaluation import kinds
 
-from ..command_line import Parser, add_task, print_table, whole_number
+from ..command_line import SEVERAL, Parser, add_task, print_table, whole_number
 from . import flags
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def build_parser() -> Parser:
         flags.add_decoder_cap(command, "the longest target")
     consistency.add_argument(
         "--changes",
-        **flags.SEVERAL,
+        **SEVERAL,
         metavar="NAME",
         help="some of rename, reorder, substitute, localism, synonym, remove and resample "
         "(default: all that the task has)",

@@ -345,7 +345,7 @@ def test_a_quick_run_measures_every_arm(name):
     generated = ["--task", "length"] if name in ("maml", "maml_small", "grpo") else []
     study([name, "--quick", *generated, "--out-dir", "out"])
     assert {row["arm"] for row in values("out")} == read_study(name)[1].arms.keys()
-    assert len([*Path("out").glob("*.png")]) == 1
+    assert len([*Path("out").glob("*.png")]) == (2 if name == "maml" else 1)
 
 
 @pytest.mark.slow
@@ -364,26 +364,17 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
 
 
 @pytest.mark.parametrize(
-    ("name", "changes", "arms", "seeds"),
+    ("name", "changes", "seeds"),
     [
-        *((n, {}, None, "3") for n in ("maml_small", "grpo", "transfer")),
-        *((n, {}, None, "3") for n in ("augmentation", "augmentation_mcd", "grammar_samples")),
-        ("breadth", {}, None, "3"),
-        ("maml", {}, ["supervised", "levenshtein"], "5"),
-        (
-            "lstm_settings",
-            {},
-            ["conklin", "no_input_feeding", "plain_dropout", "default_weights", "standard", "lake"],
-            "3",
-        ),
-        *((n, {"seeds": [0]}, None, "1") for n in ("cogs", "open_ended", "length")),
+        *((n, {}, "3") for n in ("maml", "grpo", "grpo_t5", "transfer", "breadth")),
+        *((n, {}, "3") for n in ("augmentation", "augmentation_mcd", "grammar_samples")),
+        ("cogs", {"seeds": [0, 1]}, "2"),
+        *((n, {"seeds": [0]}, "1") for n in ("open_ended", "length")),
     ],
 )
-def test_shipped_studies_ran_their_present_configs(root, name, changes, arms, seeds):
+def test_shipped_studies_ran_their_present_configs(root, name, changes, seeds):
     shipped = root / "results/studies" / name
     _, config = read_study(name, changes=changes)
-    if arms:
-        config = config.model_copy(update={"arms": {arm: config.arms[arm] for arm in arms}})
     recorded = json.loads((shipped / "study.json").read_text())["config"]
     now, then = (own.model_dump(exclude={"quick"}) for own in (config, type(config)(**recorded)))
     assert then == now

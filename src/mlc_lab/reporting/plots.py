@@ -135,7 +135,7 @@ def add_legend(owner: Figure | Axes, artists: Sequence[Artist], **options: Any) 
 
 def add_legend_below(figure: Figure, axes: Axes, columns: int) -> None:
     """Add a legend of that many columns, or of fewer if the figure is too narrow for them."""
-    artists, where = labelled_artists(axes), "outside lower center"
+    artists = labelled_artists(axes)
     legend = add_legend(
         figure, artists, loc="outside lower center", ncols=columns, fontsize="small"
     )
