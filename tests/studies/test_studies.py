@@ -366,7 +366,7 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
 @pytest.mark.parametrize(
     ("name", "changes", "seeds"),
     [
-        *((n, {}, "3") for n in ("maml", "grpo", "grpo_t5", "transfer", "breadth")),
+        *((n, {}, "3") for n in ("maml", "grpo", "grpo_t5_geoquery", "transfer", "breadth")),
         *((n, {}, "3") for n in ("augmentation", "augmentation_mcd", "grammar_samples")),
         ("cogs", {"seeds": [0, 1]}, "2"),
         *((n, {"seeds": [0]}, "1") for n in ("open_ended", "length")),
@@ -374,7 +374,7 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
 )
 def test_shipped_studies_ran_their_present_configs(root, name, changes, seeds):
     shipped = root / "results/studies" / name
-    _, config = read_study(name, changes=changes)
+    _, config = read_study(name.removesuffix("_geoquery"), changes=changes)
     recorded = json.loads((shipped / "study.json").read_text())["config"]
     now, then = (own.model_dump(exclude={"quick"}) for own in (config, type(config)(**recorded)))
     assert then == now
