@@ -12,6 +12,7 @@ from mlc_lab.scripts.eval.score import main as score
 import mlc_lab
 from mlc_lab import Episode, NoAnswer, UserError, experiments
 from mlc_lab.evaluation.identity import why_not_seeds
+from mlc_lab.reporting.contents import gather
 from mlc_lab.training.plan import make_plan
 
 SUPPORT = {"dax": "RED", "lug": "BLUE", "dax fep": "RED RED RED"}
@@ -196,3 +197,29 @@ def test_the_python_page_runs_as_written(root, capsys):
     assert capsys.readouterr().out.startswith("BLUE BLUE BLUE\n")
     assert [*names["mine"].summary.accuracy] == [1, 1]
     assert Path("results_new/from_python/index.html").exists()
+
+
+def test_a_loaded_control_is_that_of_the_task_unless_it_was_loaded_for_another():
+    for folder, outputs in (("one", "XYZ"), ("two", "ZXY")):
+        Path(folder).mkdir()
+        words = dict(zip("abc", outputs, strict=True))
+        pairs = [f"{w} twice,{t} {t}" for w, t in words.items()]
+        train = ["input,output", *map(",".join, words.items()), *pairs[:2]]
+        Path(folder, "train.csv").write_text("\n".join(train))
+        Path(folder, "test.csv").write_text(f"input,output\n{pairs[2]}")
+
+    def accuracy(model):
+        return mlc_lab.evaluate([model], task="./one").summaries[0].accuracy
+
+    assert accuracy(mlc_lab.load("induced", task="./two")) == 0
+    assert accuracy(mlc_lab.load("induced")) == accuracy("induced") == 1
+
+
+def test_the_controls_that_a_report_adds_are_scored_by_each_querys_own_case():
+    support, queries = [("a", "X"), ("b", "Y")], [("a b", "X Y"), ("b a", "X X")]
+    tags = [{"case": "easy"}, {"case": "hard"}]
+    result = mlc_lab.evaluate(["nearest"], [mlc_lab.Episode(support, queries, tags=tags)])
+    (chapter,) = gather([result], 0.9, 0).chapters
+    (cases,) = (table.data for table in chapter.tables if table.name == "cases")
+    own = {row["case"]: row["accuracy"] for row in cases if row["model"] == "word_by_word"}
+    assert own == {"easy": 1, "hard": 0, "(all)": 0.5}

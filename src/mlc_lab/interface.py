@@ -47,15 +47,16 @@ def load(
     task: TaskChoice = None,
 ) -> Model:
     """Any item of `--models`, or an object with `answer`, ready to be asked."""
+    family = load_task(task)
     (spec,) = load_specs(
         [str(model) if isinstance(model, Path) else model],
         device=device,
         batch_size=batch_size,
         architecture=architecture,
         language=language,
-        family=load_task(task),
+        family=family,
     )
-    return Model(spec)
+    return Model(spec, family)
 
 
 @with_plain_arguments

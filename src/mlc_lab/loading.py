@@ -219,8 +219,17 @@ _log = logging.getLogger(__name__)
 class Model:
     """What `mlc_lab.load` gives. Results know it by the same identity as its item of `--models`."""
 
-    def __init__(self, spec: ModelSpec) -> None:
-        self.spec = spec
+    def __init__(self, spec: ModelSpec, family: Family = COLOURS) -> None:
+        self.spec, self._task = spec, family.record.get("task")
+
+    def spec_for(self, label: str, family: Family) -> ModelSpec:
+        """Give the spec to score on this task. A control's name means another learner in each."""
+        name, identity = self.spec.identity.get("control"), self.spec.identity
+        if name and not self._task:
+            return control(name, label, family)
+        if name and self._task != family.record.get("task"):
+            identity = {**identity, "task": self._task}
+        return replace(self.spec, label=label, identity=identity)
 
     def __repr__(self) -> str:
         return f"Model({self.spec.label!r})"
@@ -339,7 +348,7 @@ def find_models(
         if isinstance(target, type):
             raise UserError(f"{target.__name__} is a class. Give a learner: {target.__name__}().")
         if isinstance(target, Model):
-            found[label] = Pending.of(replace(target.spec, label=label))
+            found[label] = Pending.of(target.spec_for(label, family))
         elif not isinstance(target, str):
             identity = {"object": type(target).__name__}
             found[label] = Pending.of(ModelSpec(label, _checked(target), identity))

@@ -181,6 +181,13 @@ def test_a_shuffled_support_misleads_the_ideal_learner_and_is_never_mixed_with_t
         experiments.validation(["ideal"], "out", limit=20)
 
 
+def test_no_variant_borrows_its_support_from_a_variant_of_the_same_episode():
+    result = experiments.consistency(
+        ["ideal"], "out", limit=4, changes=["reorder"], shuffle_support=True
+    )
+    assert [summary.accuracy < 0.1 for summary in result.summaries] == [True, True]
+
+
 def rows_of(model, marks, condition="c"):
     return [
         {

@@ -137,6 +137,20 @@ def test_a_users_answers_are_reused_only_on_their_word():
     assert accuracy("stopped", right=40) == 1
 
 
+@pytest.mark.parametrize("stops", [1, 2])
+def test_an_interrupted_run_never_mixes_its_answers_with_the_finished_ones(stops):
+    run(right=40)
+    interrupted(right=0)
+    shutil.copytree("out", "left")
+    assert accuracy("left", models=["nearest"]) == 1
+    if stops == 2:
+        Path("out/.progress/piece-1.csv").write_text(
+            "".join(Path("out/.progress/piece-1.csv").read_text().splitlines(True)[:3])
+        )
+        interrupted(resume=True)
+    assert accuracy(resume=True) == 0
+
+
 def test_a_mended_task_is_asked_again():
     class Mine:
         is_determined = False

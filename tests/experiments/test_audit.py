@@ -106,3 +106,10 @@ def test_unspaced_logical_forms_get_no_lengths_until_they_are_split(caplog):
     assert "--split-brackets" in caplog.text
     split, _ = audited("unspaced_logical_forms", split_brackets=True)
     assert (split["unseen_tokens"], split["longer_outputs"]) == (0, 1)
+
+
+def test_an_item_without_a_tree_is_new_and_counts_among_the_items():
+    Path("train.csv").write_text("input,output\na,f ( x )\nb,g ( y )\n")
+    Path("test.csv").write_text("input,output\nc,f ( f ( x ) )\nd,f ( x\ne,g ( y )\nf,) y\n")
+    found = values(mlc_lab.audit("train.csv", "test.csv"))
+    assert (found["deeper"], found["new_compounds"]) == (0.25, 0.75)

@@ -14,6 +14,7 @@ from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.reporting.contents import gather
 from mlc_lab.reporting.profile import _built_in
+from mlc_lab.reporting.wording import answers_to_the_title
 from mlc_lab.tasks.colours.family import Oracle
 from mlc_lab.tasks.colours.grammar.grammars import is_usual
 from mlc_lab.tasks.colours.wide_prior import WidePrior
@@ -230,3 +231,9 @@ def test_a_matched_control_explains_what_size_does_and_nothing_else(drawing):
     assert by_size.ordinary.value == pytest.approx(by_size.probe.value)
     assert by_size.ordinary.value < validation.tests[0].outcomes["short"].score.value - 0.1
     assert (by_shape.probe.value, by_shape.ordinary.value) == (0, pytest.approx(1))
+
+
+def test_the_headline_counts_a_failed_test_that_is_of_no_ability(root):
+    folders = [Result(root / "results/suite" / name) for name in ("validation", "length_x_free")]
+    (profile,) = gather(folders, 0.9, 0).profiles
+    assert "transformer" in answers_to_the_title(profile)["Scores well, but fails other tests"]

@@ -87,6 +87,7 @@ from mlc_lab.tasks.family import Family
 _READY = "ready"
 _REPLACING = "replacing"
 """A file in `.progress/`, while a run that `--overwrite` started is unfinished."""
+_SUPERSEDED = "superseded"
 _REMEDY = "Choose another --out-dir, or give --overwrite to drop all that this one holds."
 _NO_ROWS = 0, ""
 _KEY = itemgetter("model", "condition", "episode")
@@ -152,6 +153,8 @@ class ResultFolder:
         self._resume, self._unused = resume, set[str]()
         self.afresh = {m for m in self._named if not resume and may_have_changed(run, m)}
         """The models whose stored answers are never used, since a user's code is behind them."""
+        self.superseded = set[str]()
+        """The models whose finished answers are being replaced, perhaps by another learner's."""
         self._outdated_code: dict[str, str] = {}
         self._outdated: set[tuple[str, str, str]] = set()
 
@@ -183,7 +186,8 @@ class ResultFolder:
             self._announce(label)
         with atomic.new_folder(self._progress) as draft:
             atomic.write_text(draft / EPISODES, self._episode_lines)
-            atomic.write_text(draft / RUN, store.manifest_text(self.run))
+            run = self.run | {_SUPERSEDED: sorted(self.superseded)}
+            atomic.write_text(draft / RUN, store.manifest_text(run))
             if self.is_replacing:
                 (draft / _REPLACING).touch()
             if self._resumed:
@@ -269,7 +273,8 @@ class ResultFolder:
             # A model that is not named keeps its answers, and with them the code that gave them.
             if (code := code_of(earlier, label)) != code_of(self.run, label):
                 self.run["models"][label] = earlier["models"][label] | {COMPUTED_BY: code}
-        self._remember(self._reusable(earlier, self._path, Result(self._path).table()))
+        self._remember(self._reusable(earlier, Result(self._path).table()))
+        self.superseded |= self._unused
         for model in earlier["models"].keys() - named.keys():
             if self.lacking(model) > earlier.get("incomplete", {}).get(model, 0):
                 raise UserError(
@@ -297,17 +302,20 @@ class ResultFolder:
         earlier = read_run(self._progress)
         for conflict in self._conflicts(earlier, self._progress):
             raise UserError(f"{self._path} holds an unfinished run {conflict}. {_REMEDY}")
-        rows = (row for piece in pieces for row in read_csv(piece))
-        self._resumed = self._reusable(earlier, self._progress, rows)
+        # Never both: a named model goes on from its pieces, and another keeps its finished rows.
+        superseded = set(earlier.get(_SUPERSEDED, ()))
+        self.superseded |= superseded.intersection(self._named)
+        self._rows = {key: own for key, own in self._rows.items() if key[0] not in self.superseded}
+        left = superseded.difference(self._named)
+        rows = (row for piece in pieces for row in read_csv(piece) if row["model"] not in left)
+        self._resumed = self._reusable(earlier, rows)
         self._remember(self._resumed)
 
     def _same(self, earlier: Mapping[str, Any]) -> set[str]:
         was, now = earlier["models"], self.run["models"]
         return {m for m in was.keys() & now.keys() if was[m]["identity"] == now[m]["identity"]}
 
-    def _reusable(
-        self, earlier: Mapping[str, Any], folder: Path, rows: Iterable[Record]
-    ) -> list[Record]:
+    def _reusable(self, earlier: Mapping[str, Any], rows: Iterable[Record]) -> list[Record]:
         """Keep the rows whose learner, code and cap are this run's. A mended one starts again."""
         now, was = self.run["settings"], earlier["settings"]
         same_caps = all(was[label]["decoder_cap"] == now[label]["decoder_cap"] for label in was)
@@ -561,7 +569,7 @@ def _finish(
         folder.run["incomplete"] = lacking
     rows = without_models(parse_predictions(folder.predictions, folder.run), lacking)
     findings = _findings(folder.run, rows)._replace(
-        is_replacing=folder.is_replacing, afresh=folder.afresh
+        is_replacing=folder.is_replacing, afresh=folder.afresh | folder.superseded
     )
     marks = trained_on(models, folder.run["settings"], episodes)
     findings = findings._replace(summaries=with_training(findings.summaries, marks))

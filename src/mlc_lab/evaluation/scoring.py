@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
 from rapidfuzz.distance import Levenshtein
@@ -227,11 +228,17 @@ def as_shown_to(spec: ModelSpec, episodes: Sequence[Episode]) -> list[tuple[Epis
     spelt = [respelt.get(id(episode), episode) for episode in episodes]
     if not spec.identity.get(SHUFFLED):
         return [(episode, episode) for episode in spelt]
-    if len(spelt) < 2 or not any(episode.support for episode in spelt):
+    # The variants of one episode have much the same support, and must not lend it to each other.
+    alike = [[*own] for _, own in groupby(spelt, _original_of)]
+    if len(alike) < 2 or not any(episode.support for episode in spelt):
         raise UserError("--shuffle-support needs two episodes with supports in each condition.")
     # The one before, so that more episodes leave the earlier ones as they were.
-    lenders = [spelt[1], *spelt[:-1]]
-    return [(e, replace(e, support=o.support)) for e, o in zip(spelt, lenders, strict=True)]
+    lenders = zip(alike, [alike[1], *alike[:-1]], strict=True)
+    return [(e, replace(e, support=other[0].support)) for own, other in lenders for e in own]
+
+
+def _original_of(episode: Episode) -> str:
+    return episode.tags[0].get(ORIGINAL, episode.id) if episode.tags else episode.id
 
 
 def answer_rows(

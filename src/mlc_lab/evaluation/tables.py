@@ -31,7 +31,8 @@ _TEXT_COLUMNS = {
     *("experiment", "model", "condition", "trained_on", "episode", "input", "task", "bias"),
     *("analysis", "evidence", "question", "series", "site", "part", "half", "where", "control"),
     *("rests_on", "ideal_needs", "by", "group", "dataset", "split", "feature", "between"),
-    *("likelihood_from", "case", "match"),
+    *("likelihood_from", "case", "match", "probe", "model_a", "model_b", "target"),
+    *("original_prediction", "prediction_mapped_back"),
 }
 _IS_COUNT = re.compile(r"episodes|\w*queries|seeds|count|correct|seen|shown|of")
 

@@ -103,7 +103,7 @@ def audit_split(split: FixedSplit, grammar: bool = False) -> Audit:
         "unseen_tokens": len(atoms[1].keys() - atoms[0].keys()),
         "longer_inputs": items["longer_input"].mean(),
         "longer_outputs": items["longer_output"].mean(),
-        "deeper": items["deeper"].mean() if novelty.source else None,
+        "deeper": items["deeper"].fillna(False).mean() if novelty.source else None,
         "new_compounds": (items["new_compounds"] != "").mean(),
         "atom_divergence": divergence(atoms[0], atoms[1], _ATOM_ALPHA),
         "compound_divergence": divergence(parts[0], parts[1], _COMPOUND_ALPHA),
@@ -171,6 +171,8 @@ def _compounds(novelty: Novelty, pair: Example) -> Iterator[str]:
     if novelty.source:
         if tree := split.tree(pair) or novelty.tree(pair):
             yield from _subtrees(tree, split.language in ("scan", None))
+        else:
+            yield f"no tree for: {' '.join(pair.input)}"
         return
     for size in (2, 3):
         yield from (" ".join(pair.input[i : i + size]) for i in range(len(pair.input) - size + 1))

@@ -221,7 +221,7 @@ class Evaluation:
                 findings = findings.with_files(image_files(figure, name))
             return findings
 
-        evaluate(
+        return evaluate(
             self.specs,
             replace(experiment, seed=self.seed, analyse=analyse, family=self.family),
             self.out_dir,
@@ -229,7 +229,6 @@ class Evaluation:
             overwrite=self._options.get("overwrite", False),
             resume=self._options.get("resume", False),
         )
-        return Result(self.out_dir)
 
 
 def check_can_be_renamed(family: Family, vocabulary: str | Path | None) -> None:

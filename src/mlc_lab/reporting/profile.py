@@ -110,6 +110,8 @@ class Profile:
     judged_on: str
     help: Mapping[str, Sequence[str]]
     """What each learner had beyond inputs and outputs."""
+    other_verdicts: Mapping[str, set[str]]
+    """Each learner's on the single tests beyond the benchmark, also those of no ability."""
     about_trees: str = ""
     """Where a fixed split's trees come from."""
 
@@ -179,6 +181,7 @@ def profile_of(
     standings = {m: [_standing(m, a, chapters, queries, threshold) for a in listed] for m in models}
     bases = {s.judged_on for group in standings.values() for s in group if s.score}
     bases = bases or {chapter.judged_on for chapter in chapters}
+    beyond = [t.outcomes for c in chapters if c.section.kind is not Kind.BENCHMARK for t in c.tests]
     return Profile(
         task["name"] if task else COLOURS.name,
         name,
@@ -189,6 +192,7 @@ def profile_of(
         any(chapter.section.run.get("design", {}).get(QUICK) for chapter in chapters),
         bases.pop() if len(bases) == 1 else MIXED,
         {model: _help_given(model, chapters[0].answers.labels.models) for model in own},
+        {model: {test[model].verdict.word for test in beyond if model in test} for model in own},
         _about_trees(chapters),
     )
 

@@ -1,6 +1,6 @@
 """Result folders, merged under one label for each learner into a section for each experiment."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import chain, product
@@ -45,6 +45,7 @@ from mlc_lab.evaluation.scoring import (
     SHUFFLED,
     answer_rows,
     as_shown_to,
+    columns_for,
     control,
     control_behind,
     is_reference,
@@ -403,7 +404,11 @@ def merged_predictions(results: Sequence[Result], labels: Labels) -> dict[str, d
 
 def as_one_table(groups: Mapping[str, Mapping[str, Frame]]) -> Frame:
     parts = [rows for own in groups.values() for rows in own.values()]
-    return pandas.concat(parts, ignore_index=True) if parts else _as_table([])
+    return (
+        pandas.concat(parts, ignore_index=True)
+        if parts
+        else parse_predictions(format_csv(COLUMNS, ()), {})
+    )
 
 
 def _share_what_is_determined(
@@ -456,11 +461,7 @@ def _control_rows(
     condition = Condition(section.experiment, label)
     pieces = answer_rows(spec, condition, as_shown_to(spec, episodes), cap, verdicts)
     bar = tqdm(pieces, f"{name} on {label}", len(episodes), leave=False, disable=None)
-    return _as_table(chain.from_iterable(bar))
-
-
-def _as_table(rows: Iterable[Record]) -> Frame:
-    return parse_predictions(format_csv(COLUMNS, rows), {})
+    return parse_predictions(format_csv(columns_for(episodes), chain.from_iterable(bar)), {})
 
 
 # A section's answers, and those of them that count under the report's choice of queries.

@@ -33,7 +33,8 @@ def answers_to_the_title(profile: Profile) -> dict[str, list[str]]:
     groups = defaultdict(list)
     for model in profile.learners:
         # The first ability is on items like training's.
-        like_training, *others = (own.verdict for own in profile.standings[model])
+        like_training, *abilities = (own.verdict for own in profile.standings[model])
+        others = {*abilities, *profile.other_verdicts[model]}
         if like_training == "fails":
             answer = "Fails even on items like its training"
         elif "fails" in others:
