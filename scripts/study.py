@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.studies.study import Mean, StudyRequest, built_in
+from mlc_lab.studies.study import DIVERGED, Mean, StudyRequest, built_in
 
 from .command_line import (
     SEVERAL,
@@ -184,7 +184,9 @@ def _run(args: argparse.Namespace, command: Sequence[str]) -> None:
         header.append("baseline")
         rows = [[*row, mean.baseline or ""] for row, mean in zip(rows, headlines, strict=True)]
     print_table(header, rows, text_columns=3)
-    seeds = max(mean.seeds for mean in headlines)
+    # Runs that diverged are counted over all splits.
+    trained = [mean for mean in headlines if mean.metric != DIVERGED.metric] or headlines
+    seeds = max(mean.seeds for mean in trained)
     print(f"\nOver {seeds} seed(s). A lead is over the baseline arm, seed by seed.")
     print("A true lead of the detectable size would show in four of five such studies.")
     for note in notes:

@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -54,6 +55,10 @@ def own_pairs(empty_working_directory):
 def arguments(out_dir="out", **changes):
     Path("study.json").write_text(json.dumps(CONFIG | changes))
     return ["study.json", "--out-dir", out_dir, "--device", "cpu"]
+
+
+def request_for(**flags):
+    return measuring.SplitsConfig(**CONFIG), StudyRequest(Path("out"), "cpu", **flags)
 
 
 def values(out_dir, file="runs.csv"):
@@ -138,6 +143,50 @@ def test_the_dev_set_is_scored_after_each_epoch_and_a_diverged_arm_stops_no_othe
     assert [split for split in found if "step" in split] == ["own/dev/step=2", "own/dev/step=4"]
     assert found["own/dev/step=4"] == found["own/dev"]
     assert Path("out/dev_accuracy.png").exists()
+
+
+def test_a_splits_own_dev_set_is_never_called_held_out():
+    Path("dev.csv").write_text(Path("test.csv").read_text().splitlines()[-1])
+    (split,) = measuring.choose_splits(*request_for(task=".")).values()
+    assert [pair.input for pair in split.dev] == [("e", "e")]
+    assert {pair.input[0] for pair in split.held_out} <= {*"abcd"}
+    assert "not the published files" in replace(split, is_altered=True).overlap()
+
+
+def test_a_held_out_pair_that_an_augmentation_makes_is_not_scored_as_held_out(monkeypatch):
+    (split,) = measuring.choose_splits(*request_for(task=".")).values()
+    made = {split.held_out[0]}
+    monkeypatch.setattr(measuring, "chances", lambda _, pairs, __: [(p in made, 0) for p in pairs])
+    assert ("own/held_out", "accuracy", 0.5) in measuring.accuracies(None, split, (), set())
+    assert ("own/held_out", "accuracy", 0) in measuring.accuracies(None, split, (), made)
+
+
+def test_the_steps_of_dev_curves_ascend_whatever_each_arms_epoch():
+    outcomes = {
+        Job("own", arm, 0): Outcome([(f"own/dev/step={n}", "accuracy", 0) for n in steps], 1, 1, 1)
+        for arm, steps in {"a": (50, 300), "b": (150, 300)}.items()
+    }
+    labels = measuring.dev_figure(outcomes).axes[0].get_xticklabels()
+    assert [label.get_text() for label in labels] == ["50", "150", "300"]
+
+
+def test_transfer_does_not_rename_a_users_own_episodes():
+    Path("mine/train").mkdir(parents=True)
+    for number, word in enumerate(["dax", "wif"]):
+        text = f"*SUPPORT*\nIN: {word} OUT: RED\n\n*QUERY*\nIN: {word} OUT: RED\n"
+        Path(f"mine/train/{number}.txt").write_text(text)
+    config = transfer.TransferConfig(
+        **{"kind": "transfer", "init_from": "lstm", "train": TRAIN, "training_data": []},
+        arms={
+            "mine": [{"weight": 1, "data_dir": "mine"}],
+            "usual": [{"weight": 1, "default": True}],
+        },
+        tests=[{"default": True}],
+        episodes=2,
+    )
+    own = transfer.TransferStudy(config, request_for()[1])
+    renames = [own.identity(Job("", arm, 0))["train"]["rename"] for arm in config.arms]
+    assert renames == [False, True]
 
 
 def test_a_run_that_watched_training_pairs_gives_no_dev_curve(monkeypatch):
@@ -311,6 +360,8 @@ def test_a_detectable_lead_shows_in_four_of_five_studies(seeds):
         ({"arms": {"plain": {"maml": {"inner_rate": 1}}}}, OWN, "does not use"),
         ({"arms": {"plain": {"models": {"mlc_transformer": {}}}}}, OWN, "not for its model_name"),
         ({"arms": {"plain": {"models": {"mlc_lsmt": {}}}}}, OWN, "Did you mean 'mlc_lstm'"),
+        ({"arms": {"plain": {"models": {"mlc_lstm": {"dropout": 0.5}}}}}, OWN, "turns off"),
+        ({}, ["--splits", ".", "./"], "one folder of your own"),
         ({"baselines": {"meta": "plan"}}, [], "Did you mean 'plain'"),
         ({"arms": {"plain": {"grid": {"train.epochs": [1]}}}}, OWN, "no dev set"),
         ({"arms": {"plain": {"grid": {"train.epochs": []}}}, **DEV}, OWN, "at least 1 item"),

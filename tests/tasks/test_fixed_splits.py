@@ -61,9 +61,9 @@ def test_holding_out_spares_the_bare_jump():
 @pytest.mark.slow
 def test_cogs_is_tuned_on_its_dev_file_and_scored_without_it(shared):
     split = load_fixed_split("cogs", shared).apart_from_dev().holding_out(300)
-    assert (len(split.train), len(split.held_out), split.language) == (24_155, 2100, "cogs")
+    assert (len(split.train), len(split.dev), split.language) == (23_855, 2100, "cogs")
     assert 18_890 <= len(split.test) <= 18_900
-    assert {item.pair for item in split.test}.isdisjoint(split.held_out)
+    assert {item.pair for item in split.test}.isdisjoint(split.dev)
     cases = {item.case for item in split.test}
     assert len(cases) == 21
     assert cases > cogs.STRUCTURAL_CASES
@@ -159,7 +159,7 @@ def test_numbers_in_json_lines_are_tokens_as_written():
 def test_dev_items_leave_the_test_set():
     train, test = saved("a\tA\nb\tB\n", "train.tsv"), saved("a b\tA B\nb a\tB A\n", "test.tsv")
     split = read_fixed_split("own", train, test, saved("a b\tA B\n", "dev.tsv")).apart_from_dev()
-    assert split.held_out == [Example(("a", "b"), ("A", "B"))]
+    assert split.dev == [Example(("a", "b"), ("A", "B"))]
     assert [item.pair for item in split.test] == [Example(("b", "a"), ("B", "A"))]
 
 

@@ -1,10 +1,12 @@
 """Fine-tuning tiny random models whose tokenizer writes a letter at a time, and lacks `{`."""
 
+import json
 import string
 from pathlib import Path
 
 import pytest
 import torch
+from mlc_lab.scripts.study import main as study
 
 import mlc_lab
 from mlc_lab import UserError
@@ -29,6 +31,10 @@ def model(request):
         sizes = {"d_model": 32, "d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 4}
         config = transformers.T5Config(**SHARED, **sizes, decoder_start_token_id=0)
         network = transformers.T5ForConditionalGeneration(config)
+    elif request.param == "bart":
+        sizes = {"encoder_layers": 1, "decoder_layers": 1, "d_model": 32}
+        config = transformers.BartConfig(**SHARED, **sizes, decoder_start_token_id=0)
+        network = transformers.BartForConditionalGeneration(config)
     else:
         config = transformers.GPT2Config(**SHARED, n_embd=32, n_layer=2, n_head=2)
         network = transformers.GPT2LMHeadModel(config)
@@ -78,3 +84,28 @@ def test_with_whole_tokens_it_learns_what_its_tokenizer_cannot_write(model):
     settings = RECIPE | {"whole_tokens": True}
     network = mlc_lab.train(model, out_dir="whole", task=split(pairs), settings=settings)
     assert mlc_lab.load(network).ask([], [*pairs]) == [*pairs.values()]
+
+
+@pytest.mark.parametrize("model", ["bart"], indirect=True)
+def test_whole_tokens_suit_a_model_with_a_bias_on_its_scores(model):
+    settings = RECIPE | {"whole_tokens": True}
+    network = mlc_lab.train(model, out_dir="out", task=split(PAIRS), settings=settings, max_steps=2)
+    assert read_checkpoint(network).weights["model.final_logits_bias"].shape == (1, 3)
+
+
+@pytest.mark.parametrize("model", ["gpt2"], indirect=True)
+def test_a_study_never_reuses_the_runs_of_other_weights_in_the_same_folder(model, refusal):
+    train = {"epochs": 1, "episodes_per_epoch": 2, "batch_size": 2, "sort_by_length": False}
+    config = {"kind": "splits", "splits": [split(PAIRS)], "seeds": [0], "arms": {"plain": {}}}
+    Path("s.json").write_text(
+        json.dumps(config | {"recipe": {"model_name": model, "train": train}})
+    )
+    study(["s.json", "--out-dir=out"])
+    config = transformers.AutoConfig.from_pretrained("tiny")
+    transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
+    assert "pretrained_sha256" in refusal(study, "s.json", "--out-dir=out")
+
+
+def test_maml_is_refused_on_a_split_where_each_pair_would_be_its_own_neighbour():
+    with pytest.raises(UserError, match="a fixed split has none"):
+        mlc_lab.train("mlc_lstm", out_dir="out", task=split(PAIRS), settings={"objective": "maml"})

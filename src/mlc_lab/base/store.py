@@ -38,6 +38,13 @@ def file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def model_folder_hash(folder: Path) -> str:
+    """Hash the weights, the config and the tokenizer in the folder of a pretrained model."""
+    kinds = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
+    files = sorted(path for path in folder.iterdir() if path.suffix in kinds)
+    return hashlib.sha256("".join(map(file_hash, files)).encode()).hexdigest()
+
+
 @cache
 def own_code_hash() -> str:
     """Hash mlc-lab itself, since a clone is edited without a new version number."""

@@ -1,6 +1,7 @@
 """A pretrained model of Hugging Face as an architecture, which our own loop can fine-tune."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mlc_lab.base.errors import UserError, require
+from mlc_lab.base.store import model_folder_hash
 from mlc_lab.core.episodes import Task, Vocabulary, Words
+from mlc_lab.learners.prompts import LOCAL
 from mlc_lab.models.architecture import Architecture, ModelConfig, TargetSymbols, padded
 
 _NEVER = -1e4
@@ -23,6 +26,13 @@ class PretrainedConfig(ModelConfig):
     dropout: float = Field(default=0.1, ge=0, lt=1)
     whole_tokens: bool = False
     """Whether it writes each output token in one step, and none of its own sub-words."""
+
+
+def local_weights(model_name: str) -> dict[str, str]:
+    """Identify a pretrained model that is a folder, whose files can change under its name."""
+    folder = Path(model_name.removeprefix(LOCAL)).expanduser()
+    is_folder = model_name.startswith(LOCAL) and folder.is_dir()
+    return {"pretrained_sha256": model_folder_hash(folder)} if is_folder else {}
 
 
 class PieceSymbols(TargetSymbols):
@@ -159,6 +169,8 @@ class Pretrained(Architecture):
         table = self.model.resize_token_embeddings(pieces + len(spellings), mean_resizing=False)
         table.weight[pieces:] = means(table.weight)
         self.model.set_output_embeddings(readout)
+        if hasattr(self.model, "final_logits_bias"):  # BART and its kin add it to the scores.
+            self.model.final_logits_bias = torch.zeros(1, readout.out_features)
 
     def _set_dropout(self) -> None:
         """Each kind of model has other names for its rates, and some are plain numbers."""

@@ -1,7 +1,6 @@
 """Running a language model here, with transformers."""
 
 import copy
-import hashlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,12 +17,11 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.utils.hub import cached_file
 
 from mlc_lab.base.errors import UserError
-from mlc_lab.base.store import file_hash
+from mlc_lab.base.store import model_folder_hash
 from mlc_lab.core.episodes import Words
 from mlc_lab.learners.language import Request
 from mlc_lab.learners.prompts import LOCAL, LanguageSettings, Reply, open_reasoning
 
-_MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
 # The tests show that padding changes none of their replies. Others, such as GPT-Neo and RWKV,
 # count it in a window or a recurrent state, so every other kind answers one query at a time.
 _IGNORE_PADDING = {
@@ -90,8 +88,7 @@ class LocalModel:
         """The hub's commit, or a hash of the folder's files."""
         if not Path(self._name).is_dir():
             return Path(str(cached_file(self._name, "config.json"))).parent.name
-        files = sorted(path for path in Path(self._name).iterdir() if path.suffix in _MODEL_FILES)
-        return hashlib.sha256("".join(map(file_hash, files)).encode()).hexdigest()
+        return model_folder_hash(Path(self._name))
 
     @property
     def date(self) -> str | None:

@@ -1,7 +1,7 @@
 """The figures that studies share: each arm's seeds as dots, and scores along lines of arms."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import ceil
 from statistics import fmean
 
@@ -74,7 +74,11 @@ def arms_figure(
 
 
 def series_figure(
-    panels: Mapping[str, Mapping[str, Seeds]], x_label: str, y_label: str, notes: Sequence[str]
+    panels: Mapping[str, Mapping[str, Seeds]],
+    x_label: str,
+    y_label: str,
+    notes: Sequence[str],
+    order: Callable[[str], int] | None = None,
 ) -> Figure:
     """Draw in each panel a line for each name, through the seeds at each place on the x axis."""
     columns = max(1, min(len(panels), _MOST_COLUMNS))
@@ -84,6 +88,7 @@ def series_figure(
     for number, (title, lines) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(rows, columns, number)
         places = list(dict.fromkeys(place for line in lines.values() for place in line))
+        places = sorted(places, key=order) if order else places
         drawn = []
         for name, (colour, marker, *_) in model_styles(lines).items():
             seeds = sorted((places.index(place), own) for place, own in lines[name].items())

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice, permutations
@@ -22,8 +22,9 @@ from mlc_lab.core.episodes import HELD_OUT_PAIRS, Episode, Example, Vocabulary
 from mlc_lab.core.task import Source, Stored
 from mlc_lab.models import checkpoints
 from mlc_lab.models.architecture import ModelConfig
+from mlc_lab.models.finetuning import local_weights
 from mlc_lab.studies.networks import CHECKPOINT, check_seeds_apart, train_to_the_end
-from mlc_lab.studies.study import Grid, Job, Measurement, StudyConfig, digest, points
+from mlc_lab.studies.study import Grid, Job, StudyConfig, digest, points
 from mlc_lab.tasks.mixtures import Mixture
 from mlc_lab.tasks.pairs import scan
 from mlc_lab.tasks.pairs.augmentation import SpanSwaps, WordSwaps, recombine
@@ -151,6 +152,12 @@ def _check_has_effect(own: Mapping[str, Any], recipe: Recipe, arm: str) -> None:
         raise UserError(
             f"The arm {arm!r} sets 'models', but not for its model_name {recipe.model_name}. "
             "Change one of them."
+        )
+    drops_out = any(run and run.use_dropout for run in (recipe.train, recipe.parent))
+    if own.get("models", {}).get(recipe.model_name, {}).get("dropout") and not drops_out:
+        raise UserError(
+            f"The arm {arm!r} sets a dropout, which its recipe turns off. Give its 'train' "
+            '"use_dropout": true.'
         )
 
 
@@ -353,24 +360,17 @@ class Planner:
             return BARE_PRIMITIVES
         return study_examples(self.split.train, self._word_swaps.lexicon)
 
-    def what_was_made(self, recipe: Recipe, seed: int) -> Iterator[Measurement]:
-        """The pairs that a method adds to training may be false, or be test items."""
+    def pairs_made(self, recipe: Recipe, seed: int) -> set[Example] | None:
+        """Give the pairs that an augmentation adds to a run's training, or None without one."""
         if recipe.method == "recombination":
-            where, made = "recombined", set(self._recombined)
-        elif recipe.method in ("word_swaps", "span_swaps", "grammar_samples") or (
+            return set(self._recombined)
+        if recipe.method in ("word_swaps", "span_swaps", "grammar_samples") or (
             recipe.method == "meta_training" and recipe.episodes_from == "training_split"
         ):
             source, count = self._source(recipe), recipe.train.total_steps * recipe.train.batch_size
             drawn = {pair for at in range(count) for pair in source.at(seed, at).queries}
-            where, made = "made", drawn.difference(self.split.train)
-        else:
-            return
-        counts = {"new_pairs": len(made)}
-        if self.split.language == "scan":
-            counts["true_pairs"] = len(made & scan.pairs())
-        counts["test_items_recreated"] = sum(item.pair in made for item in self.split.test)
-        for metric, value in counts.items():
-            yield Measurement(f"{self.split.name}/{where}", metric, value)
+            return drawn.difference(self.split.train)
+        return None
 
     def _source(self, recipe: Recipe) -> Source:
         split = self.split
@@ -429,7 +429,9 @@ class Planner:
         split = self.split
         plan = self._plain_plan(recipe, train, Stored(as_episodes(split.train)), (), seed)
         # Named by what it depends on, so that arms share it exactly when they may.
-        name = digest((plan.identity() | plan.user_code(), split.sha256))
+        name = digest(
+            (plan.identity() | plan.user_code() | local_weights(plan.model_name), split.sha256)
+        )
         folder = self._runs / str(Job(split.name, f".parent_{name}", seed))
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".parent.lock"):

@@ -3,7 +3,7 @@
 import logging
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -19,6 +19,7 @@ from mlc_lab.core.episodes import Episode, Example, Task, Words
 from mlc_lab.core.task import VALIDATION, Condition
 from mlc_lab.models import decoding
 from mlc_lab.models.architecture import Architecture, to_device
+from mlc_lab.models.finetuning import local_weights
 from mlc_lab.reporting.plots import image_files, model_styles, tidy
 from mlc_lab.studies.figures import by_measure, draw_arms, series_figure
 from mlc_lab.studies.networks import NetworkStudy, Setting, Trained, without_diverged
@@ -31,7 +32,7 @@ from mlc_lab.studies.split_plans import (
     recipe_for,
 )
 from mlc_lab.studies.study import RUNS, Job, Mean, Measurement, Outcome, StudyRequest
-from mlc_lab.tasks.pairs import cogs, sources
+from mlc_lab.tasks.pairs import cogs, scan, sources
 from mlc_lab.tasks.pairs.cogs import STRUCTURAL_CASES
 from mlc_lab.tasks.pairs.fixed_splits import (
     OWN,
@@ -53,10 +54,12 @@ _INPUTS_SAMPLED = 256
 
 
 def accuracies(
-    network: Architecture, split: FixedSplit, support: tuple[Example, ...]
+    network: Architecture, split: FixedSplit, support: tuple[Example, ...], made: Set[Example]
 ) -> Iterator[Measurement]:
+    """A pair that the method `made`, and so trained on, no longer counts as held out."""
     tested = chances(network, [item.pair for item in split.test], support)
-    yield from scores(split, "held_out", chances(network, split.held_out, support))
+    if held_out := [pair for pair in split.held_out if pair not in made]:
+        yield from scores(split, "held_out", chances(network, held_out, support))
     if split.dev:
         yield from scores(split, "dev", chances(network, split.dev, support))
     yield from scores(split, "test", tested)
@@ -101,6 +104,17 @@ def _thirds(values: Sequence[float]) -> list[str]:
     ranked = sorted(values)
     ends = [ranked[(third * len(ranked) - 1) // 3] for third in (1, 2)]
     return [THIRDS[bisect_left(ends, value)] for value in values]
+
+
+def count_made(split: FixedSplit, recipe: Recipe, made: Set[Example]) -> Iterator[Measurement]:
+    """The pairs that a method adds to training may be false, or be test items."""
+    counts = {"new_pairs": len(made)}
+    if split.language == "scan":
+        counts["true_pairs"] = len(made & scan.pairs())
+    counts["test_items_recreated"] = sum(item.pair in made for item in split.test)
+    where = "recombined" if recipe.method == "recombination" else "made"
+    for metric, value in counts.items():
+        yield Measurement(f"{split.name}/{where}", metric, value)
 
 
 def groups_without_variance(
@@ -163,7 +177,7 @@ def splits_figure(outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Fig
             quoted = {
                 m.arm: m.published for m in means if m[1:3] == split and m.published is not None
             }
-            draw_arms(axes, [*seeds[split]], seeds[split], quoted, is_share=True)
+            draw_arms(axes, [*seeds[f"{name}/test", "accuracy"]], seeds[split], quoted, True)
             axes.set_xlabel(f"Accuracy on the {where.replace('_', '-')} pairs")
         upper.supxlabel("A bar is the mean, a dot a seed, and a cross a published figure.", size=10)
         groups = {key: _of_breakdown(means, f"{name}/test/{key}=") for key in _BREAKDOWNS}
@@ -215,10 +229,10 @@ def dev_figure(outcomes: Mapping[Job, Outcome]) -> Figure | None:
     panels: dict[str, dict[str, dict[str, list[float]]]] = defaultdict(lambda: defaultdict(dict))
     measured = by_measure(outcomes)
     steps = {key: key[0].partition(_AT_STEP) for key in measured if _AT_STEP in key[0]}
-    for key, (split, _, step) in sorted(steps.items(), key=lambda item: int(item[1][2])):
+    for key, (split, _, step) in steps.items():
         for arm, seeds in measured[key].items():
             panels[split][arm][step] = seeds
-    return series_figure(panels, "Steps", "Dev accuracy", []) if panels else None
+    return series_figure(panels, "Steps", "Dev accuracy", [], order=int) if panels else None
 
 
 def _of_breakdown(means: Sequence[Mean], prefix: str) -> dict[str, dict[str, float]]:
@@ -260,14 +274,16 @@ def choose_splits(config: SplitsConfig, request: StudyRequest) -> dict[str, Fixe
     else:
         names = dict.fromkeys([request.task] if request.task else request.splits or config.splits)
         splits = [sources.split_named(name, request.data) for name in names]
-    named = (own if own.name in sources.NAMES else replace(own, name=OWN) for own in splits)
+    named = [own if own.name in sources.NAMES else replace(own, name=OWN) for own in splits]
+    if sum(split.name == OWN for split in named) > 1:
+        raise UserError("A study takes one folder of your own. Give each its own --out-dir.")
     return {split.name: _ready(split.apart_from_dev(), config) for split in named}
 
 
 def _ready(split: FixedSplit, config: SplitsConfig) -> FixedSplit:
     if most := config.most_pairs:
         rng = stream(0, "most pairs")
-        parts = {"train": split.train, "test": split.test, "held_out": split.held_out}
+        parts = {"train": split.train, "test": split.test, "dev": split.dev}
         fewer: dict[str, Any] = {k: rng.sample(v, min(most, len(v))) for k, v in parts.items()}
         split = replace(split, **fewer)
     if config.dev_share:
@@ -336,14 +352,15 @@ class SplitsStudy(NetworkStudy):
             tests.setdefault(Condition(VALIDATION, item.case or task), []).append(episode)
         run.write_result(f"{arm} on {task}" if len(self._splits) > 1 else arm, tests)
         # Decoding gave the answers. The chances of sampled ones take a pass over the targets.
-        found = [*accuracies(network, split, support)]
+        made = planner.pairs_made(recipe, seed)
+        found = [*accuracies(network, split, support, made or set())]
         if recipe.parent:
             found += groups_without_variance(network, split, recipe.grpo.group_size, seed)
         for record in run.log:
             if DEV_ACCURACY in record and not record["step"] % recipe.train.steps_per_epoch:
                 where = f"{task}{_AT_STEP}{record['step']}"
                 found.append(Measurement(where, "accuracy", record[DEV_ACCURACY]))
-        return [*found, *planner.what_was_made(recipe, seed)]
+        return found if made is None else [*found, *count_made(split, recipe, made)]
 
     def draw(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> dict[str, bytes]:
         outcomes = without_diverged(outcomes)
@@ -374,7 +391,7 @@ class SplitsStudy(NetworkStudy):
 
     def _identity(self, split: str, recipe: Recipe) -> dict[str, Any]:
         objectives = (train.objective_name for train in (recipe.train, recipe.parent) if train)
-        code = training_code(recipe.model_name, *objectives)
+        code = training_code(recipe.model_name, *objectives) | local_weights(recipe.model_name)
         return {**recipe.model_dump(mode="json"), "data_sha256": self._splits[split].sha256, **code}
 
     def _recipe(self, setting: Setting) -> Recipe:

@@ -144,11 +144,16 @@ class TransferStudy(NetworkStudy):
 
     def __init__(self, config: TransferConfig, request: StudyRequest) -> None:
         super().__init__(config, request)
-        self._start = make_plan(
+        plan_for = partial(
+            make_plan,
             init_from=request.init_from or config.init_from,
             train_config_file=config.train,
             task=request.task or config.task,
         )
+        self._start, self._plans = plan_for(), dict[str, Plan]()
+        for arm, mixture in config.arms.items():
+            with naming(f"The arm {arm!r}"):
+                self._plans[arm] = plan_for(dataset_config_file=DatasetConfig(mixture=mixture))
         assert self._start.parent is not None
         self._parent = self._start.parent
         self._corpora = {arm: self._try_out(arm) for arm in config.arms}
@@ -159,7 +164,7 @@ class TransferStudy(NetworkStudy):
         reads_files = any("data_dir" in item for item in self.config.arms[job.arm])
         return {
             "parent_sha256": self._parent.sha256,
-            "train": self.config.train.model_dump(mode="json"),
+            "train": self._plans[job.arm].train.model_dump(mode="json"),
             "distribution": {part["name"]: part for part in corpus.distribution()},
             **({"data_sha256": corpus.sha256} if reads_files else {}),
             "tests": self._test_hashes,
@@ -167,8 +172,7 @@ class TransferStudy(NetworkStudy):
         }
 
     def plan(self, setting: Setting, seed: int) -> Plan:
-        dataset = DatasetConfig(mixture=self.config.arms[setting.arm])
-        return replace(self._start, dataset=dataset, seed=seed)
+        return replace(self._plans[setting.arm], seed=seed)
 
     def measure(self, run: Trained) -> list[Measurement]:
         rows = finished_predictions(run.write_result(run.setting.arm, self._tests))
@@ -197,7 +201,7 @@ class TransferStudy(NetworkStudy):
     def _try_out(self, arm: str) -> Corpus:
         one_step = TrainConfig(epochs=1, episodes_per_epoch=1, batch_size=1, held_out_episodes=1)
         with naming(f"The arm {arm!r}"):
-            dataset = DatasetConfig(mixture=self.config.arms[arm])
+            dataset = self._plans[arm].dataset
             return load_corpus(
                 dataset, one_step, 0, self._parent.checkpoint.vocabulary, self._start.family
             )

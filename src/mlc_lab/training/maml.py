@@ -110,7 +110,7 @@ def within_episodes(
     temperature: float, seed: int, episodes: Sequence[Episode], turn: Turn
 ) -> tuple[list[Episode], list[Episode]]:
     """Take half of each episode's queries for the inner step, and neighbours from the rest."""
-    rng = stream(seed, "neighbours", turn.step, turn.rank)
+    rng = stream(seed, "neighbours", turn.step, 0)
 
     def near(query: Example, others: Sequence[Example]) -> Example:
         distances = [Levenshtein.distance(query.input, other.input) for other in others]

@@ -23,11 +23,9 @@ __all__ = ["Objective", "Setup"]
 
 
 class Turn(NamedTuple):
-    """A step, and which share of the episodes to take. The loop hands over only a process's own."""
+    """Where a run stands when a batch is prepared."""
 
     step: int = 0
-    rank: int = 0
-    processes: int = 1
 
 
 class Objective(ABC):
@@ -77,7 +75,7 @@ class Supervised(NamedTuple):
     batch: Any
     prefixes: Int[Tensor, "query step"]
     following: Int[Tensor, "query step"]
-    tokens_per_process: float
+    tokens: int
 
 
 class NextTokenLoss(Objective):
@@ -98,10 +96,9 @@ class NextTokenLoss(Objective):
         tokens = sum(
             len(ids(query.output)) + 1 for episode in episodes for query in episode.queries
         )
-        own = episodes[turn.rank :: turn.processes]
-        outputs = [query.output for episode in own for query in episode.queries]
+        outputs = [query.output for episode in episodes for query in episode.queries]
         prefixes, following = self._encoder.target.teacher_forcing(outputs)
-        return Supervised(self.batch_of(own), prefixes, following, tokens / turn.processes)
+        return Supervised(self.batch_of(episodes), prefixes, following, tokens)
 
     def loss(self, network: Callable[..., Tensor], prepared: Supervised) -> Float[Tensor, ""]:
         total = functional.cross_entropy(
@@ -110,10 +107,10 @@ class NextTokenLoss(Objective):
             ignore_index=self._encoder.target.pad,
             reduction="sum",
         )
-        return total / prepared.tokens_per_process
+        return total / prepared.tokens
 
     def weight(self, prepared: Supervised) -> float:
-        return prepared.tokens_per_process
+        return prepared.tokens
 
 
 def _at_least_float(logits: Tensor) -> Tensor:
@@ -134,8 +131,8 @@ class InLengthGroups(Objective):
         ordered = sorted(episodes, key=_steps)
         cuts = least_padding([*map(_steps, ordered)], self._groups)
         groups = [self._supervised.prepare(ordered[a:b], turn) for a, b in pairwise(cuts)]
-        tokens = sum(group.tokens_per_process for group in groups)
-        return [group._replace(tokens_per_process=tokens) for group in groups]
+        tokens = sum(group.tokens for group in groups)
+        return [group._replace(tokens=tokens) for group in groups]
 
     def loss(self, network: Any, prepared: list[Supervised]) -> Float[Tensor, ""]:
         return torch.stack([self._supervised.loss(network, group) for group in prepared]).sum()
@@ -166,9 +163,8 @@ class OwnLosses(Objective):
         self._latest: dict[str, Tensor] = {}
 
     def prepare(self, episodes: Sequence[Episode], turn: Turn) -> Any:
-        rng = stream(self._seed, "free steps", turn.step, turn.rank)
-        own = episodes[turn.rank :: turn.processes]
-        taught = [self._as_taught(episode, rng) for episode in own]
+        rng = stream(self._seed, "free steps", turn.step, 0)
+        taught = [self._as_taught(episode, rng) for episode in episodes]
         with blaming(f"{self._name}.make_training_batch"):
             return self._encoder.make_training_batch(taught)
 

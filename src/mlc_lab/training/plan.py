@@ -188,6 +188,11 @@ def make_plan(
     if objective:
         train = validate(TrainConfig, train.model_dump() | {"objective": objective}, "--objective")
     _check_recipe_fits(train, entry.architecture, parent)
+    if train.objective_name == "maml" and not family.has_supports:
+        raise UserError(
+            "The objective maml finds neighbours within an episode, and a fixed split has none. "
+            "Run mlc-study maml_small with this --task."
+        )
     if additional_context is not None:
         model["additional_context"] = additional_context
     if not train.use_dropout:

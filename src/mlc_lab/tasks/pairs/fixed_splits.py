@@ -31,7 +31,7 @@ class FixedSplit:
     train: Sequence[Example]
     test: Sequence[Item]
     held_out: Sequence[Example] = ()
-    """Pairs that show how training goes, and are never trained on."""
+    """Pairs that show how training goes. Only an augmentation can bring one back."""
     lines: Mapping[Path, Mapping[int, Item]] = field(
         default_factory=dict, compare=False, repr=False
     )
@@ -47,16 +47,16 @@ class FixedSplit:
         return replace(self, train=train, test=tested, dev=dev)
 
     def apart_from_dev(self) -> "FixedSplit":
-        """Take the dev pairs out of the test set, and watch them in training."""
+        """Take the dev pairs out of the test set."""
         tuned_on = {*self.dev}
         if not (tested := [item for item in self.test if item.pair not in tuned_on]):
             raise UserError(f"Every test item of {self.name} is a dev pair too. Check both files.")
-        return replace(self, test=tested, held_out=self.dev, dev=())
+        return replace(self, test=tested)
 
     def cutting_dev(self, share: float) -> "FixedSplit":
-        """Cut a dev set from the test inputs, unless `apart_from_dev` found one."""
-        if self.held_out:
-            return replace(self, held_out=(), dev=self.held_out)
+        """Cut a dev set from the test inputs, unless the split has its own."""
+        if self.dev:
+            return self
         inputs = sorted({item.pair.input for item in self.test})
         if len(inputs) < 2:
             raise UserError("One test input cannot give a dev set. Give more, or drop dev_share.")
@@ -137,8 +137,9 @@ class FixedSplit:
         shown = f" ({' '.join(names[:8])}{' …' if names[8:] else ''})" if names else ""
         inputs = {pair.input for pair in trained}
         dev = f", {len(self.dev)} in the dev set" if self.dev else ""
+        name = f"{self.name} (not the published files)" if self.is_altered else self.name
         return (
-            f"{self.name}: {len(self.train)} training pairs, {len(self.held_out)} held out{dev} "
+            f"{name}: {len(self.train)} training pairs, {len(self.held_out)} held out{dev} "
             f"and {len(tested)} test items. Test items that also stand in training: "
             f"{sum(pair in trained for pair in tested)}, and with another output there: "
             f"{sum(pair.input in inputs and pair not in trained for pair in tested)}. Test tokens "
