@@ -148,7 +148,7 @@ def _assignment(text: str) -> tuple[str, object]:
     with suppress(argparse.ArgumentTypeError):
         return key, number_or_range(value)
     with suppress(ValueError):
-        return key, json.loads(value.lower() if value in ("True", "False") else value)
+        return key, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
     return key, value
 
 

@@ -80,7 +80,7 @@ def _task(
     family = load_task(task)
     episodes = draw(seed=seed, vocabulary=vocabulary, task=family)
     rows = list(map(dict, query_rows(episodes, family)))
-    scorers = [lenient(output_tokens_of(rows)), strict()]
+    scorers = [lenient(output_tokens_of(rows)), *([strict()] if family.has_supports else [])]
     samples = [
         Sample(
             row.pop("prompt"),

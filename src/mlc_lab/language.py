@@ -60,18 +60,20 @@ def read_reply(
 
 
 def binary_reward(
-    completions: Sequence[_Completion], target: Sequence[str], **columns: object
+    completions: Sequence[_Completion], target: Sequence[str], **columns: Any
 ) -> list[float]:
     """1 for an exact answer by the strict reading, as TRL's `GRPOTrainer` calls it.
 
     >>> binary_reward(["<answer>RED</answer>", "RED"], target=["RED", "RED"])
     [1.0, 0.0]
+    >>> binary_reward(["I_JUMP", "I_JUMP or so"], target=["I_JUMP"] * 2, prompts=["jump"] * 2)
+    [1.0, 0.0]
     """
-    return [Reward("binary")(*pair) for pair in _with_targets(completions, target)]
+    return [Reward("binary")(*pair) for pair in _with_targets(completions, target, columns)]
 
 
 def composite_reward(
-    completions: Sequence[_Completion], target: Sequence[str], **columns: object
+    completions: Sequence[_Completion], target: Sequence[str], **columns: Any
 ) -> list[float]:
     """Reward an exact match, plus up to ½ each for the right tokens and the right length.
 
@@ -80,15 +82,16 @@ def composite_reward(
     """
     return [
         Reward("composite")(answer, query) if answer.status == OK else 0.0
-        for answer, query in _with_targets(completions, target)
+        for answer, query in _with_targets(completions, target, columns)
     ]
 
 
 def _with_targets(
-    completions: Sequence[_Completion], targets: Sequence[str]
+    completions: Sequence[_Completion], targets: Sequence[str], columns: Mapping[str, Any]
 ) -> Iterator[tuple[Answer, Example]]:
-    for completion, target in zip(completions, targets, strict=True):
-        yield (
-            prompts.read_mark(prompts.text_of(completion) or ""),
-            Example((), split_tokens(target)),
-        )
+    """Where a prompt asks for no mark, as on a split, the whole completion is the answer."""
+    asked = columns.get("prompts") or [prompts.MARK] * len(targets)
+    for completion, target, own in zip(completions, targets, asked, strict=True):
+        text, is_marked = prompts.text_of(completion) or "", prompts.asks_for_mark(str(own))
+        answer = prompts.read_mark(text) if is_marked else Answer(split_tokens(text))
+        yield answer, Example((), split_tokens(target))

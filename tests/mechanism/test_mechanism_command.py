@@ -184,3 +184,11 @@ def test_an_empty_memory_is_left_out():
     decoded = Path("out/decode.csv").read_text()
     assert "encoder.states" in decoded
     assert "memory" not in decoded
+    bare = replace(hand_built.episodes(1)[0], support=())
+    assert "encoder.states" in Inspector.load("lstm").read(bare)
+
+
+def test_a_file_of_answers_is_refused_since_it_cannot_be_asked(refusal):
+    Path("answers.txt").write_text("RED\n")
+    flags = ["--models", "answers:answers.txt", "--episodes=4", "--out-dir=out"]
+    assert "cannot be asked anything else" in refusal(inspect, *flags)

@@ -258,8 +258,13 @@ def test_edited_defaults_do_not_pass_for_the_benchmark(monkeypatch):
 
 def test_a_log_without_a_terminal_shows_how_far_sampling_is(monkeypatch, capsys):
     monkeypatch.setattr(datasets, "_EPISODES_PER_LOG_LINE", 4)
-    generate(["--data_dir=d", "--sampler=original", "--nsamp_train=4", "--nsamp_val=2"])
+    generate(["--data_dir=d", "--sampler=original", "--nsamp_train=4", "--nsamp_val=2", "--seed=1"])
     assert "Sampled 4 of 6 episodes." in capsys.readouterr().err
+
+
+def test_the_benchmarks_test_episodes_are_never_written_for_training(refusal):
+    flags = ["--data_dir=d", "--sampler=original", "--nsamp_train=4", "--nsamp_val=2"]
+    assert "benchmark's test episodes" in refusal(generate, *flags)
 
 
 def test_a_users_own_copy_of_the_benchmark_wins():

@@ -21,8 +21,9 @@ from mlc_lab.scripts.eval.score import main as score
 from mlc_lab.scripts.export import main as export
 
 import mlc_lab
-from mlc_lab import Example, Result, UserError, experiments
+from mlc_lab import Example, Result, UserError, experiments, language
 from mlc_lab.evaluation.intervals import Sums, accuracy_interval, estimates
+from mlc_lab.experiments.export import lm_eval_task, query_rows
 from mlc_lab.reporting.contents import gather
 from mlc_lab.studies.split_plans import Planner, Recipe
 from mlc_lab.tasks.choosing import load_task
@@ -246,7 +247,8 @@ def test_only_a_network_that_held_them_out_is_scored_on_held_out_pairs(folder):
     found = profile({"ours": ours, "other": other}, folder, episodes=4)
     assert found["ours"]["In distribution"] is not None
     assert found["other"]["In distribution"] is None
-    asked = experiments.battery({"ours": ours, "other": other}, "b", task=folder, episodes=4)
+    held_out = mlc_lab.sample(probe="in_distribution", task=folder, episodes=4)
+    asked = mlc_lab.evaluate({"ours": ours, "other": other}, held_out)
     said = {label: " ".join(own) for label, own in asked.caveats().items()}
     assert "4 of the 4 episodes are from its training split" in said["other"]
     assert "training split" not in said["ours"]
@@ -553,3 +555,64 @@ def test_induced_trees_give_the_true_depth_and_only_well_formed_swaps(capsys):
         "NEG",
         "ANT",
     ]
+
+
+TESTED = [phrase(["big", "old"], noun) for noun in NOUNS]
+
+
+def small_split(test=TESTED):
+    Path("small").mkdir()
+    train = [phrase([rule], noun) for rule, noun in product(RULES, NOUNS)]
+    for part, rows in {"train": train, "test": test}.items():
+        Path(f"small/{part}.tsv").write_text("".join("\t".join(row) + "\n" for row in rows))
+    return "small"
+
+
+def test_plain_lines_for_a_part_of_the_test_set_are_not_laid_against_a_random_sample():
+    Path("first.txt").write_text("".join(f"{output}\n" for _, output in TESTED[:3]))
+    with pytest.raises(UserError, match="for which of the test items"):
+        mlc_lab.evaluate(["answers:first.txt"], task=small_split(), limit=3)
+
+
+def test_no_learner_is_asked_held_out_pairs_that_it_learned_from():
+    with pytest.raises(UserError, match="'nearest' may have learned from them"):
+        experiments.battery(["nearest"], "out", task=small_split())
+
+
+def test_replies_of_two_lines_in_a_middle_column_and_a_declared_lack_of_answer_are_read():
+    task = small_split()
+    rows = [f'{words}\t"So.\n<answer>{output}</answer>"\t0\n' for words, output in TESTED]
+    Path("a.tsv").write_text("".join(["input\treply\tcut_off\n", *rows]))
+    declined = ({"input": words, "prediction": None, "status": "no_answer"} for words, _ in TESTED)
+    Path("b.jsonl").write_text("\n".join(map(json.dumps, declined)))
+    result = mlc_lab.evaluate(["answers:a.tsv", "answers:b.jsonl"], task=task)
+    assert [summary.accuracy for summary in result.summaries] == [1, 0]
+
+
+def test_a_pair_under_two_cases_counts_once_in_each():
+    task = small_split([(*TESTED[0], "one"), (*TESTED[1], "one"), (*TESTED[0], "two")])
+    assert [*mlc_lab.evaluate(["nearest"], task=task).predictions["case"]] == ["one", "one", "two"]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"nl": "a b\nb a\n", "lf": "A B\nB A\n"}, "might hold the inputs"),
+        ({"csv": "question,answer,source\na,A,web\n"}, "might each be the input"),
+    ],
+)
+def test_a_folder_whose_inputs_could_be_either_of_two_is_refused(files, message):
+    Path("either").mkdir()
+    for part, (ending, text) in product(("train", "test"), files.items()):
+        Path(f"either/{part}.{ending}").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_task("either")
+
+
+def test_other_tools_ask_for_no_mark_on_a_split():
+    family = load_task(small_split())
+    rows = [*query_rows({"validation": family.whole_test()}, family)]
+    assert b"strict" not in lm_eval_task(rows, Path(), "mine")[Path("task.yaml")]
+    given = {key: [row[key] for row in rows] for key in ("completion", "target", "prompt")}
+    rewards = language.binary_reward(given["completion"], given["target"], prompts=given["prompt"])
+    assert rewards == [1] * len(TESTED)

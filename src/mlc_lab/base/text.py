@@ -289,7 +289,10 @@ def _split(text: str, delimiter: str) -> list[Line]:
         broken = [Line(start, [])]
     if delimiter == "\t" and '"' in text:
         unquoted = _trimmed(Line(n, line.split("\t")) for n, line in enumerate(text.split("\n"), 1))
-        if broken or _has_quotation_marks_as_tokens(unquoted):
+        widths = {line.count("\t") for line in text.split("\n") if line.strip()}
+        # Only cells that go on over several lines make even rows of uneven lines.
+        is_evened = len({len(cells) for _, cells in rows if cells}) == 1 < len(widths)
+        if broken or (not is_evened and _has_quotation_marks_as_tokens(unquoted)):
             return unquoted
     return _trimmed(rows) + broken
 

@@ -148,6 +148,14 @@ class GivenAnswers:
     def __len__(self) -> int:
         return len(self._rows)
 
+    def check_names_its_inputs(self) -> None:
+        """Lines for a part of a test set may be for its first items, or for a random sample."""
+        if any(row.input is None and "prompt" not in row.cells for row in self._rows):
+            raise UserError(
+                f"{self._path} has {len(self)} answers, and does not say for which of the test "
+                "items. Give one for each item, or add a column input."
+            )
+
     def expect(self, episodes: Sequence[Episode]) -> None:
         """Find each query's row, and refuse a file that is for other queries or is misread."""
         queries = [_Query(e, i) for e in in_file_order(episodes) for i in range(len(e.queries))]
@@ -344,6 +352,8 @@ def _given(cells: dict[str, Any]) -> Answer | Reply:
     if isinstance(reply, str) and _MESSAGE_AS_TEXT.match(reply):
         raise UserError("Its reply is a chat message, saved as text. Give its content alone.")
     text = text_of(reply)
+    if prediction is None and text is None and status != OK:
+        return Answer((), status)
     # An empty cell is unread, since pandas writes a missing value so.
     if prediction is None or (prediction == "" and status == OK and not is_ours):
         if text is None and prediction is None and not is_cut_off:

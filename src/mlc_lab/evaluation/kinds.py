@@ -148,7 +148,7 @@ DEPTH = Ability(
 )
 LONG_EXAMPLES = Ability(
     "Long examples",
-    "Ordinary queries, after a support whose inputs all have 12 words",
+    "Queries of the usual lengths, after a support whose inputs all have 12 words",
     {"support_length": ["12"]},
 )
 NEW_RULES = Ability(

@@ -458,6 +458,8 @@ def _expected_of(
         whole = family.whole_test()
         if len(asked) < len(whole) == len(learner):
             return [replace(episode, condition=first.label) for episode in whole]
+        if len(asked) < len(whole):
+            learner.check_names_its_inputs()
     return asked
 
 

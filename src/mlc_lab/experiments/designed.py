@@ -9,10 +9,16 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import with_plain_arguments
 from mlc_lab.core.episodes import Episode, check_count
-from mlc_lab.core.task import Condition
+from mlc_lab.core.task import (
+    IN_DISTRIBUTION,
+    YES,
+    Condition,
+)
+from mlc_lab.evaluation.identity import mark
 from mlc_lab.evaluation.kinds import EPISODES, QUICK
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.runner import Experiment, Findings
+from mlc_lab.evaluation.scoring import ModelSpec
 from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.experiments.running import Evaluation, Options, check_can_be_renamed
 from mlc_lab.loading import Models
@@ -21,6 +27,8 @@ from mlc_lab.tasks.colours.drawing import Drawing, Sampling
 from mlc_lab.tasks.colours.variants import Names
 from mlc_lab.tasks.datasets import check_exists
 from mlc_lab.tasks.family import Definition, Family
+from mlc_lab.tasks.mixtures import whole_distribution
+from mlc_lab.tasks.pairs.family import SplitTask
 
 
 @with_plain_arguments
@@ -37,7 +45,22 @@ def battery(
     drawing, family = drawing or Drawing(), load_task(options.get("task"))
     conditions = probes_of(family, probes, drawing)
     run = Evaluation(models, out_dir, **options | {"task": family})
+    if isinstance(family, SplitTask):
+        for spec in run.specs:
+            if may_know_in_distribution(spec, family):
+                raise UserError(
+                    f"{IN_DISTRIBUTION} asks the training pairs that mlc-train holds out, and "
+                    f"{spec.label!r} may have learned from them. Leave it out of --models."
+                )
     return evaluate_drawn(run, conditions, episodes, drawing, {})
+
+
+def may_know_in_distribution(spec: ModelSpec, family: SplitTask) -> bool:
+    """Tell whether a split's pairs in distribution are held out, but not from this learner."""
+    (condition,) = family.probe_conditions([IN_DISTRIBUTION])
+    assert condition.design
+    parts = whole_distribution(spec.details.get("training", {}))
+    return not family.has_file_in_distribution and mark(parts, condition.design.record(), ()) != YES
 
 
 def probes_of(

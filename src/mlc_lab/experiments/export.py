@@ -16,6 +16,7 @@ from mlc_lab.experiments.running import Episodes, check_can_be_renamed, held_out
 from mlc_lab.learners.prompts import (
     LOCAL_TOKENS,
     SupportOrder,
+    asks_for_mark,
     in_mark,
     make_prompt,
     read_template,
@@ -37,9 +38,7 @@ doc_to_text: prompt
 doc_to_target: completion
 generation_kwargs: {{until: [], do_sample: false, max_gen_toks: {tokens}}}
 process_results: !function utils.score
-metric_list:
-  - {{metric: accuracy, aggregation: mean, higher_is_better: true}}
-  - {{metric: strict_accuracy, aggregation: mean, higher_is_better: true}}
+metric_list: {metrics}
 metadata: {{version: 1}}
 """
 _LM_EVAL_CODE = """\
@@ -51,6 +50,7 @@ from datasets import Dataset
 from mlc_lab.language import read_reply
 
 OUTPUT_TOKENS = {tokens!r}
+ASKS_FOR_MARK = {is_marked}
 
 
 def load(**_):
@@ -63,10 +63,8 @@ def score(row, replies):
     def is_right(**how):
         return float(read_reply(replies[0], row["support"], row["input"], **how) == row["target"])
 
-    return {{
-        "accuracy": is_right(output_tokens=OUTPUT_TOKENS),
-        "strict_accuracy": is_right(strict=True),
-    }}
+    strict = {{"strict_accuracy": is_right(strict=True)}} if ASKS_FOR_MARK else {{}}
+    return {{"accuracy": is_right(output_tokens=OUTPUT_TOKENS), **strict}}
 """
 
 
@@ -147,10 +145,15 @@ def as_lines(rows: Iterable[Record]) -> bytes:
 
 
 def lm_eval_task(rows: Sequence[Record], folder: Path, name: str) -> dict[Path, bytes]:
-    # A sub-word model spends a few tokens on each of ours.
-    room = max(LOCAL_TOKENS, *(len(row["completion"]) // 2 for row in rows))
+    # A sub-word model spends at most a token on each character.
+    room = max(LOCAL_TOKENS, *(len(row["completion"]) for row in rows))
+    is_marked = asks_for_mark(rows[0]["prompt"])
+    names = ["accuracy", "strict_accuracy"] if is_marked else ["accuracy"]
+    metrics = [{"metric": own, "aggregation": "mean", "higher_is_better": True} for own in names]
+    code = _LM_EVAL_CODE.format(tokens=output_tokens_of(rows), is_marked=is_marked)
+    task = _LM_EVAL_TASK.format(name=name, tokens=room, metrics=json.dumps(metrics))
     return {
         folder / "queries.jsonl": as_lines(rows),
-        folder / "utils.py": _LM_EVAL_CODE.format(tokens=output_tokens_of(rows)).encode(),
-        folder / "task.yaml": _LM_EVAL_TASK.format(name=name, tokens=room).encode(),
+        folder / "utils.py": code.encode(),
+        folder / "task.yaml": task.encode(),
     }

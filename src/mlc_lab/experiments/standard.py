@@ -23,11 +23,9 @@ from mlc_lab.core.task import (
     HUMAN,
     IN_DISTRIBUTION,
     VALIDATION,
-    YES,
     Condition,
 )
 from mlc_lab.evaluation.given_answers import PREFIX as ANSWERS
-from mlc_lab.evaluation.identity import mark
 from mlc_lab.evaluation.kinds import (
     PROFILE_VARIANTS,
     QUICK,
@@ -39,7 +37,13 @@ from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.scoring import INDUCED, SHORTCUTS
 from mlc_lab.experiments.benchmark import validation
 from mlc_lab.experiments.changes import NothingChangesError, consistency
-from mlc_lab.experiments.designed import battery, evaluate_drawn, sweep, with_one_query
+from mlc_lab.experiments.designed import (
+    battery,
+    evaluate_drawn,
+    may_know_in_distribution,
+    sweep,
+    with_one_query,
+)
 from mlc_lab.experiments.people import human
 from mlc_lab.experiments.running import Demand, DryRun, Evaluation, Options, first_episodes
 from mlc_lab.learners.prompts import LanguageOptions
@@ -47,7 +51,6 @@ from mlc_lab.loading import Models, labelled, language_settings, registered_mode
 from mlc_lab.tasks.choosing import load_task
 from mlc_lab.tasks.colours.drawing import Drawing
 from mlc_lab.tasks.family import Definition, Family
-from mlc_lab.tasks.mixtures import whole_distribution
 from mlc_lab.tasks.pairs.family import SplitTask
 
 # Experiments side by side. Much of one is plain Python, which leaves the other cores idle.
@@ -231,18 +234,10 @@ def _steps_of_split(family: SplitTask, episodes: int | None, quick: bool) -> _St
         if not (models := askable(models)).keys() - {*SHORTCUTS}:
             return None
         run = Evaluation(models, out_dir, **options)
-        (condition,) = family.probe_conditions([IN_DISTRIBUTION])
-        assert condition.design
-        record = condition.design.record()
-        # Any other learner may have trained on the pairs that our own training holds out.
-        run.specs = [
-            spec
-            for spec in run.specs
-            if family.has_file_in_distribution
-            or mark(whole_distribution(spec.details.get("training", {})), record, ()) == YES
-        ]
+        run.specs = [spec for spec in run.specs if not may_know_in_distribution(spec, family)]
+        conditions = family.probe_conditions([IN_DISTRIBUTION])
         count = episodes or (_QUICK_ITEMS if quick else _CHANGED_ITEMS)
-        return evaluate_drawn(run, [condition], count, Drawing(), {}) if run.specs else None
+        return evaluate_drawn(run, conditions, count, Drawing(), {}) if run.specs else None
 
     def changed(models: Mapping[str, Any], out_dir: Path, **options: Any) -> Result | None:
         if not (models := askable(models)).keys() - {*SHORTCUTS}:

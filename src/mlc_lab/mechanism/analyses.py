@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.core.episodes import MAX_INSPECTED_TOKENS, Episode, check_source
+from mlc_lab.evaluation.given_answers import GivenAnswers
 from mlc_lab.evaluation.scoring import ModelSpec, as_seen_by, within_vocabulary
 from mlc_lab.mechanism.ablate import ablate
 from mlc_lab.mechanism.attention import attention
@@ -57,6 +58,8 @@ def obstacle(
     analysis: str, spec: ModelSpec, episodes: Sequence[Episode], family: Family
 ) -> str | None:
     """Say why the analysis does not apply, if it does not."""
+    if isinstance(spec.learner, GivenAnswers):
+        return "its answers are given, so it cannot be asked anything else"
     if (kind := ANALYSES[analysis].kind_of_site) is None:
         bare = [episode.where for episode in episodes if not episode.support]
         return f"it leaves out pairs of a support, and {bare[0]} has no support" if bare else None

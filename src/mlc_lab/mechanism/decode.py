@@ -29,12 +29,14 @@ def _colour(token: Token) -> object:
 
 def _rule(token: Token) -> object:
     rule = token.path[-1].rule
-    return rule.slots if rule.is_operator else None
+    slots = (slot if isinstance(slot, int) else "colour" for slot in rule.slots)
+    return tuple(slots) if rule.is_operator else None
 
 
 def _first_argument(token: Token) -> object:
     rule = token.path[-1].rule
-    return rule.slots[0] if len(rule.variables) > 1 else None
+    arguments = (slot for slot in rule.slots if isinstance(slot, int))
+    return next(arguments, None) if len(rule.variables) > 1 else None
 
 
 def _depth(token: Token) -> object:

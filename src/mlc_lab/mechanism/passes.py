@@ -453,8 +453,8 @@ class Inspector:
         for colour in set(answer or ()).difference(self.network.vocabulary.colours):
             raise UserError(f"The answer has the colour {colour!r}, which this network lacks.")
         batch = Batch(self.network, [case], None if answer is None else [tuple(answer)])
-        names = self.names if names is None else [names] if isinstance(names, str) else names
-        found, _ = batch.read(names)
+        names = [*sites_of(self.network, cases=[case])] if names is None else names
+        found, _ = batch.read([names] if isinstance(names, str) else names)
         return {name: _aligned(batch, name, values) for name, values in found.items()}
 
     def answer(

@@ -112,7 +112,7 @@ class _Patcher:
         return self._moving({site: [[True] * len(row) for row in rows] for site, rows in groups})
 
     def at_random(self, place: Place, seed: int) -> PassResult:
-        """Patch as many tokens of the same site, from outside the group and the answer."""
+        """Patch up to as many tokens of the same site, from outside the group and the answer."""
         site, group = place
         chosen = []
         for case, row in zip(self._cases, self._group_rows[site], strict=True):

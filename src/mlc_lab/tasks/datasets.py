@@ -208,6 +208,13 @@ class DatasetPlan:
     def check(self) -> None:
         check_constraints(self.training)
         check_constraints(self.validation)
+        # One random sequence gives both splits, and with this seed it opens with the test set.
+        is_benchmarks = (self.sampler, self.seed, self.validation) == ("original", 0, Parameters())
+        if is_benchmarks and self.validation_episodes < VALIDATION_EPISODES:
+            raise UserError(
+                "With these settings, the benchmark's test episodes would be among the training "
+                f"episodes. Give another --seed, or --nsamp_val {VALIDATION_EPISODES}."
+            )
 
     def drawing(self, split: str, excluded: Excluded) -> Draw:
         """Make the function that draws a split's episodes by the fast sampler."""

@@ -178,11 +178,12 @@ def describe_tally(record: Mapping[str, Any]) -> list[str]:
         "input_lengths": "Queries by tokens",
         "output_lengths": "Answers by tokens",
         "left_sides": "Operator rules",
-        "unusual_rules": "Episodes with a rule of an unusual shape",
+        "unusual_rules": "Rules of an unusual shape, per episode",
     }
     lines = []
     for key, title in titles.items():
-        shares = [f"{name}: {share:.1%}" for name, share in record[key].items()]
+        form = ".3f" if key == "unusual_rules" else ".1%"
+        shares = [f"{name}: {share:{form}}" for name, share in record[key].items()]
         if key == "unusual_rules" and (more := shares[_MOST_SHAPES_SHOWN:]):
             shares[_MOST_SHAPES_SHOWN:] = [f"and {len(more)} more"]
         if shares:

@@ -154,7 +154,7 @@ class SplitTask(Family):
 
     @property
     def cases(self) -> int:
-        return len({*self._cases.values()})
+        return len({item.case for item in self.split.test})
 
     # Its conditions
 
@@ -253,7 +253,10 @@ class SplitTask(Family):
     def analyse(self, episode: Episode, answers: Sequence[Answer]) -> list[dict[str, object]]:
         rows = []
         for query, answer in zip(episode.queries, answers, strict=True):
-            row: dict[str, object] = {CASE: self._cases.get(query, ""), **self.novelty.facts(query)}
+            row: dict[str, object] = {
+                CASE: self._case_of(episode, query),
+                **self.novelty.facts(query),
+            }
             is_right = answer.is_right(query.output)
             if same := self._same_meaning:
                 is_same = is_right or (answer.status == OK and same(answer.words, query.output))
@@ -263,6 +266,12 @@ class SplitTask(Family):
                 row |= {STEPS: self._steps(query)} if self.novelty.has_parses else {}
             rows.append(row)
         return rows
+
+    def _case_of(self, episode: Episode, query: Example) -> str:
+        """A pair may be listed under several cases, so its line comes first."""
+        line = episode.line or 0
+        own = (item.case for item in self.split.test[line - 1 : line] if item.pair == query)
+        return next(own, self._cases.get(query, ""))
 
     @cached_property
     def _same_meaning(self) -> Callable[[Any, Any], bool] | None:

@@ -109,6 +109,9 @@ def candidate_columns(names: Sequence[str]) -> dict[str, list[str]]:
         found[column] = [name for name in names if plain[name] in wanted]
         if not found[column] and column in _LOOSER_NAMES:
             found[column] = [n for n in names if stems[n] in (*known, *_LOOSER_NAMES[column])]
+    # Without a target, a source may say where the row came from.
+    if [plain[name] for name in found["input"]] == ["source"] and "target" not in plain.values():
+        found["input"] += [name for name in names if stems[name] in _LOOSER_NAMES["input"]]
     # A query is the output beside a question, and the input beside an answer.
     if not found["input"]:
         found["input"] = [name for name in names if stems[name] == "query"]
@@ -122,7 +125,8 @@ def _from_records(records: Sequence[NumberedRow], where: str) -> dict[int, Item]
         with naming(f"{where}, line {number}"):
             own = _by_role(cells)
             sides = (tokens_text(own[side]) for side in ("input", "output"))
-            case = " ".join(split_tokens(tokens_text(own.get("case") or "")))
+            case = "" if own.get("case") is None else tokens_text(own["case"])
+            case = " ".join(split_tokens(case))
             items[number] = Item(make_example(*sides), case)
         may_be_lists = {side for side in may_be_lists if _LIST_IN_A_CELL.fullmatch(str(own[side]))}
         may_be_lists = {side for side in may_be_lists if isinstance(own[side], str)}
@@ -253,6 +257,12 @@ def other_sides(path: Path) -> list[Path]:
     wanted = f"{re.escape(name[: side.start()])}({middle}){re.escape(name[side.end() :])}"
     others = (other for other in path.parent.iterdir() if other.name != path.name)
     return sorted(other for other in others if re.fullmatch(wanted, other.name.lower()))
+
+
+def is_named_by_language(path: Path) -> bool:
+    """Tell whether a parallel file's name, such as `train.en`, leaves its side open."""
+    side = _side(path)
+    return side is not None and side[0] not in _INPUT_FILES + _OUTPUT_FILES
 
 
 def _side(path: Path) -> re.Match[str] | None:

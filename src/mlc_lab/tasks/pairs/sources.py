@@ -13,7 +13,7 @@ from mlc_lab.base.store import cache_folder, file_hash
 from mlc_lab.core.episodes import Example
 from mlc_lab.tasks.pairs import cogs, scan
 from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, read_fixed_split
-from mlc_lab.tasks.pairs.pair_files import Item, items_by_line, other_sides
+from mlc_lab.tasks.pairs.pair_files import Item, is_named_by_language, items_by_line, other_sides
 
 GENERATED = {"add_jump": scan.add_jump, "length": scan.length, "around_right": scan.around_right}
 _COGS = {
@@ -95,8 +95,10 @@ def load_fixed_split(name: str, data: Path | None = None) -> FixedSplit:
     files = {FILES[name][part]: locate(FILES[name][part], data) for part in parts}
     with TemporaryDirectory() as folder:
         split = read_fixed_split(name, *(_unpacked(path, Path(folder)) for path in files.values()))
-    for file, path in files.items():
-        if file_hash(path) != SHA256[file]:
+    # The parts that only some commands read are not downloaded for this check.
+    further = {file: _places(file, data)[0] for file in FILES[name].values()}
+    for file, path in (further | files).items():
+        if path.is_file() and file_hash(path) != SHA256[file]:
             _log.warning("%s is not the published file, and results will say so.", path)
             split = replace(split, is_altered=True)
     return split.converted(_without_variables) if name == "cogs_varfree" else split
@@ -125,9 +127,13 @@ def read_folder(folder: Path, name: str) -> FixedSplit:
 
 def locate(file: str, data: Path | None = None) -> Path:
     """Find a published file in the data folder or the user's cache, or else download it."""
-    given = data or os.environ.get("MLC_DATA")
-    places = [Path(folder).expanduser() / file for folder in (given, cache_folder()) if folder]
+    places = _places(file, data)
     return next((path for path in places if path.is_file()), None) or _download(file, places)
+
+
+def _places(file: str, data: Path | None) -> list[Path]:
+    given = data or os.environ.get("MLC_DATA")
+    return [Path(folder).expanduser() / file for folder in (given, cache_folder()) if folder]
 
 
 def _download(file: str, places: list[Path]) -> Path:
@@ -178,6 +184,10 @@ def _part_in(folder: Path, part: str) -> Path | None:
     # Two parallel files are one part, and either names it.
     if rivals := [path for path in found[1:] if path not in other_sides(found[0])]:
         raise UserError(f"{found[0]} and {rivals[0]} might each be the {part} set. Keep one there.")
+    if found[1:] and is_named_by_language(found[0]):
+        raise UserError(
+            f"{found[0]} or {found[1]} might hold the inputs. Call them {part}.src and {part}.tgt."
+        )
     return found[0] if found else None
 
 
