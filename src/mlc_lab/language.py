@@ -89,9 +89,10 @@ def composite_reward(
 def _with_targets(
     completions: Sequence[_Completion], targets: Sequence[str], columns: Mapping[str, Any]
 ) -> Iterator[tuple[Answer, Example]]:
-    """Where a prompt asks for no mark, as on a split, the whole completion is the answer."""
+    """A completion without a mark is the answer if its prompt asks for none, as on a split."""
     asked = columns.get("prompts") or [prompts.MARK] * len(targets)
     for completion, target, own in zip(completions, targets, asked, strict=True):
-        text, is_marked = prompts.text_of(completion) or "", prompts.asks_for_mark(str(own))
+        text = prompts.text_of(completion) or ""
+        is_marked = prompts.MARK in text or prompts.asks_for_mark(str(own))
         answer = prompts.read_mark(text) if is_marked else Answer(split_tokens(text))
         yield answer, Example((), split_tokens(target))

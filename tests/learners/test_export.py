@@ -145,9 +145,15 @@ def test_rewards_take_texts_and_chats_and_pay_nothing_outside_the_mark():
     texts = ["<answer>RED BLUE</answer>", "<answer>RED</answer>", "RED BLUE", "<answer></answer>"]
     chats = [[{"role": "assistant", "content": text}] for text in texts]
     for completions in (texts, chats):
-        given = {"completions": completions, "target": ["RED BLUE"] * 4, "prompts": [""] * 4}
+        given = {"completions": completions, "target": ["RED BLUE"] * 4}
+        given["prompts"] = ["Write it between <answer> and </answer>."] * 4
         assert language.binary_reward(**given) == [1, 0, 0, 0]
         assert language.composite_reward(**given) == pytest.approx([2, 1 / 3 + 1 / 4, 0, 0])
+
+
+def test_a_prompt_that_asks_for_no_mark_is_rewarded_with_or_without_one():
+    texts = ["<answer>RED</answer>", "RED", "RED or so"]
+    assert language.binary_reward(texts, target=["RED"] * 3, prompts=["dax"] * 3) == [1, 1, 0]
 
 
 def test_rewards_read_the_model_s_last_message_in_any_shape():

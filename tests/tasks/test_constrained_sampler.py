@@ -166,9 +166,8 @@ def test_a_conflict_names_just_its_constraints(limits, conflict):
 def test_generate_takes_counts_and_ranges_and_records_what_it_redrew(sampler):
     flags = {"func_count": "3-4", "n_unary_rules": "1", "min_nesting": "3"}
     arguments = [f"--{name}_grammar_train={value}" for name, value in flags.items()]
-    generate(
-        ["--data_dir=d", f"--sampler={sampler}", "--nsamp_train=50", "--nsamp_val=1", *arguments]
-    )
+    arguments += ["--nsamp_train=50", "--nsamp_val=1", "--seed=1"]
+    generate(["--data_dir=d", f"--sampler={sampler}", *arguments])
     for episode in open_split(Path("d"), "train"):
         assert sum(len(rule.variables) == 1 for rule in episode.grammar.operators) == 1
         for pair in episode.support + episode.queries:
