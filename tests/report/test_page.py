@@ -10,9 +10,9 @@ from mlc_lab.scripts.eval.report import main as report
 
 from mlc_lab import experiments
 from mlc_lab.evaluation.tables import read_csv
-from mlc_lab.reporting import page as paper_files
 from mlc_lab.reporting.contents import gather
 from mlc_lab.reporting.mechanism import CONTROL_ONLY, mark_of_finding
+from mlc_lab.reporting.page import figures_of
 from mlc_lab.reporting.plots import mark_of
 from mlc_lab.reporting.tables import Table, latex_table
 from mlc_lab.tasks.colours.family import IdealOpen
@@ -93,9 +93,20 @@ def test_every_number_of_a_table_is_that_of_its_figure(top, queries):
         assert f"On {queries} queries" in table.read_text()
 
 
+def test_other_processes_draw_the_same_report(top, monkeypatch):
+    monkeypatch.setattr("mlc_lab.reporting.page._FEWEST_TO_SHARE", 1)
+    report([str(top / "in"), "--jobs", "3", "--out-dir", "shared"])
+    shared, alone = (
+        {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
+        for folder in (Path("shared"), top / "determined")
+    )
+    assert Path("figures/nesting.png") in shared
+    assert shared == alone
+
+
 def test_a_figure_draws_its_csv_and_shades_what_the_table_calls_trained_on(top):
-    files = paper_files.paper_files(gather([experiments.Result(top / "in/battery")], 0.9, 0))
-    (axes,) = files.figures["battery"]().axes
+    (chapter,) = gather([experiments.Result(top / "in/battery")], 0.9, 0).chapters
+    (axes,) = figures_of(chapter)["battery"]().axes
     rows = [r for r in read_csv(top / "determined/figures/battery.csv") if r["model"] == "lstm"]
     (line,) = (line for line in axes.lines if line.get_label() == "lstm")
     assert list(line.get_xdata()) == [float(row["drawn"]) for row in rows]

@@ -1,6 +1,7 @@
 """Processes: their use of memory, and workers that never outlive their work."""
 
 import ctypes
+import gc
 import os
 import platform
 import signal
@@ -85,6 +86,7 @@ def _start(
     # Ctrl-C reaches the workers too, and their parent is the one to clear up.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_when_closed, args=[watched], daemon=True).start()
+    gc.set_threshold(100_000)
     start()
 
 

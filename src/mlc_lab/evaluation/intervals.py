@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 Array: TypeAlias = NDArray[np.float64]
 
@@ -23,6 +24,7 @@ _WEIGHTS_AT_ONCE, _SUMS_AT_ONCE = 1_000_000, 5_000_000
 _MOST_REMEMBERED, _THINNING = 20_000, 100
 _DRAWS_FOR_A_COMPARISON = 20_000
 _MOST_WEIGHED_APART = 1000
+_THREADS = ThreadpoolController()
 
 
 class Sums(NamedTuple):
@@ -85,7 +87,10 @@ def estimates(wanted: Sequence[Sums], *, are_leads: bool = False) -> list[Estima
         for some in (alike[start : start + step] for start in range(0, len(alike), step)):
             # Most share their numbers of queries.
             rows = [*dict.fromkeys(side for own in some for side in own[:2])]
-            weighted = dict(zip(rows, _weighted_sums(np.array(rows, float), draws), strict=True))
+            # Between products, further threads would spin on the cores that other processes need.
+            with _THREADS.limit(limits=1, user_api="blas"):
+                sums = _weighted_sums(np.array(rows, float), draws)
+            weighted = dict(zip(rows, sums, strict=True))
             for own in some:
                 hits, total = weighted[own.sums], weighted[own.asked]
                 _remembered[own, are_leads] = _estimate(own, hits, total, -are_leads)
@@ -126,7 +131,7 @@ def _quantile(values: Array, share: float) -> float:
     """Give what `np.quantile` does for a small share, by looking at little more than that tail."""
     place, fraction = divmod(share * (len(values) - 1), 1)
     at, few = int(place), np.sort(values[::_THINNING])
-    tail = values[values <= few[int(2 * share * len(few))]]
+    tail = values.compress(values <= few[int(2 * share * len(few))])
     tail = np.partition(tail if len(tail) > at + 1 else values, at)
     return float(tail[at] + fraction * (tail[at + 1 :].min() - tail[at]))
 
@@ -134,7 +139,11 @@ def _quantile(values: Array, share: float) -> float:
 def _weighted_sums(counts: Array, draws: int) -> Array:
     """Give each row's sum over the episodes, under each draw of their weights."""
     if (size := counts.shape[1]) <= _MOST_WEIGHED_APART:
-        return np.concatenate([counts @ block.T for block in _weights(size, draws)], axis=1)
+        sums, done = np.empty((len(counts), draws)), 0
+        for block in _weights(size, draws):
+            np.matmul(counts, block.T, out=sums[:, done : done + len(block)])
+            done += len(block)
+        return sums
     # The exponential weights of equal episodes add up to one gamma weight.
     kinds, sizes = np.unique(counts, axis=1, return_counts=True)
     rng, rows = np.random.default_rng(2), max(1, _WEIGHTS_AT_ONCE // len(sizes))

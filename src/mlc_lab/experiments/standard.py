@@ -1,6 +1,5 @@
 """The standard suite: every behavioural test, at a size that can give a verdict."""
 
-import gc
 import logging
 import os
 import re
@@ -101,7 +100,6 @@ def start_worker(threads: int) -> None:
 
     torch.set_num_threads(threads)
     tune_process()
-    gc.set_threshold(100_000)
     _package_log.setLevel(logging.INFO)
     # Progress bars show only on a terminal, where those of several workers would garble each other.
     sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
@@ -187,11 +185,13 @@ def suite(
             "--jobs is for the suite on the colours, without language models or objects in "
             "memory. Drop it."
         )
-    results = []
-    for result in run_side_by_side([partial(call, task=None) for call in calls.values()], jobs):
-        results.append(result)
+    # The longest go first, so that the processes end together.
+    order, results = sorted(calls, key=lambda name: name not in (BATTERY, CONSISTENCY)), {}
+    running = run_side_by_side([partial(calls[name], task=None) for name in order], jobs)
+    for name, result in zip(order, running, strict=True):
+        results[name] = result
         _log.info("%d of %d done: %s", len(results), len(calls), result.path.name)
-    return results
+    return [results[name] for name in calls]
 
 
 def _in_turn(steps: _Steps) -> list[Result]:

@@ -213,7 +213,8 @@ def matches_for(
     units = min(len(answers.episodes[label]) for answers, label in alike)
     parts = []
     for answers, label in alike:
-        rows = counted(answers.rows[answers.rows["condition"] == label], queries)
+        rows = answers.rows[["model", "condition", "episode", "correct", "determined", *_SIZES]]
+        rows = counted(rows[rows["condition"] == label], queries)
         unit = rows["episode"].map(answers.places(label)).astype(int) % units
         parts.append(rows[["model", "correct", *_SIZES]].assign(unit=unit))
     pool, rows = pandas.concat(parts, ignore_index=True), counted(probes.rows, queries)
@@ -292,7 +293,8 @@ def side_tables(answers: Answers, learners: Collection[str], queries: str) -> li
         own = [label for label in labels if label in learners or model_of(label) in learners]
         return counted(rows[rows["model"].isin(own)], queries)
 
-    scored, asked = of_learners(answers.scored), of_learners(answers.rows)
+    asked = of_learners(answers.rows)
+    scored = asked if answers.changed is None else of_learners(answers.scored)
     tables = [
         *(() if answers.changed is None else [_same(counted(answers.changed, queries))]),
         case_table(scores_by_case(answers.rows)),

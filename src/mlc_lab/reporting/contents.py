@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from tqdm import tqdm
@@ -124,6 +124,8 @@ _IDS_OF_THE_PAGE = (
     *("profile", "edges", "choices", "terms", "sources"),
 )
 
+Part: TypeAlias = Chapter | Inspection | Profile
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -158,11 +160,21 @@ def gather(
     failures: int,
     left_out: Sequence[str] = (),
     queries: str = DETERMINED,
+    on_part: Callable[[Part, bool], None] = lambda *_: None,
 ) -> Contents:
+    """`on_part` gets each part as soon as it is made, and whether it is on the chosen queries."""
     labels, browsed, names = Labels(results), Failures(failures), set(_IDS_OF_THE_PAGE)
     named = [label for label in labels.models if not is_reference(label)]
     named = named or list(labels.models)
     learners = list(seed_groups(named))
+    inspected = group_into_sections(list(filter(is_inspection, results)))
+    merged = [
+        mechanism.merge(section.results, labels, section.title, _claim_name(section.title, names))
+        for section in inspected
+    ]
+    inspections = [inspection for inspection in merged if inspection.accuracies]
+    for inspection in inspections:
+        on_part(inspection, True)
     answered: dict[str, Answers] = {}
     sections = group_into_sections([result for result in results if not is_inspection(result)])
     for section in tqdm(sections, "Reading", leave=False, disable=None):
@@ -171,12 +183,6 @@ def gather(
             answered[_claim_name(section.title, names)] = Answers(section, labels, episodes, rows)
             has_steps = all(STEPS in r.run.get("columns", ()) for r in section.results)
             browsed.add(section.title, episodes, rows, named, has_steps)
-    inspected = group_into_sections(list(filter(is_inspection, results)))
-    merged = [
-        mechanism.merge(section.results, labels, section.title, _claim_name(section.title, names))
-        for section in inspected
-    ]
-    inspections = [inspection for inspection in merged if inspection.accuracies]
     if not answered and not inspections:
         raise UserError("No model has finished in these folders. Run their commands again.")
     incomplete = [
@@ -197,28 +203,22 @@ def gather(
     is_known = any(answers.judged_on(DETERMINED) != ALL for answers in answered.values())
     choices = dict.fromkeys([queries, DETERMINED, ALL] if is_known else [ALL])
     ordinary = ordinary_conditions(list(answered.values()))
-    chosen, *other = (_judged(shared, answered, ordinary, own, names) for own in choices)
+
+    def judged(own: str, is_chosen: bool) -> Contents:
+        chapters, profiles, taken = list[Chapter](), list[Profile](), names - {"profile"}
+        by_task: dict[str, list[Chapter]] = {}
+        for name, answers in tqdm(answered.items(), "Verdicts", leave=False, disable=None):
+            chapters.append(chapter_of(answers, name, ordinary, learners, own, threshold))
+            by_task.setdefault(repr(answers.section.task), []).append(chapters[-1])
+            on_part(chapters[-1], is_chosen)
+        for of_task in by_task.values():
+            name = _claim_name("profile", taken)
+            profiles.append(profile_of(of_task, name, learners, own, threshold))
+            on_part(profiles[-1], is_chosen)
+        return replace(shared, queries=own, chapters=chapters, profiles=profiles)
+
+    chosen, *other = (judged(own, not place) for place, own in enumerate(choices))
     return replace(chosen, other=other[0] if other else None)
-
-
-def _judged(
-    contents: Contents,
-    answered: Mapping[str, Answers],
-    ordinary: Sequence[tuple[Answers, str]],
-    queries: str,
-    names: set[str],
-) -> Contents:
-    standard = contents.learners, queries, contents.threshold
-    bar = tqdm(answered.items(), "Verdicts", leave=False, disable=None)
-    chapters = [chapter_of(answers, name, ordinary, *standard) for name, answers in bar]
-    by_task: dict[str, list[Chapter]] = {}
-    for chapter in chapters:
-        by_task.setdefault(repr(chapter.section.task), []).append(chapter)
-    taken = names - {"profile"}
-    profiles = [
-        profile_of(own, _claim_name("profile", taken), *standard) for own in by_task.values()
-    ]
-    return replace(contents, queries=queries, chapters=chapters, profiles=profiles)
 
 
 def _claim_name(title: str, taken: set[str]) -> str:

@@ -5,11 +5,12 @@ import gzip
 import json
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from concurrent.futures import Future
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeAlias
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from matplotlib.figure import Figure
@@ -19,15 +20,15 @@ from tqdm import tqdm
 from mlc_lab.base import atomic, paths, store
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.store import package_versions
-from mlc_lab.base.workers import parallel_map
+from mlc_lab.base.workers import worker_pool
 from mlc_lab.evaluation import kinds
 from mlc_lab.evaluation.kinds import ALL, DETERMINED, FAILURES, THRESHOLD, Kind
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.summaries import model_of
-from mlc_lab.evaluation.tables import as_csv, format_csv
+from mlc_lab.evaluation.tables import Record, as_csv, format_csv
 from mlc_lab.reporting import wording
 from mlc_lab.reporting.chapters import Chapter, JudgedScore, drop, verdict_rows
-from mlc_lab.reporting.contents import Contents, gather
+from mlc_lab.reporting.contents import Contents, Part, gather
 from mlc_lab.reporting.figures import Scores, case_figure, experiment_figure, structure_figure
 from mlc_lab.reporting.mechanism import (
     EVIDENCE,
@@ -54,38 +55,45 @@ from mlc_lab.reporting.tables import Table, latex_table, with_interval
 
 # Each figure and table of a report as files for a paper, by their paths in its folder.
 
+_Files: TypeAlias = dict[str, bytes]
 _KINDS = ("pdf", "svg", "png")
-# With fewer figures, starting processes costs more than it saves.
-_FEWEST_TO_SHARE = 16
+# With fewer result folders, starting processes to draw costs more than it saves.
+_FEWEST_TO_SHARE = 8
 
 
-class PaperFiles(NamedTuple):
-    tables: dict[str, bytes]
-    figures: dict[str, Callable[[], Figure]]
-    """By name. Each is drawn later, perhaps in another process."""
+def figures_of(part: Part, is_chosen: bool = True) -> dict[str, Callable[[], Figure]]:
+    """Give a part's figures by name. Each is drawn later, perhaps in another process."""
+    if isinstance(part, Profile):
+        return {part.name: profile_figure(part)}
+    if isinstance(part, Inspection):
+        found = part.estimates.items()
+        return {f"{part.name}.{own}": partial(analysis_figure, own, rows) for own, rows in found}
+    drawn = part.section.run, part.summaries, _scores(part)
+    figures: dict[str, Callable[[], Figure]] = {part.name: partial(experiment_figure, *drawn)}
+    figures |= {f"{part.name}.cases": partial(case_figure, cases) for cases in _cases(part)}
+    if part.structure and is_chosen:
+        figures[f"{part.name}.structure"] = partial(structure_figure, *part.structure.values())
+    return figures
 
 
-def paper_files(contents: Contents) -> PaperFiles:
-    tables, figures = scored_files(contents)
+def table_files(contents: Contents) -> _Files:
+    tables = scored_files(contents)
     for chapter in contents.chapters:
-        if chapter.structure:
-            name = f"{chapter.name}.structure"
-            figures[name] = partial(structure_figure, *chapter.structure.values())
-            tables |= {f"figures/{name}.{n}.csv": as_csv(t) for n, t in chapter.structure.items()}
+        name = f"{chapter.name}.structure"
+        tables |= {f"figures/{name}.{n}.csv": as_csv(t) for n, t in chapter.structure.items()}
     for inspection in contents.inspections:
         name = inspection.name
         tables[f"tables/{name}.findings.csv"] = as_csv(inspection.findings)
         shown = [inspection.accuracy_table(), *map(inspection.table, inspection.estimates)]
         tables |= _tables(name, shown)
-        for analysis, rows in inspection.estimates.items():
-            figures[f"{name}.{analysis}"] = partial(analysis_figure, analysis, rows)
-            tables[f"figures/{name}.{analysis}.csv"] = as_csv(rows)
-    return PaperFiles(tables, figures)
+        tables |= {f"figures/{name}.{n}.csv": as_csv(t) for n, t in inspection.estimates.items()}
+    return tables
 
 
-def scored_files(contents: Contents) -> PaperFiles:
-    """Make the figures and tables that depend on the choice of queries."""
-    (tables, figures), verdicts = PaperFiles({}, {}), []
+def scored_files(contents: Contents) -> _Files:
+    """Make the tables that depend on the choice of queries."""
+    tables: _Files = {}
+    verdicts = []
     for chapter in contents.chapters:
         rows = verdict_rows(chapter.section.title, chapter.tests, contents.baselines(chapter))
         for row in rows:
@@ -95,46 +103,52 @@ def scored_files(contents: Contents) -> PaperFiles:
         verdicts += rows
         name, table = chapter.name, _verdict_table(chapter, contents.learners)._replace(data=rows)
         tables |= _tables(name, [table, *chapter.tables])
-        drawn = chapter.section.run, chapter.summaries, _scores(chapter)
-        figures[name] = partial(experiment_figure, *drawn)
         tables[f"figures/{name}.csv"] = as_csv(_figure_rows(chapter))
-        for cases in (own.data for own in chapter.tables if own.name == "cases" and own.data):
-            figures[f"{name}.cases"] = partial(case_figure, cases)
-            tables[f"figures/{name}.cases.csv"] = as_csv(cases)
+        tables |= {f"figures/{name}.cases.csv": as_csv(cases) for cases in _cases(chapter)}
     for profile in contents.profiles:
         name, latex = profile.name, latex_table(profile_table(profile), note_below(profile))
-        figures[name] = profile_figure(profile)
         tables |= {f"figures/{name}.csv": as_csv(profile_rows([profile]))}
         tables |= {f"tables/{name}.tex": latex.encode()}
         tables |= _tables(name, [edge_table(profile)] if profile.edges else [])
     tables["tables/verdicts.csv"] = as_csv(verdicts)
     profiles = format_csv(PROFILE_COLUMNS, profile_rows(contents.profiles))
-    return PaperFiles(tables | {"tables/profile.csv": profiles.encode()}, figures)
+    return tables | {"tables/profile.csv": profiles.encode()}
 
 
-def files_by_queries(contents: Contents, jobs: int) -> dict[str, dict[str, bytes]]:
-    """Draw the report's files, and those that its page needs for the other choice of queries."""
-    made = {contents.queries: paper_files(contents)}
-    if contents.other:
-        made[contents.other.queries] = scored_files(contents.other)
-    names = [(queries, name) for queries, own in made.items() for name in own.figures]
-    work = [
-        partial(
-            _drawn, made[queries].figures[name], _KINDS if queries == contents.queries else ("svg",)
-        )
-        for queries, name in names
-    ]
-    images = parallel_map(work, jobs if len(work) >= _FEWEST_TO_SHARE else 1, "--jobs")
-    bar = tqdm(images, "Figures", len(work), leave=False, disable=None)
-    for own, (queries, name) in zip(bar, names, strict=True):
-        made[queries].tables.update(
-            {f"figures/{name}.{kind}": image for kind, image in own.items()}
-        )
-    return {queries: own.tables for queries, own in made.items()}
+def gather_and_draw(
+    gathering: Callable[..., Contents], jobs: int
+) -> tuple[Contents, dict[str, _Files]]:
+    """Give the contents, and their files for each choice of queries.
+
+    Other processes draw each part while this one makes the next. It then draws what they have
+    not begun, from the last.
+    """
+    drawings: list[tuple[bool, str, Callable[[], _Files], Future[_Files]]] = []
+    with worker_pool(jobs - 1, tuple, "--jobs") if jobs > 1 else nullcontext() as pool:
+
+        def start_drawing(part: Part, is_chosen: bool) -> None:
+            for name, figure in figures_of(part, is_chosen).items():
+                draw = partial(_drawn, figure, _KINDS if is_chosen else ("svg",))
+                drawings.append((is_chosen, name, draw, pool.submit(draw) if pool else Future()))
+
+        contents = gathering(on_part=start_drawing)
+        other = contents.other or contents
+        files = {contents.queries: table_files(contents)}
+        files |= {other.queries: scored_files(other)} if contents.other else {}
+        bar = tqdm(drawings[::-1], "Figures", leave=False, disable=None)
+        for is_chosen, name, draw, job in bar:
+            images = draw() if job.cancel() else job.result()
+            own = files[contents.queries if is_chosen else other.queries]
+            own |= {f"figures/{name}.{kind}": image for kind, image in images.items()}
+    return contents, files
 
 
-def _drawn(figure: Callable[[], Figure], kinds: Sequence[str]) -> dict[str, bytes]:
+def _drawn(figure: Callable[[], Figure], kinds: Sequence[str]) -> _Files:
     return render_all(figure(), kinds)
+
+
+def _cases(chapter: Chapter) -> list[Sequence[Record]]:
+    return [own.data for own in chapter.tables if own.name == "cases" and own.data]
 
 
 def _scores(chapter: Chapter) -> Scores:
@@ -184,7 +198,7 @@ def _verdict_table(chapter: Chapter, learners: Sequence[str]) -> Table:
     return Table("verdicts", "", header, rows, judged_on=chapter.judged_on)
 
 
-def _tables(name: str, tables: Iterable[Table]) -> dict[str, bytes]:
+def _tables(name: str, tables: Iterable[Table]) -> _Files:
     files = {}
     for table in tables:
         path = f"tables/{name}.{table.name}"
@@ -301,8 +315,8 @@ def write_report(
     opened, left_out = open_results(
         [results] if isinstance(results, Result | str | Path) else results
     )
-    contents = gather(opened, threshold, failures, [*warnings, *left_out], queries)
-    drawn = files_by_queries(contents, jobs)
+    gathering = partial(gather, opened, threshold, failures, [*warnings, *left_out], queries)
+    contents, drawn = gather_and_draw(gathering, jobs if len(opened) >= _FEWEST_TO_SHARE else 1)
     files = drawn[contents.queries] | {_PAGE: render_page(contents, drawn)}
     with atomic.sole_writer(folder / _MANIFEST):
         manifest: dict[str, object] = {"format_version": FORMAT_VERSION, "threshold": threshold}

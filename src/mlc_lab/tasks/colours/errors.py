@@ -74,13 +74,16 @@ class _Changes:
                 parts = [self._render(child) for child in node.children]
                 if any(self._fill(template, parts) == filler for template in templates):
                     return True
-        rules = [node.rule for node in inner]
-        return any(
-            self._render(self._tree, rule=rule, template=template) == self._answer
-            for rule in set(rules)
-            if rules.count(rule) > 1
-            for template in changed(rule)
-        )
+        for rule in dict.fromkeys(node.rule for node in inner):
+            uses = [node for node in inner if node.rule is rule]
+            if uses[1:] and (templates := changed(rule)):
+                if all(index in rule.slots for index in range(len(rule.variables))):
+                    # The innermost use alone rules out most, unless a change could drop it.
+                    parts = [self._render(child) for child in uses[-1].children]
+                    templates = [t for t in templates if self._fill(t, parts) in self._answer]
+                if any(self._render(self._tree, rule, t) == self._answer for t in templates):
+                    return True
+        return False
 
     def _filler(self, nodes: Sequence[Node]) -> str | None:
         """What these nodes would have to give for the answer to come out."""
@@ -95,7 +98,7 @@ class _Changes:
 
     def _render(self, node: Node, rule: Rule | None = None, template: Template = ()) -> str:
         parts = [self._render(child, rule, template) for child in node.children]
-        output = self._fill(template if rule and node.rule == rule else node.rule.slots, parts)
+        output = self._fill(template if node.rule is rule else node.rule.slots, parts)
         # What is longer than the answer cannot be part of it, and must not grow without bound.
         return output[: len(self._answer) + 1]
 
@@ -104,34 +107,33 @@ class _Changes:
 
     def _by_scope(self, words: Words) -> bool:
         """Some other bracketing gives it, with the rules in any order and any argument a span."""
+        rules = [rule for rule in self._grammar.rules if {*words}.issuperset(rule.words)]
+        growing = [rule for rule in rules if is_variable(rule.pattern[0]) and 0 in rule.slots]
+        seeding = [rule for rule in rules if rule not in growing]
+        # For each start, the spans' ends and outputs. Only those within the answer are kept.
+        chart: list[set[tuple[int, str]]] = [set() for _ in range(len(words) + 1)]
 
-        @cache
-        def outputs(start: int, end: int) -> set[str]:
-            found = set()
-            present = {*words[start:end]}
-            for rule in (rule for rule in self._grammar.rules if present.issuperset(rule.words)):
-                for spans in _matches(rule.pattern, words, start, end):
-                    choices = [
-                        outputs(*span) if index in rule.slots else {""}
-                        for index, span in enumerate(spans)
-                    ]
-                    found |= {self._fill(rule.slots, parts) for parts in product(*choices)}
-            return {output for output in found if output in self._answer}
+        def match(rule: Rule, place: int, start: int, at: int, parts: Words) -> None:
+            """Go on from that place of the pattern, which has matched from `start` up to `at`."""
+            if place == len(rule.pattern):
+                output = self._fill(rule.slots, parts)
+                if output in self._answer and (at, output) not in chart[start]:
+                    chart[start].add((at, output))
+                    for outer in growing:
+                        match(outer, 1, start, at, (output,))
+            elif rule.pattern[place] not in rule.variables:
+                if at < len(words) and words[at] == rule.pattern[place]:
+                    match(rule, place + 1, start, at + 1, parts)
+            elif len(parts) in rule.slots:
+                for end, output in chart[at]:
+                    match(rule, place + 1, start, end, (*parts, output))
+            else:  # A dropped argument may be any span.
+                for end in range(at + 1, len(words) + 1):
+                    match(rule, place + 1, start, end, (*parts, ""))
 
-        return self._answer in outputs(0, len(words))
-
-
-def _matches(pattern: Words, words: Words, start: int, end: int) -> Iterator[list[tuple[int, int]]]:
-    if not pattern or end - start < len(pattern):
-        if not pattern and start == end:
-            yield []
-    elif not is_variable(pattern[0]):
-        if words[start] == pattern[0]:
-            yield from _matches(pattern[1:], words, start + 1, end)
-    else:
-        for cut in range(start + 1, end + 1) if pattern[1:] else [end]:
-            for rest in _matches(pattern[1:], words, cut, end):
-                yield [(start, cut), *rest]
+        for start, rule in product(reversed(range(len(words))), seeding):
+            match(rule, 0, start, start, ())
+        return (len(words), self._answer) in chart[0]
 
 
 @cache

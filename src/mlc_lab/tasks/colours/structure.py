@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
+from itertools import chain
 from typing import Any
 
 from mlc_lab.core.episodes import Episode, Example, Words
@@ -38,10 +39,14 @@ def covered(
     if any(episode.grammar is None for episode in episodes):
         return UNKNOWN
     ranges = list(map(_Range, known))
-    inside: list[bool] = []
+    inside: set[bool] = set()
     for episode in episodes:
-        fitting = [r for r in ranges if r.holds_task(episode)]
-        inside += [any(r.holds_query(q, episode) for r in fitting) for q in episode.queries]
+        # Queries are checked first, as that costs far less than checking a whole task.
+        holders = [[r for r in ranges if r.holds_query(q, episode)] for q in episode.queries]
+        fitting = {r for r in set(chain(*holders)) if r.holds_task(episode)}
+        inside.update(not fitting.isdisjoint(own) for own in holders)
+        if inside == {True, False}:
+            break
     if all(inside):
         return IN_RANGE
     if len(known) < len(components):

@@ -10,7 +10,6 @@ from random import Random
 from typing import NamedTuple, TypeAlias, TypeGuard
 
 from rapidfuzz import fuzz
-from scipy.cluster.hierarchy import DisjointSet
 
 from mlc_lab.base.randomness import stream
 from mlc_lab.core.episodes import Example, Words
@@ -123,6 +122,8 @@ class WordSwaps:
     """
 
     def __init__(self, train: Sequence[Example]) -> None:
+        from scipy.cluster.hierarchy import DisjointSet  # Here, as it would slow every command.
+
         self.lexicon = align(train)
         self._pairs = [(pair, self.free_words(pair.input)) for pair in set(train)]
         first_filler: dict[tuple[Example, int], str] = {}
