@@ -345,5 +345,6 @@ def test_a_study_on_parallel_files_scores_every_test_item(root):
     files = [f"--{part}={folder / part}.src" for part in ("train", "test")]
     study([str(root / "tests/formats/1.0.0/tiny_study.json"), *files, "--out-dir=out"])
     rows = csv.DictReader(Path("out/runs.csv").read_text().splitlines())
-    assert sum(float(row["value"]) for row in rows if row["metric"] == "items") == 4
+    counts = (row for row in rows if row["metric"] == "items" and "frequency=" in row["split"])
+    assert sum(float(row["value"]) for row in counts) == 4
     assert "18 training pairs, 2 held out" in Path("out/study.json").read_text()
