@@ -417,7 +417,8 @@ def test_a_transformer_takes_a_meta_step_on_cogs(shared):
 @pytest.mark.parametrize(
     ("name", "changes", "seeds"),
     [
-        *((n, {}, "3") for n in ("maml", "grpo", "grpo_t5_geoquery", "transfer", "breadth")),
+        *((n, {}, "3") for n in ("maml", "grpo", "grpo_t5", "grpo_t5_geoquery")),
+        *((n, {}, "3") for n in ("transfer", "breadth")),
         *((n, {}, "3") for n in ("augmentation", "augmentation_mcd", "grammar_samples")),
         ("cogs", {"seeds": [0, 1]}, "2"),
         *((n, {"seeds": [0]}, "1") for n in ("open_ended", "length")),
