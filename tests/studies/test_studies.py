@@ -193,10 +193,27 @@ def test_a_run_that_watched_training_pairs_gives_no_dev_curve(monkeypatch):
     flags = [*arguments(arms={"plain": {}}, **DEV), *OWN]
     with monkeypatch.context() as as_in_release_1_1:
         as_in_release_1_1.setattr("mlc_lab.studies.split_plans.DEV_ACCURACY", "held_out_accuracy")
+        as_in_release_1_1.setattr("mlc_lab.studies.study.drop_resume_states", lambda run: None)
         study(flags)
     Path("out/runs/own/plain/seed_0/outcome.json").unlink()
     study(flags)
     assert [row for row in values("out") if "step=" in row["split"]] == []
+
+
+def test_a_finished_run_keeps_no_state_and_is_made_again_without_its_outcome():
+    flags, run = [*arguments(arms={"plain": {}}), *OWN], Path("out/runs/own/plain/seed_0")
+
+    def kept():
+        log = (run / "net.log.jsonl").read_text()
+        return [row["value"] for row in values("out")], log.count("\n")
+
+    study(flags)
+    before = kept()
+    assert (run / "net.pt").exists()
+    assert not list(Path("out").rglob("*.state"))
+    (run / "outcome.json").unlink()
+    study(flags)
+    assert kept() == before
 
 
 def test_only_runs_that_differ_are_removed_and_finished_ones_only_by_overwrite():

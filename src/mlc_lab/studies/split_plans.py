@@ -24,7 +24,7 @@ from mlc_lab.models import checkpoints
 from mlc_lab.models.architecture import ModelConfig
 from mlc_lab.models.finetuning import local_weights
 from mlc_lab.studies.networks import CHECKPOINT, check_seeds_apart, train_to_the_end
-from mlc_lab.studies.study import Grid, Job, StudyConfig, digest, points
+from mlc_lab.studies.study import Grid, Job, StudyConfig, digest, drop_resume_states, points
 from mlc_lab.tasks.mixtures import Mixture
 from mlc_lab.tasks.pairs import scan
 from mlc_lab.tasks.pairs.augmentation import SpanSwaps, WordSwaps, recombine
@@ -439,6 +439,7 @@ class Planner:
             if not (folder / "finished").exists():
                 train_to_the_end(plan, folder, self._device)
                 (folder / "finished").touch()
+                drop_resume_states(folder)
         return folder / CHECKPOINT
 
     def _plain_plan(

@@ -355,7 +355,14 @@ def finish_runs(runs: Mapping[Path, Callable[[], Outcome]]) -> dict[Path, Outcom
                 if not is_finished(run):
                     run.mkdir(exist_ok=True)
                     write_outcome(run, perform())
+                    drop_resume_states(run)
     return {run: read_outcome(run) for run in runs}
+
+
+def drop_resume_states(run: Path) -> None:
+    """A finished run never resumes, and its state is several times the size of its weights."""
+    for state in run.rglob("*.state"):
+        state.unlink()
 
 
 def digest(settings: object) -> str:
