@@ -200,20 +200,14 @@ def test_a_run_that_watched_training_pairs_gives_no_dev_curve(monkeypatch):
     assert [row for row in values("out") if "step=" in row["split"]] == []
 
 
-def test_a_finished_run_keeps_no_state_and_is_made_again_without_its_outcome():
+def test_a_finished_run_keeps_no_state_and_its_weights_are_never_overwritten(refusal):
     flags, run = [*arguments(arms={"plain": {}}), *OWN], Path("out/runs/own/plain/seed_0")
-
-    def kept():
-        log = (run / "net.log.jsonl").read_text()
-        return [row["value"] for row in values("out")], log.count("\n")
-
     study(flags)
-    before = kept()
-    assert (run / "net.pt").exists()
+    weights = (run / "net.pt").read_bytes()
     assert not list(Path("out").rglob("*.state"))
     (run / "outcome.json").unlink()
-    study(flags)
-    assert kept() == before
+    assert "net.pt exists" in refusal(study, *flags)
+    assert (run / "net.pt").read_bytes() == weights
 
 
 def test_only_runs_that_differ_are_removed_and_finished_ones_only_by_overwrite():

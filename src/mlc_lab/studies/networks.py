@@ -51,8 +51,6 @@ _log = logging.getLogger(__name__)
 def train_to_the_end(plan: Plan, folder: Path, device: torch.device) -> loop.TrainingOutcome:
     """Train a run to its end, from where it stopped if it did."""
     files = RunFiles(folder / CHECKPOINT)
-    if not files.state.exists():  # A finished run whose outcome was removed begins again.
-        files.checkpoint.unlink(missing_ok=True)
     outcome = loop.train(plan, files, device, resume=True, draws_curve=False)
     if outcome.signal_number:
         raise KeyboardInterrupt
