@@ -187,7 +187,8 @@ def _run(args: argparse.Namespace, command: Sequence[str]) -> None:
     # Runs that diverged are counted over all splits.
     trained = [mean for mean in headlines if mean.metric != DIVERGED.metric] or headlines
     seeds = max(mean.seeds for mean in trained)
-    print(f"\nOver {seeds} seed(s). A lead is over the baseline arm, seed by seed.")
+    baseline = f"the arm {min(baselines)}" if len(baselines) == 1 else "the baseline arm"
+    print(f"\nOver {seeds} seed(s). A lead is over {baseline}, seed by seed.")
     print("A true lead of the detectable size would show in four of five such studies.")
     for note in notes:
         print(textwrap.fill(note, 100))
