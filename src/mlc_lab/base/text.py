@@ -189,7 +189,8 @@ def read_table(
         for index, header in enumerate(lines[:_ROWS_ABOVE_A_HEADER]):
             with naming(f"{path}, line {header.number}"):
                 is_found = is_header(header.cells)
-            if is_found:
+            # After an odd number of quotation marks, a line is part of a cell, as of a long reply.
+            if is_found and not "".join(top.split("\n")[: header.number - 1]).count('"') % 2:
                 lines = lines if top is text else _split(text, delimiter)
                 _check_is_a_title(lines[:index], header, delimiter, path)
                 below = [line for line in lines[index + 1 :] if line.cells != header.cells]
@@ -294,6 +295,11 @@ def _split(text: str, delimiter: str) -> list[Line]:
         is_evened = len({len(cells) for _, cells in rows if cells}) == 1 < len(widths)
         if broken or (not is_evened and _has_quotation_marks_as_tokens(unquoted)):
             return unquoted
+    if '""' in text and not any(cells[1:] for _, cells in rows):
+        # So pandas writes the empty cell of a lone column. Without it, later rows would shift.
+        written = unpadded.split("\n")
+        empty = [line for line in rows if written[line.number - 1] == '""']
+        return sorted(_trimmed(rows) + empty) + broken
     return _trimmed(rows) + broken
 
 
