@@ -66,6 +66,18 @@ def values(out_dir, file="runs.csv"):
     return [{key: cell for key, cell in row.items() if "seconds" not in key} for row in rows]
 
 
+def test_a_study_says_what_it_reuses_from_other_code(monkeypatch):
+    def notes():
+        arms = {"plain": {"parent": TRAIN, "grid": {"train.learning_rate": [0.01]}}}
+        study([*arguments(arms=arms, **DEV), *OWN])
+        said = json.loads(Path("out/study.json").read_text())["notes"]
+        return [note.partition(",")[0] for note in said if "other code" in note]
+
+    assert notes() == []
+    monkeypatch.setattr("mlc_lab.studies.running.own_code_hash", lambda: "edited")
+    assert notes() == ["1 of the 1 runs", "3 of the 3 parents and tuning runs"]
+
+
 def test_a_killed_study_goes_on_and_ends_as_an_unbroken_one(monkeypatch, capsys, refusal):
     study([*arguments("whole"), *OWN])
     assert "also stand in training" in capsys.readouterr().out

@@ -38,9 +38,9 @@ from mlc_lab.studies.study import (
     StudyRequest,
     built_in,
     claim,
-    code_of,
     finish_runs,
     is_finished,
+    notes_on_code,
     publish,
     read_record,
     read_study,
@@ -359,12 +359,7 @@ def run_study(
     run_elsewhere(Order(kind, config, request), pending, launch)
     outcomes = _run_jobs(study, jobs)
     record["notes"] += study.notes_on(outcomes)
-    if others := [str(job) for job in jobs if code_of(study.folder_of(job)) != code]:
-        # Hours of training are not thrown away unasked.
-        record["notes"].append(
-            f"{len(others)} of the {len(jobs)} runs, such as {others[0]}, are reused from other "
-            "code of mlc-lab. For numbers from this code alone, choose another --out-dir."
-        )
+    record["notes"] += notes_on_code(request.out_dir, [*map(study.folder_of, jobs)], code)
     means = summarise(outcomes, config)
     files = {
         "runs.csv": as_csv(run_rows(outcomes)),

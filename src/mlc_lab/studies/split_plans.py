@@ -14,17 +14,26 @@ import torch
 from filelock import FileLock
 from pydantic import Field, NonNegativeInt
 
+from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings, merged, validate
-from mlc_lab.base.store import cached
+from mlc_lab.base.store import cached, own_code_hash
 from mlc_lab.core.episodes import HELD_OUT_PAIRS, Episode, Example, Vocabulary
 from mlc_lab.core.task import Source, Stored
 from mlc_lab.models import checkpoints
 from mlc_lab.models.architecture import ModelConfig
 from mlc_lab.models.finetuning import local_weights
 from mlc_lab.studies.networks import CHECKPOINT, check_seeds_apart, train_to_the_end
-from mlc_lab.studies.study import Grid, Job, StudyConfig, digest, drop_resume_states, points
+from mlc_lab.studies.study import (
+    FINISHED_PARENT,
+    Grid,
+    Job,
+    StudyConfig,
+    digest,
+    drop_resume_states,
+    points,
+)
 from mlc_lab.tasks.mixtures import Mixture
 from mlc_lab.tasks.pairs import scan
 from mlc_lab.tasks.pairs.augmentation import SpanSwaps, WordSwaps, recombine
@@ -436,9 +445,9 @@ class Planner:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".parent.lock"):
             # A finished one is never saved again, which could change its hash.
-            if not (folder / "finished").exists():
+            if not (folder / FINISHED_PARENT).exists():
                 train_to_the_end(plan, folder, self._device)
-                (folder / "finished").touch()
+                atomic.write_text(folder / FINISHED_PARENT, own_code_hash())
                 drop_resume_states(folder)
         return folder / CHECKPOINT
 

@@ -1,6 +1,7 @@
 """What every kind of study is: a config of arms and seeds, and a folder of their runs."""
 
 import hashlib
+import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -61,6 +62,8 @@ def combinations(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]
 # The study
 
 RUNS = STUDY_RUNS
+FINISHED_PARENT = "finished"
+"""The file that marks a parent's run as finished. It holds the hash of our code, or nothing."""
 
 
 class Published(Settings):
@@ -393,8 +396,23 @@ def read_outcome(run: Path) -> Outcome:
 
 def code_of(run: Path) -> str | None:
     """The hash of the code that finished a run. Release 1.0.0 kept none."""
+    if (mark := run / FINISHED_PARENT).exists():
+        return mark.read_text()
     code: str | None = store.read_manifest(run / _OUTCOME, None, (), _REMEDY).get(_CODE)
     return code
+
+
+def notes_on_code(folder: Path, reported: Sequence[Path], code: str) -> Iterator[str]:
+    """Say which finished runs are from other code. Hours of training are not dropped unasked."""
+    finished = (r for r in _runs_in(folder) if is_finished(r) or (r / FINISHED_PARENT).exists())
+    built_on = [run for run in finished if re.match(r"\.parent_|tuning_", run.parent.name)]
+    for kind, runs in {"runs": reported, "parents and tuning runs": built_on}.items():
+        if others := [run.relative_to(folder / RUNS) for run in runs if code_of(run) != code]:
+            yield (
+                f"{len(others)} of the {len(runs)} {kind}, such as {others[0].as_posix()}, are "
+                "reused from other code of mlc-lab. For numbers from this code alone, choose "
+                "another --out-dir."
+            )
 
 
 def _runs_in(folder: Path) -> list[Path]:
