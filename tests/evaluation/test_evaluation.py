@@ -395,6 +395,19 @@ def test_the_published_checks_for_people_and_uniform_guessing(shared, capsys):
     assert free == ["18", "23", "27", "17"]
 
 
+def test_a_model_joins_the_human_study_as_if_named_with_the_others(shared):
+    def run(models, folder, data=shared / "human"):
+        return experiments.human(models, folder, data=data, namings=2)
+
+    run(["lstm"], "joined")
+    joined, together = run(["nearest"], "joined"), run(["lstm", "nearest"], "together")
+    for name in ("items.csv", "people.csv", "biases.csv"):
+        assert joined.text(name) == together.text(name)
+    run(["nearest"], "alone", data=None)
+    with pytest.raises(UserError, match="'nearest', which was not compared"):
+        run(["word_by_word"], "alone")
+
+
 def test_a_learner_that_guesses_uniformly_has_the_uniform_likelihood(shared, refusal):
     people = People.read(shared / "human")
     chances = [[[1 / 7] * (len(pair.output) + 1) for pair in people.answers]]

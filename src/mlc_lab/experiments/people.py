@@ -1,7 +1,7 @@
 """Level 2: the human study's tasks, and a learner beside its participants."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -20,7 +20,7 @@ from mlc_lab.evaluation.kinds import NAMINGS
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.scoring import SHUFFLED, ModelSpec, as_seen_by, as_shown_to, score_in_turn
-from mlc_lab.evaluation.tables import Frame, as_csv
+from mlc_lab.evaluation.tables import Frame, as_csv, records
 from mlc_lab.experiments.running import Evaluation, Options
 from mlc_lab.loading import Models
 from mlc_lab.tasks.colours.errors import ERROR_TYPES
@@ -66,15 +66,12 @@ def human(
 
     def analyse(findings: Findings) -> Findings:
         complete = {*findings.rows["model"]}
-        if others := complete - {spec.label for spec in run.specs}:
-            raise UserError(
-                f"{run.out_dir} also holds the model {min(others)!r}, and the comparison with "
-                "people is made anew each time. Add it to --models, or choose another --out-dir."
-            )
         specs = [spec for spec in run.specs if spec.label in complete]
         tables: dict[str, Table] = {"items": [], "people": [], "biases": []}
         if people:
             _add_people(tables, people)
+        if others := complete - {spec.label for spec in specs}:
+            _add_earlier(tables, Result(run.out_dir), others, design["people"])
         for spec in specs:
             rows = findings.rows[findings.rows["model"] == spec.label]
             _add_learner(tables, spec, rows, names, people)
@@ -101,6 +98,22 @@ def _add_people(tables: Mapping[str, Table], people: People) -> None:
     sizes = {"answers": sum(people.answers.values()), "symbols": people.symbols}
     uniform = {"lapse": 1.0, "log_likelihood": round(people.uniform_log_likelihood(), 1)}
     tables["people"].append({"model": UNIFORM, **uniform, **sizes})
+
+
+def _add_earlier(
+    tables: Mapping[str, Table], earlier: Result, models: Set[str], people: str | None
+) -> None:
+    """Keep the rows of models that the folder holds, and that this run has not loaded."""
+    if earlier.run["design"]["people"] != people:
+        raise UserError(
+            f"{earlier.path} also holds the model {min(models)!r}, which was not compared with "
+            "these participants. Add it to --models, or choose another --out-dir."
+        )
+    for name, table in tables.items():
+        if f"{name}.csv" in earlier.run["more_files"]:
+            table += (
+                row for row in records(earlier.frame(f"{name}.csv")) if row["model"] in models
+            )
 
 
 def _add_learner(
