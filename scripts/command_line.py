@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from mlc_lab.base import paths
 from mlc_lab.base.errors import IncompleteError, UserError
-from mlc_lab.base.workers import keep_freed_memory
+from mlc_lab.base.workers import end_without_collecting, keep_freed_memory
 
 SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 """For a flag that takes a list, and adds to it when given again."""
@@ -167,6 +167,7 @@ def reporting(program: str) -> Iterator[None]:
     threshold = gc.get_threshold()
     gc.set_threshold(100_000)
     keep_freed_memory()
+    end_without_collecting()
     try:
         with _printing():
             yield

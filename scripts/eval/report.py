@@ -128,7 +128,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     is_long = args.models and not (args.task or args.dry_run or args.episodes)
     if is_long and (args.jobs or os.cpu_count() or 1) > 1:
         # Before our own imports, which then take no further time.
-        import_for_workers("mlc_lab.reporting.page", "mlc_lab.training.loop", "mlc_lab.experiments")
+        import_for_workers("mlc_lab.scripts.eval.preload")
     with flags.running(parser.prog):
         from mlc_lab.reporting.page import write_report
 
@@ -166,6 +166,7 @@ def _run_suite(args: argparse.Namespace) -> list["Result"]:
         quick=args.quick,
         jobs=args.jobs,
         drawing=flags.drawing(args),
+        with_figures=False,  # The report draws them.
         **flags.options(args),
     )
 

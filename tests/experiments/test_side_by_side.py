@@ -58,3 +58,20 @@ def test_what_may_not_bear_a_second_process_gets_none(model):
     with pytest.raises(UserError, match="--jobs is for"):
         experiments.suite([model], "out", jobs=2)
     assert not Path("out").exists()
+
+
+LOGGING = """
+class Logs:
+    log = open("asked.txt", "w")
+
+    def answer(self, support, queries):
+        self.log.write("asked")
+        return queries
+"""
+
+
+def test_a_file_that_a_learner_leaves_open_is_written_out_at_exit():
+    Path("mine.py").write_text(LOGGING)
+    command = ["mlc_lab.scripts.ask", "--models", "mine.py:Logs", "--support", "a->A", "a"]
+    subprocess.run([sys.executable, "-m", *command], check=True, capture_output=True)
+    assert Path("asked.txt").read_text() == "asked"

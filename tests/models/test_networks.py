@@ -10,7 +10,7 @@ from conftest import TINY_MODELS
 
 from mlc_lab import Example, Task, UserError, Vocabulary
 from mlc_lab.core.learner import Answer
-from mlc_lab.models import Architecture, ModelConfig, TrainingEpisode
+from mlc_lab.models import Architecture, ModelConfig, TrainingEpisode, transformer
 from mlc_lab.models.checkpoints import (
     BUILT_IN,
     Checkpoint,
@@ -351,3 +351,14 @@ def test_an_unusable_checkpoint_says_why(change, message):
     torch.save(content, path)
     with pytest.raises(UserError, match=message):
         load(path)
+
+
+@pytest.mark.parametrize("shape", [(300, 8), (3, 100, 8), (3, 8)])
+def test_the_linear_layer_for_amd_gives_the_usual_one(monkeypatch, shape):
+    monkeypatch.setattr(transformer, "_onednn_multiplies_faster", lambda: True)
+    layer, states = transformer.Linear(8, 5), torch.randn(2, *shape)
+    usual = layer(states)
+    with torch.no_grad():
+        torch.testing.assert_close(layer(states), usual)
+        torch.testing.assert_close(layer(states.mT.contiguous().mT), usual)
+        torch.testing.assert_close(torch.vmap(layer)(states), usual)

@@ -166,6 +166,11 @@ def import_class(reference: str) -> type:
     return classes[name]
 
 
+def was_imported() -> bool:
+    """Tell whether this process has imported any code of a user's."""
+    return bool(_scopes)
+
+
 def names_a_class(text: str) -> bool:
     """
     >>> [names_a_class(text) for text in ("my dir/a.py:B", "a.b:C", "C:/net.pt", "lstm")]

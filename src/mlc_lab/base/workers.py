@@ -1,5 +1,6 @@
 """Processes: their use of memory, and workers that never outlive their work."""
 
+import atexit
 import ctypes
 import gc
 import os
@@ -18,6 +19,7 @@ from tempfile import gettempdir
 from typing import TypeVar
 
 from mlc_lab.base.errors import UserError
+from mlc_lab.base.user_code import was_imported
 
 _T = TypeVar("_T")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -34,14 +36,20 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def import_for_workers(*modules: str) -> None:
-    """Start a server that imports these in the background, and of which later workers are forks."""
+def end_without_collecting() -> None:
+    """Spare this process the second that Python takes at exit to pull torch's modules apart."""
+    # A user's class may rely on that to close a file.
+    atexit.register(lambda: was_imported() or gc.freeze())
+
+
+def import_for_workers(module: str) -> None:
+    """Start a server that imports this in the background, and of which later workers are forks."""
     # On macOS, system libraries do not survive a fork.
     if sys.platform == "linux" and len(os.fsencode(gettempdir())) <= _LONGEST_TEMPORARY_FOLDER:
         from multiprocessing import forkserver
 
-        _imported_for_workers[:] = modules
-        forkserver.set_forkserver_preload([*modules])
+        _imported_for_workers[:] = [module]
+        forkserver.set_forkserver_preload([module])
         forkserver.ensure_running()
 
 
@@ -87,6 +95,7 @@ def _start(
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_when_closed, args=[watched], daemon=True).start()
     gc.set_threshold(100_000)
+    end_without_collecting()
     start()
 
 

@@ -21,6 +21,8 @@ _TAIL = 0.025
 _RANDOM_WEIGHTS = 10_000_000
 _FEWEST_DRAWS, _MOST_DRAWS = 2000, 500_000
 _WEIGHTS_AT_ONCE, _SUMS_AT_ONCE = 1_000_000, 5_000_000
+_PIECES_OF_A_BLOCK = 16
+"""Products this small stay in the processor's cache."""
 _MOST_REMEMBERED, _THINNING = 20_000, 100
 _DRAWS_FOR_A_COMPARISON = 20_000
 _MOST_WEIGHED_APART = 1000
@@ -115,14 +117,16 @@ def _estimate(own: Sums, hits: Array, total: Array, least: int) -> Estimate:
     size = np.square(sizes).mean() / mean if own.of_templates else max(mean, sizes.max() - mean)
     imaginary = _imaginary_weights(draws) * size
     total = total + imaginary
-    lows, highs = (hits - imaginary if least else hits) / total, (hits + imaginary) / total
+    lows, highs = (hits - imaginary if least else hits) / total, hits + imaginary
+    highs /= total
     for noise in _seed_noise(own.seeds, draws):
-        lows, highs = lows + noise, highs + noise
+        lows += noise
+        highs += noise
     past_zero = int(min(np.count_nonzero(lows <= 0), np.count_nonzero(highs >= 0)))
     p_value = min(1.0, 2 * (1 + past_zero) / (1 + draws))
     return (
         max(_quantile(lows, _TAIL), float(least)),
-        min(0.0 - _quantile(-highs, _TAIL), 1.0),
+        min(0.0 - _quantile(np.negative(highs, highs), _TAIL), 1.0),
         p_value,
     )
 
@@ -131,7 +135,7 @@ def _quantile(values: Array, share: float) -> float:
     """Give what `np.quantile` does for a small share, by looking at little more than that tail."""
     place, fraction = divmod(share * (len(values) - 1), 1)
     at, few = int(place), np.sort(values[::_THINNING])
-    tail = values.compress(values <= few[int(2 * share * len(few))])
+    tail = values.compress(values <= few[int(1.5 * share * len(few))])
     tail = np.partition(tail if len(tail) > at + 1 else values, at)
     return float(tail[at] + fraction * (tail[at + 1 :].min() - tail[at]))
 
@@ -139,9 +143,9 @@ def _quantile(values: Array, share: float) -> float:
 def _weighted_sums(counts: Array, draws: int) -> Array:
     """Give each row's sum over the episodes, under each draw of their weights."""
     if (size := counts.shape[1]) <= _MOST_WEIGHED_APART:
-        sums, done = np.empty((len(counts), draws)), 0
+        sums, done, columns = np.empty((len(counts), draws)), 0, counts.T.copy()
         for block in _weights(size, draws):
-            np.matmul(counts, block.T, out=sums[:, done : done + len(block)])
+            sums[:, done : done + len(block)] = (block @ columns).T
             done += len(block)
         return sums
     # The exponential weights of equal episodes add up to one gamma weight.
@@ -162,7 +166,8 @@ def _weights(episodes: int, draws: int) -> Iterator[Array]:
     rows = max(1, _WEIGHTS_AT_ONCE // episodes)
     for number, start in enumerate(range(0, draws, rows)):
         size = min(rows, draws - start) * episodes
-        yield _block(number, max(episodes, _WEIGHTS_AT_ONCE))[:size].reshape(-1, episodes)
+        block = _block(number, max(episodes, _WEIGHTS_AT_ONCE))[:size].reshape(-1, episodes)
+        yield from np.array_split(block, _PIECES_OF_A_BLOCK)
 
 
 @lru_cache(maxsize=_RANDOM_WEIGHTS // _WEIGHTS_AT_ONCE + 1)

@@ -107,7 +107,7 @@ Episodes: TypeAlias = str | Path | Sequence[Episode]
 
 
 class Options(TypedDict, total=False):
-    """The flags of the same names."""
+    """The flags of the same names, and whether a result folder gets its figures."""
 
     seed: int
     device: str
@@ -121,6 +121,7 @@ class Options(TypedDict, total=False):
     resume: bool
     command: Sequence[str]
     task: TaskChoice
+    with_figures: bool
 
 
 class Evaluation:
@@ -212,14 +213,12 @@ class Evaluation:
                 experiment, design={**experiment.design, "names": paths.portable(named)}
             )
 
-        from mlc_lab.reporting.figures import result_figures
-        from mlc_lab.reporting.plots import image_files
+        from mlc_lab.reporting.figures import result_images
 
         def analyse(findings: Findings) -> Findings:
             findings = experiment.analyse(findings)
-            for name, figure in result_figures(findings).items():
-                findings = findings.with_files(image_files(figure, name))
-            return findings
+            is_drawn = self._options.get("with_figures", True)
+            return findings.with_files(result_images(findings)) if is_drawn else findings
 
         return evaluate(
             self.specs,

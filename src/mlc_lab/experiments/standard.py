@@ -185,8 +185,8 @@ def suite(
             "--jobs is for the suite on the colours, without language models or objects in "
             "memory. Drop it."
         )
-    # The longest go first, so that the processes end together.
-    order, results = sorted(calls, key=lambda name: name not in (BATTERY, CONSISTENCY)), {}
+    # The longest go first, so that the processes end together. Later sweeps have longer inputs.
+    order, results = sorted(calls, key=lambda name: name in (BATTERY, CONSISTENCY))[::-1], {}
     running = run_side_by_side([partial(calls[name], task=None) for name in order], jobs)
     for name, result in zip(order, running, strict=True):
         results[name] = result

@@ -2,12 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from mlc_lab.induction.productions import GAP, Production, renumbered
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 Links: TypeAlias = dict[str, str]
 """For one pair, the run of tokens that each of its linked words stands for."""
@@ -78,17 +80,23 @@ def _correlated(pairs: Sequence[Production], structure: Collection[str]) -> _Mea
         rows, columns = both.row[mutual], both.col[mutual]
         for word, token in zip(rows, columns, strict=True):
             meanings[chr(word)].append(chr(token))
-        chosen = csr_array((np.ones(len(mutual)), (rows, columns)), shape=both.shape)
+        chosen = _ones(len(mutual), (rows, columns), shape=both.shape)
         words, tokens = words - words * (every_token @ chosen.T), tokens - tokens * (words @ chosen)
     return meanings
 
 
-def _incidence(sets: Sequence[set[str]]) -> csr_array:
+def _incidence(sets: Sequence[set[str]]) -> "csr_array":
     """Make a matrix with a row for each set, and a one in the column of each of its symbols."""
     columns = [ord(symbol) for symbols in sets for symbol in sorted(symbols)]
     starts = np.cumsum([0, *map(len, sets)])
     shape = len(sets), max(columns, default=0) + 1
-    return csr_array((np.ones(len(columns)), columns, starts), shape=shape)
+    return _ones(len(columns), columns, starts, shape=shape)
+
+
+def _ones(count: int, *places: Any, shape: tuple[int, ...]) -> "csr_array":
+    from scipy.sparse import csr_array  # Here, as it would slow every command.
+
+    return csr_array((np.ones(count), *places), shape=shape)
 
 
 def _links(pair: Production, meanings: _Meanings) -> Links:

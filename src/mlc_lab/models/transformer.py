@@ -29,7 +29,7 @@ from mlc_lab.models.layers import (
 SUPPORT_OWNER, _NOBODY = -2, -3
 # Where a query of the median length and its SOS would push the support.
 _USUAL_SUPPORT_START = 4
-# Below this, changing to oneDNN's layout costs more than it gains.
+# Below this, a call of oneDNN costs more than it gains.
 _FEWEST_ROWS_FOR_ONEDNN = 256
 
 
@@ -100,8 +100,15 @@ class Linear(nn.Linear):
         if is_answering and input.is_cpu and input.dtype == torch.float32:
             is_large = input.numel() >= _FEWEST_ROWS_FOR_ONEDNN * self.in_features
             if is_large and _onednn_multiplies_faster():
-                return super().forward(input.to_mkldnn()).to_dense()
+                return self._as_convolution(input)
         return super().forward(input)
+
+    def _as_convolution(self, states: Tensor) -> Tensor:
+        """oneDNN convolves a picture whose channels come last as it lies, without a copy."""
+        picture = states.reshape(1, -1, 1, self.in_features).movedim(-1, 1)
+        # A dilation does nothing to a kernel of one pixel, but makes torch choose oneDNN.
+        mixed = torch.conv2d(picture, self.weight[:, :, None, None], self.bias, dilation=2)
+        return mixed.movedim(1, -1).reshape(*states.shape[:-1], self.out_features)
 
 
 class Layer(nn.Module):

@@ -318,11 +318,13 @@ class ConditionSampler:
     @cached_property
     def _standards(self) -> Standards:
         return Standards(
-            support=self._tellable(lambda episode, entry: episode.uses_in_support(entry, {})),
-            query=self._tellable(lambda episode, _: episode.queries({})),
+            support=self._distinguishable(
+                lambda episode, entry: episode.uses_in_support(entry, {})
+            ),
+            query=self._distinguishable(lambda episode, _: episode.queries({})),
         )
 
-    def _tellable(self, candidates: Callable[[PlantedEpisode, Rule], Wanted]) -> Misreadings:
+    def _distinguishable(self, candidates: Callable[[PlantedEpisode, Rule], Wanted]) -> Misreadings:
         """The misreadings that some pair within the constraints can rule out, by a fixed pilot."""
         assert self._design.planting is not None
         told: Mapping[Rule, set[str]] = {entry: set() for entry in self._design.planting.operators}

@@ -241,6 +241,8 @@ class _Tally:
 
     frame: Words
     uses: Uses
+    orders: int
+    """The ways to put those uses in a row."""
     chance_of_each: float
     left: int
     moved: dict[int, int] = field(default_factory=dict)
@@ -303,8 +305,7 @@ def _derive(tally: _Tally, rank: int, expansions: Sequence[tuple[int, int, Words
 
     An expansion is its index, the change in open inputs, and its symbols from the right.
     """
-    uses, steps = list(tally.uses), sum(tally.uses)
-    orders = _orders(uses)
+    uses, steps, orders = list(tally.uses), sum(tally.uses), tally.orders
     open_inputs = tally.frame.count(ANY_INPUT)
     skeleton, waiting = [], list(tally.frame[::-1])
     while waiting:
@@ -327,10 +328,6 @@ def _derive(tally: _Tally, rank: int, expansions: Sequence[tuple[int, int, Words
     return tuple(skeleton)
 
 
-def _orders(uses: Sequence[int]) -> int:
-    return factorial(sum(uses)) // prod(map(factorial, uses))
-
-
 def _tallies(
     frame: Words, candidates: Iterable[Uses], expansions: Sequence[Words]
 ) -> Iterator[_Tally]:
@@ -341,5 +338,6 @@ def _tallies(
         uses = (leaves, *rule_uses)
         steps = sum(uses)
         if leaves >= 0 and (roots or not steps):
-            derivations = _orders(uses) * roots // steps if steps else 1
-            yield _Tally(frame, uses, len(expansions) ** -steps, derivations)
+            orders = factorial(steps) // prod(map(factorial, uses))
+            derivations = orders * roots // steps if steps else 1
+            yield _Tally(frame, uses, orders, len(expansions) ** -steps, derivations)

@@ -109,10 +109,8 @@ class GrammarFamily:
 
     def odd_template_chance(self, variables: int, template: Template) -> float:
         """Each further slot is less likely, and a colour less likely than a variable."""
-        slot_chances = (
-            1 / variables if isinstance(s, int) else 0.25 / self.ncolours for s in template
-        )
-        return float(prod(0.5 * chance for chance in slot_chances))
+        variable, colour = 0.5 / max(1, variables), 0.125 / self.ncolours
+        return float(prod([variable if isinstance(slot, int) else colour for slot in template]))
 
 
 def is_searchable(grammar: Grammar) -> bool:
@@ -136,10 +134,12 @@ def form_of(rule: Rule) -> Form:
     return "".join(token[0] if token in rule.variables else "f" for token in rule.pattern)
 
 
+@cache
 def arity(form: Form) -> int:
     return len(form) - form.count("f")
 
 
+@cache
 def form_chance(form: Form) -> float:
     kinds = {
         "u": grammars.SINGLE_TOKEN_PROBABILITY,
@@ -444,7 +444,7 @@ class Grower:
         is_root: bool,
     ) -> Iterator[str]:
         family, form, weight = self._family, h.operators[number].form, h.weight
-        may_be_odd = self._may_be_odd(h, form)
+        may_be_odd, needed = self._may_be_odd(h, form), {*kept}
         candidates: Iterable[Template]
         if target is None:
             shortest = max(family.minlen_rules, len(kept))
@@ -455,7 +455,7 @@ class Grower:
             colours = family.odd_colours if may_be_odd else 0
             candidates = self._spell(parts, kept, target, is_root, most, colours)
         for template in candidates:
-            if not all(index in template for index in kept):
+            if not needed.issubset(template):
                 continue
             departs = False
             if family.is_usual(form, template):
