@@ -60,6 +60,13 @@ def test_what_may_not_bear_a_second_process_gets_none(model):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
+def test_training_and_the_workers_server_end_without_a_word(train_arguments):
+    for command in (["train", *train_arguments(), "--max-steps=1"], ["eval.preload"]):
+        line = [sys.executable, "-m", f"mlc_lab.scripts.{command[0]}", *command[1:]]
+        assert "leak" not in subprocess.run(line, check=True, capture_output=True, text=True).stderr
+
+
 LOGGING = """
 class Logs:
     log = open("asked.txt", "w")

@@ -38,8 +38,12 @@ def keep_freed_memory() -> None:
 
 def end_without_collecting() -> None:
     """Spare this process the second that Python takes at exit to pull torch's modules apart."""
-    # A user's class may rely on that to close a file.
-    atexit.register(lambda: was_imported() or gc.freeze())
+
+    @atexit.register
+    def freeze() -> None:
+        # A user's class may rely on that to close a file, and Triton would print pages of "leaks".
+        if not was_imported() and "triton" not in sys.modules:
+            gc.freeze()
 
 
 def import_for_workers(module: str) -> None:

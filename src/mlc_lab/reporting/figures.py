@@ -30,7 +30,6 @@ from mlc_lab.reporting.plots import (
     draw_by_condition,
     draw_curves,
     draw_grid,
-    image_files,
     labelled_artists,
     mark_of,
     mark_training_range,
@@ -177,12 +176,12 @@ class Scores(NamedTuple):
     """What they are, and on which queries."""
 
 
-def result_images(findings: Findings) -> dict[str, bytes]:
-    """Draw the figures of a result folder, by the names of their files."""
-    files = image_files(experiment_figure(findings.run, findings.summaries), "accuracy")
+def result_figures(findings: Findings) -> dict[str, Figure]:
+    """Draw the figures that every result folder gets, by the names of their files."""
+    figures = {"accuracy": experiment_figure(findings.run, findings.summaries)}
     if table := findings.files.get(CASES):
-        files |= image_files(case_figure(records(parse_table(table.decode()))), "cases")
-    return files
+        figures["cases"] = case_figure(records(parse_table(table.decode())))
+    return figures
 
 
 def case_figure(scores: Sequence[Record]) -> Figure:
