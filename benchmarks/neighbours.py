@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from mlc_lab.tasks.pairs.sources import load_fixed_split
+from mlc_lab.tasks.pairs.fixed_splits import load_fixed_split
 from mlc_lab.training.maml import MAMLConfig, Neighbours
 
 _NEIGHBOURS = {"mcd1": 100, "cogs": 1000}

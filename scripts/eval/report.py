@@ -166,8 +166,7 @@ def _run_suite(args: argparse.Namespace) -> list["Result"]:
         quick=args.quick,
         jobs=args.jobs,
         drawing=flags.drawing(args),
-        with_figures=False,  # The report draws them.
-        **flags.options(args),
+        **flags.options(args) | {"with_figures": False},  # The report draws them.
     )
 
 

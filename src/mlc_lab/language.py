@@ -9,7 +9,7 @@ from mlc_lab.core.episodes import MAX_OUTPUT_TOKENS, Example, Pairs, examples_of
 from mlc_lab.core.learner import OK, Answer, NoAnswer
 from mlc_lab.learners import prompts
 from mlc_lab.learners.prompts import SupportOrder
-from mlc_lab.training.grpo import Reward
+from mlc_lab.training.objectives import Reward
 
 __all__ = ["binary_reward", "composite_reward", "prompt", "read_reply"]
 

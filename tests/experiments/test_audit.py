@@ -8,9 +8,8 @@ from mlc_lab.scripts.audit import main as audit
 import mlc_lab
 from mlc_lab import UserError
 from mlc_lab.experiments.audit import audit_split
-from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
+from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, load_fixed_split
 from mlc_lab.tasks.pairs.pair_files import Item
-from mlc_lab.tasks.pairs.sources import load_fixed_split
 
 CASES = Path(__file__).parents[1] / "cases"
 

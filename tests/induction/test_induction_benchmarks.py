@@ -7,7 +7,7 @@ from made_up_languages import accuracy
 
 from mlc_lab.core.episodes import make_example
 from mlc_lab.induction import induce
-from mlc_lab.tasks.pairs.sources import load_fixed_split
+from mlc_lab.tasks.pairs.fixed_splits import load_fixed_split
 
 pytestmark = pytest.mark.slow
 

@@ -26,15 +26,13 @@ from mlc_lab.studies.split_plans import PermutedScan, ShortToLong, as_episodes
 from mlc_lab.tasks.colours.grammar.grammars import Grammar
 from mlc_lab.tasks.pairs import scan
 from mlc_lab.tasks.pairs.augmentation import recombine
-from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
+from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, load_fixed_split
 from mlc_lab.tasks.pairs.pair_files import Item
-from mlc_lab.tasks.pairs.sources import load_fixed_split
-from mlc_lab.training import grpo
 from mlc_lab.training import maml as neighbours
+from mlc_lab.training import objectives
 from mlc_lab.training.config import GRPOConfig, TrainConfig
-from mlc_lab.training.grpo import Reward
 from mlc_lab.training.maml import MAMLConfig, MetaLoss, Neighbours
-from mlc_lab.training.objectives import NextTokenLoss, Turn
+from mlc_lab.training.objectives import NextTokenLoss, Reward, Turn
 from mlc_lab.training.trainer import Cluster, Trainer
 
 
@@ -253,13 +251,13 @@ def test_neighbours_are_drawn_as_stated_and_cached(monkeypatch):
 
 
 def test_the_grpo_loss_agrees_with_a_case_worked_out_by_hand():
-    advantage = grpo.advantages(torch.tensor([[1.0], [0.0]]))[:, 0]
+    advantage = objectives.advantages(torch.tensor([[1.0], [0.0]]))[:, 0]
     assert advantage.tolist() == pytest.approx([1, -1], abs=1e-3)
     now, old, reference = torch.tensor(
         [[[0.6, 0.2], [0.1, 1.0]], [[0.4, 0.4], [0.2, 0.01]], [[0.6, 0.4], [0.05, 0.5]]]
     ).log()
     present = torch.tensor([[True, True], [True, False]])
-    losses = grpo.sample_losses(now, old, reference, present, advantage.round(), GRPOConfig())
+    losses = objectives.sample_losses(now, old, reference, present, advantage.round(), GRPOConfig())
     # Ratio 1.5 is clipped to 1.2; 0.5 stays under a gain, and is clipped to 0.8 under a loss.
     first = (-1.2 - 0.5 + 0.02 * (2 - math.log(2) - 1)) / 2
     second = 0.8 + 0.02 * (0.5 + math.log(2) - 1)
@@ -269,7 +267,7 @@ def test_the_grpo_loss_agrees_with_a_case_worked_out_by_hand():
 @pytest.mark.parametrize("name", ["mlc_lstm", "mlc_transformer", "mlc_relational"])
 def test_merging_alike_samples_leaves_the_grpo_loss_as_it_is(name):
     network, config, reward = tiny(name), GRPOConfig(group_size=12), Reward("composite")
-    objective = grpo.PolicyLoss(network, supervised(network), config, reward)
+    objective = objectives.PolicyLoss(network, supervised(network), config, reward)
     episodes = [Episode(tuple(TOY[:2]), tuple(TOY)), Episode(tuple(TOY[2:3]), tuple(TOY[:2]))]
     prompts = objective.prepare(episodes, Turn())
     torch.manual_seed(1)
@@ -277,13 +275,15 @@ def test_merging_alike_samples_leaves_the_grpo_loss_as_it_is(name):
     torch.manual_seed(1)
     members = decoding.sample_groups(network, prompts.batch, prompts.episodes, 12)
     assert any(len({*group}) < 12 for group in zip(*(m.answers for m in members), strict=True))
-    gains = grpo.advantages(grpo.rewards_of([m.answers for m in members], prompts.episodes, reward))
+    gains = objectives.advantages(
+        objectives.rewards_of([m.answers for m in members], prompts.episodes, reward)
+    )
     total = 0
     for (_, symbols, old), gain in zip(members, gains, strict=True):
         now = decoding.symbol_scores(network, network.encode(prompts.batch), symbols)
         present = symbols != decoding.NOTHING
         torch.testing.assert_close(now[present], old[present])
-        total += grpo.sample_losses(now, old, old, present, gain, config).mean() / 12
+        total += objectives.sample_losses(now, old, old, present, gain, config).mean() / 12
     torch.testing.assert_close(merged, torch.autograd.grad(total, network.readout.weight))
 
 
@@ -297,7 +297,7 @@ def half_trained():
 def test_grpo_raises_the_reward_on_a_toy_task(half_trained, kind):
     network = copy.deepcopy(half_trained)
     before = fmean(chance for _, chance in chances(network))
-    objective = grpo.PolicyLoss(network, supervised(network), GRPOConfig(), Reward(kind))
+    objective = objectives.PolicyLoss(network, supervised(network), GRPOConfig(), Reward(kind))
     after = fmean(chance for _, chance in chances(trained(network, objective, 20)))
     assert 0.05 < before < after - 0.1
 

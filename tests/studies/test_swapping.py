@@ -6,9 +6,8 @@ from mlc_lab import Example
 from mlc_lab.studies.split_plans import PermutedTraining, Swapped, study_examples
 from mlc_lab.tasks.pairs import scan
 from mlc_lab.tasks.pairs.augmentation import SpanSwaps, WordSwaps, align
-from mlc_lab.tasks.pairs.fixed_splits import FixedSplit
+from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, load_fixed_split
 from mlc_lab.tasks.pairs.pair_files import Item
-from mlc_lab.tasks.pairs.sources import load_fixed_split
 
 SCAN_WORDS = scan.ACTIONS | scan.TURNS
 

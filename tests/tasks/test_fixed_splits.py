@@ -8,9 +8,8 @@ import pytest
 from mlc_lab import Example, UserError
 from mlc_lab.core.trees import Node
 from mlc_lab.tasks.pairs import cogs, scan
-from mlc_lab.tasks.pairs.fixed_splits import read_fixed_split
+from mlc_lab.tasks.pairs.fixed_splits import GENERATED, load_fixed_split, read_fixed_split
 from mlc_lab.tasks.pairs.pair_files import items_by_line
-from mlc_lab.tasks.pairs.sources import GENERATED, load_fixed_split
 
 ROWS = [("A cat ran .", "* cat ( x _ 1 ) ; run . agent ( x _ 2 , x _ 1 )"), ("Zoë", "Zoë")]
 PAIRS = [Example(tuple(i.split()), tuple(o.split())) for i, o in ROWS]

@@ -24,9 +24,8 @@ from mlc_lab.studies.splits import breakdown
 from mlc_lab.tasks.colours.people import People
 from mlc_lab.tasks.datasets import open_split
 from mlc_lab.tasks.pairs import cogs, scan
-from mlc_lab.tasks.pairs.fixed_splits import read_fixed_split
+from mlc_lab.tasks.pairs.fixed_splits import load_fixed_split, read_fixed_split
 from mlc_lab.tasks.pairs.pair_files import items_by_line
-from mlc_lab.tasks.pairs.sources import load_fixed_split
 from mlc_lab.training.maml import similarity
 
 CASES = Path(__file__).parents[1] / "cases"

@@ -27,7 +27,7 @@ from mlc_lab.experiments.export import lm_eval_task, query_rows
 from mlc_lab.reporting.contents import gather
 from mlc_lab.studies.split_plans import Planner, Recipe
 from mlc_lab.tasks.choosing import load_task
-from mlc_lab.tasks.pairs import cogs, scan, sources
+from mlc_lab.tasks.pairs import cogs, fixed_splits, scan
 from mlc_lab.tasks.pairs.novelty import bracket_tree
 
 NOUNS = ["ant", "bee", "cat", "dog", "eel", "fox"]
@@ -349,7 +349,7 @@ def server(monkeypatch):
         monkeypatch.setenv("MLC_CACHE", "cache")
         for part, content in files.items():
             sha256 = hashlib.sha256(content).hexdigest()
-            monkeypatch.setitem(sources.SHA256, sources.FILES["mcd1"][part], sha256)
+            monkeypatch.setitem(fixed_splits.SHA256, fixed_splits.FILES["mcd1"][part], sha256)
         yield faults, asked
         served.shutdown()
     # Pooch leaves the connection of a failed download to the garbage collector.
@@ -382,7 +382,7 @@ def test_a_bad_download_names_its_cause_and_leaves_nothing(server, refusal, faul
 
 
 def test_the_hashes_are_those_of_the_published_files(shared):
-    for file, sha256 in sources.SHA256.items():
+    for file, sha256 in fixed_splits.SHA256.items():
         assert hashlib.sha256((shared / file).read_bytes()).hexdigest() == sha256
 
 

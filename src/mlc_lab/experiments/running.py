@@ -213,12 +213,15 @@ class Evaluation:
                 experiment, design={**experiment.design, "names": paths.portable(named)}
             )
 
-        from mlc_lab.reporting.figures import result_images
+        from mlc_lab.reporting.figures import result_figures
+        from mlc_lab.reporting.plots import image_files
 
         def analyse(findings: Findings) -> Findings:
             findings = experiment.analyse(findings)
-            is_drawn = self._options.get("with_figures", True)
-            return findings.with_files(result_images(findings)) if is_drawn else findings
+            if self._options.get("with_figures", True):
+                for name, figure in result_figures(findings).items():
+                    findings = findings.with_files(image_files(figure, name))
+            return findings
 
         return evaluate(
             self.specs,

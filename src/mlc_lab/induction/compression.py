@@ -1,17 +1,95 @@
-"""Search for a short list of rules that derives all the templates.
+"""Search for a short list of rules that derives all the templates, within their brackets."""
 
-Each template starts as a rule. A rule can be cut into an outer and an inner part, and the search
-keeps adding the part that saves the most length. Costs are counted in symbols.
-"""
-
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, islice, pairwise
 from typing import NamedTuple
 
-from mlc_lab.induction.brackets import Subtrees
-from mlc_lab.induction.chart import ChartParser, Steps
-from mlc_lab.induction.productions import GAP, GAP_RULE, Production, renumbered, variables
+from mlc_lab.induction.chart import (
+    EDGE,
+    GAP,
+    GAP_RULE,
+    ChartParser,
+    Production,
+    Steps,
+    renumbered,
+    variables,
+)
+
+# Find the brackets of outputs from their balance, and the parts that are whole subtrees.
+
+
+def find_brackets(outputs: Sequence[str]) -> dict[str, int]:
+    """Give each opening bracket with 1 and each closing one with -1: its change to the depth."""
+    counts = defaultdict(list)
+    for index, output in enumerate(outputs):
+        for token, count in Counter(output).items():
+            counts[token].append((index, count))
+    together = defaultdict(list)
+    for token, own in counts.items():
+        together[tuple(own)].append(token)
+    brackets: dict[str, int] = {}
+    for places, tokens in together.items():
+        holders = [outputs[index] for index, _ in places]
+        closing = max(tokens, key=holders[0].rindex)
+        # Where a name always comes with its brackets, as in `f ( x )`, it may pass for the opening.
+        if opening := next((t for t in tokens if t != closing and _nest(t, closing, holders)), ""):
+            brackets |= {opening: 1, closing: -1}
+    return brackets
+
+
+def _nest(opening: str, closing: str, outputs: Sequence[str]) -> bool:
+    """Tell whether two tokens are balanced throughout, and enclose themselves and more."""
+    nested = False
+    for output in outputs:
+        depth = 0
+        for token in output:
+            depth += (token == opening) - (token == closing)
+            nested |= depth > 1 and token not in (opening, closing)
+            if depth < 0:
+                return False
+    return nested
+
+
+class Subtrees:
+    """Tells which runs of a template's output could be an output by themselves.
+
+    Such a run cuts no brackets. Outside its own brackets it has no glue, such as a comma or the
+    name of a role: a token that no template has outside brackets, or at the head of them.
+    """
+
+    def __init__(self, brackets: Mapping[str, int], outputs: Iterable[str]) -> None:
+        self.brackets = brackets
+        self._free: set[str] = set()
+        self._first: set[str] = set()
+        for output in outputs:
+            self._first.add(output[:1])
+            depth = 0
+            for token, following in pairwise(output + EDGE):
+                if depth == 0 or brackets.get(following, 0) > 0:
+                    self._free.add(token)
+                depth += brackets.get(token, 0)
+
+    def within(self, output: str) -> list[str]:
+        runs: dict[str, None] = {}
+        for start, first in enumerate(output):
+            if first in self.brackets and first not in self._first:
+                continue
+            depth = 0
+            for end, token in enumerate(output[start:], start + 1):
+                is_glue = token > GAP and token not in self._free and token not in self.brackets
+                depth += self.brackets.get(token, 0)
+                if depth < 0 or (depth == 0 and is_glue):
+                    break
+                if depth == 0:
+                    runs[output[start:end]] = None
+        return list(runs)
+
+
+# Search for a short list of rules that derives all the templates.
+#
+# Each template starts as a rule. A rule can be cut into an outer and an inner part, and the search
+# keeps adding the part that saves the most length. Costs are counted in symbols.
 
 _RULE_COST = 1
 _JOINT_COST = 2

@@ -13,13 +13,10 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.core.episodes import HELD_OUT_PAIRS, Example, Pairs, Words, examples_of, spare_pairs
 from mlc_lab.core.learner import NoAnswer
-from mlc_lab.induction.brackets import Subtrees, find_brackets
-from mlc_lab.induction.chart import ChartParser, Steps, StepsSpentError
-from mlc_lab.induction.compression import Compressor, length
-from mlc_lab.induction.grammar import InducedGrammar
+from mlc_lab.induction.chart import Alphabet, ChartParser, Production, Steps, StepsSpentError
+from mlc_lab.induction.compression import Compressor, Subtrees, find_brackets, length
+from mlc_lab.induction.grammar import InducedGrammar, Outline
 from mlc_lab.induction.lexicon import link_words, template
-from mlc_lab.induction.productions import Alphabet, Production
-from mlc_lab.induction.sampling import Outline
 from mlc_lab.induction.weights import SEEN, Fluency, Matrix, count_uses
 
 STEPS = 25_000_000

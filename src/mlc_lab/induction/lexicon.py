@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from mlc_lab.induction.productions import GAP, Production, renumbered
+from mlc_lab.induction.chart import GAP, Production, renumbered
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

@@ -11,8 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlc_lab.core.trees import Node
-from mlc_lab.induction.chart import ROOT, ChartParser, Phrase, Steps, StepsSpentError
-from mlc_lab.induction.productions import EDGE, Production
+from mlc_lab.induction.chart import (
+    EDGE,
+    ROOT,
+    ChartParser,
+    Phrase,
+    Production,
+    Steps,
+    StepsSpentError,
+)
 
 Matrix: TypeAlias = NDArray[np.float64]
 """A row for each slot, and a column for each rule."""

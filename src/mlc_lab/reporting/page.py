@@ -26,9 +26,17 @@ from mlc_lab.evaluation.kinds import ALL, DETERMINED, FAILURES, THRESHOLD, Kind
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.summaries import model_of
 from mlc_lab.evaluation.tables import Record, as_csv, format_csv
-from mlc_lab.reporting import wording
 from mlc_lab.reporting.chapters import Chapter, JudgedScore, drop, verdict_rows
-from mlc_lab.reporting.contents import Contents, Part, gather
+from mlc_lab.reporting.contents import (
+    CONTROLS,
+    Contents,
+    Part,
+    about_learner,
+    answers_to_the_title,
+    commands_behind,
+    describe,
+    gather,
+)
 from mlc_lab.reporting.figures import Scores, case_figure, experiment_figure, structure_figure
 from mlc_lab.reporting.mechanism import (
     EVIDENCE,
@@ -248,13 +256,14 @@ def render_page(contents: Contents, files: Mapping[str, Mapping[str, bytes]]) ->
     )
     templates.filters |= {"lookup": dict.get, "shell": shlex.join, "portable": paths.portable}
     helpers = tagged, drop, mark_of, model_of, mark_of_finding, edge_table, title_of
-    templates.globals |= {helper.__name__: helper for helper in helpers}
+    wording = about_learner, answers_to_the_title, commands_behind, describe
+    templates.globals |= {helper.__name__: helper for helper in (*helpers, *wording)}
     templates.globals |= vars(contents) | {
         "views": [contents, *filter(None, [contents.other])],
         "Kind": Kind,
         "ORDER_IS": ORDER_IS,
         "QUERIES": QUERIES,
-        "wording": wording,
+        "CONTROLS": CONTROLS,
         "data": base64.b64encode(gzip.compress(data, 6, mtime=0)).decode(),
         "evidence": EVIDENCE,
         "titles": TITLES,

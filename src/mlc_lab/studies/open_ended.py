@@ -20,10 +20,18 @@ from mlc_lab.models import decoding
 from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.models.decoding import NetworkLearner
 from mlc_lab.models.devices import choose_device
-from mlc_lab.reporting.plots import image_files
-from mlc_lab.studies.figures import arms_figure, by_measure
+from mlc_lab.reporting.plots import arms_figure, image_files
 from mlc_lab.studies.networks import CHECKPOINT, train_to_the_end, trained_network
-from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Study, StudyConfig, StudyRequest
+from mlc_lab.studies.study import (
+    Job,
+    Mean,
+    Measurement,
+    Outcome,
+    Study,
+    StudyConfig,
+    StudyRequest,
+    by_measure,
+)
 from mlc_lab.tasks.colours.people import (
     OPEN_ENDED_BIASES,
     OPEN_ENDED_TASK,

@@ -20,8 +20,7 @@ from mlc_lab.core.task import VALIDATION, Condition
 from mlc_lab.models import decoding
 from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.models.finetuning import local_weights
-from mlc_lab.reporting.plots import image_files, model_styles, tidy
-from mlc_lab.studies.figures import by_measure, draw_arms, series_figure
+from mlc_lab.reporting.plots import draw_arms, image_files, model_styles, series_figure, tidy
 from mlc_lab.studies.networks import NetworkStudy, Setting, Trained, without_diverged
 from mlc_lab.studies.split_plans import (
     DEV_ACCURACY,
@@ -31,8 +30,8 @@ from mlc_lab.studies.split_plans import (
     candidates_for,
     recipe_for,
 )
-from mlc_lab.studies.study import RUNS, Job, Mean, Measurement, Outcome, StudyRequest
-from mlc_lab.tasks.pairs import cogs, scan, sources
+from mlc_lab.studies.study import RUNS, Job, Mean, Measurement, Outcome, StudyRequest, by_measure
+from mlc_lab.tasks.pairs import cogs, fixed_splits, scan
 from mlc_lab.tasks.pairs.cogs import STRUCTURAL_CASES
 from mlc_lab.tasks.pairs.fixed_splits import (
     OWN,
@@ -40,7 +39,7 @@ from mlc_lab.tasks.pairs.fixed_splits import (
     as_episodes,
     read_fixed_split,
 )
-from mlc_lab.training.grpo import Reward, rewards_of, share_without_variance
+from mlc_lab.training.objectives import Reward, rewards_of, share_without_variance
 from mlc_lab.training.plan import Plan
 
 # What is measured of a network that was trained on a fixed split.
@@ -260,7 +259,7 @@ def _draw_breakdown(axes: Axes, by_arm: Mapping[str, Mapping[str, float]], label
 
 
 def choose_splits(config: SplitsConfig, request: StudyRequest) -> dict[str, FixedSplit]:
-    known = [*sources.NAMES, OWN]
+    known = [*fixed_splits.NAMES, OWN]
     for name in sorted(config.by_split.keys() - set(known)):
         raise UserError(f"by_split has {name!r}, which is no split. {suggest(name, known)}")
     if bool(request.train) != bool(request.test):
@@ -273,8 +272,8 @@ def choose_splits(config: SplitsConfig, request: StudyRequest) -> dict[str, Fixe
         splits = [read_fixed_split(OWN, request.train, request.test)]
     else:
         names = dict.fromkeys([request.task] if request.task else request.splits or config.splits)
-        splits = [sources.split_named(name, request.data) for name in names]
-    named = [own if own.name in sources.NAMES else replace(own, name=OWN) for own in splits]
+        splits = [fixed_splits.split_named(name, request.data) for name in names]
+    named = [own if own.name in fixed_splits.NAMES else replace(own, name=OWN) for own in splits]
     if sum(split.name == OWN for split in named) > 1:
         raise UserError("A study takes one folder of your own. Give each its own --out-dir.")
     return {split.name: _ready(split.apart_from_dev(), config) for split in named}

@@ -4,6 +4,7 @@ import hashlib
 import re
 import shutil
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -144,6 +145,15 @@ class Outcome(NamedTuple):
     seconds: float
     """Of training, by the clock, over all the times that the job was started."""
     cpu_seconds: float
+
+
+def by_measure(outcomes: Mapping[Job, Outcome]) -> dict[tuple[str, str], dict[str, list[float]]]:
+    """Gather the seeds' values by split and metric, and then by arm."""
+    found: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for job, outcome in outcomes.items():
+        for split, metric, value in outcome.measurements:
+            found[split, metric][job.arm].append(value)
+    return found
 
 
 class Mean(NamedTuple):

@@ -42,7 +42,7 @@ from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.edits import Edits
 from mlc_lab.tasks.episode_files import as_read_back, format_episode, parse_episode
 from mlc_lab.tasks.family import STEPS, Cells, Definition, Family, Twin, TwinMaker
-from mlc_lab.tasks.pairs import sources
+from mlc_lab.tasks.pairs import fixed_splits
 from mlc_lab.tasks.pairs.family import SplitTask
 
 # A `TaskFamily` as the rest of the product needs it, with all that it gives checked.
@@ -515,12 +515,12 @@ def load_task(task: TaskChoice) -> Family:
         raise UserError(f"{task.__name__} is a class. Give a task: {task.__name__}().")
     if not isinstance(task, str | Path):
         return SampledFamily(task, {"name": type(task).__name__, "object": True})
-    if task in sources.NAMES or Path(task).expanduser().is_dir():
-        return SplitTask(sources.split_named(task))
+    if task in fixed_splits.NAMES or Path(task).expanduser().is_dir():
+        return SplitTask(fixed_splits.split_named(task))
     if not names_a_class(str(task)):
         raise UserError(
             f"There is no task {str(task)!r}. "
-            f"{suggest(str(task), [COLOURS.name, 'edits', *sources.NAMES])} Name your own as "
+            f"{suggest(str(task), [COLOURS.name, 'edits', *fixed_splits.NAMES])} Name your own as "
             "file.py:Class, or give a folder with train.* and test.*."
         )
     return SampledFamily.imported(str(task))

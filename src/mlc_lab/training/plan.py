@@ -31,9 +31,16 @@ from mlc_lab.tasks.family import Family
 from mlc_lab.tasks.mixtures import ORDINARY, read_mixture
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus
-from mlc_lab.training.grpo import PolicyLoss, Reward
 from mlc_lab.training.maml import MetaLoss, MetaOptions, within_episodes
-from mlc_lab.training.objectives import InLengthGroups, NextTokenLoss, Objective, OwnLosses, Setup
+from mlc_lab.training.objectives import (
+    InLengthGroups,
+    NextTokenLoss,
+    Objective,
+    OwnLosses,
+    PolicyLoss,
+    Reward,
+    Setup,
+)
 
 # From an objective's name, or a user's `file.py:Class`, to the objective.
 

@@ -21,9 +21,8 @@ from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError, naming
 from mlc_lab.evaluation.tables import Record, as_csv, read_csv
 from mlc_lab.models.devices import choose_device
-from mlc_lab.reporting.plots import COLOURS, image_files
-from mlc_lab.studies.figures import arms_figure, by_measure
-from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Study, StudyRequest
+from mlc_lab.reporting.plots import COLOURS, arms_figure, image_files
+from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, Study, StudyRequest, by_measure
 from mlc_lab.studies.support.checks import (
     SupportVerdict,
     check_compositional_support,

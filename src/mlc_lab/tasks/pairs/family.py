@@ -47,7 +47,7 @@ from mlc_lab.tasks.family import (
     TwinMaker,
     asking,
 )
-from mlc_lab.tasks.pairs import cogs, sources
+from mlc_lab.tasks.pairs import cogs, fixed_splits
 from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, as_episodes, tokens_of
 from mlc_lab.tasks.pairs.novelty import Novelty
 from mlc_lab.tasks.pairs.pair_files import Item
@@ -105,19 +105,19 @@ class SplitTask(Family):
     def _training(self) -> FixedSplit:
         """What networks train on and watch. Dev pairs serve for that, unless they are tested."""
         split, tested = self.split, {item.pair.input for item in self.split.test}
-        given = sources.further_pairs(split.name, "watched") or split.dev
+        given = fixed_splits.further_pairs(split.name, "watched") or split.dev
         known = Vocabulary(*map(tuple, tokens_of(split.train)))
         watched = [pair for pair in given if pair.input not in tested and known.has(pair)]
         return replace(split, held_out=watched).holding_out(HELD_OUT_PAIRS)
 
     @property
     def has_file_in_distribution(self) -> bool:
-        return IN_DISTRIBUTION in sources.FILES.get(self.split.name, ())
+        return IN_DISTRIBUTION in fixed_splits.FILES.get(self.split.name, ())
 
     @cached_property
     def _in_distribution(self) -> list[Item]:
         """Pairs like training's. A user's dev pairs may be harder, so they never count as such."""
-        pairs: Sequence[Example] = sources.further_pairs(self.split.name, IN_DISTRIBUTION)
+        pairs: Sequence[Example] = fixed_splits.further_pairs(self.split.name, IN_DISTRIBUTION)
         if not pairs and len(self._training.train) < len(self.split.train):
             pairs = self._training.held_out
         return [Item(pair) for pair in pairs]

@@ -1,20 +1,30 @@
-"""Fixed splits into training and test pairs: SCAN's, COGS's, or a user's."""
+"""Fixed splits into training and test pairs, and where they come from."""
 
 import hashlib
 import logging
+import os
+import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal
 
-from mlc_lab.base.errors import UserError
+from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.randomness import stream
+from mlc_lab.base.store import cache_folder, file_hash
 from mlc_lab.core.episodes import Episode, Example, Vocabulary, Words, spare_pairs
 from mlc_lab.core.trees import Node
 from mlc_lab.tasks.pairs import cogs, scan
-from mlc_lab.tasks.pairs.pair_files import ADD_A_HEADER, Item, items_by_line, other_sides
+from mlc_lab.tasks.pairs.pair_files import (
+    ADD_A_HEADER,
+    Item,
+    is_named_by_language,
+    items_by_line,
+    other_sides,
+)
 
 OWN = "own"
 
@@ -223,3 +233,203 @@ def _check_same_columns(trained: Sequence[Example], items: Mapping[int, Item], p
 
 def tokens_of(pairs: Sequence[Example]) -> tuple[set[str], set[str]]:
     return {w for pair in pairs for w in pair.input}, {c for pair in pairs for c in pair.output}
+
+
+# Where a split's pairs come from: SCAN's grammar, the published files, or a user's folder.
+
+GENERATED = {"add_jump": scan.add_jump, "length": scan.length, "around_right": scan.around_right}
+_COGS = {
+    **{"train": "cogs/train.tsv", "test": "cogs/gen.tsv", "dev": "cogs/gen_dev.tsv"},
+    **{"watched": "cogs/dev.tsv", "in_distribution": "cogs/test.tsv"},
+}
+FILES = {
+    **{
+        f"mcd{n}": {part: f"scan/tasks_{part}_mcd{n}.txt" for part in ("train", "test")}
+        for n in (1, 2, 3)
+    },
+    "cogs": _COGS,
+    "cogs_varfree": _COGS,
+    "slog": {
+        **{"train": "slog/train.tsv", "test": "slog/generalization_sets.zip"},
+        **{"watched": "slog/dev.tsv", "in_distribution": "slog/test.tsv"},
+    },
+}
+"""Each part's file in the data folder. `watched` pairs show the progress of training."""
+NAMES = (*GENERATED, *FILES)
+
+# The repositories, at fixed commits.
+_SCAN_AT = "SegwangKim/SCAN/9da9c8af84509a66e10dfbdfefb3d1e83f3d0bea/mcd_split"
+_COGS_AT = "najoungkim/COGS/86c9be5929c3b86b510afdfe56a4df9d5d341ab9/data"
+_CONKLIN_AT = "berlino/tensor2struct-public/e7492d41af342263d7d0ffe55720abb6b7a4d683/data"
+_SLOG_AT = "bingzhilee/SLOG/1c55df85006d58b842520c79dcb8e1b43df2836f/data"
+_FOLDERS_THERE = {"scan": _SCAN_AT, "cogs": _COGS_AT, "slog": f"{_SLOG_AT}/varfree_LF"}
+_ELSEWHERE = {
+    "cogs/gen_dev.tsv": f"{_CONKLIN_AT}/cogs/raw/cogs/gen_samples.tsv",
+    "slog/generalization_sets.zip": f"{_SLOG_AT}/generalization_sets.zip",
+}
+_HOST = "https://raw.githubusercontent.com"
+SHA256 = {
+    "scan/tasks_test_mcd1.txt": "3f447ddb0154f72ea8149d33ff18e3ccd16f639842d86936eb73d214e2b18deb",
+    "scan/tasks_test_mcd2.txt": "d11596d89367d6e827659a1e69abc377dd67cbf5622f7c949807b4d4120ccfed",
+    "scan/tasks_test_mcd3.txt": "329c37df660295c7cc2725e838dbe3ac22f4ce2d7d7804135c94a82bb4dbf956",
+    "scan/tasks_train_mcd1.txt": (
+        "ed923d807d0d5892b58728f57872e935029368c03fc21b6748b41b7e1e20edfe"
+    ),
+    "scan/tasks_train_mcd2.txt": (
+        "7e771bd0f8abe0867ededffba39136ead7a73259149952af65d66c106e2b2602"
+    ),
+    "scan/tasks_train_mcd3.txt": (
+        "06975756776dd2916c25db0f80d06cc4678a708fd72adbfc18384b2bdc9301cb"
+    ),
+    "cogs/dev.tsv": "ab66388a309c7ac1ad210c781a6a0ce12281a9ef24619a12422a752cef61bc21",
+    "cogs/gen.tsv": "410369d993e7cf3af9bb75835a77b1a332b56e60985a8bf1e7d75c30e91d4828",
+    "cogs/gen_dev.tsv": "a87994edec339c2941b6092de115841d26331b3d6f304e5112d4594f005522c5",
+    "cogs/test.tsv": "68f8e51e9f6d9cd22d64efe68dd21d7ea5ba327e9a2359481030161aea757035",
+    "cogs/train.tsv": "220b3804b562c0156ee986eff1bdd15c27e52142549362a64f57baf86e304c78",
+    "slog/dev.tsv": "8677b6b92f9649e74f9e99c2affc9a8a0c4810a612dd32fcd1b45448ca3647f9",
+    "slog/test.tsv": "2f2942a345507ef6af5885ccde48f08bf32a1dd2ba0e19da371d4bbd40b90644",
+    "slog/train.tsv": "0afc442d1cfca446a3c356c58e979df631d19f863b62edd2c4d6cc70a34e0778",
+    "slog/generalization_sets.zip": (
+        "99a13618b033b9f5721107f4c163d035d92a2fee340b217a5a1f6abc63842647"
+    ),
+}
+# SLOG's authors lock its test set, so that language models do not train on it.
+_SLOG_TEST, _SLOG_PASSWORD = "generalization_sets/gen_varfreeLF.tsv", b"SLOG"
+
+
+def split_named(task: str | Path, data: Path | None = None) -> FixedSplit:
+    """Load the split that `--task` names. A name wins over a folder, and `./mcd1` is a folder."""
+    if task in NAMES or not (folder := Path(task).expanduser()).is_dir():
+        return load_fixed_split(str(task), data)
+    name = folder.resolve().name
+    return read_folder(folder, f"{name} (folder)" if name in (*NAMES, "colours") else name)
+
+
+def load_fixed_split(name: str, data: Path | None = None) -> FixedSplit:
+    """Load a split by its name. `data` takes the place of the folder `MLC_DATA`."""
+    if name in GENERATED:
+        return _generated(name)
+    if name not in FILES:
+        raise UserError(f"There is no split {name!r}. {suggest(name, NAMES)}")
+    parts = [part for part in ("train", "test", "dev") if part in FILES[name]]
+    files = {FILES[name][part]: locate(FILES[name][part], data) for part in parts}
+    with TemporaryDirectory() as folder:
+        split = read_fixed_split(name, *(_unpacked(path, Path(folder)) for path in files.values()))
+    # The parts that only some commands read are not downloaded for this check.
+    further = {file: _places(file, data)[0] for file in FILES[name].values()}
+    for file, path in (further | files).items():
+        if path.is_file() and file_hash(path) != SHA256[file]:
+            _log.warning("%s is not the published file, and results will say so.", path)
+            split = replace(split, is_altered=True)
+    return split.converted(_without_variables) if name == "cogs_varfree" else split
+
+
+def further_pairs(name: str, part: str) -> list[Example]:
+    """Read a part of a published split that only some have, or give no pairs."""
+    if part not in FILES.get(name, ()):
+        return []
+    pairs = [item.pair for item in items_by_line(locate(FILES[name][part])).values()]
+    return [*map(_without_variables, pairs)] if name == "cogs_varfree" else pairs
+
+
+def read_folder(folder: Path, name: str) -> FixedSplit:
+    """Read `train.*`, `test.*` and perhaps `dev.*`."""
+    train, test, dev = (_part_in(folder, part) for part in ("train", "test", "dev"))
+    if not (train and test):
+        raise UserError(
+            f"{folder} has no file {'test' if train else 'train'}.*. A split's folder holds its "
+            "pairs in files such as train.tsv and test.tsv, and perhaps dev.tsv."
+        )
+    split = read_fixed_split(name, train, test, dev)
+    _check_is_not_swapped(split, train, test)
+    return split
+
+
+def locate(file: str, data: Path | None = None) -> Path:
+    """Find a published file in the data folder or the user's cache, or else download it."""
+    places = _places(file, data)
+    return next((path for path in places if path.is_file()), None) or _download(file, places)
+
+
+def _places(file: str, data: Path | None) -> list[Path]:
+    given = data or os.environ.get("MLC_DATA")
+    return [Path(folder).expanduser() / file for folder in (given, cache_folder()) if folder]
+
+
+def _download(file: str, places: list[Path]) -> Path:
+    import pooch
+
+    folder, _, name = file.partition("/")
+    there = _ELSEWHERE.get(file, f"{_FOLDERS_THERE[folder]}/{name}")
+    address = f"{os.environ.get('MLC_DATA_HOST', _HOST).rstrip('/')}/{there}"
+    _log.info("Downloading %s", address)
+    pooch.get_logger().setLevel(logging.WARNING)
+    remedy = f"Try again, or fetch it yourself and put it at {places[0]}."
+    try:
+        return Path(
+            pooch.retrieve(address, SHA256[file], name, places[-1].parent, progressbar=True)
+        )
+    except ValueError:
+        raise UserError(
+            f"{address} gave a file with a wrong SHA-256 hash, which was deleted. {remedy}"
+        ) from None
+    except OSError as error:
+        raise UserError(f"The download of {address} failed: {error!s:.200}. {remedy}") from None
+
+
+@cache
+def _generated(name: str) -> FixedSplit:
+    train, test = GENERATED[name]()
+    return FixedSplit(name, train, list(map(Item, test)))
+
+
+def _unpacked(path: Path, folder: Path) -> Path:
+    if path.suffix != ".zip":
+        return path
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return Path(archive.extract(_SLOG_TEST, folder, _SLOG_PASSWORD))
+    except (zipfile.BadZipFile, KeyError, RuntimeError) as error:
+        raise UserError(f"{path} is not SLOG's archive: {error}. Delete it.") from None
+
+
+def _without_variables(pair: Example) -> Example:
+    if (form := cogs.without_variables(pair.output)) is None:
+        raise UserError(f"'{pair}' has no logical form of COGS. Restore the published files.")
+    return pair._replace(output=form)
+
+
+def _part_in(folder: Path, part: str) -> Path | None:
+    found = sorted(p for p in folder.iterdir() if p.is_file() and _stem(p) == part)
+    # Two parallel files are one part, and either names it.
+    if rivals := [path for path in found[1:] if path not in other_sides(found[0])]:
+        raise UserError(f"{found[0]} and {rivals[0]} might each be the {part} set. Keep one there.")
+    if found[1:] and is_named_by_language(found[0]):
+        raise UserError(
+            f"{found[0]} or {found[1]} might hold the inputs. Call them {part}.src and {part}.tgt."
+        )
+    return found[0] if found else None
+
+
+def _stem(path: Path) -> str:
+    return path.name.lower().partition(".")[0]
+
+
+def _check_is_not_swapped(split: FixedSplit, train: Path, test: Path) -> None:
+    """Tell swapped files where that can be told: by a published split, or by the items' cases."""
+    trained, tested = {*split.train}, {item.pair for item in split.test}
+    is_swapped = False
+    if split.language == "scan":
+        known = map(_generated, GENERATED)
+        is_swapped = any(
+            {*s.train} == tested and {i.pair for i in s.test} == trained for s in known
+        )
+    hashes = {sha256: file for file, sha256 in SHA256.items()}
+    is_swapped |= "train" in hashes.get(file_hash(test), "")
+    if is_swapped:
+        raise UserError(
+            f"{test} holds the training set of a published split. If it and {train} are swapped, "
+            "exchange their names."
+        )
+    if trained == tested:
+        raise UserError(f"{train} and {test} hold the same pairs, so nothing would be tested.")
