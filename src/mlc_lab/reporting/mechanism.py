@@ -4,6 +4,8 @@ import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import and_
 from typing import NamedTuple
 
 import pandas
@@ -196,7 +198,8 @@ def _shares(rows: Frame, places: Sequence[tuple[str, str]]) -> dict[float, Share
 
 
 def _where(rows: Frame, **cells: str) -> Frame:
-    return rows[(rows[[*cells]] == [*cells.values()]).all(axis=1)]
+    matches = (rows[column].to_numpy() == cell for column, cell in cells.items())
+    return rows[reduce(and_, matches)]
 
 
 def _distinct(rows: Frame, column: str) -> list[str]:
