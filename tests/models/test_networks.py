@@ -20,7 +20,7 @@ from mlc_lab.models.checkpoints import (
 )
 from mlc_lab.models.contract import check_contract
 from mlc_lab.models.decoding import NetworkLearner, greedy, symbol_log_likelihoods
-from mlc_lab.models.layers import HookPoint
+from mlc_lab.models.layers import HookPoint, MultiHeadAttention, additive_mask
 from mlc_lab.models.transformer import Transformer, TransformerConfig
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.datasets import open_split
@@ -351,6 +351,17 @@ def test_an_unusable_checkpoint_says_why(change, message):
     torch.save(content, path)
     with pytest.raises(UserError, match=message):
         load(path)
+
+
+def test_a_token_reads_unprojected_states_as_it_reads_their_keys_and_values():
+    torch.manual_seed(0)
+    attention = MultiHeadAttention(12, 3, dropout=0.0, head_width=2)
+    for weight in attention.parameters():
+        torch.nn.init.normal_(weight, std=0.5)
+    token, seen = torch.randn(4, 1, 12), torch.randn(4, 7, 12)
+    mask = additive_mask(torch.arange(7) < torch.tensor([7, 1, 3, 5]).view(4, 1, 1, 1))
+    usual = attention(token, attention.project(seen), mask)
+    torch.testing.assert_close(attention(token, seen, mask), usual)
 
 
 @pytest.mark.parametrize("shape", [(300, 8), (3, 100, 8), (3, 8)])

@@ -104,12 +104,30 @@ class MultiHeadAttention(nn.Module):
     def forward(
         self,
         states: Float[Tensor, "row token width"],
-        seen: KeysValues,
+        seen: KeysValues | Float[Tensor, "row seen width"],
         mask: Float[Tensor, " row #head #token #seen"],
     ) -> Float[Tensor, "row token width"]:
-        heads = self.attend(self._split(self.query(states)), *seen, mask)
+        """One token in each row may also look at states that were never projected."""
+        queries = self._split(self.query(states))
+        if isinstance(seen, KeysValues):
+            heads = self.attend(queries, *seen, mask)
+        else:
+            heads = self._attend_unprojected(queries, seen[:, None], mask)
         mixed: Tensor = self.output(heads.transpose(1, 2).flatten(2))
         return mixed
+
+    def _attend_unprojected(self, queries: Tensor, seen: Tensor, mask: Tensor) -> Tensor:
+        """Project the one query and what it reads, in place of every key and value.
+
+        The result is the same, since q · (W s) = (Wᵀ q) · s, and the key's bias moves all scores
+        alike. The heads take the place of tokens, as they now look at the same states.
+        """
+        key, value = (
+            p.weight.view(self.head_count, -1, p.in_features) for p in (self.key, self.value)
+        )
+        asking = torch.einsum("rhtd,hdw->rthw", queries, key) * (key.shape[2] / key.shape[1]) ** 0.5
+        heads = torch.einsum("rthw,hdw->rhtd", self.attend(asking, seen, seen, mask), value)
+        return heads + self.value.bias.view(self.head_count, 1, -1)
 
     def _split(self, states: Tensor) -> Tensor:
         return torch.unflatten(states, -1, (self.head_count, -1)).transpose(1, 2)

@@ -31,6 +31,8 @@ SUPPORT_OWNER, _NOBODY = -2, -3
 _USUAL_SUPPORT_START = 4
 # Below this, a call of oneDNN costs more than it gains.
 _FEWEST_ROWS_FOR_ONEDNN = 256
+# From here on, a step reads the encoder's states sooner than three layers' keys and values.
+_FEWEST_TOKENS_UNPROJECTED = 48
 
 
 class TransformerConfig(ModelConfig):
@@ -66,7 +68,9 @@ class Sources(NamedTuple):
 
 
 class Memory(NamedTuple):
+    states: Float[Tensor, "row token width"]
     per_layer: list[KeysValues]
+    """The decoder's keys and values of those, once something has needed them."""
     sources: Sources
 
 
@@ -75,12 +79,14 @@ class Past(NamedTuple):
 
     queries: Int[Tensor, " row"]
     own: list[KeysValues | None]
-    memory: list[KeysValues]
+    memory: list[KeysValues] | Tensor
+    """Each layer's keys and values, or the encoder's states for all."""
     memory_mask: Float[Tensor, "row 1 1 seen"]
 
     def of(self, rows: Tensor) -> "Past":
         own = [layer and layer.of(rows) for layer in self.own]
-        memory = [layer.of(rows) for layer in self.memory]
+        seen = self.memory
+        memory = seen[rows] if isinstance(seen, Tensor) else [layer.of(rows) for layer in seen]
         return Past(self.queries[rows], own, memory, self.memory_mask[rows])
 
 
@@ -138,7 +144,7 @@ class Layer(nn.Module):
         return self._apply_with(self.attention.project, x, mask, memory, memory_mask)
 
     def step(
-        self, x: Tensor, past: KeysValues | None, memory: KeysValues, memory_mask: Tensor
+        self, x: Tensor, past: KeysValues | None, memory: KeysValues | Tensor, memory_mask: Tensor
     ) -> tuple[Tensor, KeysValues | None]:
         """Take one more token in each row, after those whose keys and values are `past`."""
 
@@ -156,7 +162,7 @@ class Layer(nn.Module):
         seen: Callable[[Tensor], KeysValues],
         x: Tensor,
         mask: Tensor,
-        memory: KeysValues | None,
+        memory: KeysValues | Tensor | None,
         memory_mask: Tensor | None,
     ) -> Tensor:
         def add(x: Tensor, norm: nn.Module, change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -232,8 +238,7 @@ class Transformer(Architecture):
         x = self.embedded_source(x)
         for layer in self.encoder:
             x = layer(x, mask)
-        x = self.encoder_norm(x)
-        return Memory([layer.cross_attention.project(x) for layer in self._decoder_layers], batch)
+        return Memory(self.encoder_norm(x), [], batch)
 
     def next_token_logits(
         self, encoded: Memory, prefixes: Int[Tensor, "query step"]
@@ -245,7 +250,7 @@ class Transformer(Architecture):
         own_source = additive_mask(((owners == SUPPORT_OWNER) | (owners == query))[:, None])
         tokens = packing.pack(prefixes, self.target.pad)
         x = self._embed_answers(tokens, packing.step, prefixes.shape[1])
-        for layer, memory in zip(self.decoder, encoded.per_layer, strict=True):
+        for layer, memory in zip(self.decoder, self._projected(encoded), strict=True):
             x = layer(x, own_past, KeysValues(*map(packing.remaining, memory)), own_source)
         return packing.unpack(self.readout(self.decoder_norm(x)))
 
@@ -255,10 +260,11 @@ class Transformer(Architecture):
         owners, (count, steps) = encoded.sources.owners, prefixes.shape
         if len(owners) < count:  # Queries that share a row are packed anew at each step.
             return super().continue_decoding(encoded, prefixes, None)
+        is_long = owners.shape[1] >= _FEWEST_TOKENS_UNPROJECTED
         past = state or Past(
             torch.arange(count, device=prefixes.device),
             [None] * len(self.decoder),
-            encoded.per_layer,
+            encoded.states if is_long else self._projected(encoded),
             additive_mask((owners != _NOBODY)[:, None, None]),
         )
         (going,) = on_cpu(prefixes[past.queries, -1] != self.target.pad).nonzero(as_tuple=True)
@@ -267,8 +273,9 @@ class Transformer(Architecture):
             past = past.of(send(going, prefixes.device))
         tokens = prefixes[past.queries, -1:]
         x, own = self._embed_answers(tokens, torch.full_like(tokens, steps - 1), steps), []
-        for layer, earlier, memory in zip(self._decoder_layers, past.own, past.memory, strict=True):
-            x, seen = layer.step(x, earlier, memory, past.memory_mask)
+        for depth, layer in enumerate(self._decoder_layers):
+            memory = past.memory if isinstance(past.memory, Tensor) else past.memory[depth]
+            x, seen = layer.step(x, past.own[depth], memory, past.memory_mask)
             own.append(seen)
         logits = self.readout(self.decoder_norm(x))[:, 0]
         everyones = logits.new_zeros(count, self.target.size).index_put((past.queries,), logits)
@@ -316,6 +323,12 @@ class Transformer(Architecture):
     @property
     def _decoder_layers(self) -> list[Layer]:
         return [layer for layer in self.decoder if isinstance(layer, Layer)]
+
+    def _projected(self, memory: Memory) -> list[KeysValues]:
+        if not memory.per_layer:
+            layers = self._decoder_layers
+            memory.per_layer.extend(own.cross_attention.project(memory.states) for own in layers)
+        return memory.per_layer
 
     def _embed(
         self, embedding: nn.Embedding, tokens: Tensor, positions: Tensor, length: int

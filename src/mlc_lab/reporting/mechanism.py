@@ -8,6 +8,7 @@ from functools import reduce
 from operator import and_
 from typing import NamedTuple
 
+import numpy as np
 import pandas
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -199,7 +200,7 @@ def _shares(rows: Frame, places: Sequence[tuple[str, str]]) -> dict[float, Share
 
 def _where(rows: Frame, **cells: str) -> Frame:
     matches = (rows[column].to_numpy() == cell for column, cell in cells.items())
-    return rows[reduce(and_, matches)]
+    return rows.iloc[np.flatnonzero(reduce(and_, matches))]
 
 
 def _distinct(rows: Frame, column: str) -> list[str]:
