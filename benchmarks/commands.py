@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import pandas
@@ -22,6 +23,8 @@ _COMMANDS = {
     "first_step": "train --max-steps 1",
 }
 _USE_THE_CACHE = ("validation", "quick", "standard")
+# One run of a short command can be a quarter off on a shared machine, so these give medians.
+_ROUNDS = {"validation": 5, "quick": 3}
 
 
 def _unpack(commit: str, folder: Path) -> Path:
@@ -54,6 +57,20 @@ def _share_of_same_answers(then: Path, now: Path) -> float | None:
     return sum(same) / len(same) if same else None
 
 
+def _one_round(name: str, against: str) -> dict[str, float]:
+    with TemporaryDirectory() as temporary:
+        folder, command = Path(temporary), _COMMANDS[name]
+        then = _seconds(command, folder / "then", PYTHONPATH=str(_unpack(against, folder)))
+        # The first run fills the cache, and the second finds it.
+        runs = {"first": command} | ({"later": command} if name in _USE_THE_CACHE else {})
+        if name == "standard":
+            runs["decoder"] = command.replace("transformer", "decoder")
+        cache = str(folder / "cache")
+        now = {run: _seconds(own, folder / run, MLC_CACHE=cache) for run, own in runs.items()}
+        same = _share_of_same_answers(folder / "then", folder / "first")
+    return {"then": then, **now} | ({} if same is None else {"same_answers": same})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--commands", nargs="+", choices=_COMMANDS, default=[*_COMMANDS])
@@ -62,18 +79,10 @@ def main() -> None:
     args = parser.parse_args()
     times = {}
     for name in args.commands:
-        with TemporaryDirectory() as temporary:
-            folder, command = Path(temporary), _COMMANDS[name]
-            then = _seconds(command, folder / "then", PYTHONPATH=str(_unpack(args.against, folder)))
-            # The first run fills the cache, and the second finds it.
-            runs = {"first": command} | ({"later": command} if name in _USE_THE_CACHE else {})
-            if name == "standard":
-                runs["decoder"] = command.replace("transformer", "decoder")
-            cache = str(folder / "cache")
-            now = {run: _seconds(own, folder / run, MLC_CACHE=cache) for run, own in runs.items()}
-            times[name] = {"then": then, **now, **{f"{r}_ratio": then / now[r] for r in runs}}
-            if same := _share_of_same_answers(folder / "then", folder / "first"):
-                times[name]["same_answers"] = same
+        rounds = [_one_round(name, args.against) for _ in range(_ROUNDS.get(name, 1))]
+        times[name] = {key: median(own[key] for own in rounds) for key in rounds[0]}
+        runs = (run for run in ("first", "later", "decoder") if run in rounds[0])
+        times[name] |= {f"{run}_ratio": times[name]["then"] / times[name][run] for run in runs}
         print(name, ", ".join(f"{key} {value:.3f}" for key, value in times[name].items()))
         save(args.out, {"against": args.against, "times": times})
 
