@@ -64,6 +64,9 @@ def under(above):
         lambda table: Path("given").write_text("\n".join(table.prediction) + "\n"),
         lambda table: table[["prediction"]].to_csv("given.csv", index=False),
         lambda table: table.assign(notes="Let me see.\n### Prediction\nDone.").to_csv("given"),
+        lambda table: ("### Answer:\n" + table.prediction + "\n\nDone").to_csv(
+            "given", header=["reply"], index=False
+        ),
         lambda table: table.to_parquet("given.parquet"),
         lambda table: (
             table.set_index("input").prediction[::-1].to_csv("given", index_label="prompt")

@@ -233,15 +233,16 @@ def under(names: Sequence[str], lines: Iterable[Line], path: Path) -> list[Numbe
 
 
 def without_comments(lines: Iterable[Line], path: Path) -> list[Line]:
-    """A comment starts with `#` and has one cell. `#love` in a row of several is a token."""
+    """A comment is one line of one cell that starts with `#`. `#love` among several is a token."""
     kept = []
     for number, cells in lines:
-        if cells[1:] and cells[0].startswith("# "):
+        has_mark = bool(cells) and cells[0].startswith("#") and "\n" not in cells[0]
+        if has_mark and cells[1:] and cells[0].startswith("# "):
             raise UserError(
                 f"{path}, line {number} might be a comment or a row. Delete a comment. For a row "
                 "that starts with the token #, save the table as JSON Lines."
             )
-        if len(cells) != 1 or not cells[0].startswith("#"):
+        if cells[1:] or not has_mark:
             kept.append(Line(number, cells))
     return kept
 
