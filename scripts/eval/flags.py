@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from mlc_lab.base.errors import IncompleteError
 from mlc_lab.core.episodes import MAX_EPISODES
 from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
+from mlc_lab.core.task import CLUSTER
 from mlc_lab.reporting.tables import interval, percent
 
 from ..command_line import (
@@ -333,6 +334,9 @@ def finish(result: "Result") -> None:
     for model, caveats in result.caveats().items():
         if said := [own for own in caveats if not _ROUTINE.search(own)]:
             print(f"{model}: {'; '.join(said)}.")
+    if CLUSTER in result.run.get("columns", ()):
+        count = result.frame("predictions.csv")[CLUSTER].nunique()
+        print(f"The intervals take items of one template as one unit. Templates here: {count:,}.")
     print(f"Results are in {result.path}")
     check_is_complete(result)
 

@@ -184,7 +184,9 @@ def test_episodes_takes_so_many_of_each_case_and_a_whole_file_still_answers(fold
         rows = Result("out").predictions
         assert rows.groupby("case").size().tolist() == [count] * 4
         assert rows["correct"].all()
-    assert "Accuracy by case" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "Accuracy by case" in printed
+    assert f"Templates here: {rows['template_cluster'].nunique()}." in printed
     assert Path("out/cases.png").exists()
 
 
