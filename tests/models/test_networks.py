@@ -364,6 +364,16 @@ def test_a_token_reads_unprojected_states_as_it_reads_their_keys_and_values():
     torch.testing.assert_close(attention(token, seen, mask), usual)
 
 
+def test_scoring_without_gradients_leaves_the_encoder_its_gradient(validation):
+    network = Transformer(TransformerConfig(**TINY_MODELS["mlc_transformer"]), DEFAULT_VOCABULARY)
+    encoded = network.encode(network.make_batch([validation[0].task]))
+    prefixes, _ = network.target.teacher_forcing([q.output for q in validation[0].queries])
+    with torch.no_grad():
+        network.next_token_logits(encoded, prefixes)
+    network.next_token_logits(encoded, prefixes).square().sum().backward()
+    assert network.source_embedding.weight.grad.any()
+
+
 @pytest.mark.parametrize("shape", [(300, 8), (3, 100, 8), (3, 8)])
 def test_the_linear_layer_for_amd_gives_the_usual_one(monkeypatch, shape):
     monkeypatch.setattr(transformer, "_onednn_multiplies_faster", lambda: True)

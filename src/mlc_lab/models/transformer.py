@@ -238,7 +238,10 @@ class Transformer(Architecture):
         x = self.embedded_source(x)
         for layer in self.encoder:
             x = layer(x, mask)
-        return Memory(self.encoder_norm(x), [], batch)
+        memory = Memory(self.encoder_norm(x), [], batch)
+        if torch.is_grad_enabled():  # Now, or a first use without gradients would cut them off.
+            self._projected(memory)
+        return memory
 
     def next_token_logits(
         self, encoded: Memory, prefixes: Int[Tensor, "query step"]
