@@ -71,7 +71,7 @@ def under(above):
         lambda table: (
             table.set_index("input").prediction[::-1].to_csv("given", index_label="prompt")
         ),
-        *map(under, ["# my run\n", "My run, of Monday\n\n", "sep=;\n"]),
+        *map(under, ["# my run\n", "My run, of Monday\n\n", "sep=;\n", '# a 5" disk\n']),
     ],
 )
 def test_answers_from_a_file_are_scored_however_it_was_saved(save):

@@ -10,7 +10,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice, zip_longest
+from itertools import islice, pairwise, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -189,8 +189,7 @@ def read_table(
         for index, header in enumerate(lines[:_ROWS_ABOVE_A_HEADER]):
             with naming(f"{path}, line {header.number}"):
                 is_found = is_header(header.cells)
-            # After an odd number of quotation marks, a line is part of a cell, as of a long reply.
-            if is_found and not "".join(top.split("\n")[: header.number - 1]).count('"') % 2:
+            if is_found and not _is_inside_a_cell(top, header.number):
                 lines = lines if top is text else _split(text, delimiter)
                 _check_is_a_title(lines[:index], header, delimiter, path)
                 below = [line for line in lines[index + 1 :] if line.cells != header.cells]
@@ -259,6 +258,16 @@ def _text(path: Path, most_bytes: int) -> str:
     text = read_text(path, most_bytes)
     has_bars = "\t" not in text and all("|||" in line for _, line in numbered_lines(text))
     return text.replace("|||", "\t") if has_bars and text.lstrip()[:1] != "{" else text
+
+
+def _is_inside_a_cell(text: str, number: int) -> bool:
+    """Tell whether a quoted cell of a CSV file, such as a long reply, goes on past this line."""
+    return any(
+        before.number < number < line.number
+        for rows in (_split(f"{text}\nend", delimiter) for delimiter in ";," if number > 1)
+        for before, line in pairwise(rows)
+        if any("\n" in cell for cell in before.cells)
+    )
 
 
 def _check_is_a_title(above: Sequence[Line], header: Line, delimiter: str, path: Path) -> None:
