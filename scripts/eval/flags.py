@@ -330,12 +330,14 @@ def print_cases(result: "Result") -> None:
 
 def finish(result: "Result") -> None:
     """Print the caveats and the folder, and fail if the run is incomplete."""
+    from mlc_lab.evaluation.results import PREDICTIONS
+
     print()
     for model, caveats in result.caveats().items():
         if said := [own for own in caveats if not _ROUTINE.search(own)]:
             print(f"{model}: {'; '.join(said)}.")
     if CLUSTER in result.run.get("columns", ()):
-        count = result.frame("predictions.csv")[CLUSTER].nunique()
+        count = result.frame(PREDICTIONS)[CLUSTER].nunique()
         print(f"The intervals take items of one template as one unit. Templates here: {count:,}.")
     print(f"Results are in {result.path}")
     check_is_complete(result)

@@ -117,16 +117,14 @@ def _estimate(own: Sums, hits: Array, total: Array, least: int) -> Estimate:
     size = np.square(sizes).mean() / mean if own.of_templates else max(mean, sizes.max() - mean)
     imaginary = _imaginary_weights(draws) * size
     total = total + imaginary
-    lows, highs = (hits - imaginary if least else hits) / total, hits + imaginary
-    highs /= total
+    lows, highs = (hits - imaginary if least else hits) / total, (hits + imaginary) / total
     for noise in _seed_noise(own.seeds, draws):
-        lows += noise
-        highs += noise
+        lows, highs = lows + noise, highs + noise
     past_zero = int(min(np.count_nonzero(lows <= 0), np.count_nonzero(highs >= 0)))
     p_value = min(1.0, 2 * (1 + past_zero) / (1 + draws))
     return (
         max(_quantile(lows, _TAIL), float(least)),
-        min(0.0 - _quantile(np.negative(highs, highs), _TAIL), 1.0),
+        min(0.0 - _quantile(-highs, _TAIL), 1.0),
         p_value,
     )
 

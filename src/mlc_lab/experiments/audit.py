@@ -17,8 +17,7 @@ from mlc_lab.core.episodes import Example
 from mlc_lab.core.trees import Node
 from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.reporting.plots import COLOURS, image_files
-from mlc_lab.tasks.pairs import fixed_splits
-from mlc_lab.tasks.pairs.fixed_splits import OWN, FixedSplit, read_fixed_split
+from mlc_lab.tasks.pairs.fixed_splits import OWN, FixedSplit, read_fixed_split, split_named
 from mlc_lab.tasks.pairs.novelty import Novelty
 
 # Keysers et al. (2020): what matters of a compound is whether training has it at all.
@@ -50,7 +49,7 @@ def audit_files(
     grammar: bool = False,
 ) -> Audit:
     if task and not (train or test):
-        split = fixed_splits.split_named(task)
+        split = split_named(task)
     elif train and test and not task:
         split = read_fixed_split(OWN, Path(train).expanduser(), Path(test).expanduser())
     else:

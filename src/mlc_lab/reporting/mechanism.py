@@ -4,8 +4,6 @@ import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from operator import and_
 from typing import NamedTuple
 
 import numpy as np
@@ -199,8 +197,8 @@ def _shares(rows: Frame, places: Sequence[tuple[str, str]]) -> dict[float, Share
 
 
 def _where(rows: Frame, **cells: str) -> Frame:
-    matches = (rows[column].to_numpy() == cell for column, cell in cells.items())
-    return rows.iloc[np.flatnonzero(reduce(and_, matches))]
+    matches = [rows[column].to_numpy() == cell for column, cell in cells.items()]
+    return rows.iloc[np.flatnonzero(np.all(matches, axis=0))]
 
 
 def _distinct(rows: Frame, column: str) -> list[str]:
