@@ -9,7 +9,6 @@ import torch
 
 from benchmarks.machine import compare, in_fresh_process, save
 from benchmarks.stock import StockTransformer
-from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
 from mlc_lab.loading import load_specs
 from mlc_lab.models.decoding import NetworkLearner
 from mlc_lab.models.transformer import TransformerConfig
@@ -23,7 +22,7 @@ _UNCACHED = "transformer_without_cache"
 def _decode(name: str) -> dict[str, Any]:
     tasks = [episode.task for episode in load_split(BENCHMARK, "val")]
     item = "transformer" if name in ("baseline", _UNCACHED) else name
-    learner = load_specs([item], device="cpu", batch_size=DEFAULT_BATCH_SIZE)[0].learner
+    learner = load_specs([item], device="cpu")[0].learner
     assert isinstance(learner, NetworkLearner)
     if name == "baseline":
         stock = StockTransformer(TransformerConfig(), learner.network.vocabulary)

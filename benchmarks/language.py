@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 
 from benchmarks.machine import compare, save
-from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
 from mlc_lab.learners.language import Request
 from mlc_lab.learners.prompts import DEFAULT_TEMPLATE, LanguageSettings, make_prompt
 from mlc_lab.models.pretrained import LocalModel
@@ -21,7 +20,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("results_new/benchmarks/language.json"))
     args = parser.parse_args()
     settings = LanguageSettings(model=args.model, max_tokens=32)
-    local = LocalModel(settings, torch.device("cpu"), DEFAULT_BATCH_SIZE, seed=0)
+    local = LocalModel(settings, torch.device("cpu"), batch_size=None, seed=0)
     groups = [
         [
             Request("0", make_prompt(DEFAULT_TEMPLATE, e.support, q, "given"), ())

@@ -53,13 +53,12 @@ def _score(episodes: int, folder: Path) -> dict[str, Any]:
 
 
 def _answer(nsupport: int, model: str) -> dict[str, Any]:
-    from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
     from mlc_lab.evaluation.scoring import score
     from mlc_lab.loading import load_specs
 
     if model != "ideal":
         _use_one_thread()
-    learner = load_specs([model], device="cpu", batch_size=DEFAULT_BATCH_SIZE)[0].learner
+    learner = load_specs([model], device="cpu")[0].learner
     first_use = sample_episode(stream(1), Parameters(nquery=1)).episode
     score(learner, [first_use], _CAP)
     episodes = [

@@ -41,7 +41,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = build_parser()
     args = parser.parse_args(argv)
     with reporting(parser.prog):
-        from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
         from mlc_lab.loading import Model, load_specs
         from mlc_lab.tasks.choosing import load_task
         from mlc_lab.tasks.episode_files import read_support
@@ -54,7 +53,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         specs = load_specs(
             args.models,
             device=args.device,
-            batch_size=DEFAULT_BATCH_SIZE,
             architecture=args.architecture,
             family=load_task(args.task),
         )

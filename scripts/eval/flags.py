@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from mlc_lab.base.errors import IncompleteError
 from mlc_lab.core.episodes import MAX_EPISODES
-from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
 from mlc_lab.core.task import CLUSTER
 from mlc_lab.reporting.tables import interval, percent
 
@@ -53,9 +52,8 @@ def add_learners(parser: Parser, *, optional: str = "") -> None:
     add(
         "--batch-size",
         type=whole_number(1),
-        default=DEFAULT_BATCH_SIZE,
         metavar="N",
-        help="queries that a network answers at once (default: %(default)s)",
+        help="queries that a network answers at once (default: 128, or 64 for an hf: model)",
     )
     add(
         "--reference-model",

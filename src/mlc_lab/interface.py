@@ -13,7 +13,7 @@ from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.settings import merged, with_plain_arguments
 from mlc_lab.core.episodes import Episode
-from mlc_lab.core.learner import DEFAULT_BATCH_SIZE, Learner
+from mlc_lab.core.learner import Learner
 from mlc_lab.core.task import VALIDATION, Condition
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.tables import text_hash
@@ -41,7 +41,7 @@ def load(
     model: str | Path | Learner,
     *,
     device: str = "auto",
-    batch_size: int = DEFAULT_BATCH_SIZE,
+    batch_size: int | None = None,
     architecture: str | None = None,
     language: LanguageOptions | None = None,
     task: TaskChoice = None,

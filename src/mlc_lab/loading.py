@@ -152,7 +152,7 @@ def load_language_model(
     *,
     out_dir: Path,
     device: str,
-    batch_size: int,
+    batch_size: int | None,
     seed: int,
 ) -> ModelSpec:
     if model_of(label) != label:
@@ -312,7 +312,7 @@ def load_specs(
     models: Models,
     *,
     device: str,
-    batch_size: int,
+    batch_size: int | None = None,
     architecture: str | None = None,
     language: LanguageOptions | None = None,
     family: Family = COLOURS,
@@ -332,7 +332,7 @@ def find_models(
     models: Models,
     *,
     device: str,
-    batch_size: int,
+    batch_size: int | None = None,
     architecture: str | None = None,
     language: LanguageOptions | None = None,
     out_dir: Path = Path(),
@@ -484,7 +484,7 @@ def load_network(
     path: Path,
     known: Mapping[str, Any],
     device: str,
-    batch_size: int,
+    batch_size: int | None,
     architecture: str | None,
 ) -> ModelSpec:
     from mlc_lab.models.checkpoints import build_network, is_built_in, read_checkpoint

@@ -28,7 +28,6 @@ CUT_OFF, EMPTY, UNREADABLE, AMBIGUOUS = UNREAD = (
 """Why no answer was read from a language model's reply, which may yet have been right."""
 UNKNOWN_TOKEN = "unknown_token"
 """An item of a fixed split has a token that the network lacks."""
-DEFAULT_BATCH_SIZE = 64
 SHORTCUT_PREFIX = "shortcut-"
 """Starts the name of a shortcut that a task brings."""
 

@@ -62,14 +62,17 @@ def _by_episode(rows: Frame) -> dict[str, list[Any]]:
 
 def _compared(was: Any, trials: Sequence[_Trial], colours: set[str]) -> Iterator[dict[str, object]]:
     """The answer to one query under each variant, beside the original answer."""
+    query = {key: getattr(was, key) for key in _OF_THE_QUERY if hasattr(was, key)}
+    answered = _words(was, colours), was.status
+    is_always_right = was.correct and all(trial.is_right for trial in trials)
     for number, trial in enumerate(trials, start=1):
         yield {
-            **{key: getattr(was, key) for key in _OF_THE_QUERY if hasattr(was, key)},
+            **query,
             "variant": number,
             "original_prediction": was.prediction,
             "prediction_mapped_back": " ".join(trial.answer),
-            "same": (trial.answer, trial.status) == (_words(was, colours), was.status),
-            "always_right": was.correct and all(trial.is_right for trial in trials),
+            "same": (trial.answer, trial.status) == answered,
+            "always_right": is_always_right,
         }
 
 
@@ -123,5 +126,7 @@ def _trials(
 
 def _words(row: Any, colours: set[str]) -> Words:
     """Give a row's answer in the episodes' letter case, which may not be the model's."""
-    words = row.prediction.split()
+    words = tuple(row.prediction.split())
+    if colours.issuperset(words):
+        return words
     return tuple(map(case_matches(words, colours).get, words, words))

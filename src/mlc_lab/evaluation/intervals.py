@@ -20,7 +20,7 @@ _TAIL = 0.025
 # of random weights keeps that error near a few ten-thousandths.
 _RANDOM_WEIGHTS = 10_000_000
 _FEWEST_DRAWS, _MOST_DRAWS = 2000, 500_000
-_WEIGHTS_AT_ONCE, _SUMS_AT_ONCE = 1_000_000, 5_000_000
+_WEIGHTS_AT_ONCE, _SUMS_AT_ONCE = 1_000_000, 10_000_000
 _PIECES_OF_A_BLOCK = 16
 """Products this small stay in the processor's cache."""
 _MOST_REMEMBERED, _THINNING = 20_000, 100

@@ -90,13 +90,15 @@ def scores_of(marks: Mapping[_Key, Marks]) -> dict[_Key, Score | None]:
 
 def groups_of(rows: Frame, pool_seeds: bool = False, by: str = "condition") -> dict[Group, Places]:
     """Give the places of each model's rows in each condition, in the table's order."""
+    from pandas import unique
+
     (label, labels), (key, keys) = rows["model"].factorize(), rows[by].factorize()
     seeds = seed_groups(labels) if pool_seeds else {label: [label] for label in labels}
-    groups = {}
+    groups, names = {}, [*keys]
     for model, own in seeds.items():
         places = np.flatnonzero(np.isin(label, [*map([*labels].index, own)]))
-        for number in dict.fromkeys(key[places].tolist()):
-            groups[model, keys[number]] = places[key[places] == number]
+        numbers = key[places]
+        groups |= {(model, names[n]): places[numbers == n] for n in unique(numbers)}
     return groups
 
 
@@ -137,7 +139,10 @@ def accuracy(
 
 
 def _originals(rows: Frame) -> Any:
-    return rows[ORIGINAL].where(rows[ORIGINAL] != "", rows["episode"])
+    is_variant = rows[ORIGINAL] != ""
+    return (
+        rows[ORIGINAL].where(is_variant, rows["episode"]) if is_variant.any() else rows["episode"]
+    )
 
 
 def model_of(label: str) -> str:
@@ -219,9 +224,13 @@ class Summary(NamedTuple):
 def summarise(rows: Frame) -> list[Summary]:
     """Give a row for each label, and then one for each model that has several seeds."""
     groups = alone_and_pooled(rows)
-    marks = marks_of(rows, groups)
-    parts = (marks_of(rows, groups, only=rows[key]) for key in ("determined", "words_seen"))
-    overall, determined, seen = map(scores_of, (marks, *parts))
+    parts = {"all": None, "determined": rows["determined"], "seen": rows["words_seen"]}
+    marks = {
+        (part, group): own
+        for part, only in parts.items()
+        for group, own in marks_of(rows, groups, only=only).items()
+    }
+    scores = scores_of(marks)
     similarity, constituents = (rows[key].to_numpy(float, na_value=np.nan) for key in _PARTIAL)
     is_unanswered, is_unread = (
         (rows["status"] != OK).to_numpy(),
@@ -233,9 +242,9 @@ def summarise(rows: Frame) -> list[Summary]:
     )
 
     def summary(group: Group, own: Places) -> Summary:
-        score, seeds = overall[group], marks[group].seeds
+        score, seeds = scores["all", group], marks["all", group].seeds
         assert score is not None
-        on_parts = *_on_a_part(determined[group]), *_on_a_part(seen[group])
+        on_parts = *_on_a_part(scores["determined", group]), *_on_a_part(scores["seen", group])
         cells: tuple[Any, ...] = (rows["experiment"].iloc[0], *group, *score, *on_parts)
         return Summary(*cells)._replace(
             episodes=len(np.unique(episodes[own])) if CLUSTER in rows else score.episodes,

@@ -14,7 +14,6 @@ from mlc_lab.base import paths
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.store import own_code_hash
 from mlc_lab.core.episodes import Episode, Vocabulary, check_count, in_memory
-from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
 from mlc_lab.core.task import VALIDATION, Condition
 from mlc_lab.evaluation.identity import EPISODE_WARNINGS, check_seeds, overlap_warnings
 from mlc_lab.evaluation.results import Result
@@ -111,7 +110,7 @@ class Options(TypedDict, total=False):
 
     seed: int
     device: str
-    batch_size: int
+    batch_size: int | None
     architecture: str | None
     reference_model: str | None
     vocabulary: str | Path | None
@@ -145,7 +144,7 @@ class Evaluation:
         self._pending = find_models(
             models,
             device=options.get("device", "auto"),
-            batch_size=options.get("batch_size", DEFAULT_BATCH_SIZE),
+            batch_size=options.get("batch_size"),
             architecture=options.get("architecture"),
             language=self._language,
             out_dir=self.out_dir,

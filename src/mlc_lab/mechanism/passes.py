@@ -432,7 +432,7 @@ class Inspector:
         cls, model: str | Path, *, architecture: str | None = None, device: str = "auto"
     ) -> "Inspector":
         """`model` is an item of `--models`."""
-        (spec,) = load_specs([str(model)], device=device, batch_size=1, architecture=architecture)
+        (spec,) = load_specs([str(model)], device=device, architecture=architecture)
         if not isinstance(spec.learner, NetworkLearner):
             raise UserError(f"{model} is no network, so it has no activations. Name a checkpoint.")
         return cls(spec.learner.network, spec.details["training"])

@@ -21,7 +21,7 @@ from mlc_lab.core.episodes import (
     case_matches,
     check_source,
 )
-from mlc_lab.core.learner import CAPPED, DEFAULT_BATCH_SIZE, OK, Answer, NoAnswer
+from mlc_lab.core.learner import CAPPED, OK, Answer, NoAnswer
 from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.models.contract import checked_answers
 
@@ -184,6 +184,7 @@ def judge_steps(
 
 # A network as a learner.
 
+_USUAL_BATCH_SIZE = 128
 # Bounds memory where supports or queries are far longer than usual.
 _MOST_SOURCE_TOKENS = 16_384
 
@@ -191,9 +192,9 @@ _MOST_SOURCE_TOKENS = 16_384
 class NetworkLearner:
     """Answers by greedy decoding, `batch_size` queries at a time."""
 
-    def __init__(self, network: Architecture, batch_size: int = DEFAULT_BATCH_SIZE) -> None:
+    def __init__(self, network: Architecture, batch_size: int | None = None) -> None:
         self.network = network.eval()
-        self.batch_size = batch_size
+        self.batch_size = _USUAL_BATCH_SIZE if batch_size is None else batch_size
         self.has_probabilities = not network.defines("decode")
 
     def respell(self, episode: Episode, owner: str) -> Episode:

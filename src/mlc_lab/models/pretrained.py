@@ -29,7 +29,7 @@ _IGNORE_PADDING = {
     *("phi3", "qwen2", "qwen3", "t5"),
 }
 # For episodes of one query, as in the quick suite. Each prompt then has a whole cache of its own.
-_MOST_SUPPORTS_IN_A_BATCH = 10
+_USUAL_BATCH_SIZE, _MOST_SUPPORTS_IN_A_BATCH = 64, 10
 # Some chat templates write today's date, and a stored reply would then be to another prompt.
 _FIXED_DATE = datetime(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\(\s*('[^']*'|"[^"]*")\s*\)""")
@@ -75,13 +75,14 @@ class LocalModel:
     """A Hugging Face model, whose weights are loaded only when there is something to ask."""
 
     def __init__(
-        self, settings: LanguageSettings, device: torch.device, batch_size: int, seed: int
+        self, settings: LanguageSettings, device: torch.device, batch_size: int | None, seed: int
     ) -> None:
         self._settings, self._device = settings, device
         self._seed = seed
         self._name = _expanded(settings.name)
         self._config, self.tokenizer = load_tokenizer(settings.name)
-        self._batch_size = batch_size if self._config.model_type in _IGNORE_PADDING else 1
+        can_be_padded = self._config.model_type in _IGNORE_PADDING
+        self._batch_size = (batch_size or _USUAL_BATCH_SIZE) if can_be_padded else 1
 
     @property
     def revision(self) -> str:

@@ -33,7 +33,7 @@ from mlc_lab.evaluation.summaries import (
 )
 from mlc_lab.evaluation.tables import Frame, Record, records
 from mlc_lab.reporting import figures
-from mlc_lab.reporting.sections import Answers, Labels, Section, counted
+from mlc_lab.reporting.sections import Answers, Labels, Section, counted, is_counted
 from mlc_lab.reporting.tables import Table, case_table, percent, score_columns, with_interval
 from mlc_lab.tasks.colours.structure import are_ordinary, limits_only_sizes
 
@@ -223,8 +223,9 @@ def matches_for(
     numbers = sizes.fillna(-1).to_numpy(int) + 1
     pool, rows = pool.assign(size=numbers[: len(pool)]), rows.assign(size=numbers[len(pool) :])
     # For each seed, the queries and the right answers of each size in each unit.
-    tallies = {label: np.zeros((2, numbers.max() + 1, units)) for label in rows["model"].unique()}
-    for label, (asked, right) in tallies.items():
+    labels = rows["model"].unique()
+    tallies = np.zeros((len(labels), 2, numbers.max() + 1, units))
+    for label, (asked, right) in zip(labels, tallies, strict=True):
         own = pool[(pool["model"] == label) & (pool["size"] > 0)]
         np.add.at(asked, (own["size"], own["unit"]), 1)
         np.add.at(right, (own["size"], own["unit"]), own["correct"])
@@ -233,8 +234,8 @@ def matches_for(
         for (model, probe), places in groups_of(rows, pool_seeds=True).items()
         if model in learners or model_of(model) in learners
     }
-    labels, size = rows["model"].to_numpy(), rows["size"].to_numpy()
-    seeds = {g: np.array([tallies[m] for m in dict.fromkeys(labels[p])]) for g, p in groups.items()}
+    label_of, size = rows["model"].factorize()[0], rows["size"].to_numpy()
+    seeds = {group: tallies[pandas.unique(label_of[places])] for group, places in groups.items()}
     # Each seed must have answered each size, or the two scores would be of different seeds.
     is_usable = {g: ((own[:, 0] > 0).sum(2) >= _FEWEST_EPISODES).all(0) for g, own in seeds.items()}
     matched = {g: places[is_usable[g][size[places]]] for g, places in groups.items()}
@@ -291,7 +292,7 @@ def side_tables(answers: Answers, learners: Collection[str], queries: str) -> li
     def of_learners(rows: Frame) -> Frame:
         labels = rows["model"].unique()
         own = [label for label in labels if label in learners or model_of(label) in learners]
-        return counted(rows[rows["model"].isin(own)], queries)
+        return rows[rows["model"].isin(own) & is_counted(rows, queries)]
 
     asked = of_learners(answers.rows)
     scored = asked if answers.changed is None else of_learners(answers.scored)
@@ -303,7 +304,8 @@ def side_tables(answers: Answers, learners: Collection[str], queries: str) -> li
         _errors(asked, with_unseen=not answers.section.task),
         _comparisons(scored),
     ]
-    named = [table._replace(judged_on=answers.judged_on(queries)) for table in tables]
+    judged_on = answers.judged_on(queries)
+    named = [table._replace(judged_on=judged_on) for table in tables]
     return [*_people(answers.section, answers.labels), *named]
 
 
@@ -358,6 +360,7 @@ def _in_words(comparison: Comparison, conditions: int) -> str:
 
 def _seeds(rows: Frame) -> Table:
     labels, body = seed_groups(rows["model"].unique()), []
+    rows = rows[rows["model"].isin([s for own in labels.values() if own[1:] for s in own])]
     for (model, condition), own in marks_of(rows, groups_of(rows, pool_seeds=True)).items():
         if seeds := own.seeds:
             by_label = dict(zip(own.labels, seeds, strict=True))

@@ -58,17 +58,17 @@ class Failures:
         models: Collection[str],
         has_steps: bool = False,
     ) -> None:
-        wrong = rows[~rows["correct"] & rows["model"].isin([*models])]
-        # The page's script reads these as their file has them.
-        wrong = wrong.assign(
-            determined=wrong["determined"].astype("Int64").astype("str").fillna("")
-        )
-        ranks = [(wrong["determined"] != "1").to_numpy()]
+        is_wrong = ~rows["correct"] & rows["model"].isin([*models])
+        wrong = rows.loc[is_wrong, ["model", "condition", "episode", "determined", "error_type"]]
+        ranks = [~wrong["determined"].to_numpy(bool, na_value=False)]
         ranks += [wrong[key].factorize()[0] for key in ("error_type", "episode")]
         groups = groups_of(wrong).values()
         chosen = [own[at] for own in groups for at in self._choose(*(r[own] for r in ranks))]
         by_id = {(c, episode.id): episode for c, group in episodes.items() for episode in group}
-        for row in records(wrong.iloc[chosen]):
+        shown = rows.loc[wrong.index[chosen]]
+        # The page's script reads these as their file has them.
+        flags = shown["determined"].astype("Int64").astype("str").fillna("")
+        for row in records(shown.assign(determined=flags)):
             self._add(title, by_id[row["condition"], row["episode"]], row, has_steps)
 
     def has(self, model: str, title: str, condition: str, queries: str) -> bool:
@@ -209,12 +209,15 @@ def gather(
     ordinary = ordinary_conditions(list(answered.values()))
 
     def judged(own: str, is_chosen: bool) -> Contents:
-        chapters, profiles, taken = list[Chapter](), list[Profile](), names - {"profile"}
-        by_task: dict[str, list[Chapter]] = {}
-        for name, answers in tqdm(answered.items(), "Verdicts", leave=False, disable=None):
-            chapters.append(chapter_of(answers, name, ordinary, learners, own, threshold))
-            by_task.setdefault(repr(answers.section.task), []).append(chapters[-1])
-            on_part(chapters[-1], is_chosen)
+        made, profiles, taken = dict[str, Chapter](), list[Profile](), names - {"profile"}
+        # The smallest come first, so that their figures are drawn while the largest are judged.
+        order = sorted(answered, key=lambda name: len(answered[name].rows))
+        for name in tqdm(order, "Verdicts", leave=False, disable=None):
+            made[name] = chapter_of(answered[name], name, ordinary, learners, own, threshold)
+            on_part(made[name], is_chosen)
+        chapters, by_task = [made[name] for name in answered], defaultdict(list)
+        for chapter in chapters:
+            by_task[repr(chapter.section.task)].append(chapter)
         for of_task in by_task.values():
             name = _claim_name("profile", taken)
             profiles.append(profile_of(of_task, name, learners, own, threshold))

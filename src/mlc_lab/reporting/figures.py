@@ -318,6 +318,7 @@ def _draw_against_frequency(
             parse_math=False,
         )
     axes.set_xscale("symlog", linthresh=100, linscale=0.5)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.set_xlim(-30, 2 * max(frequencies.values()))
     axes.set_xlabel("Rules of that shape in training")
     tidy(axes, "y")

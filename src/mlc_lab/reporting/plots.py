@@ -17,6 +17,7 @@ import numpy as np
 from matplotlib import colormaps, rc_context
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
@@ -173,6 +174,9 @@ def render(figure: Figure, kind: str) -> bytes:
 def render_all(figure: Figure, kinds: Sequence[str]) -> dict[str, bytes]:
     """The first kind's layout serves the others, since laying out costs more than drawing."""
     images, engine = {}, figure.get_layout_engine()
+    for axis in _each_axis(figure):
+        if not axis.get_label_text():  # Or each drawing measures every tick to place the label.
+            axis.set_label_coords(0.5, 0.5)
     for kind in kinds:
         images[kind] = render(figure, kind)
         figure.set_layout_engine(None)
@@ -180,11 +184,15 @@ def render_all(figure: Figure, kinds: Sequence[str]) -> dict[str, bytes]:
     return images
 
 
+def _each_axis(figure: Figure) -> list[Axis]:
+    return [axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)]
+
+
 @contextmanager
 def _legible(figure: Figure) -> Iterator[None]:
     """A character is drawn in any installed font that has it, or else as its code point."""
     with ExitStack() as restore:
-        for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
+        for axis in _each_axis(figure):
             # Tick labels are set from their formatter at each drawing.
             ticks = dict(zip(axis.get_majorticklocs(), axis.get_majorticklabels(), strict=False))
             spelt = {place: _spelt(label.get_text()) for place, label in ticks.items()}

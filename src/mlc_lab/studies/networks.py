@@ -14,7 +14,6 @@ import torch
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.store import file_hash
 from mlc_lab.core.episodes import Episode
-from mlc_lab.core.learner import DEFAULT_BATCH_SIZE
 from mlc_lab.core.task import VALIDATION, Condition
 from mlc_lab.evaluation.results import STUDY_RESULT, Result
 from mlc_lab.evaluation.runner import Experiment, evaluate
@@ -106,8 +105,8 @@ class Trained(NamedTuple):
                 self.checkpoint,
                 identity | ({"answer_with": own} if own else {}),
                 str(self.device),
-                DEFAULT_BATCH_SIZE,
-                self.plan.model_name,
+                batch_size=None,
+                architecture=self.plan.model_name,
             )
             for name, own in {label: {}, **(also_scored or {})}.items()
         ]

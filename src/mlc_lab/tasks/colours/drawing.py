@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import count
 from math import ceil
 from pathlib import Path
@@ -76,7 +76,10 @@ class TrainingGrammars:
 
     @staticmethod
     def of(datasets: Sequence[str | Path]) -> "TrainingGrammars":
-        return TrainingGrammars([g for name in dict.fromkeys(datasets) for g in _load(name)])
+        names = list(dict.fromkeys(datasets))
+        if len(names) == 1 and is_drawn_on_demand(names[0], "train"):
+            return _of_the_benchmark()
+        return TrainingGrammars([grammar for name in names for grammar in _load(name)])
 
     def exclusion(self, strictness: Strictness, vocabulary: Vocabulary) -> Exclusion:
         if (strictness, vocabulary) not in self._exclusions:
@@ -101,10 +104,15 @@ class TrainingGrammars:
         return Counter(rule for grammar in self.grammars for rule in grammar.rules)
 
 
+@cache  # Indexing them takes a second, which each experiment of a suite would spend again.
+def _of_the_benchmark() -> TrainingGrammars:
+    return TrainingGrammars(list(training_grammars()))
+
+
 def _load(dataset: str | Path) -> list[Grammar]:
     check_is_for_training(dataset)
     if is_drawn_on_demand(dataset, "train"):
-        return list(training_grammars())
+        return list(_of_the_benchmark().grammars)
     split = load_split(dataset, "train")
     found = (
         map(read_grammar, split.keys)

@@ -1,5 +1,6 @@
 """What a set of episodes holds, and whether a test lies within it."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -38,7 +39,7 @@ def covered(
         return YES
     if any(episode.grammar is None for episode in episodes):
         return UNKNOWN
-    ranges = list(map(_Range, known))
+    ranges = [_range_of(json.dumps(component)) for component in known]
     inside: set[bool] = set()
     for episode in episodes:
         # Queries are checked first, as that costs far less than checking a whole task.
@@ -90,10 +91,12 @@ class _Range:
     """The sizes, rule shapes, lengths and counts that one design allows."""
 
     def __init__(self, design: Mapping[str, Any]) -> None:
-        self._support, self._query = Parameters(**design["support"]), Parameters(**design["query"])
+        self._support = Parameters(**design["support"])
         self._entries = list(map(Rule.parse, design.get("planting", {}).get("entries", ())))
         self._prior = WidePrior(**design["prior"]) if "prior" in design else None
         self._allows = cache(self._allows_rule)
+        self._fits_support = _pair_test(self._support)
+        self.holds_query = _pair_test(Parameters(**design["query"]))
 
     def holds_task(self, episode: Episode) -> bool:
         grammar, limits = episode.grammar, self._support
@@ -106,12 +109,8 @@ class _Range:
             and (bool(self._entries or self._prior) or unary in limits.unary_rule_counts)
             and all(map(self._allows, grammar.rules))
             and has_synonyms(grammar.rules) <= has_synonyms(self._entries)
-            and all(_fits(pair, limits, grammar) for pair in episode.support)
+            and all(self._fits_support(pair, episode) for pair in episode.support)
         )
-
-    def holds_query(self, query: Example, episode: Episode) -> bool:
-        assert episode.grammar is not None
-        return _fits(query, self._query, episode.grammar)
 
     def _allows_rule(self, rule: Rule) -> bool:
         if shape(rule) in map(shape, self._entries):
@@ -123,15 +122,27 @@ class _Range:
         return is_usual(rule) and (has_size or not rule.is_operator)
 
 
-def _fits(pair: Example, limits: Parameters, grammar: Grammar) -> bool:
-    if len(pair.input) not in limits.input_lengths or len(pair.output) not in limits.output_lengths:
+@lru_cache(maxsize=64)  # Every condition of a report asks the same designs about the same rules.
+def _range_of(design: str) -> _Range:
+    return _Range(json.loads(design))
+
+
+def _pair_test(limits: Parameters) -> Callable[[Example, Episode], bool]:
+    """Make a test of whether a pair of an episode lies within these limits."""
+    inputs, outputs, ranges = limits.input_lengths, limits.output_lengths, limits.measure_ranges
+
+    def fits(pair: Example, episode: Episode) -> bool:
+        if len(pair.input) not in inputs or len(pair.output) not in outputs:
+            return False
+        if not ranges:
+            return True
+        assert episode.grammar is not None
+        with suppress(NoParseError, TooLongError):
+            measures = measure(episode.grammar.parse(pair.input))
+            return all(getattr(measures, name) in values for name, values in ranges.items())
         return False
-    if not limits.measure_ranges:
-        return True
-    with suppress(NoParseError, TooLongError):
-        measures = measure(grammar.parse(pair.input))
-        return all(getattr(measures, name) in r for name, r in limits.measure_ranges.items())
-    return False
+
+    return fits
 
 
 # What really came out of a sampler, which its parameters alone do not tell.
