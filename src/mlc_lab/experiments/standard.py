@@ -185,8 +185,10 @@ def suite(
             "--jobs is for the suite on the colours, without language models or objects in "
             "memory. Drop it."
         )
-    # The longest go first, so that the processes end together. Later sweeps have longer inputs.
-    order, results = sorted(calls, key=lambda name: name in (BATTERY, CONSISTENCY))[::-1], {}
+    # The longest go first, so that the processes end together.
+    sizes = {name: len(family.sweep_cells(name).conditions) for name in family.sweep_names}
+    order = sorted(calls, key=lambda name: (name in (BATTERY, CONSISTENCY), sizes.get(name, 1)))
+    order, results = order[::-1], {}
     running = run_side_by_side([partial(calls[name], task=None) for name in order], jobs)
     for name, result in zip(order, running, strict=True):
         results[name] = result
