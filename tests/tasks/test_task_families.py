@@ -54,12 +54,14 @@ def reversal(**members):
     return type("Mine", (Reversal,), members)()
 
 
-@pytest.mark.slow
-def test_the_manuals_task_is_trained_on_swept_probed_and_reported(page):
+@pytest.mark.parametrize(
+    "steps", [pytest.param(2, marks=pytest.mark.slow), pytest.param(300, marks=pytest.mark.release)]
+)
+def test_the_manuals_task_is_trained_on_swept_probed_and_reported(page, steps):
     assert len(Path("cipher.py").read_text().splitlines()) < 60
     mains = {"mlc-sweep": sweep, "mlc-train": train, "mlc-report": report}
     for line in re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].splitlines():
-        name, *arguments = shlex.split(line)[2:]
+        name, *arguments = shlex.split(line.replace("steps 300", f"steps {steps}"))[2:]
         mains[name](arguments)
     rows = read_csv(Path("results_new/cipher/tables/verdicts.csv"))
     found = {(row["condition"], row["model"]): row for row in rows}
@@ -69,7 +71,7 @@ def test_the_manuals_task_is_trained_on_swept_probed_and_reported(page):
     marks = [found[c, "net"]["trained_on"] for c in conditions]
     assert marks == ["yes", "unknown", "no", "yes", "no"]
     # Guessing gets one query in 4,096.
-    assert float(found["validation", "net"]["determined_score"]) > 0.5
+    assert (float(found["validation", "net"]["determined_score"]) > 0.5) == (steps == 300)
 
 
 def test_a_bare_task_gets_verdicts_on_all_queries_and_no_control():
