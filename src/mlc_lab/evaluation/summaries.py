@@ -94,7 +94,7 @@ def groups_of(rows: Frame, pool_seeds: bool = False, by: str = "condition") -> d
 
     (label, labels), (key, keys) = rows["model"].factorize(), rows[by].factorize()
     seeds = seed_groups(labels) if pool_seeds else {label: [label] for label in labels}
-    groups, names = {}, [*keys]
+    groups, names = dict[Group, Places](), [*keys]
     for model, own in seeds.items():
         places = np.flatnonzero(np.isin(label, [*map([*labels].index, own)]))
         numbers = key[places]
