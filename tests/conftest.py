@@ -1,4 +1,5 @@
 import base64
+import gc
 import gzip
 import json
 import os
@@ -31,6 +32,14 @@ ROOT = Path(__file__).parents[1]
 os.environ["MLC_DATA"] = str(ROOT.parent / "shared" / "data")
 os.environ["MLC_DATA_HOST"] = "file:///no-downloads-in-tests"
 os.environ["MLC_CACHE"] = str(ROOT / ".pytest_cache" / "mlc-lab")
+
+
+# Or an eighth of the time would go on searching torch's modules for garbage.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

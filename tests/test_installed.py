@@ -102,7 +102,8 @@ GUIDES = {
     ("source", "is_this_python", "guides"),
     [
         pytest.param("clone", False, ["write-a-probe"], marks=pytest.mark.release),
-        pytest.param("wheel", True, ["write-a-probe", "test-a-learner"], marks=pytest.mark.slow),
+        pytest.param("wheel", True, [], marks=pytest.mark.slow),
+        pytest.param("wheel", True, ["write-a-probe", "test-a-learner"], marks=pytest.mark.release),
         pytest.param("git", False, ["look-inside"], marks=pytest.mark.release),
     ],
 )

@@ -524,7 +524,7 @@ def test_stacked_muon_takes_the_steps_of_torchs_muon():
         assert (mine - other).norm() < 0.03 * other.norm()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_compiled_run_resumes_exactly_and_trains_without_a_compiler_too(train_arguments):
     def weights(name, *stops, **environment):
         recipe = {"epochs": 1, "episodes_per_epoch": 2000, "compile": True, "use_dropout": False}
