@@ -285,7 +285,7 @@ def _sweep(run: Mapping[str, Any], summaries: Sequence[Summary], scores: Scores)
             mark_training_range(axes, low, high, gap, "task" if task_of(run) else "benchmark")
 
     draw(first, scores.points)
-    first.set_ylabel(fill(f"{scores.measure} (95% interval)", 36))
+    first.set_ylabel(f"{fill(scores.measure, 36)}\n(95% interval)")
     if by_frequency:
         _draw_against_frequency(others[0], scores.points, frequencies)
     elif by_seen_words:
