@@ -81,6 +81,8 @@ def main() -> None:
     for name in args.commands:
         rounds = [_one_round(name, args.against) for _ in range(_ROUNDS.get(name, 1))]
         times[name] = {key: median(own[key] for own in rounds) for key in rounds[0]}
+        if "same_answers" in rounds[0]:
+            times[name]["same_answers"] = min(own["same_answers"] for own in rounds)
         runs = (run for run in ("first", "later", "decoder") if run in rounds[0])
         times[name] |= {f"{run}_ratio": times[name]["then"] / times[name][run] for run in runs}
         print(name, ", ".join(f"{key} {value:.3f}" for key, value in times[name].items()))

@@ -340,6 +340,24 @@ def test_different_answers_to_the_same_episodes_are_two_learners():
     ]
 
 
+def test_answers_are_compared_by_the_episodes_content_whatever_its_name():
+    run("a", 39)
+    Path("renamed").mkdir()
+    shutil.copy("val/40.txt", "renamed/01.txt")
+    run("agrees", 39, data="renamed")
+    run("differs", 40, data="renamed")
+    assert not Labels([Result("a"), Result("agrees")]).warnings
+    (warning,) = Labels([Result("a"), Result("differs")]).warnings
+    assert "they give different answers" in warning
+
+
+def test_an_answer_that_only_a_lower_cap_cut_off_is_no_other_answer():
+    Path("L.py").write_text("class L:\n def answer(self, _, queries): return [('RED',) * 3]")
+    assert {*run("cut", decoder_cap=2).predictions["status"]} == {"capped"}
+    assert {*run("whole", decoder_cap=3).predictions["status"]} == {"ok"}
+    assert not Labels([Result("cut"), Result("whole")]).warnings
+
+
 @pytest.mark.parametrize("folders", ["abc", "acb", "cab"])
 def test_a_folder_that_fits_two_namesakes_is_given_to_neither(folders):
     run("a", 39, seeds(0))

@@ -140,6 +140,19 @@ def test_training_grammars_are_left_out_however_they_are_typed(spell):
     ]
 
 
+def test_the_benchmarks_grammars_are_indexed_once_for_all_experiments(small_dataset):
+    assert Drawing().training is Drawing(sampler="original").training
+    both = Drawing(training_data=["data_algebraic", small_dataset]).training
+    assert (len(Drawing().training.grammars), len(both.grammars)) == (100_000, 100_060)
+
+
+def test_no_experiment_draws_without_figures(small_dataset):
+    experiments.structure(["nearest"], "a", dataset=small_dataset, with_figures=False)
+    sizes = {"data": small_dataset, "episodes": 2, "queries": 1, "analyses": ["attribute"]}
+    experiments.inspect(["nearest"], "b", **sizes, with_figures=False)
+    assert {path.suffix for path in Path().glob("[ab]/[!.]*")} == {".csv", ".json", ".jsonl"}
+
+
 def test_excluding_by_structure_leaves_out_renamed_grammars(small_dataset):
     generate(["--data_dir=d", "--nsamp_train=40", "--nsamp_val=0", "--nrules_grammar_train=1"])
     seen = {episode.grammar.structure_key() for episode in open_split(Path("d"), "train")}

@@ -127,8 +127,10 @@ def structure(
         files = {
             f"{n}.csv": as_csv(t) for n, t in {**tables, "accuracy_by_group": accuracies}.items()
         }
-        figure = structure_figure(*(parse_table(files[f"{n}.csv"].decode()) for n in TABLES))
-        return findings.with_files(files | image_files(figure, "structure"))
+        if run.with_figures:
+            figure = structure_figure(*(parse_table(files[f"{n}.csv"].decode()) for n in TABLES))
+            files |= image_files(figure, "structure")
+        return findings.with_files(files)
 
     design = {"datasets": names, "training_episodes": training.episodes}
     condition = Condition(VALIDATION, VALIDATION)

@@ -85,7 +85,7 @@ def inspect(
         materials = {c.label: Material(g, c.cap_for(g), family) for c, g in groups.items()}
         run_analyses(answered, materials, chosen, store, run.seed)
         files = store.files(chosen)
-        for name in chosen:
+        for name in chosen if run.with_figures else ():
             if table := files.get(f"{name}.csv"):
                 files |= image_files(analysis_figure(name, parse_table(table.decode())), name)
         return findings.with_files(files)

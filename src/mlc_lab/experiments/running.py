@@ -132,7 +132,7 @@ class Evaluation:
                 f"There is no option {key!r}. {suggest(key, Options.__optional_keys__)}"
             )
         self._options, self.out_dir = options, Path(out_dir).expanduser()
-        self.seed = options.get("seed", 0)
+        self.seed, self.with_figures = options.get("seed", 0), options.get("with_figures", True)
         self._language = options.get("language", LanguageOptions())
         if any(path.is_file() for path in (self.out_dir, *self.out_dir.parents)):
             raise UserError(
@@ -217,7 +217,7 @@ class Evaluation:
 
         def analyse(findings: Findings) -> Findings:
             findings = experiment.analyse(findings)
-            if self._options.get("with_figures", True):
+            if self.with_figures:
                 for name, figure in result_figures(findings).items():
                     findings = findings.with_files(image_files(figure, name))
             return findings

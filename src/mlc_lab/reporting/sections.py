@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas
+from pandas.util import hash_pandas_object
 from tqdm import tqdm
 
 from mlc_lab.base import paths
@@ -29,6 +30,7 @@ from mlc_lab.evaluation.identity import (
 )
 from mlc_lab.evaluation.kinds import ALL, DETERMINED, Kind, as_numbers, task_of
 from mlc_lab.evaluation.results import (
+    EPISODES,
     PREDICTIONS,
     PROGRESS,
     RUN,
@@ -61,7 +63,7 @@ from mlc_lab.evaluation.summaries import (
     model_of,
     summarise,
 )
-from mlc_lab.evaluation.tables import Frame, Record, format_csv
+from mlc_lab.evaluation.tables import Frame, Record, format_csv, text_hash
 from mlc_lab.tasks.colours.family import COLOURS
 
 # Which models of different folders are one learner, and what the report calls each.
@@ -92,7 +94,8 @@ class Labels:
         self.models: dict[str, Record] = {}
         self.warnings: list[str] = []
         self._labels: dict[tuple[Result, str], str] = {}
-        self._answers, self._clash = cache(_answers), cache(self._why_apart)
+        self._episodes: dict[str, dict[str, list[Episode]]] = {}
+        self._answers, self._clash = cache(self._hashed_answers), cache(self._why_apart)
         self._learners: list[list[_Entry]] = []
         for entry in (entry for result in results for entry in _entries(result)):
             if fitting := self._fitting(entry):
@@ -106,6 +109,26 @@ class Labels:
 
     def of(self, result: Result, label: str) -> str:
         return self._labels[result, label]
+
+    def episodes_of(self, result: Result) -> dict[str, list[Episode]]:
+        """Read a folder's episodes once for all that have the same, as a study's runs do."""
+        if (key := text_hash(result.text(EPISODES))) not in self._episodes:
+            self._episodes[key] = result.episodes()
+        return self._episodes[key]
+
+    def _hashed_answers(self, result: Result) -> dict[str, "pandas.Series[int]"]:
+        """Give each label's answers under their questions, both as hashes."""
+        rows, groups = finished_predictions(result), self.episodes_of(result).items()
+        # An episode is known by its content, since its name may differ by folder.
+        tasks = {f"{c} {e.id}": hash((c, e.task)) for c, group in groups for e in group}
+        place, names = (rows["condition"] + " " + rows["episode"]).factorize()
+        asked = rows[["input"]].assign(task=pandas.Index(names).map(tasks)[place])
+        rows.index = pandas.Index(hash_pandas_object(asked, index=False))
+        # A capped answer depends on the cap too.
+        rows = rows.loc[rows["status"] != CAPPED, ["model", "status", "prediction"]]
+        answers = hash_pandas_object(rows[["status", "prediction"]], index=False)
+        by_label = answers.groupby(rows["model"].array)
+        return {str(label): own[~own.index.duplicated()] for label, own in by_label}
 
     def _fitting(self, entry: _Entry) -> list[list[_Entry]]:
         return [
@@ -133,13 +156,11 @@ class Labels:
     def _answer_differently(self, one: _Entry, other: _Entry, seed: str) -> bool:
         if one is other or one.result.run["experiment"] != other.result.run["experiment"]:
             return False
-        ours, theirs = (self._answers(e.result).get(e.labels[seed], {}) for e in (one, other))
-        # A capped answer depends on the cap too.
-        differ = any(
-            a != b and CAPPED not in (a[0], b[0])
-            for episode in ours.keys() & theirs.keys()
-            for a, b in zip(ours[episode], theirs[episode], strict=True)
-        )
+        ours, theirs = (self._answers(e.result).get(e.labels[seed]) for e in (one, other))
+        if ours is None or theirs is None:
+            return False
+        ours, theirs = ours.align(theirs, join="inner")
+        differ = not ours.equals(theirs)
         if differ and "object" in one.model(seed)["identity"]:
             raise UserError(
                 f"{one.result.path} and {other.result.path} hold different answers under the label "
@@ -216,19 +237,6 @@ def _tie(entry: _Entry, learner: Sequence[_Entry]) -> tuple[bool, bool]:
 def _share_episodes(one: Result, other: Result) -> bool:
     ours, theirs = ({s["data_sha256"] for s in r.run["settings"].values()} for r in (one, other))
     return not ours.isdisjoint(theirs)
-
-
-def _answers(result: Result) -> dict[str, dict[object, list[tuple[str, str]]]]:
-    """Gather answers by label and by the episode's content, whose name may differ by folder."""
-    episodes = {(c, e.id): e for c, group in result.episodes().items() for e in group}
-    by_name: dict[tuple[str, str, str], list[tuple[str, str]]] = {}
-    rows = finished_predictions(result)[["model", "condition", "episode", "status", "prediction"]]
-    for label, condition, name, status, prediction in rows.to_numpy():
-        by_name.setdefault((label, condition, name), []).append((status, prediction))
-    answers: dict[str, dict[object, list[tuple[str, str]]]] = {}
-    for (label, condition, name), own in by_name.items():
-        answers.setdefault(label, {})[condition, episodes[condition, name].task] = own
-    return answers
 
 
 # Result folders, merged into one section for each set of episodes, with its answers.
@@ -382,7 +390,7 @@ def group_into_sections(results: Sequence[Result]) -> list[Section]:
 
 def load(section: Section, labels: Labels) -> tuple[dict[str, list[Episode]], Frame]:
     """Read a section's episodes and predictions, and add those of the controls that it lacks."""
-    episodes = {c: group for result in section.results for c, group in result.episodes().items()}
+    episodes = {c: own for r in section.results for c, own in labels.episodes_of(r).items()}
     groups = merged_predictions(section.results, labels)
     for condition, group in episodes.items():
         _share_what_is_determined(groups, section, condition, group)
