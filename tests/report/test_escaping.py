@@ -132,7 +132,8 @@ def test_latex_has_no_sign_left_that_it_would_obey(written):
     assert len(tables) == 4
     for table in tables:
         assert r"\textless{}/script\textgreater{}\$x\_\$" in table
-        assert not re.search(r"(?<!\\)[$_%#]|[<>]", table)
+        for cells in re.findall(r"\\toprule(.*?)\\end{tabular}", table, re.DOTALL):
+            assert not re.search(r"(?<!\\)[$_%#]|[<>]", cells)
 
 
 def assert_written_as_typed(figure, *labels):

@@ -120,15 +120,19 @@ def test_a_finding_without_an_untrained_network_has_a_mark_of_its_own():
     assert marks == ["shown", CONTROL_ONLY]
 
 
-def test_every_table_compiles_with_a_greek_label(top):
+@pytest.mark.parametrize("packages", ["booktabs", "booktabs,graphicx"])
+def test_every_table_compiles_with_a_greek_label_and_can_fit_the_page(top, packages):
     if not shutil.which("pdflatex"):
         pytest.skip("This needs pdflatex on the PATH.")
     tables = "".join(path.read_text() + "\n" for path in top.glob("determined/tables/*.tex"))
+    tables += latex_table(Table("wordy", "", [*"abcdef"], [["many words " * 5] * 5 + ["1"]], 5))
     assert r"$\lambda$" in tables
-    start = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+    start = rf"\documentclass{{article}}\usepackage{{{packages}}}\parindent=0pt\begin{{document}}"
     Path("paper.tex").write_text(start + tables + r"\end{document}")
     subprocess.run(["pdflatex", "-halt-on-error", "paper"], capture_output=True, check=True)
-    assert b"Missing character" not in Path("paper.log").read_bytes()
+    log = Path("paper.log").read_bytes()
+    assert b"Missing character" not in log
+    assert (rb"Overfull \hbox" in log) == (packages == "booktabs")
 
 
 def test_a_wide_table_is_parted_to_fit_a_page():
@@ -136,7 +140,7 @@ def test_a_wide_table_is_parted_to_fit_a_page():
         "wide", "", ["ability", *"abcdefgh"], [["Length", *["100.0% (92.9 to 100.0)"] * 8]]
     )
     Path("wide.tex").write_text(text := latex_table(wide))
-    assert max(map(len, text.splitlines())) < 90
+    assert text.count("begin{tabular}") == 3
     assert [len(row) for row in latex_rows(Path("wide.tex"))] == [9]
 
 
@@ -227,6 +231,23 @@ def test_a_probe_leads_to_its_row_under_a_header_that_stays_in_view(page):
     row, header = page.locator("tr:target"), page.locator("#battery .scores:visible thead th").first
     assert row.inner_text().startswith("holdout_prim_w1")
     assert 0 < header.bounding_box()["y"] < row.bounding_box()["y"] < 200
+
+
+def test_a_link_into_a_table_that_scrolls_shows_its_header_and_works_twice(page):
+    page.set_viewport_size({"width": 400, "height": 600})
+    header = page.locator("#battery .scores:visible thead th").first
+    for _ in range(2):
+        page.locator("#verdicts a:visible", has_text="holdout_prim_w1").click()
+        page.wait_for_function("document.querySelector('tr:target').checkVisibility()")
+        assert 0 <= header.bounding_box()["y"] < page.locator("tr:target").bounding_box()["y"] < 500
+        page.evaluate("document.getElementById('battery').closest('details').open = false")
+
+
+def test_the_profile_rounds_as_its_sentences_do_and_marks_what_was_trained_on(top, page):
+    rows = (r for r in read_csv(top / "determined/tables/profile.csv") if r["model"] == "lstm")
+    cell = page.locator(f".profile:visible tr[data-of={mark_of('lstm')}] button").first
+    assert cell.inner_text() == f"{float(next(rows)['accuracy']):.0%}".replace("%", "*! ✗")
+    assert "lstm (fails " in page.inner_text(".answers:visible")
 
 
 def test_failures_and_back_follow_the_choice_of_queries(page):

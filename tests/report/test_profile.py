@@ -12,6 +12,7 @@ from mlc_lab.core.trees import measure
 from mlc_lab.evaluation import kinds
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.tables import read_csv
+from mlc_lab.experiments import Drawing
 from mlc_lab.reporting.contents import answers_to_the_title, gather
 from mlc_lab.reporting.profile import _built_in
 from mlc_lab.tasks.colours.family import Oracle
@@ -73,6 +74,24 @@ def usual_shapes(grammar, query):
 def standings(results, model, queries="determined"):
     (profile,) = gather(results, 0.9, 0, queries=queries).profiles
     return {own.ability: own for own in profile.standings[model]}
+
+
+def test_a_score_on_fewer_queries_is_marked_and_left_out_of_the_order():
+    def run(model, count):
+        few = {"name": "length_x", "episodes": count, "drawing": Drawing(exclude="none")}
+        return [
+            experiments.validation([model], f"{model}/v", limit=count, with_figures=False),
+            experiments.sweep([model], f"{model}/s", **few, with_figures=False),
+        ]
+
+    results = [*run("lstm", 1), *run("decoder", 2)]
+    fewer, more = (standings(results, model, "all") for model in ("lstm", "decoder"))
+    assert [own["Benchmark"].note for own in (fewer, more)] == [
+        "on 10 of 2,000 queries",
+        "on 20 of 2,000 queries",
+    ]
+    assert fewer["Length"].note == f"on 10 of 20 queries; {more['Length'].note}"
+    assert not gather(results, 0.9, 0).profiles[0].order
 
 
 @pytest.mark.slow

@@ -209,6 +209,10 @@ def are_the_benchmarks(episodes: Sequence[Episode]) -> bool:
     return True
 
 
+def queries_of_the_benchmark() -> int:
+    return sum(len(queries) for _, queries in _benchmark())
+
+
 @cache
 def _benchmark() -> list[tuple[object, set[object]]]:
     return [*map(_without_names, open_split(shipped_file("val"), "val"))]

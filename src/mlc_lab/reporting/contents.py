@@ -263,11 +263,10 @@ def answers_to_the_title(profile: Profile) -> dict[str, list[str]]:
         if like_training == "fails":
             answer = "Fails even on items like its training"
         elif "fails" in others:
-            answer = (
-                "Scores well, but fails other tests"
-                if like_training == "holds"
-                else "Fails some tests"
-            )
+            answer = {
+                "holds": "Scores well, but fails other tests",
+                "unclear": "Is unclear on items like its training, and fails other tests",
+            }.get(like_training, "Fails some of the tests below")
         elif "unclear" in (like_training, *others):
             answer = "Fails no test, but some are unclear"
         else:
@@ -278,6 +277,12 @@ def answers_to_the_title(profile: Profile) -> dict[str, list[str]]:
             )
         groups[answer].append(model)
     return dict(groups)
+
+
+def count_of_failures(profile: Profile, model: str) -> str:
+    """Say how many of its tested abilities a learner fails, if it fails any."""
+    tested = [own.verdict for own in profile.standings[model] if own.score]
+    return f"(fails {tested.count('fails')} of {len(tested)})" if "fails" in tested else ""
 
 
 def about_learner(learner: str, models: Mapping[str, Record]) -> str:

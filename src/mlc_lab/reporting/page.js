@@ -110,6 +110,8 @@ function arrive() {
   for (let part = target?.closest("details"); part; part = part.parentElement.closest("details")) part.open = true;
   fitBoxes();
   target?.scrollIntoView();
+  // A box that scrolls by itself holds the table's header, so its top must show too.
+  target?.closest(".scroll:not(.fits)")?.scrollIntoView();
 }
 
 function chosenQueries() {
@@ -212,6 +214,8 @@ for (const [id, step] of [["previous", -1], ["next", 1]]) {
   document.getElementById(id).addEventListener("click", () => goTo((position + step + count()) % count()));
 }
 addEventListener("hashchange", arrive);
+// A link to the present address changes no hash.
+addEventListener("click", ({ target }) => target.closest("a")?.href === location.href && setTimeout(arrive));
 addEventListener("popstate", readChoices);
 new ResizeObserver(fitBoxes).observe(document.body);
 

@@ -34,6 +34,7 @@ from mlc_lab.reporting.contents import (
     about_learner,
     answers_to_the_title,
     commands_behind,
+    count_of_failures,
     describe,
     gather,
 )
@@ -56,6 +57,7 @@ from mlc_lab.reporting.profile import (
     profile_figure,
     profile_rows,
     profile_table,
+    signs_of,
     title_of,
 )
 from mlc_lab.reporting.sections import QUERIES, open_results
@@ -255,8 +257,8 @@ def render_page(contents: Contents, files: Mapping[str, Mapping[str, bytes]]) ->
         lstrip_blocks=True,
     )
     templates.filters |= {"lookup": dict.get, "shell": shlex.join, "portable": paths.portable}
-    helpers = tagged, drop, mark_of, model_of, mark_of_finding, edge_table, title_of
-    wording = about_learner, answers_to_the_title, commands_behind, describe
+    helpers = tagged, drop, mark_of, model_of, mark_of_finding, edge_table, title_of, signs_of
+    wording = about_learner, answers_to_the_title, commands_behind, count_of_failures, describe
     templates.globals |= {helper.__name__: helper for helper in (*helpers, *wording)}
     templates.globals |= vars(contents) | {
         "views": [contents, *filter(None, [contents.other])],

@@ -26,6 +26,7 @@ from mlc_lab.core.task import (
     YES,
 )
 from mlc_lab.evaluation.consistency import UNCHANGED
+from mlc_lab.evaluation.identity import queries_of_the_benchmark
 from mlc_lab.evaluation.intervals import accuracy_interval
 from mlc_lab.evaluation.kinds import (
     ABILITIES,
@@ -189,7 +190,7 @@ def profile_of(
         own,
         standings,
         [edge for chapter in chapters for model in own if (edge := _edge(chapter, model))],
-        any(chapter.section.run.get("design", {}).get(QUICK) for chapter in chapters),
+        _is_quick(chapters),
         bases.pop() if len(bases) == 1 else MIXED,
         {model: _help_given(model, chapters[0].answers.labels.models) for model in own},
         {model: {test[model].verdict.word for test in beyond if model in test} for model in own},
@@ -253,6 +254,8 @@ def _standing(
     settings = parts[0].chapter.section.run["settings"][parts[0].condition]
     if VALIDATION in ability.conditions and settings.get("items", 0) > settings["episodes"]:
         notes.append(f"on {settings['episodes']:,} of the {settings['items']:,} test items")
+    elif (asked := sum(map(_size, parts))) < (most := _most_queries(parts, chapters)):
+        notes.append(f"on {asked:,} of {most:,} queries")
     if is_of_changes:
         chapter = parts[0].chapter
         parts = [part for part in parts if part.chapter is chapter]
@@ -289,6 +292,19 @@ def _standing(
     )
 
 
+def _most_queries(parts: Sequence[_Part], chapters: Sequence[Chapter]) -> int:
+    """Count the queries of the whole benchmark, or else of these tests' largest runs here."""
+    first = parts[0].chapter.section
+    if first.kind is Kind.BENCHMARK and not first.task and not _is_quick(chapters):
+        return queries_of_the_benchmark()
+    others = (_parts(part.chapter.section.experiment, part.condition, chapters) for part in parts)
+    return sum(max(map(_size, own)) for own in others)
+
+
+def _is_quick(chapters: Sequence[Chapter]) -> bool:
+    return any(chapter.section.run.get("design", {}).get(QUICK) for chapter in chapters)
+
+
 def _control(
     model: str, ability: Ability, parts: Sequence[_Part], chapters: Sequence[Chapter], queries: str
 ) -> Score | None:
@@ -303,15 +319,25 @@ def _control(
 
 def _part(model: str, experiment: str, label: str, chapters: Sequence[Chapter]) -> _Part | None:
     """Find the standard test. Of several, take the largest, whatever the folders' order."""
-    parts = (
+    own = (part for part in _parts(experiment, label, chapters) if part.outcome.model == model)
+    return max(own, key=_size, default=None)
+
+
+def _parts(experiment: str, label: str, chapters: Sequence[Chapter]) -> Iterator[_Part]:
+    """Give every model's runs of a standard test."""
+    return (
         _Part(chapter, label, outcome)
         for chapter in chapters
         if chapter.section.experiment == experiment
         for test in chapter.tests
-        if test.condition == label and (outcome := test.outcomes.get(model))
-        if outcome.score and is_standard(chapter, label) and not _may_have_seen(chapter, outcome)
+        if test.condition == label and is_standard(chapter, label)
+        for outcome in test.outcomes.values()
+        if outcome.score and not _may_have_seen(chapter, outcome)
     )
-    return max(parts, key=lambda part: part.outcome.overall.queries, default=None)
+
+
+def _size(part: _Part) -> int:
+    return part.outcome.overall.queries
 
 
 def _may_have_seen(chapter: Chapter, outcome: JudgedScore) -> bool:
@@ -486,6 +512,10 @@ def title_of(profile: Profile) -> str:
     return ("Quick profile" if profile.is_quick else "Profile") + which
 
 
+def signs_of(standing: Standing) -> str:
+    return _SIGNS.get(standing.trained_on, "") + ("!" if standing.note else "")
+
+
 def note_below(profile: Profile) -> str:
     lines = [
         f"On {QUERIES[profile.judged_on]}, with 95% intervals.",
@@ -499,8 +529,7 @@ def profile_table(profile: Profile) -> Table:
     def cell(own: Standing | None) -> str:
         if not own or not own.score:
             return NOT_TESTED
-        signs = _SIGNS.get(own.trained_on, "") + ("!" if own.note else "")
-        return with_interval(*own.score[2:]) + signs
+        return with_interval(*own.score[2:]) + signs_of(own)
 
     columns: list[tuple[str, Sequence[Standing | None]]]
     columns = [(model, profile.standings[model]) for model in profile.learners]
@@ -513,7 +542,7 @@ def profile_table(profile: Profile) -> Table:
         rows.append([ability.name, *map(cell, row)])
         if ability.control and any(own and own.score for own in row):
             twins = (own and own._replace(score=own.control, trained_on=None) for own in row)
-            rows.append(["Its control: as long, but shallow", *map(cell, twins)])
+            rows.append(["Its shallow control", *map(cell, twins)])
     return Table("profile", title_of(profile), header, rows, judged_on=profile.judged_on)
 
 

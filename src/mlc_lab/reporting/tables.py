@@ -2,9 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from textwrap import wrap
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 # Tables for people to read, on the page, in LaTeX or in a terminal.
 
@@ -76,8 +77,14 @@ _ESCAPES = {
     "*": "{*}",
     "\n": " ",
 }
-# In characters, on the 345 points of the class article.
-_PAGE_WIDTH, _NOTE_WIDTH, _GAP = 74, 80, 2
+# In characters, on the 345 points of the class article, in its usual and in a small size.
+_PAGE_WIDTH, _SMALL_PAGE_WIDTH = 68, 90
+_NOTE_WIDTH, _CELL_WIDTH, _GAP = 76, 26, 2
+# Without the package graphicx, a table is not shrunk, and still compiles.
+_SMALL = r"\footnotesize\setlength{\tabcolsep}{3pt}\providecommand{\resizebox}[3]{#3}\noindent"
+_SHRUNK_IF_TOO_WIDE = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
+_Cells: TypeAlias = Sequence[Sequence[Sequence[str]]]
+"""The lines of each cell in each row."""
 _GREEK_NAME = re.compile(r"GREEK (?:SMALL|CAPITAL) LETTER (?:FINAL )?(\w+)")
 # Mathematics has a command for each Greek letter that is unlike a Latin one.
 _LIKE_LATIN = dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True))  # noqa: RUF001
@@ -122,30 +129,46 @@ def latex_table(table: Table, note: str = "") -> str:
 
     def tabular(places: Sequence[int]) -> str:
         columns = "".join("l" if place < table.text_columns else "r" for place in places)
-        header, *rows = (
-            line([row[place] for place in places]) for row in (table.header, *table.rows)
-        )
+        header, *rows = ("\n".join(map(line, _lines(row, places))) for row in cells)
         top = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule"]
         span = rf"\multicolumn{{{len(places)}}}{{l}}"
         lines = unicodedata.normalize("NFC", note).splitlines() if places is parts[-1] else ()
         notes = ("".join(map(_spelt, own)) for said in lines for own in wrap(said, _NOTE_WIDTH))
         below = [rf"{span}{{\footnotesize {own}}} \\" for own in notes]
-        return "\n".join([*top, *rows, r"\bottomrule", *below, r"\end{tabular}", ""])
+        text = "\n".join([*top, *rows, r"\bottomrule", *below, r"\end{tabular}"])
+        return f"{_SHRUNK_IF_TOO_WIDE}{{{text}}}" if is_wide else text
 
-    parts = _fitting_a_page(table)
-    text = "\\par\\medskip\n".join(map(tabular, parts))
+    cells = [[[cell] for cell in row] for row in (table.header, *table.rows)]
+    if is_wide := _width(cells, range(len(table.header))) > _PAGE_WIDTH:
+        for number, row in enumerate(cells):  # Only words are broken into lines, and no numbers.
+            count = table.text_columns if number else len(row)
+            row[:count] = [_broken(cell) for (cell,) in row[:count]]
+    parts = _fitting_a_page(cells, table.text_columns if table.header[table.text_columns :] else 1)
+    text = "\\par\\medskip\\noindent\n".join(map(tabular, parts))
+    text = f"{{{_SMALL}{text}}}\n" if is_wide else f"{text}\n"
     return f"{_OTHER_CHARACTERS}\n{text}" if r"\mlcchar{" in text else text
 
 
-def _fitting_a_page(table: Table) -> list[list[int]]:
-    """Part the columns into tables that fit an article's page. Each repeats the text columns."""
-    widths = [
-        max(map(len, column)) + _GAP for column in zip(table.header, *table.rows, strict=True)
-    ]
-    first = [*range(table.text_columns)]
+def _broken(cell: str) -> list[str]:
+    return wrap(cell, _CELL_WIDTH, break_long_words=False, break_on_hyphens=False) or [""]
+
+
+def _lines(row: Sequence[Sequence[str]], places: Sequence[int]) -> Iterable[Sequence[str]]:
+    return zip_longest(*(row[place] for place in places), fillvalue="")
+
+
+def _width(cells: _Cells, places: Iterable[int]) -> int:
+    return sum(_GAP + max(len(text) for row in cells for text in row[at]) for at in places)
+
+
+def _fitting_a_page(cells: _Cells, repeated: int) -> list[list[int]]:
+    """Part the columns into tables that fit an article's page. Each repeats the first few."""
+    first, others = [*range(repeated)], range(repeated, len(cells[0]))
+    if any(_width(cells, [*first, place]) > _SMALL_PAGE_WIDTH for place in others):
+        return [[*first, *others]]
     parts = [[*first]]
-    for place in range(table.text_columns, len(widths)):
-        if parts[-1] != first and sum(widths[at] for at in (*parts[-1], place)) > _PAGE_WIDTH:
+    for place in others:
+        if _width(cells, [*parts[-1], place]) > _SMALL_PAGE_WIDTH:
             parts.append([*first])
         parts[-1].append(place)
     return parts
