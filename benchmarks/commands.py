@@ -24,7 +24,7 @@ _COMMANDS = {
 }
 _USE_THE_CACHE = ("validation", "quick", "standard")
 # One run of a short command can be a quarter off on a shared machine, so these give medians.
-_ROUNDS = {"validation": 5, "quick": 3}
+_ROUNDS = {"validation": 9, "quick": 3}
 
 
 def _unpack(commit: str, folder: Path) -> Path:

@@ -204,7 +204,7 @@ def _decimal(share: object) -> str:
 
 # One spec answers episodes, a batch at a time.
 
-_EPISODES_PER_BATCH, _ITEMS_PER_BATCH = 50, 512
+_EPISODES_PER_BATCH, _EPISODES_FOR_A_NETWORK, _ITEMS_PER_BATCH = 50, 200, 512
 _NOT_ASKED = Answer((), UNKNOWN_TOKEN)
 
 
@@ -281,6 +281,8 @@ def score_in_turn(
     spec: ModelSpec, episodes: Sequence[Episode], cap: int
 ) -> Iterator[list[Prediction]]:
     size = _EPISODES_PER_BATCH if isinstance(spec.learner, BatchedLearner) else 1
+    if spec.vocabulary:
+        size = _EPISODES_FOR_A_NETWORK
     is_ours = isinstance(spec.learner, BatchedLearner | NeedsEpisodes)
     if is_ours and not any(episode.support for episode in episodes):
         size = _ITEMS_PER_BATCH

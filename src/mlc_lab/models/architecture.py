@@ -170,6 +170,8 @@ class Architecture(nn.Module, ABC):
     """
 
     Config: ClassVar[type[ModelConfig]] = ModelConfig
+    encodes_each_query_alone = False
+    """True lets a task's queries go into different batches, with others of their length."""
     takes_any_words: ClassVar[bool] = False
     takes_any_outputs: ClassVar[bool] = False
     """Whether its output tokens mean nothing by themselves, so that they can stand for others."""

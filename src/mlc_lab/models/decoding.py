@@ -252,13 +252,17 @@ class NetworkLearner:
         ]
 
     def _answer_in_own_tokens(self, tasks: Sequence[Task], cap: int) -> list[list[Answer]]:
-        # Tasks of like size share a batch, so that little of it is padding.
-        sizes = [_support_size(task) or max(map(len, task.queries), default=0) for task in tasks]
-        order = sorted(range(len(tasks)), key=sizes.__getitem__)
-        batches = self._batches([tasks[place] for place in order])
+        parts = tasks
+        if self.network.encodes_each_query_alone:
+            parts = [Task(task.support, (query,)) for task in tasks for query in task.queries]
+        # Those of like size share a batch, so that little of it is padding.
+        sizes = [_support_size(part) + max(map(len, part.queries), default=0) for part in parts]
+        order = sorted(range(len(parts)), key=sizes.__getitem__)
+        batches = self._batches([parts[place] for place in order])
         answers = (a for batch in batches for a in greedy(self.network, batch, cap))
-        by_place = {place: list(islice(answers, len(tasks[place].queries))) for place in order}
-        return [by_place[place] for place in range(len(tasks))]
+        by_place = {place: list(islice(answers, len(parts[place].queries))) for place in order}
+        in_order = (answer for place in range(len(parts)) for answer in by_place[place])
+        return [list(islice(in_order, len(task.queries))) for task in tasks]
 
     def symbol_probabilities(
         self, tasks: Sequence[Task], outputs: Sequence[Words]

@@ -202,6 +202,7 @@ class Transformer(Architecture):
         )
         self.decoder_norm = nn.LayerNorm(config.width)
         self.readout = Linear(config.width, self.target.size)
+        self.encodes_each_query_alone = config.support_sees_query
         self._initialise_as_torch_does()
         self._scale = config.width**-0.5 if config.small_embeddings else 1.0
         for embedding in (self.source_embedding, self.target_embedding):
