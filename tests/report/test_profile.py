@@ -13,8 +13,8 @@ from mlc_lab.evaluation import kinds
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.experiments import Drawing
+from mlc_lab.reporting.chapters import _built_in
 from mlc_lab.reporting.contents import answers_to_the_title, gather
-from mlc_lab.reporting.profile import _built_in
 from mlc_lab.tasks.colours.family import Oracle
 from mlc_lab.tasks.colours.grammar.grammars import is_usual
 from mlc_lab.tasks.colours.wide_prior import WidePrior

@@ -6,6 +6,9 @@ docs/reference/scoring.md describes the method.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import groupby
+from math import nan
+from operator import attrgetter
 from statistics import fmean
 from typing import NamedTuple, TypeAlias
 
@@ -21,7 +24,7 @@ _TAIL = 0.025
 _RANDOM_WEIGHTS = 10_000_000
 _FEWEST_DRAWS, _MOST_DRAWS = 2000, 500_000
 _WEIGHTS_AT_ONCE, _SUMS_AT_ONCE = 1_000_000, 10_000_000
-_PIECES_OF_A_BLOCK = 16
+_PIECES_OF_A_BLOCK = 64
 """Products this small stay in the processor's cache."""
 _MOST_REMEMBERED, _THINNING = 20_000, 100
 _DRAWS_FOR_A_COMPARISON = 20_000
@@ -44,7 +47,7 @@ class Sums(NamedTuple):
 
 
 Estimate: TypeAlias = tuple[float, float, float]
-"""The ends of the 95% interval, and the level at which it would just reach 0."""
+"""The ends of the 95% interval, and for a lead the level at which it would just reach 0."""
 _remembered: dict[tuple[Sums, bool], Estimate] = {}
 
 
@@ -85,6 +88,7 @@ def estimates(wanted: Sequence[Sums], *, are_leads: bool = False) -> list[Estima
     for size, alike in by_size.items():
         draws = min(max(_RANDOM_WEIGHTS // size, _FEWEST_DRAWS), _MOST_DRAWS)
         draws = _DRAWS_FOR_A_COMPARISON if are_leads else draws
+        alike.sort(key=attrgetter("asked"))
         step = max(1, _SUMS_AT_ONCE // draws) if size <= _MOST_WEIGHED_APART else 1
         for some in (alike[start : start + step] for start in range(0, len(alike), step)):
             # Most share their numbers of queries.
@@ -93,9 +97,12 @@ def estimates(wanted: Sequence[Sums], *, are_leads: bool = False) -> list[Estima
             with _THREADS.limit(limits=1, user_api="blas"):
                 sums = _weighted_sums(np.array(rows, float), draws)
             weighted = dict(zip(rows, sums, strict=True))
-            for own in some:
-                hits, total = weighted[own.sums], weighted[own.asked]
-                _remembered[own, are_leads] = _estimate(own, hits, total, -are_leads)
+            for (asked, of_templates), same in groupby(some, attrgetter("asked", "of_templates")):
+                imaginary = _imaginary_weights(draws) * _imaginary_size(asked, of_templates)
+                total = weighted[asked] + imaginary
+                for own in same:
+                    found = _estimate(weighted[own.sums], imaginary, total, own.seeds, are_leads)
+                    _remembered[own, are_leads] = found
     return [_remembered[own, are_leads] for own in wanted]
 
 
@@ -111,22 +118,24 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return corrected
 
 
-def _estimate(own: Sums, hits: Array, total: Array, least: int) -> Estimate:
-    sizes, mean, draws = np.array(own.asked), fmean(own.asked), len(hits)
-    # An accuracy is a ratio, and an episode that the sample missed may be as large as its largest.
-    size = np.square(sizes).mean() / mean if own.of_templates else max(mean, sizes.max() - mean)
-    imaginary = _imaginary_weights(draws) * size
-    total = total + imaginary
-    lows, highs = (hits - imaginary if least else hits) / total, (hits + imaginary) / total
-    for noise in _seed_noise(own.seeds, draws):
+def _imaginary_size(asked: Sequence[float], of_templates: bool) -> float:
+    """An accuracy is a ratio, and an episode that was missed may be as large as the largest."""
+    mean = fmean(asked)
+    return float(np.square(asked).mean() / mean) if of_templates else max(mean, max(asked) - mean)
+
+
+def _estimate(
+    hits: Array, imaginary: Array, total: Array, seeds: Sequence[Sequence[float]], is_lead: bool
+) -> Estimate:
+    lows, highs = (hits - imaginary if is_lead else hits) / total, (hits + imaginary) / total
+    for noise in _seed_noise(seeds, len(hits)):
         lows, highs = lows + noise, highs + noise
-    past_zero = int(min(np.count_nonzero(lows <= 0), np.count_nonzero(highs >= 0)))
-    p_value = min(1.0, 2 * (1 + past_zero) / (1 + draws))
-    return (
-        max(_quantile(lows, _TAIL), float(least)),
-        min(0.0 - _quantile(-highs, _TAIL), 1.0),
-        p_value,
-    )
+    p_value = nan
+    if is_lead:
+        past_zero = int(min(np.count_nonzero(lows <= 0), np.count_nonzero(highs >= 0)))
+        p_value = min(1.0, 2 * (1 + past_zero) / (1 + len(hits)))
+    low, high = _quantile(lows, _TAIL), 0.0 - _quantile(np.negative(highs, out=highs), _TAIL)
+    return max(low, -1.0 if is_lead else 0.0), min(high, 1.0), p_value
 
 
 def _quantile(values: Array, share: float) -> float:
@@ -141,9 +150,9 @@ def _quantile(values: Array, share: float) -> float:
 def _weighted_sums(counts: Array, draws: int) -> Array:
     """Give each row's sum over the episodes, under each draw of their weights."""
     if (size := counts.shape[1]) <= _MOST_WEIGHED_APART:
-        sums, done, columns = np.empty((len(counts), draws)), 0, counts.T.copy()
+        sums, done = np.empty((len(counts), draws)), 0
         for block in _weights(size, draws):
-            sums[:, done : done + len(block)] = (block @ columns).T
+            np.matmul(counts, block.T, out=sums[:, done : done + len(block)])
             done += len(block)
         return sums
     # The exponential weights of equal episodes add up to one gamma weight.

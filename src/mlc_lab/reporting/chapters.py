@@ -2,7 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from math import ceil, log
 from statistics import fmean, stdev
 from typing import Any, Literal, NamedTuple
@@ -10,6 +12,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pandas
 
+from mlc_lab.base.errors import UserError
+from mlc_lab.core.task import BATTERY, STANDARD_TESTS
 from mlc_lab.evaluation.identity import EPISODE_WARNINGS, seed_warnings
 from mlc_lab.evaluation.kinds import ALL, DETERMINED, THRESHOLD, Kind
 from mlc_lab.evaluation.scoring import IDEALS, SHORTCUTS, is_shortcut
@@ -35,7 +39,9 @@ from mlc_lab.evaluation.tables import Frame, Record, records
 from mlc_lab.reporting import figures
 from mlc_lab.reporting.sections import Answers, Labels, Section, counted, is_counted
 from mlc_lab.reporting.tables import Table, case_table, percent, score_columns, with_interval
-from mlc_lab.tasks.colours.structure import are_ordinary, limits_only_sizes
+from mlc_lab.tasks.colours.conditions import design_of
+from mlc_lab.tasks.colours.family import COLOURS
+from mlc_lab.tasks.colours.structure import are_ordinary, is_same_design, limits_only_sizes
 
 # From a score on determined queries to one word.
 
@@ -471,6 +477,32 @@ def chapter_of(
         matches,
         answers,
     )
+
+
+def is_standard(chapter: Chapter, label: str) -> bool:
+    """A built-in name with other parameters, or on other episodes, is another test."""
+    section = chapter.section
+    if section.kind in (Kind.BENCHMARK, Kind.CHANGES):
+        return section.is_on_the_benchmark
+    if section.kind not in (Kind.PROBES, Kind.SWEEP):
+        return False
+    settings, declared = section.run["settings"][label], section.run["design"].get(STANDARD_TESTS)
+    if section.task:
+        return not declared or declared[section.experiment][label] == settings["parameters"]
+    built_in = _built_in(section.experiment).get(label)
+    return bool(built_in and is_same_design(built_in, settings))
+
+
+@cache
+def _built_in(experiment: str) -> dict[str, dict[str, Any]]:
+    with suppress(UserError):
+        conditions = (
+            COLOURS.probe_conditions(COLOURS.probe_names)
+            if experiment == BATTERY
+            else COLOURS.sweep_cells(experiment).conditions
+        )
+        return {condition.label: design_of(condition).record() for condition in conditions}
+    return {}
 
 
 def episode_warnings(section: Section, labels: Labels) -> list[tuple[str, str]]:

@@ -26,11 +26,12 @@ from mlc_lab.reporting.chapters import (
     JudgedScore,
     chapter_of,
     episode_warnings,
+    is_standard,
     ordinary_conditions,
 )
 from mlc_lab.reporting.mechanism import Inspection
 from mlc_lab.reporting.plots import mark_of, token_styles
-from mlc_lab.reporting.profile import Profile, is_standard, profile_of
+from mlc_lab.reporting.profile import Profile, profile_of
 from mlc_lab.reporting.sections import Answers, Labels, group_into_sections, load
 from mlc_lab.tasks.colours.benchmark import BENCHMARK
 from mlc_lab.tasks.family import STEPS

@@ -2,17 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import takewhile
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from mlc_lab.base.errors import UserError
 from mlc_lab.core.task import (
     BATTERY,
     CONSISTENCY,
@@ -27,7 +25,7 @@ from mlc_lab.core.task import (
 )
 from mlc_lab.evaluation.consistency import UNCHANGED
 from mlc_lab.evaluation.identity import queries_of_the_benchmark
-from mlc_lab.evaluation.intervals import accuracy_interval
+from mlc_lab.evaluation.intervals import Sums, estimates
 from mlc_lab.evaluation.kinds import (
     ABILITIES,
     ALL,
@@ -46,19 +44,19 @@ from mlc_lab.evaluation.kinds import (
 )
 from mlc_lab.evaluation.scoring import IDEALS, is_shortcut
 from mlc_lab.evaluation.summaries import Marks, Score, marks_of, model_of
-from mlc_lab.reporting.chapters import Chapter, JudgedScore, judge
+from mlc_lab.reporting.chapters import Chapter, JudgedScore, is_standard, judge
 from mlc_lab.reporting.figures import Scores, by_condition
 from mlc_lab.reporting.plots import Point
 from mlc_lab.reporting.sections import MIXED, QUERIES, Answers, is_counted
 from mlc_lab.reporting.tables import Table, with_interval
-from mlc_lab.tasks.colours.conditions import design_of
 from mlc_lab.tasks.colours.family import COLOURS
-from mlc_lab.tasks.colours.structure import is_same_design
 from mlc_lab.tasks.mixtures import whole_distribution
 
 NOT_TESTED = "not tested"
 ORDER_IS = "By the mean of the abilities that all were tested on in full, the order is"
 _IN_A_SENTENCE = {BENCHMARK.name: "the benchmark", "In distribution": "pairs like its training"}
+_Placed: TypeAlias = Sequence[tuple[Mapping[str, int], Marks]]
+"""For each condition, the places of its episodes, and one learner's marks there."""
 
 
 class _Part(NamedTuple):
@@ -67,6 +65,10 @@ class _Part(NamedTuple):
     chapter: Chapter
     condition: str
     outcome: JudgedScore
+
+    def answers(self, at_best: bool) -> Answers:
+        own = self.chapter.answers
+        return (own.at_best or own) if at_best else own
 
 
 class Standing(NamedTuple):
@@ -179,7 +181,15 @@ def profile_of(
         listed = [*(_abilities_of_split if is_split else _abilities_of_task)(chapters)]
     models = dict.fromkeys(m for c in chapters for test in c.tests for m in test.outcomes)
     own = [model for model in learners if model in models]
-    standings = {m: [_standing(m, a, chapters, queries, threshold) for a in listed] for m in models}
+    tested = {m: [(a, _parts_of(m, a, chapters)) for a in listed] for m in models}
+    # All at once is far faster, and each standing then finds its interval remembered.
+    means = (
+        (m, a, parts) for m in models for a, parts in tested[m] if a.name != UNDER_CHANGES.name
+    )
+    estimates([_pooled(_marks(m, parts, queries, a.only)) for m, a, parts in means if parts[1:]])
+    standings = {
+        m: [_standing(m, *own, chapters, queries, threshold) for own in tested[m]] for m in models
+    }
     bases = {s.judged_on for group in standings.values() for s in group if s.score}
     bases = bases or {chapter.judged_on for chapter in chapters}
     beyond = [t.outcomes for c in chapters if c.section.kind is not Kind.BENCHMARK for t in c.tests]
@@ -241,15 +251,23 @@ def _abilities_of_task(chapters: Sequence[Chapter]) -> Iterator[Ability]:
                 yield Ability(f"New {experiment}", about, {experiment: beyond})
 
 
+def _parts_of(model: str, ability: Ability, chapters: Sequence[Chapter]) -> list[_Part]:
+    wanted = ((e, label) for e, labels in ability.conditions.items() for label in labels)
+    parts = (part for key in wanted if (part := _part(model, *key, chapters)))
+    return [p for p in parts if not ability.only or p.chapter.answers.rows[ability.only].any()]
+
+
 def _standing(
-    model: str, ability: Ability, chapters: Sequence[Chapter], queries: str, threshold: float
+    model: str,
+    ability: Ability,
+    parts: Sequence[_Part],
+    chapters: Sequence[Chapter],
+    queries: str,
+    threshold: float,
 ) -> Standing:
-    wanted = [(e, label) for e, labels in ability.conditions.items() for label in labels]
-    parts = [part for key in wanted if (part := _part(model, *key, chapters))]
-    if ability.only:
-        parts = [part for part in parts if part.chapter.answers.rows[ability.only].any()]
+    wanted = sum(map(len, ability.conditions.values()))
     if not parts:
-        return Standing(model, ability.name, None, NOT_TESTED, 0, len(wanted))
+        return Standing(model, ability.name, None, NOT_TESTED, 0, wanted)
     notes, is_of_changes = [], ability.name == UNDER_CHANGES.name
     settings = parts[0].chapter.section.run["settings"][parts[0].condition]
     if VALIDATION in ability.conditions and settings.get("items", 0) > settings["episodes"]:
@@ -261,20 +279,16 @@ def _standing(
         parts = [part for part in parts if part.chapter is chapter]
         if (variants := chapter.section.run["design"]["variants"]) != PROFILE_VARIANTS:
             notes.append(f"variants: {variants}, not {PROFILE_VARIANTS}")
-    if len(parts) < len(wanted):
-        notes.append(f"only {len(parts)} of its {len(wanted)} conditions")
+    if len(parts) < wanted:
+        notes.append(f"only {len(parts)} of its {wanted} conditions")
 
-    def mean(answers_of: Callable[[Answers], Answers]) -> Score | None:
-        tested = [(answers_of(part.chapter.answers), part.condition) for part in parts]
+    def mean(at_best: bool) -> Score | None:
         if is_of_changes:
-            return _under_every_change(tested[0][0], model, queries).score()
-        return _mean([(a.places(c), a.marks(queries, ability.only)[model, c]) for a, c in tested])
+            return _under_every_change(parts[0].answers(at_best), model, queries).score()
+        return _mean(_marks(model, parts, queries, ability.only, at_best))
 
     has_unread = any(part.chapter.answers.at_best for part in parts)
-    score, best = (
-        mean(lambda own: own),
-        mean(lambda own: own.at_best or own) if has_unread else None,
-    )
+    score, best = mean(at_best=False), mean(at_best=True) if has_unread else None
     verdict = judge(score, threshold, best)
     if verdict != judge(score, threshold):
         notes.append(verdict.why)
@@ -283,7 +297,7 @@ def _standing(
         word = "unclear"
     bases = {part.outcome.judged_on for part in parts}
     return Standing(
-        *(model, ability.name, score, word, len(parts), len(wanted)),
+        *(model, ability.name, score, word, len(parts), wanted),
         bases.pop() if len(bases) == 1 else MIXED,
         _training_of([part.outcome.trained_on for part in parts]),
         "; ".join(notes),
@@ -313,18 +327,18 @@ def _control(
     twins = [twin for key in wanted if (twin := _part(model, *key, chapters))]
     if not twins or len(twins) < len(wanted):
         return None
-    tested = ((twin.chapter.answers, twin.condition) for twin in twins)
-    return _mean([(a.places(c), a.marks(queries)[model, c]) for a, c in tested])
+    return _mean(_marks(model, twins, queries))
 
 
 def _part(model: str, experiment: str, label: str, chapters: Sequence[Chapter]) -> _Part | None:
     """Find the standard test. Of several, take the largest, whatever the folders' order."""
-    own = (part for part in _parts(experiment, label, chapters) if part.outcome.model == model)
-    return max(own, key=_size, default=None)
+    return max(_parts(experiment, label, chapters, model), key=_size, default=None)
 
 
-def _parts(experiment: str, label: str, chapters: Sequence[Chapter]) -> Iterator[_Part]:
-    """Give every model's runs of a standard test."""
+def _parts(
+    experiment: str, label: str, chapters: Sequence[Chapter], model: str | None = None
+) -> Iterator[_Part]:
+    """Give the runs of a standard test, by one model or by all."""
     return (
         _Part(chapter, label, outcome)
         for chapter in chapters
@@ -332,7 +346,7 @@ def _parts(experiment: str, label: str, chapters: Sequence[Chapter]) -> Iterator
         for test in chapter.tests
         if test.condition == label and is_standard(chapter, label)
         for outcome in test.outcomes.values()
-        if outcome.score and not _may_have_seen(chapter, outcome)
+        if model in (None, outcome.model) and outcome.score and not _may_have_seen(chapter, outcome)
     )
 
 
@@ -347,32 +361,6 @@ def _may_have_seen(chapter: Chapter, outcome: JudgedScore) -> bool:
     return is_held_out and outcome.trained_on != YES
 
 
-def is_standard(chapter: Chapter, label: str) -> bool:
-    """A built-in name with other parameters, or on other episodes, is another test."""
-    section = chapter.section
-    if section.kind in (Kind.BENCHMARK, Kind.CHANGES):
-        return section.is_on_the_benchmark
-    if section.kind not in (Kind.PROBES, Kind.SWEEP):
-        return False
-    settings, declared = section.run["settings"][label], section.run["design"].get(STANDARD_TESTS)
-    if section.task:
-        return not declared or declared[section.experiment][label] == settings["parameters"]
-    built_in = _built_in(section.experiment).get(label)
-    return bool(built_in and is_same_design(built_in, settings))
-
-
-@cache
-def _built_in(experiment: str) -> dict[str, dict[str, Any]]:
-    with suppress(UserError):
-        conditions = (
-            COLOURS.probe_conditions(COLOURS.probe_names)
-            if experiment == BATTERY
-            else COLOURS.sweep_cells(experiment).conditions
-        )
-        return {condition.label: design_of(condition).record() for condition in conditions}
-    return {}
-
-
 def _under_every_change(answers: Answers, model: str, queries: str) -> Marks:
     """A mean over the changes would give 86% to a learner that no renaming leaves right."""
     rows, keys = answers.scored, ["model", "episode", "input"]
@@ -382,24 +370,35 @@ def _under_every_change(answers: Answers, model: str, queries: str) -> Marks:
     return marks_of(rows, {model: before})[model]
 
 
-def _mean(conditions: Sequence[tuple[Mapping[str, int], Marks]]) -> Score | None:
-    """Each condition weighs the same. Episodes of one place may share a grammar, so form a unit."""
+def _marks(
+    model: str, parts: Sequence[_Part], queries: str, only: str = "", at_best: bool = False
+) -> _Placed:
+    tested = ((part.answers(at_best), part.condition) for part in parts)
+    return [(own.places(label), own.marks(queries, only)[model, label]) for own, label in tested]
+
+
+def _mean(conditions: _Placed) -> Score | None:
     if len(conditions) == 1:
         return conditions[0][1].score()
+    ((low, high, _),) = estimates([pooled := _pooled(conditions)])
+    count = sum(sum(marks.asked.values()) for _, marks in conditions)
+    value = round(sum(pooled.sums) / len(conditions), 12)
+    return Score(len(pooled.asked), count, value, round(low, 4), round(high, 4))
+
+
+def _pooled(conditions: _Placed) -> Sums:
+    """Each condition weighs the same. Episodes of one place may share a grammar, so form a unit."""
     right, asked = defaultdict[int, float](float), defaultdict[int, float](float)
-    strays, count = defaultdict[str, list[float]](list), 0
+    strays = defaultdict[str, list[float]](list)
     for places, marks in conditions:
         total = sum(marks.asked.values())
-        count += total
         for episode, own in marks.asked.items():
             right[places[episode]] += marks.right[episode] / total
             asked[places[episode]] += own / total
         for label, accuracy in zip(marks.labels, marks.seeds, strict=False):
             strays[label].append(accuracy - fmean(marks.seeds))
-    units, seeds = sorted(asked), list(map(fmean, strays.values()))
-    ends = accuracy_interval([right[u] for u in units], [asked[u] for u in units], seeds)
-    value = round(sum(right.values()) / len(conditions), 12)
-    return Score(len(units), count, value, round(ends[0], 4), round(ends[1], 4))
+    units, seeds = sorted(asked), (*map(fmean, strays.values()),)
+    return Sums((*map(right.__getitem__, units),), (*map(asked.__getitem__, units),), (seeds,))
 
 
 def _training_of(marks: Sequence[str | None]) -> str | None:

@@ -109,10 +109,10 @@ def _of_the_benchmark() -> TrainingGrammars:
     return TrainingGrammars(list(training_grammars()))
 
 
-def _load(dataset: str | Path) -> list[Grammar]:
+def _load(dataset: str | Path) -> Sequence[Grammar]:
     check_is_for_training(dataset)
     if is_drawn_on_demand(dataset, "train"):
-        return list(_of_the_benchmark().grammars)
+        return _of_the_benchmark().grammars
     split = load_split(dataset, "train")
     found = (
         map(read_grammar, split.keys)
