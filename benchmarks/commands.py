@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from compileall import compile_dir
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -34,6 +35,7 @@ def _unpack(commit: str, folder: Path) -> Path:
     subprocess.run(["tar", "-x"], input=files, cwd=folder, check=True)
     for part in parts:
         (folder / part).rename(folder / "src/mlc_lab" / part)
+    compile_dir(folder / "src", quiet=2)
     return folder / "src"
 
 
@@ -77,6 +79,8 @@ def main() -> None:
     parser.add_argument("--against", default="1902f2e", help="a commit (default: release 1.1.0)")
     parser.add_argument("--out", type=Path, default=Path("results_new/benchmarks/commands.json"))
     args = parser.parse_args()
+    for part in ("src", "scripts"):  # As an installer does, lest every run compile it anew.
+        compile_dir(_ROOT / part, quiet=2)
     times = {}
     for name in args.commands:
         rounds = [_one_round(name, args.against) for _ in range(_ROUNDS.get(name, 1))]
