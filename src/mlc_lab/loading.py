@@ -174,6 +174,8 @@ def load_language_model(
 
         backend = local = LocalModel(settings, choose_device(device), batch_size, seed)
         asking["revision"] = local.revision
+        if local.precision != "float32":
+            asking["precision"] = local.precision
         if local.date:
             asking["date"] = local.date
         if settings.template_arguments:
@@ -196,16 +198,17 @@ def load_language_model(
         "prompt_sha256": hashlib.sha256(template.encode()).hexdigest(),
         "support_order": settings.support_order,
     }
-    details = {"source": source, "prompt": template, "caveats": _caveats(settings)}
+    details = {"source": source, "prompt": template, "caveats": _caveats(settings, asking)}
     learner = LanguageLearner(backend, settings, template, asking, store, options)
     return ModelSpec(label, learner, asking | prompting, details)
 
 
-def _caveats(settings: LanguageSettings) -> list[str]:
+def _caveats(settings: LanguageSettings, asking: Mapping[str, Any]) -> list[str]:
     facts = {
         "its output was limited to the support's colours": settings.constrain,
         f"its support was {settings.support_order}": settings.support_order != "given",
         f"it sampled at temperature {settings.temperature}": bool(settings.temperature),
+        f"it ran in {asking.get('precision')}": "precision" in asking,
     }
     return [fact for fact, holds in facts.items() if holds]
 

@@ -8,7 +8,7 @@ import torch
 from mlc_lab.scripts.eval.score import main
 
 from mlc_lab import UserError, experiments
-from mlc_lab.learners.prompts import DEFAULT_TEMPLATE, make_prompt
+from mlc_lab.learners.prompts import DEFAULT_TEMPLATE, LanguageSettings, make_prompt
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 
 pytestmark = pytest.mark.slow
@@ -242,3 +242,21 @@ def test_a_prompt_that_is_too_long_and_a_folder_with_no_model_are_refused(refusa
     arguments = ["validation", "--out-dir=out", "--episodes=1"]
     assert "context of 256" in refusal(main, *arguments, "--models=hf:llama", "--max-tokens=200")
     assert "Cannot load hf:out" in refusal(main, *arguments, "--models=hf:out")
+
+
+def test_replies_in_half_precision_are_kept_apart_from_those_in_float32(monkeypatch):
+    from mlc_lab.models.pretrained import LocalModel
+
+    make("llama")[1].bfloat16().save_pretrained("llama")
+    on_a_gpu = LocalModel(LanguageSettings(model="hf:llama"), torch.device("cuda"), None, 0)
+    assert on_a_gpu.precision == "bfloat16"
+
+    def run(out):
+        options = experiments.LanguageOptions({"max_tokens": 8}, replies="replies.sqlite")
+        given = {"limit": 1, "language": options, "device": "cpu", "with_figures": False}
+        result = experiments.validation(["hf:llama"], out, **given)
+        return options.requests, "it ran in bfloat16" in result.caveats()["hf:llama"]
+
+    assert [run("full"), run("again")] == [(10, False), (0, False)]
+    monkeypatch.setattr(LocalModel, "precision", "bfloat16")
+    assert run("half") == (10, True)

@@ -97,6 +97,12 @@ class LocalModel:
         writes_one = "strftime_now" in str(self.tokenizer.chat_template)
         return _FIXED_DATE.date().isoformat() if writes_one else None
 
+    @property
+    def precision(self) -> str:
+        """Half precision changes answers, so it is only for a GPU, where memory is scarce."""
+        own = self._config.dtype if self._device.type != "cpu" else None
+        return str(own or torch.float32).removeprefix("torch.")
+
     @cached_property
     def _dated_template(self) -> str:
         template: str = self.tokenizer.get_chat_template()
@@ -104,9 +110,7 @@ class LocalModel:
 
     @cached_property
     def network(self) -> Any:
-        # In half precision, rounding would let the batch change an answer far more often.
-        dtype = torch.float32 if self._device.type == "cpu" else "auto"
-        network = load_network(self._settings.name, self._config, dtype)
+        network = load_network(self._settings.name, self._config, self.precision)
         own = network.generation_config
         ends = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
         ends = [
