@@ -170,7 +170,8 @@ def test_a_held_out_pair_that_an_augmentation_makes_is_not_scored_as_held_out(mo
     made = {split.held_out[0]}
     monkeypatch.setattr(measuring, "chances", lambda _, pairs, __: [(p in made, 0) for p in pairs])
     assert ("own/held_out", "accuracy", 0.5) in measuring.accuracies(None, split, (), set())
-    assert ("own/held_out", "accuracy", 0) in measuring.accuracies(None, split, (), made)
+    found = {*measuring.accuracies(None, split, (), made)}
+    assert {("own/held_out", "accuracy", 0), ("own/held_out", "items", 1)} < found
 
 
 def test_the_steps_of_dev_curves_ascend_whatever_each_arms_epoch():

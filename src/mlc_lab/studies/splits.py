@@ -59,6 +59,8 @@ def accuracies(
     tested = chances(network, [item.pair for item in split.test], support)
     if held_out := [pair for pair in split.held_out if pair not in made]:
         yield from scores(split, "held_out", chances(network, held_out, support))
+    if made and split.held_out:
+        yield Measurement(f"{split.name}/held_out", "items", len(held_out))
     if split.dev:
         yield from scores(split, "dev", chances(network, split.dev, support))
     yield from scores(split, "test", tested)
