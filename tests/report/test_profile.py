@@ -118,6 +118,7 @@ def test_a_learner_that_lacks_one_ability_is_low_on_it_and_is_told_so(validation
     depth = report.profile.query("ability == 'Depth'").set_index("model")
     assert depth.loc["short", ["accuracy", "control", "verdict"]].tolist() == [0, 0, "unclear"]
     assert depth.loc["shallow", ["accuracy", "control", "verdict"]].tolist() == [0, 1, "fails"]
+    assert "Its shallow control" in (report.page.parent / "figures/profile.svg").read_text()
     assert table["ideal_open"].min() > 0.9
     table.loc["Depth", "short"] = 1
     for (model, low), sentence in zip(lacks.items(), report.sentences, strict=True):

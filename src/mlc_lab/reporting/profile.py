@@ -490,6 +490,7 @@ PROFILE_COLUMNS = (
     *("control", "control_ci_low", "control_ci_high"),
 )
 _SIGNS: dict[str | None, str] = {YES: "*", IN_RANGE: "*", PARTLY: "+"}
+_CONTROL_ROW = "Its shallow control"
 
 
 def profile_rows(profiles: Sequence[Profile]) -> list[dict[str, object]]:
@@ -541,7 +542,7 @@ def profile_table(profile: Profile) -> Table:
         rows.append([ability.name, *map(cell, row)])
         if ability.control and any(own and own.score for own in row):
             twins = (own and own._replace(score=own.control, trained_on=None) for own in row)
-            rows.append(["Its shallow control", *map(cell, twins)])
+            rows.append([_CONTROL_ROW, *map(cell, twins)])
     return Table("profile", title_of(profile), header, rows, judged_on=profile.judged_on)
 
 
@@ -570,14 +571,14 @@ def profile_figure(profile: Profile) -> Callable[[], Figure]:
         profile.ideal,
         profile.shortcut,
     ]
-    points = [
-        Point(own.model, own.ability, *own.score[2:])
-        for column in zip(*shown, strict=True)
-        for own in {own and own.model: own for own in column}.values()
-        if own and own.score
-    ]
+    points, rows = list[Point](), list[str]()
+    for ability, column in zip(profile.abilities, zip(*shown, strict=True), strict=True):
+        standings = {own.model: own for own in column if own}.values()
+        points += (Point(s.model, ability.name, *s.score[2:]) for s in standings if s.score)
+        twins = [Point(s.model, _CONTROL_ROW, *s.control[2:]) for s in standings if s.control]
+        points += twins
+        rows += [ability.name, _CONTROL_ROW] if twins else [ability.name]
     order = [*profile.learners, *profile.standings]
     points.sort(key=lambda point: order.index(point.model))
     scores = Scores(points, f"Exact answers, on {QUERIES[profile.judged_on]}")
-    abilities = [ability.name for ability in profile.abilities]
-    return partial(by_condition, scores, title_of(profile), rows=abilities)
+    return partial(by_condition, scores, title_of(profile), rows=rows)
