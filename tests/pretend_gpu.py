@@ -267,7 +267,12 @@ def from_python_values(function, args, kwargs):
 def subscript(function, args, kwargs):
     tensor, index, *value = args
     parts = index if isinstance(index, tuple) else (index,)
-    parts = tuple(torch.tensor(part) if isinstance(part, list) else part for part in parts)
+    parts = tuple(
+        torch.tensor(part, dtype=None if part else torch.long)
+        if isinstance(part, list | tuple | range)
+        else part
+        for part in parts
+    )
     if value and not isinstance(value[0], torch.Tensor):
         value = [torch.full((), value[0], dtype=tensor.dtype, device=CUDA)]
     return function(tensor, parts, *value)

@@ -274,6 +274,14 @@ def test_a_study_on_a_gpu_has_workers(gpu):
     assert {row["arm"] for row in table("out/runs.csv")} == {"levenshtein"}
 
 
+@pytest.mark.release
+@pytest.mark.parametrize("study", ["augmentation", "grpo", "ladder", "support"])
+def test_a_quick_study_runs_on_the_gpu(gpu, study):
+    gpu(call, "mlc-study", study, "--quick", "--out-dir=out")
+    arms = read_config(ROOT / f"configs/studies/{study}.json")["arms"]
+    assert {row["arm"] for row in table("out/runs.csv")} >= arms.keys()
+
+
 @pytest.mark.slow
 def test_the_manuals_own_architecture_trains_on_the_pretend_gpu(gpu, training):
     page = (ROOT / "docs/guides/compare-architectures.md").read_text()
