@@ -99,7 +99,7 @@ class LocalModel:
 
     @property
     def precision(self) -> str:
-        """Half precision changes answers, so it is only for a GPU, where memory is scarce."""
+        """Half precision can change answers, so it is only for a GPU, where memory is scarce."""
         own = self._config.dtype if self._device.type != "cpu" else None
         return str(own or torch.float32).removeprefix("torch.")
 
