@@ -126,12 +126,14 @@ def test_every_table_compiles_with_a_greek_label_and_can_fit_the_page(top, packa
         pytest.skip("This needs pdflatex on the PATH.")
     tables = "".join(path.read_text() + "\n" for path in top.glob("determined/tables/*.tex"))
     tables += latex_table(Table("wordy", "", [*"abcdef"], [["many words " * 5] * 5 + ["1"]], 5))
+    tables += latex_table(Table("tall", "", [*"ab"], [[f"row {n}", "1"] for n in range(99)]))
     assert r"$\lambda$" in tables
     start = rf"\documentclass{{article}}\usepackage{{{packages}}}\parindent=0pt\begin{{document}}"
     Path("paper.tex").write_text(start + tables + r"\end{document}")
     subprocess.run(["pdflatex", "-halt-on-error", "paper"], capture_output=True, check=True)
     log = Path("paper.log").read_bytes()
     assert b"Missing character" not in log
+    assert rb"Overfull \vbox" not in log
     assert (rb"Overfull \hbox" in log) == (packages == "booktabs")
 
 
@@ -142,6 +144,18 @@ def test_a_wide_table_is_parted_to_fit_a_page():
     Path("wide.tex").write_text(text := latex_table(wide))
     assert text.count("begin{tabular}") == 3
     assert [len(row) for row in latex_rows(Path("wide.tex"))] == [9]
+
+
+def test_each_part_of_a_grouped_table_names_its_group_and_rows_and_keeps_the_numbers_together():
+    rows = [[q, "lstm", c, "x" * 26, "y" * 26, "1", f"{q}{c}" * 12] for q in "AB" for c in "cd"]
+    header = ["question", "model", "condition", "where", "how", "n", "share"]
+    text = latex_table(Table("", "", header, rows, text_columns=5, is_grouped=True))
+    assert re.findall(r"\{(\w)\} ..\n.toprule\n(.*) ", text) == [
+        (question, f"model & condition & {rest}")
+        for question in "AB"
+        for rest in ("where & how", "n & share")
+    ]
+    assert f"lstm & d & 1 & {'Bd' * 12} " in text
 
 
 @pytest.fixture

@@ -296,9 +296,8 @@ class Inspection:
         ]
         header = ["question", "model", "condition", "where", "hardest control", "verdict"]
         header += ["episodes", "share (95% interval)", "control", "untrained"]
-        return Table(
-            analysis, f"The findings of {analysis}", header, rows, text_columns=6, judged_on=""
-        )
+        caption = f"The findings of {analysis}"
+        return Table(analysis, caption, header, rows, text_columns=6, judged_on="", is_grouped=True)
 
 
 def merge(results: Sequence[Result], labels: Labels, title: str, name: str) -> Inspection:

@@ -2,8 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import zip_longest
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby, product, zip_longest
+from math import ceil
+from operator import itemgetter
 from textwrap import wrap
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,6 +22,8 @@ class Table(NamedTuple):
     """The queries that its numbers are on, or empty if they are no accuracies."""
     data: Sequence[Mapping[str, object]] | None = None
     """For its CSV file, where the cells hold several numbers each."""
+    is_grouped: bool = False
+    """Whether the first column heads groups of rows, each of which is its own table in LaTeX."""
 
 
 def score_columns(score: Sequence[float] | None, prefix: str) -> dict[str, object]:
@@ -80,6 +84,7 @@ _ESCAPES = {
 # In characters, on the 345 points of the class article, in its usual and in a small size.
 _PAGE_WIDTH, _SMALL_PAGE_WIDTH = 68, 90
 _NOTE_WIDTH, _CELL_WIDTH, _GAP = 76, 26, 2
+_LINES_ON_A_PAGE = 38
 # Without the package graphicx, a table is not shrunk, and still compiles.
 _SMALL = r"\footnotesize\setlength{\tabcolsep}{3pt}\providecommand{\resizebox}[3]{#3}\noindent"
 _SHRUNK_IF_TOO_WIDE = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
@@ -123,52 +128,99 @@ def latex_table(table: Table, note: str = "") -> str:
     \$x\_ \\
     """
 
-    def line(cells: Sequence[str]) -> str:
-        texts = (unicodedata.normalize("NFC", cell) for cell in cells)
-        return " & ".join("".join(map(_spelt, text)) for text in texts) + r" \\"
+    parts = [part for title, group in _groups(table).items() for part in _parts(group, title)]
+    is_wide = any(part.is_wide for part in parts)
+    tabulars = [_tabular(part, note if part is parts[-1] else "") for part in parts]
+    if is_wide:
+        tabulars = [f"{_SHRUNK_IF_TOO_WIDE}{{{tabular}}}" for tabular in tabulars]
+    text = "\\par\\medskip\\noindent\n".join(tabulars)
+    text = f"{{{_SMALL}{text}}}\n" if is_wide else f"{text}\n"
+    return f"{_OTHER_CHARACTERS}\n{text}" if r"\mlcchar{" in text else text
 
-    def tabular(places: Sequence[int]) -> str:
-        columns = "".join("l" if place < table.text_columns else "r" for place in places)
-        header, *rows = ("\n".join(map(line, _lines(row, places))) for row in cells)
-        top = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule"]
-        span = rf"\multicolumn{{{len(places)}}}{{l}}"
-        lines = unicodedata.normalize("NFC", note).splitlines() if places is parts[-1] else ()
-        notes = ("".join(map(_spelt, own)) for said in lines for own in wrap(said, _NOTE_WIDTH))
-        below = [rf"{span}{{\footnotesize {own}}} \\" for own in notes]
-        text = "\n".join([*top, *rows, r"\bottomrule", *below, r"\end{tabular}"])
-        return f"{_SHRUNK_IF_TOO_WIDE}{{{text}}}" if is_wide else text
 
-    cells = [[[cell] for cell in row] for row in (table.header, *table.rows)]
-    if is_wide := _width(cells, range(len(table.header))) > _PAGE_WIDTH:
+class _Part(NamedTuple):
+    """As much of a table as fits a page, under its header."""
+
+    title: str
+    cells: _Cells
+    alignment: str
+    is_wide: bool
+
+
+def _tabular(part: _Part, note: str) -> str:
+    def spelt(text: str) -> str:
+        return "".join(map(_spelt, unicodedata.normalize("NFC", text)))
+
+    header, *rows = (
+        "\n".join(" & ".join(map(spelt, line)) + r" \\" for line in zip_longest(*row, fillvalue=""))
+        for row in part.cells
+    )
+    span = rf"\multicolumn{{{len(part.alignment)}}}{{l}}"
+    title = [rf"{span}{{{spelt(part.title)}}} \\"] if part.title else []
+    top = [rf"\begin{{tabular}}{{{part.alignment}}}", *title, r"\toprule", header, r"\midrule"]
+    notes = (spelt(own) for said in note.splitlines() for own in wrap(said, _NOTE_WIDTH))
+    below = [rf"{span}{{\footnotesize {own}}} \\" for own in notes]
+    return "\n".join([*top, *rows, r"\bottomrule", *below, r"\end{tabular}"])
+
+
+def _groups(table: Table) -> dict[str, Table]:
+    """Give the table of each group under its name, or the whole table under none."""
+    rest = table._replace(header=table.header[1:], text_columns=table.text_columns - 1)
+    groups = groupby(table.rows if table.is_grouped else (), itemgetter(0))
+    named = {name: rest._replace(rows=[row[1:] for row in rows]) for name, rows in groups}
+    return named or {"": table}
+
+
+def _parts(table: Table, title: str) -> Iterator[_Part]:
+    header, *rows = cells = [[[cell] for cell in row] for row in (table.header, *table.rows)]
+    if is_wide := _width(cells, range(len(header))) > _PAGE_WIDTH:
         for number, row in enumerate(cells):  # Only words are broken into lines, and no numbers.
             count = table.text_columns if number else len(row)
             row[:count] = [_broken(cell) for (cell,) in row[:count]]
-    parts = _fitting_a_page(cells, table.text_columns if table.header[table.text_columns :] else 1)
-    text = "\\par\\medskip\\noindent\n".join(map(tabular, parts))
-    text = f"{{{_SMALL}{text}}}\n" if is_wide else f"{text}\n"
-    return f"{_OTHER_CHARACTERS}\n{text}" if r"\mlcchar{" in text else text
+    columns = _fitting_in_width(cells, _naming(table), table.text_columns)
+    for own, places in product(_fitting_in_height(rows), columns):
+        alignment = "".join("l" if place < table.text_columns else "r" for place in places)
+        shown = [[row[at] for at in places] for row in (header, *own)]
+        yield _Part(title, shown, alignment, is_wide)
+
+
+def _naming(table: Table) -> int:
+    """Count the first columns that tell the rows apart."""
+    for count in range(1, table.text_columns):
+        if len({tuple(row[:count]) for row in table.rows}) == len(table.rows):
+            return count
+    return table.text_columns
 
 
 def _broken(cell: str) -> list[str]:
     return wrap(cell, _CELL_WIDTH, break_long_words=False, break_on_hyphens=False) or [""]
 
 
-def _lines(row: Sequence[Sequence[str]], places: Sequence[int]) -> Iterable[Sequence[str]]:
-    return zip_longest(*(row[place] for place in places), fillvalue="")
-
-
 def _width(cells: _Cells, places: Iterable[int]) -> int:
     return sum(_GAP + max(len(text) for row in cells for text in row[at]) for at in places)
 
 
-def _fitting_a_page(cells: _Cells, repeated: int) -> list[list[int]]:
+def _fitting_in_height(rows: _Cells) -> list[_Cells]:
+    """Part the rows evenly into tables that fit an article's page."""
+    count = ceil(sum(max(map(len, row)) for row in rows) / _LINES_ON_A_PAGE) or 1
+    return [rows[at * len(rows) // count : (at + 1) * len(rows) // count] for at in range(count)]
+
+
+def _fitting_in_width(cells: _Cells, repeated: int, texts: int) -> list[list[int]]:
     """Part the columns into tables that fit an article's page. Each repeats the first few."""
+
+    def fit(*places: int) -> bool:
+        return _width(cells, places) <= _SMALL_PAGE_WIDTH
+
     first, others = [*range(repeated)], range(repeated, len(cells[0]))
-    if any(_width(cells, [*first, place]) > _SMALL_PAGE_WIDTH for place in others):
+    if not all(fit(*first, place) for place in others):
         return [[*first, *others]]
+    numbers = [*range(texts, len(cells[0]))]
     parts = [[*first]]
     for place in others:
-        if _width(cells, [*parts[-1], place]) > _SMALL_PAGE_WIDTH:
+        # A share stays beside its controls, if they fit one page.
+        together = numbers if place == texts and fit(*first, *numbers) else [place]
+        if not fit(*parts[-1], *together):
             parts.append([*first])
         parts[-1].append(place)
     return parts
