@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import hand_built
+import numpy as np
 import pytest
 
 from mlc_lab.evaluation.results import verdict
@@ -10,7 +11,7 @@ from mlc_lab.evaluation.scoring import ModelSpec, control
 from mlc_lab.mechanism.ablate import ablate
 from mlc_lab.mechanism.attention import attention
 from mlc_lab.mechanism.attribute import attribute, pair_groups
-from mlc_lab.mechanism.decode import decode
+from mlc_lab.mechanism.decode import Samples, _fit_and_test, decode
 from mlc_lab.mechanism.findings import EpisodeSums, Tables, best_of
 from mlc_lab.mechanism.passes import Subject, cases_of, untrained_twin
 from mlc_lab.mechanism.patch import patch
@@ -54,6 +55,22 @@ def test_decode_gains_nothing_from_what_only_tells_episodes_apart(subject):
     found = findings(decode(replace(subject, network=subject.untrained)))
     assert found["colour of a query word"]["verdict"] == "not shown"
     assert found["argument order of a query word"]["verdict"] == "untrained too"
+
+
+def test_decode_reads_the_same_however_its_sums_are_rounded():
+    """Another order of the same states stands in for another processor."""
+    rng = np.random.default_rng(0)
+    causes = rng.normal(size=(30_000, 64))
+    # As in a network, the states vary far more in some directions than in others.
+    states = (causes * np.geomspace(1, 0.001, 64) @ rng.normal(size=(64, 64))).astype(np.float32)
+    labels = (causes[:, ::8] + rng.normal(size=(30_000, 8))).argmax(1).astype(str)
+    samples = Samples(states, labels, np.arange(30_000))
+    fitting, testing = (
+        samples.where(samples.episodes < 3000),
+        samples.where(samples.episodes >= 3000),
+    )
+    backwards = Samples(*(column[::-1] for column in fitting))
+    assert _fit_and_test(backwards, testing).sums == _fit_and_test(fitting, testing).sums
 
 
 def test_attention_finds_the_heads_that_look_and_uniform_attention_does_not(subject):

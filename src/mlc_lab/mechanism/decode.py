@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from mlc_lab.base.randomness import stream
 from mlc_lab.mechanism.findings import CHOOSING, TRAINED, UNTRAINED, EpisodeSums, Tables, half_of
@@ -16,6 +17,8 @@ from mlc_lab.models.architecture import Architecture
 SHUFFLED, COMMONEST = "shuffled labels", "commonest label"
 # Fixed, so that nothing is tuned. A few dozen grammars meet a hundred dimensions, so it is strong.
 _INVERSE_PENALTY = 0.1
+# Looser, or in float32, a fit would stop short of its optimum at a place that rounding decides.
+_TOLERANCE = 1e-6
 
 
 def _role(token: Token) -> object:
@@ -192,10 +195,11 @@ def _fit_and_test(fitting: Samples, testing: Samples) -> EpisodeSums:
 
     if len(set(fitting.labels)) == 1:
         return testing.tally(_commonest(fitting))
-    regression = LogisticRegression(C=_INVERSE_PENALTY, max_iter=1000)
+    regression = LogisticRegression(C=_INVERSE_PENALTY, tol=_TOLERANCE, max_iter=5000)
     classifier = make_pipeline(StandardScaler(), regression)
-    with warnings.catch_warnings():
+    # Each step passes between NumPy's and SciPy's threads, which would spin against each other.
+    with threadpool_limits(1, "blas"), warnings.catch_warnings():
         # With few episodes most rules occur once, which scikit-learn takes for a regression.
         warnings.filterwarnings("ignore", "The number of unique classes")
-        classifier.fit(fitting.states, fitting.labels)
+        classifier.fit(fitting.states.astype(np.float64), fitting.labels)
     return testing.tally(classifier.predict(testing.states))
