@@ -18,7 +18,14 @@ from mlc_lab.mechanism import Inspector
 from mlc_lab.models import recursion
 from mlc_lab.models.checkpoints import read_checkpoint
 from mlc_lab.models.decoding import NetworkLearner
-from mlc_lab.models.recursion import NO_PROGRESS, Reading, Span, Step, best_readings
+from mlc_lab.models.recursion import (
+    NO_PROGRESS,
+    Reading,
+    Span,
+    Step,
+    best_readings,
+    most_candidates,
+)
 from mlc_lab.models.recursive_layers import (
     INSIDE,
     OUTSIDE,
@@ -207,6 +214,17 @@ def test_the_reading_that_gives_most_of_the_support_is_put_together_from_samples
     assert count_wrong(best_readings(sample, count_wrong, 3)) == [1, 0]
     assert count_wrong(best_readings(sample, count_wrong, 6)) == [0, 0]
     assert 5 not in asked
+
+
+def test_the_most_candidates_are_tried_when_every_reading_differs_and_none_is_right():
+    tried = []
+
+    def count_wrong(readings):
+        tried.extend(readings)
+        return [1] * len(readings)
+
+    best_readings(lambda number: [Reading(0, ((str(number),),) * 7, ())], count_wrong, 8)
+    assert len(tried) == most_candidates(8, 7) == 64
 
 
 def test_replacing_the_first_steps_states_changes_the_answer(shipped):

@@ -293,7 +293,7 @@ def test_on_a_phone_nothing_overflows_figures_can_be_read_and_headers_stay(page)
 
 
 def test_the_first_screen_answers_the_title_and_the_navigation_comes_first(page):
-    assert "Fails even on items like its training: lstm" in page.inner_text(".answers:visible")
+    assert "Fails even on the benchmark: lstm" in page.inner_text(".answers:visible")
     picture = page.locator(".profile:visible").bounding_box()
     assert picture["y"] + picture["height"] < 800
     page.keyboard.press("Tab")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -15,6 +16,7 @@ from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.experiments import Drawing
 from mlc_lab.reporting.chapters import _built_in
 from mlc_lab.reporting.contents import answers_to_the_title, gather
+from mlc_lab.reporting.profile import profile_figure
 from mlc_lab.tasks.colours.family import Oracle
 from mlc_lab.tasks.colours.grammar.grammars import is_usual
 from mlc_lab.tasks.colours.wide_prior import WidePrior
@@ -131,6 +133,8 @@ def test_a_learner_that_lacks_one_ability_is_low_on_it_and_is_told_so(validation
     (without,) = gather(uncontrolled, 0.9, 0).profiles
     assert "length alone may explain" in without.sentences["short"]
     assert "length alone" not in without.sentences["shallow"]
+    assert without.lacks_a_control
+    assert "vs: not tested" not in report.page.read_text()
     written = list(read_csv(report.page.parent / "tables/profile.csv"))
     assert [*written[0]][:5] == ["model", "ability", "accuracy", "ci_low", "ci_high"]
     assert [float(row["accuracy"]) for row in written] == report.profile["accuracy"].tolist()
@@ -256,3 +260,15 @@ def test_the_headline_counts_a_failed_test_that_is_of_no_ability(root):
     folders = [Result(root / "results/suite" / name) for name in ("validation", "length_x_free")]
     (profile,) = gather(folders, 0.9, 0).profiles
     assert "transformer" in answers_to_the_title(profile)["Scores well, but fails other tests"]
+
+
+def test_the_figure_marks_what_was_trained_on_and_any_unequal_help_is_said(root):
+    folders = [Result(root / "results/suite" / name) for name in ("validation", "nesting_deep")]
+    (profile,) = gather(folders, 0.9, 0).profiles
+    (axes,) = profile_figure(profile)().axes
+    assert [text.get_text() for text in axes.texts].count("*") == len(profile.learners)
+    assert "*: trained on such items" in axes.get_xlabel()
+    assert profile.lacks_a_control
+    for pair, is_unequal in (("lstm decoder", True), ("lstm relational", False)):
+        two = replace(profile, help={model: profile.help[model] for model in pair.split()})
+        assert ("unequal help" in two.about_order) == is_unequal

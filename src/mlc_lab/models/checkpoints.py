@@ -26,6 +26,7 @@ from mlc_lab.models.contract import build_within_limits
 from mlc_lab.models.decoder import Decoder
 from mlc_lab.models.finetuning import Pretrained
 from mlc_lab.models.lstm import MemoryLSTM
+from mlc_lab.models.recursion import most_candidates
 from mlc_lab.models.recursive import Recursive
 from mlc_lab.models.relational import Relational
 from mlc_lab.models.transformer import Transformer
@@ -286,7 +287,10 @@ class Checkpoint:
             ),
             "it was also taught the steps of inputs whose answers are longer than any in its "
             "training (free steps)": any(recipe.get("free_steps") for recipe in recipes),
-            f"it keeps the best of up to {readings} readings, judged on the support": readings > 1,
+            f"it samples up to {readings} readings, and searches them and mixtures of their parts "
+            f"against the support ({most_candidates(readings, 7)} candidates with seven words)": (
+                readings > 1
+            ),
             **{f"trained with the objective {name}": bool(name) for name in objectives},
             "trained on targets with people's slips or biases": any(
                 run.get("dataset_config", {}).get("condition") in _HUMAN_LIKE for run in runs

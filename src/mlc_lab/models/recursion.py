@@ -127,6 +127,11 @@ def best_readings(
     return best
 
 
+def most_candidates(readings: int, words: int) -> int:
+    """Count what `best_readings` may try: the first reading, and each later one's mixtures."""
+    return 1 + (readings - 1) * (2 + words)
+
+
 def _mixtures(kept: Reading, fresh: Reading) -> Iterator[Reading]:
     """A sample seldom has every word right, so its parts are also tried one at a time."""
     yield fresh

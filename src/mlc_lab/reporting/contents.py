@@ -258,15 +258,14 @@ def answers_to_the_title(profile: Profile) -> dict[str, list[str]]:
     """Sort the learners under a few short answers."""
     groups = defaultdict(list)
     for model in profile.learners:
-        # The first ability is on items like training's.
         like_training, *abilities = (own.verdict for own in profile.standings[model])
         others = {*abilities, *profile.other_verdicts[model]}
         if like_training == "fails":
-            answer = "Fails even on items like its training"
+            answer = f"Fails even on {profile.like_training}"
         elif "fails" in others:
             answer = {
                 "holds": "Scores well, but fails other tests",
-                "unclear": "Is unclear on items like its training, and fails other tests",
+                "unclear": f"Is unclear on {profile.like_training}, and fails other tests",
             }.get(like_training, "Fails some of the tests below")
         elif "unclear" in (like_training, *others):
             answer = "Fails no test, but some are unclear"

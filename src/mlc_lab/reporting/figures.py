@@ -244,7 +244,7 @@ def points(summaries: Sequence[Summary], measure: str = "accuracy") -> list[Poin
 
 
 def by_condition(
-    scores: Scores, title: str, shaded: Sequence[str] = (), rows: Sequence[str] = ()
+    scores: Scores, title: str, shaded: Sequence[str] = (), rows: Sequence[str] = (), note: str = ""
 ) -> Figure:
     marks = scores.points
     styles = model_styles(point.model for point in marks)
@@ -254,7 +254,7 @@ def by_condition(
     axes = figure.subplots()
     draw_by_condition(axes, marks, styles, shaded, rows)
     axes.set_title(title, parse_math=False)
-    axes.set_xlabel(f"{scores.measure} (95% interval)", wrap=True)
+    axes.set_xlabel(f"{scores.measure} (95% interval)\n{note}".strip(), wrap=True)
     add_legend_below(figure, axes, columns=4)
     return figure
 
@@ -368,7 +368,7 @@ def structure_figure(overlap: Frame, distributions: Frame, accuracies: Frame) ->
     _draw_overlap(left, overlap)
     groups = accuracies["by"].str.replace("_", " ") + " " + accuracies["group"]
     columns = accuracies.assign(group=groups)[["model", "group", "accuracy", "ci_low", "ci_high"]]
-    marks = list(map(Point._make, columns.itertuples(index=False)))
+    marks = [Point(*row) for row in columns.itertuples(index=False)]
     if marks:
         draw_by_condition(right, marks, model_styles(point.model for point in marks))
         right.set(title="Validation accuracy", xlabel="Queries answered exactly, with 95% interval")

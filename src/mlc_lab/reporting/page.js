@@ -157,7 +157,7 @@ function applyChoices() {
   for (const part of document.querySelectorAll("[data-of]")) {
     part.hidden = part.dataset.of.split(" ").some((mark) => hidden.includes(mark));
   }
-  for (const answer of document.querySelectorAll(".answers li")) answer.hidden = !answer.querySelector("span:not([hidden])");
+  for (const answer of document.querySelectorAll(".answers li, .order")) answer.hidden = !answer.querySelector("span:not([hidden])");
   for (const part of chosenQueries() ? document.querySelectorAll("[data-queries]") : []) {
     part.hidden = part.dataset.queries !== chosenQueries();
   }

@@ -252,6 +252,8 @@ class Point(NamedTuple):
     value: float
     low: float
     high: float
+    sign: str = ""
+    """Written in the margin, where nobody takes it for a score."""
 
 
 def draw_accuracies(axes: Axes, points: Sequence[Point]) -> None:
@@ -311,6 +313,10 @@ def draw_by_condition(
                 rows, lows, highs, color=style.colour, lw=1.2, clip_on=False, gid=mark_of(model)
             )
         _draw_marks(axes, [point.value for point in own], rows, model, style._replace(line=""))
+        for height, point in zip(rows, own, strict=True):
+            if point.sign:
+                look = {"va": "center", "color": style.colour, "size": "small", "weight": "bold"}
+                axes.text(1.02, height, point.sign, look, gid=mark_of(model))
     for row in range(1, len(conditions)):
         axes.axhline(row - 0.5, color="#DDDDDD", linewidth=0.5)
     _label_rows(axes, conditions)

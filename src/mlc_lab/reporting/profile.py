@@ -127,6 +127,16 @@ class Profile:
         return self._best(list(filter(is_shortcut, self.standings)))
 
     @property
+    def like_training(self) -> str:
+        """Name the first ability, which is on items like training's. A split's benchmark is not."""
+        return _IN_A_SENTENCE[self.abilities[0].name]
+
+    @property
+    def lacks_a_control(self) -> bool:
+        pairs = (zip(self.abilities, self.standings[m], strict=True) for m in self.learners)
+        return any(a.control and own.score and not own.control for p in pairs for a, own in p)
+
+    @property
     def sentences(self) -> dict[str, str]:
         return {model: _sentence(model, self.standings[model]) for model in self.learners}
 
@@ -146,7 +156,7 @@ class Profile:
 
     @property
     def about_order(self) -> str:
-        said = "It is no test of a difference."
+        said = "which is no test of a difference."
         if len({(*own,) for own in self.help.values()}) > 1:
             said += " The learners had unequal help, so it does not rank their architectures."
         return said
@@ -154,7 +164,7 @@ class Profile:
     @property
     def ranking(self) -> str:
         order = ", ".join(f"{model} ({mean:.1%})" for model, mean in self.order)
-        return order and f"{ORDER_IS} {order}. {self.about_order}"
+        return order and f"{ORDER_IS} {order}, {self.about_order}"
 
     def _best(self, models: Sequence[str]) -> list[Standing | None]:
         columns = (
@@ -467,6 +477,11 @@ def _help_given(model: str, models: Mapping[str, Mapping[str, Any]]) -> list[str
     short = {
         "hand-initialised heads": "hand-initialised heads",
         "planted heads": "hand-initialised heads",  # As older result folders have it.
+        "fine-tuned": "pretrained",
+        "began with look-ups": "curriculum",
+        "renamed episodes": "renaming",
+        "practice episodes": "extra practice",
+        "sorts its support": "sorted support",
         "learned from the parse": "taught the parse",
         "free steps": "free steps",
         "readings": "search at test time",
@@ -490,6 +505,7 @@ PROFILE_COLUMNS = (
     *("control", "control_ci_low", "control_ci_high"),
 )
 _SIGNS: dict[str | None, str] = {YES: "*", IN_RANGE: "*", PARTLY: "+"}
+_ABOUT_SIGNS = "*: trained on such items; +: on some; !: not the standard conditions."
 _CONTROL_ROW = "Its shallow control"
 
 
@@ -519,7 +535,7 @@ def signs_of(standing: Standing) -> str:
 def note_below(profile: Profile) -> str:
     lines = [
         f"On {QUERIES[profile.judged_on]}, with 95% intervals.",
-        "*: trained on such items; +: on some; !: not the standard conditions.",
+        _ABOUT_SIGNS,
         *(f"{model}: {', '.join(given)}." for model, given in profile.help.items() if given),
     ]
     return "\n".join(filter(None, [*lines, profile.about_trees]))
@@ -574,11 +590,15 @@ def profile_figure(profile: Profile) -> Callable[[], Figure]:
     points, rows = list[Point](), list[str]()
     for ability, column in zip(profile.abilities, zip(*shown, strict=True), strict=True):
         standings = {own.model: own for own in column if own}.values()
-        points += (Point(s.model, ability.name, *s.score[2:]) for s in standings if s.score)
-        twins = [Point(s.model, _CONTROL_ROW, *s.control[2:]) for s in standings if s.control]
-        points += twins
-        rows += [ability.name, _CONTROL_ROW] if twins else [ability.name]
+        points += (
+            Point(s.model, ability.name, s.score.value, s.score.low, s.score.high, signs_of(s))
+            for s in standings
+            if s.score
+        )
+        points += (Point(s.model, _CONTROL_ROW, *s.control[2:]) for s in standings if s.control)
+        rows += [ability.name, _CONTROL_ROW] if ability.control else [ability.name]
     order = [*profile.learners, *profile.standings]
     points.sort(key=lambda point: order.index(point.model))
     scores = Scores(points, f"Exact answers, on {QUERIES[profile.judged_on]}")
-    return partial(by_condition, scores, title_of(profile), rows=rows)
+    note = _ABOUT_SIGNS if any(point.sign for point in points) else ""
+    return partial(by_condition, scores, title_of(profile), rows=rows, note=note)
