@@ -138,7 +138,7 @@ class Profile:
 
     @property
     def sentences(self) -> dict[str, str]:
-        return {model: _sentence(model, self.standings[model]) for model in self.learners}
+        return {m: _sentence(m, self.standings[m], self.like_training) for m in self.learners}
 
     @property
     def order(self) -> list[tuple[str, float]]:
@@ -437,7 +437,7 @@ def _edge(chapter: Chapter, model: str) -> Edge | None:
     return Edge(model, chapter.section.title, edge, failed, cells[0], chapter.judged_on)
 
 
-def _sentence(model: str, standings: Sequence[Standing]) -> str:
+def _sentence(model: str, standings: Sequence[Standing], first: str) -> str:
     failed = {own.ability for own in standings if own.verdict == "fails"}
 
     def named(own: Standing) -> str:
@@ -450,20 +450,13 @@ def _sentence(model: str, standings: Sequence[Standing]) -> str:
         remarks += [own.note] if own.note else []
         return f"{name} ({', '.join(remarks)})" if remarks else name
 
-    verbs = {
-        "fails": "fails",
-        "holds": "holds",
-        "unclear": "is unclear",
-        NOT_TESTED: "was not tested",
-    }
+    verbs = {"unclear": "is unclear", NOT_TESTED: "was not tested"}
     clauses = [
-        f"{verb} on {_listed(names)}"
-        for word, verb in verbs.items()
+        f"{verbs.get(word, word)} on {_listed(names)}"
+        for word in ("fails", "holds", *verbs)
         if (names := [named(own) for own in standings if own.verdict == word])
     ]
-    # The first ability is on items like training's. A split's benchmark is not.
     if standings[0].ability in failed and len(failed) > 1:
-        first = _IN_A_SENTENCE[standings[0].ability]
         clauses[0] += f", though a learner that fails {first} says little by failing the rest"
     return f"{model} {'; it '.join(clauses)}."
 
