@@ -262,9 +262,22 @@ def test_a_log_without_a_terminal_shows_how_far_sampling_is(monkeypatch, capsys)
     assert "Sampled 4 of 6 episodes." in capsys.readouterr().err
 
 
-def test_the_benchmarks_test_episodes_are_never_written_for_training(refusal):
-    flags = ["--data_dir=d", "--sampler=original", "--nsamp_train=4", "--nsamp_val=2"]
+@pytest.mark.parametrize(
+    "own",
+    [
+        "--nsamp_val=2",
+        "--nsamp_val=0 --nquery_grammar_val=5",
+        "--nsamp_val=2 --maxlen_input_grammar_val=8",
+        "--nsamp_val=2 --nsupport_grammar_val=10 --nquery_grammar_val=14",
+    ],
+)
+def test_the_benchmarks_test_episodes_are_never_written_for_training(refusal, own):
+    flags = ["--data_dir=d", "--sampler=original", "--nsamp_train=4", *own.split()]
     assert "benchmark's test episodes" in refusal(generate, *flags)
+
+
+def test_a_small_validation_split_that_draws_otherwise_is_allowed():
+    DatasetPlan("original", validation_episodes=2, validation=Parameters(maxlen=10)).check()
 
 
 def test_a_users_own_copy_of_the_benchmark_wins():

@@ -53,7 +53,7 @@ FORMAT_VERSION = 2
 DESCRIPTION_FILE = "dataset.json"
 
 _log = logging.getLogger(__name__)
-_EPISODE_KEY = re.compile(r"""["']support["']\s*:""")
+_EPISODE_KEY = re.compile(r"""["']support["']\s*:|[{,]\s*support\s*:\s*\[""")
 _CLUTTER = (".", "~$", "__macosx", "readme.", "thumbs.db", "desktop.ini")
 
 
@@ -208,13 +208,23 @@ class DatasetPlan:
     def check(self) -> None:
         check_constraints(self.training)
         check_constraints(self.validation)
-        # One random sequence gives both splits, and with this seed it opens with the test set.
-        is_benchmarks = (self.sampler, self.seed, self.validation) == ("original", 0, Parameters())
-        if is_benchmarks and self.validation_episodes < VALIDATION_EPISODES:
+        if self._trains_on_the_benchmarks_test():
             raise UserError(
                 "With these settings, the benchmark's test episodes would be among the training "
                 f"episodes. Give another --seed, or --nsamp_val {VALIDATION_EPISODES}."
             )
+
+    def _trains_on_the_benchmarks_test(self) -> bool:
+        """One random sequence gives both splits, and with seed 0 it opens with that test set.
+
+        Many parameters leave the draws as they are, so only drawing tells where training starts.
+        """
+        is_short = self.validation_episodes < VALIDATION_EPISODES
+        if (self.sampler, self.seed) != ("original", 0) or not is_short:
+            return False
+        *_, (_, _, first) = original_episodes(replace(self, training_episodes=1))
+        tests = original_episodes(DatasetPlan("original", training_episodes=0))
+        return any(test.episode.grammar == first.episode.grammar for _, _, test in tests)
 
     def drawing(self, split: str, excluded: Excluded) -> Draw:
         """Make the function that draws a split's episodes by the fast sampler."""
