@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from mlc_lab import Example, UserError
+from mlc_lab import Episode, Example, UserError
+from mlc_lab.core.learner import ask
 from mlc_lab.tasks.colours.datasets_grammar import DEFAULT_VOCABULARY
 from mlc_lab.tasks.colours.drawing import TrainingGrammars
 from mlc_lab.tasks.datasets import open_split
@@ -149,3 +150,19 @@ def test_neither_results_beside_them_nor_a_name_like_readme_hides_episodes(valid
     Path("episodes.jsonl").write_text(format_line("c", validation[0]))
     Path("readme_task.txt").write_text(CLEAN)
     assert [episode.id for episode in open_split(Path(), "val")] == ["readme_task"]
+
+
+def test_json_lines_with_bare_keys_are_episodes():
+    pair = "{input: 'a', output: 'A'}"
+    Path("mine.jsonl").write_text(f"{{id: 1, support: [{pair}], query: [{pair}]}}\n")
+    assert open_split(Path("mine.jsonl"), "val")[0].support == (Example(("a",), ("A",)),)
+
+
+def test_a_learners_answer_is_right_however_its_accent_is_stored():
+    class Decomposing:
+        def answer(self, support, queries):
+            return ["zoe\N{COMBINING DIAERESIS}"]
+
+    episode = Episode.from_pairs([], [("a", "zoe\N{COMBINING DIAERESIS}")])
+    ((answer,),) = ask(Decomposing(), [episode.task], cap=3)
+    assert answer.is_right(episode.queries[0].output)

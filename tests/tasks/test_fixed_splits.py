@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from mlc_lab import Example, UserError
+from mlc_lab import Example, UserError, audit
 from mlc_lab.core.trees import Node
 from mlc_lab.tasks.pairs import cogs, scan
 from mlc_lab.tasks.pairs.fixed_splits import GENERATED, load_fixed_split, read_fixed_split
@@ -143,6 +143,38 @@ def test_tables_as_spreadsheets_lay_them_out_give_the_same_pairs(name, text):
 def test_a_malformed_line_names_its_file_and_number(text, message):
     with pytest.raises(UserError, match=f"pairs.txt.*{message}"):
         read_items(saved(text))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.json", '{"input": ["a", "a a"], "output": ["A", "A A"]}', "list of several texts"),
+        ("a.jsonl", '{"question": "a b", "answers": ["A B", "B A"]}', "list of several texts"),
+        ("a.txt", "IN: a OUT: A\tshort\t1\nIN: b OUT: B\tlong\t2\n", "further column"),
+        ("a.txt", "IN: a OUT: A\nIN: a a OUT: A A\tlong\n", "line 2: .*further column"),
+        ("a.csv", "IN: a OUT: A,short\nIN: a a OUT: A A,long\n", "further column"),
+        ("a.csv", "IN: a;OUT: A;short\nIN: a a;OUT: A A;long\n", "further column"),
+        ("a.csv", "0,IN: a OUT: A\n1,IN: a a OUT: A A\n", "whole pair in one cell"),
+        ("a.tsv", "IN: a OUT: A\tx\nb\tB\nc\tC\n", "whole pair in one cell"),
+        ("a.csv", "a f b,f ( a , b )\nb f a,f ( b , a )\n", "line 1: .*quotation marks"),
+        ("a.csv", "input,output,case\na f b,f(a,b)\n", "line 2: .*quotation marks"),
+    ],
+)
+def test_other_columns_and_other_pairs_never_run_into_a_pair(name, text, message):
+    with pytest.raises(UserError, match=message):
+        read_items(saved(text, name))
+
+
+def test_commas_within_the_outputs_of_a_csv_file_of_lines_are_kept():
+    items = read_items(saved('"IN: a OUT: f(a,b)"\n"IN: b OUT: f(b,a)"\n', "a.csv"))
+    assert [item.pair.output for item in items] == [("f(a,b)",), ("f(b,a)",)]
+
+
+def test_outputs_without_a_role_are_no_logical_forms_of_cogs():
+    train = saved("red ball\tred ( ball )\nbig cube\tbig ( cube )\n", "train.tsv")
+    test = saved("red cube\tred ( cube )\n", "test.tsv")
+    assert read_fixed_split("own", train, test).language is None
+    assert audit(train, test).set_index("measure").value["new_compounds"] == 1
 
 
 def test_a_semicolon_that_ends_a_token_is_no_empty_cell():

@@ -2,6 +2,7 @@
 
 import reprlib
 import traceback
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import islice
@@ -145,7 +146,9 @@ def _as_answer(reply: object, parts: list[object] | None, cap: int, who: str) ->
             "Give a tuple of strings, such as ('RED', 'BLUE'), or NoAnswer(reason)."
         )
     # Results store answers as spaced text, so what is scored must be what that text says.
-    words = tuple(_writable(" ".join(map(str, parts))).split())
+    # Accents are composed, as those of the targets are.
+    text = unicodedata.normalize("NFC", " ".join(map(str, parts)))
+    words = tuple(_writable(text).split())
     is_capped = len(words) > cap or len(parts) > MAX_DECODER_CAP
     return Answer(words[:cap], CAPPED if is_capped else OK)
 

@@ -112,7 +112,8 @@ class FixedSplit:
             return "scan"
         if 2 * len(strays) < len(distinct):
             self._warn_of(strays, "no pair of SCAN")
-        elif any("(" in pair.output for pair in self.train):
+        # Only a form with a role is COGS's. Its tree of `red ( ball )` would lose the ball.
+        elif any("(" in output and {*output} & {",", "="} for _, output in self.train):
             if not (strays := {pair for pair in distinct if not self._cogs_tree(pair)}):
                 return cogs.notation_of([pair.output for pair in self.train])
             if sum("(" in pair.output for pair in distinct - strays) > len(strays):

@@ -124,10 +124,15 @@ def _from_records(records: Sequence[NumberedRow], where: str) -> dict[int, Item]
     for number, cells in records:
         with naming(f"{where}, line {number}"):
             own = _by_role(cells)
-            sides = (tokens_text(own[side]) for side in ("input", "output"))
+            words, output = (_side_text(own[side]) for side in ("input", "output"))
             case = "" if own.get("case") is None else tokens_text(own["case"])
             case = " ".join(split_tokens(case))
-            items[number] = Item(make_example(*sides), case)
+            if ")" in case and output.count("(") > output.count(")"):
+                raise UserError(
+                    "A bracket opens in the output and closes in the case. Put a cell that holds "
+                    "the separator in quotation marks."
+                )
+            items[number] = Item(make_example(words, output), case)
         may_be_lists = {side for side in may_be_lists if _LIST_IN_A_CELL.fullmatch(str(own[side]))}
         may_be_lists = {side for side in may_be_lists if isinstance(own[side], str)}
     if items and may_be_lists and suffix_of(Path(where)) not in (".json", ".jsonl", PARQUET):
@@ -136,6 +141,17 @@ def _from_records(records: Sequence[NumberedRow], where: str) -> dict[int, Item]
             "brackets. Part the tokens by spaces alone, or save the table as JSON Lines or Parquet."
         )
     return items
+
+
+def _side_text(cell: object) -> str:
+    """Give a cell as text. A list of texts is a whole column or several answers, and is refused."""
+    text = tokens_text(cell)
+    if isinstance(cell, list) and 1 < len(cell) < len(text.split()):
+        raise UserError(
+            f"{cell!r:.80} is a list of several texts, and not of tokens. Give each pair a row of "
+            "its own, with one text or one list of tokens for each side."
+        )
+    return text
 
 
 def _by_role(cells: dict[str, Any]) -> dict[str, Any]:
@@ -159,6 +175,11 @@ def _unnamed_records(path: Path) -> list[NumberedRow]:
                 f"{path}, line {number} has one cell, and a pair needs two. Part them by a tab, "
                 "or add a header that names the columns input and output. For a file of each "
                 "side, name the two as train.src and train.tgt are."
+            )
+        if any(map(_PAIR_LINE.match, cells)):
+            raise UserError(
+                f"{path}, line {number} has a whole pair in one cell. Delete the other columns, or "
+                "give each side a column, under the header input and output."
             )
     if lines[1:] and lines[0].cells in (["0", "1"], ["0", "1", "2"]):
         raise UserError(f"{path}, line 1 might be the header that pandas makes up. {ADD_A_HEADER}")
@@ -207,11 +228,7 @@ def _from_lines(text: str, path: Path) -> dict[int, Item]:
     for number, _ in lines[:first]:
         _log.warning("%s, line %d is taken as a title, and ignored.", path, number)
     lines = lines[first:]
-    if lines[1:] and all(_MARKER.split(line)[-1].strip().count("\t") == 1 for _, line in lines):
-        raise UserError(
-            f"{path}, line {lines[0][0]}: what follows the tab might be output or a further "
-            "column. Part tokens by spaces, or save a table with the header input and output."
-        )
+    _check_no_further_column(lines, path)
     is_from_cells = _are_from_cells([line for _, line in lines])
     if is_from_cells and any(line[-1] in ",;" for _, line in lines):
         if suffix_of(path) != ".csv":
@@ -226,6 +243,22 @@ def _from_lines(text: str, path: Path) -> dict[int, Item]:
             bare = _without_cell_marks(line) if is_from_cells or line[0] == '"' else line
             items[number] = Item(parse_pair(bare))
     return items
+
+
+def _check_no_further_column(lines: Sequence[tuple[int, str]], path: Path) -> None:
+    """Refuse a separator that every output has equally often, or that stands among spaces."""
+    separator = r'\t|[,;](?=\w[^"]*$)' if suffix_of(path) == ".csv" else r"\t"
+    outputs = {number: _MARKER.split(line)[-1].strip() for number, line in lines}
+    counts = {len(re.findall(separator, output)) for output in outputs.values()}
+    is_regular = len(lines) > 1 and len(counts) == 1
+    for number, output in outputs.items():
+        first, *further = re.split(separator, output)
+        if further and (is_regular or first.split()[1:]):
+            raise UserError(
+                f"{path}, line {number}: what follows the tab or other separator might be output "
+                "or a further column. Part tokens by spaces, or save a table with the header "
+                "input and output."
+            )
 
 
 def _are_from_cells(lines: Sequence[str]) -> bool:
