@@ -166,3 +166,9 @@ def test_a_learners_answer_is_right_however_its_accent_is_stored():
     episode = Episode.from_pairs([], [("a", "zoe\N{COMBINING DIAERESIS}")])
     ((answer,),) = ask(Decomposing(), [episode.task], cap=3)
     assert answer.is_right(episode.queries[0].output)
+
+
+@pytest.mark.parametrize(("support", "tags"), [(None, ()), ([], {"kind": "long"}), ([], ["long"])])
+def test_a_support_or_tags_of_the_wrong_kind_are_refused(support, tags):
+    with pytest.raises(UserError, match="list"):
+        Episode.from_pairs(support, {"a": "A"}, tags=tags)

@@ -101,6 +101,8 @@ ORIGINAL = "original_episode"
 
 
 def examples_of(pairs: Pairs) -> tuple[Example, ...]:
+    if not isinstance(pairs, Iterable):
+        raise UserError(f"{pairs!r:.80} holds no pairs. Give a dict or a list, which may be empty.")
     examples = []
     for pair in pairs.items() if isinstance(pairs, Mapping) else pairs:
         with naming(f"The pair {pair!r:.80}"):
@@ -171,6 +173,8 @@ class Episode:
         shown, asked = examples_of(support), examples_of(queries)
         if not asked or (tags and len(tags) != len(asked)):
             raise UserError("An episode needs a query or more, and tags for each or for none.")
+        if not all(isinstance(own, Mapping) for own in tags):
+            raise UserError("Give tags as a list with a dict for each query.")
         texts = tuple({str(key): str(value) for key, value in own.items()} for own in tags)
         if isinstance(notes, Mapping):
             notes = [f"{key}: {value}" for key, value in notes.items()]
