@@ -14,9 +14,9 @@ from rapidfuzz.distance import Levenshtein
 
 from mlc_lab.base.errors import UserError, naming
 from mlc_lab.base.randomness import stream
-from mlc_lab.base.text import NumberedRow, read_table, read_text, tokens_text
+from mlc_lab.base.text import NumberedRow, read_table, read_text, suffix_of, tokens_text
 from mlc_lab.core.episodes import Episode, Example, Words, examples_of, in_file_order, split_tokens
-from mlc_lab.core.learner import CAPPED, OK, UNASKED, UNREAD, Answer
+from mlc_lab.core.learner import CAPPED, CUT_OFF, OK, UNASKED, UNREAD, Answer
 from mlc_lab.evaluation.tables import unescaped
 from mlc_lab.learners.prompts import MARK, OutputTokens, Reply, read_answer, text_of
 from mlc_lab.tasks.pairs.pair_files import candidate_columns
@@ -100,6 +100,7 @@ def _query_of(row: dict[str, Any]) -> dict[str, Any]:
 
 PREFIX = "answers:"
 
+_ANSWER_COLUMNS = {"prediction", "reply"}
 _FEWEST_TO_TELL_ORDER, _STANDARD_ERRORS = 20, 4
 _SUCCEEDED = ("", OK, "success", "completed", "200", "200.0")
 _WRONG_ANSWERS = (CAPPED, "no_answer", *UNREAD)
@@ -185,15 +186,19 @@ class GivenAnswers:
         if all(row.input is None and str(row.cells.get("prompt")) in inputs for row in rows):
             rows = [row._replace(input=inputs[row.cells["prompt"]]) for row in rows]
         has_ids = all(row.episode is not None for row in rows)
-        if not has_ids and [row.input for row in rows] == [q.pair.input for q in queries]:
+        misplaced = self._first_misplaced(rows, queries)
+        names_inputs = all(row.input is not None for row in rows)
+        if names_inputs and not (has_ids or misplaced) and len(rows) == len(queries):
             return rows
-        if any(row.input is None for row in rows):
+        if not names_inputs:
             if has_ids or len(rows) != len(queries):
                 raise UserError(
                     f"{self._path} has {len(rows)} answers for {len(queries)} queries, and does "
                     "not name their inputs. Give one a line in the order of the test file, or add "
                     "a column input."
                 )
+            if misplaced:
+                raise UserError(f"{misplaced}. Give every row an input.")
             ids = [int(own) for row in rows if (own := str(row.cells.get("id"))).isdecimal()]
             if ids != sorted(ids):
                 raise UserError(f"{self._path} is not in the order of its ids. Add a column input.")
@@ -212,6 +217,15 @@ class GivenAnswers:
         for key, same in asked.items():
             found |= zip(map(id, same), self._one_each(by_key[key], same), strict=True)
         return [found[id(query)] for query in queries]
+
+    def _first_misplaced(self, rows: Sequence[_Row], queries: Sequence[_Query]) -> str | None:
+        """Describe the first row that names another input or condition than its place has."""
+        conditions = {query.episode.condition for query in queries}
+        for row, query in zip(rows, queries, strict=False):
+            is_elsewhere = row.condition in conditions and row.condition != query.episode.condition
+            if is_elsewhere or row.input not in (None, query.pair.input):
+                return f"{self._path}, row {row.number} stands in the place of {query}"
+        return None
 
     def _check_is_in_order(self, queries: Sequence[_Query]) -> None:
         """Refuse answers that hold many of the targets, but are no closer to their own."""
@@ -300,11 +314,11 @@ def _tokens_of(given: Answer | Reply) -> Words:
 def _records(path: Path) -> list[NumberedRow]:
     if is_inspect_log(path):
         return from_inspect(path)
-    records = read_table(path, lambda names: {*map(_column, names)} & {"prediction", "reply"})
+    records = read_table(path, lambda names: {*map(_column, names)} & _ANSWER_COLUMNS)
     if records is not None:
         return records
     text = read_text(path)
-    if "\t" in text or path.suffix.lower() in (".csv", ".tsv"):
+    if "\t" in text or suffix_of(path) in (".csv", ".tsv"):
         raise UserError(
             f"{path} holds no answers under a header with prediction or reply. Name the columns, "
             "as in episode, input and prediction."
@@ -318,13 +332,18 @@ def _column(name: str) -> str:
     return name.strip(" #").casefold().replace("predictions", "prediction")
 
 
-def _row(number: int, cells: dict[str, Any]) -> _Row:
-    cells = {_column(k): unescaped(v) if isinstance(v, str) else v for k, v in cells.items()}
+def _row(number: int, written: dict[str, Any]) -> _Row:
+    cells: dict[str, Any] = {}
+    for name, cell in zip(map(_column, written), written.values(), strict=True):
+        if name in cells and name in _ANSWER_COLUMNS:
+            raise UserError(f"It has two columns for {name}. Keep one.")
+        cells[name] = unescaped(cell) if isinstance(cell, str) else cell
+    condition = cells.get("condition")
     # A prompt holds the input among much else.
     names = candidate_columns([name for name in cells if name != "prompt"])["input"]
     return _Row(
         number,
-        str(cells.get("condition") or "").strip(),
+        "" if condition is None else str(condition).strip(),
         _plain_id(str(cells["episode"])) if "episode" in cells else None,
         split_tokens(tokens_text(cells[names[0]])) if names else None,
         _given(cells),
@@ -336,6 +355,7 @@ def _given(cells: dict[str, Any]) -> Answer | Reply:
     status = str(cells.get("status") or "").strip()
     prediction, reply = cells.get("prediction"), cells.get("reply")
     is_cut_off = str(cells.get("cut_off")).strip().casefold() in ("1", "1.0", "true")
+    is_cut_off |= status == CUT_OFF
     # In our own predictions.csv, a status is whatever reason a learner gave for not answering.
     is_ours = cells.keys() >= {"experiment", "model", "correct"} and status != UNASKED
     if status.casefold() in _SUCCEEDED:
@@ -347,13 +367,14 @@ def _given(cells: dict[str, Any]) -> Answer | Reply:
             "request is no wrong answer. Ask it again. For a learner that gave no answer, write "
             "the status no_answer."
         )
-    if cells.keys().isdisjoint(("prediction", "reply")):
+    if cells.keys().isdisjoint(_ANSWER_COLUMNS):
         raise UserError(f"It needs a prediction or a reply, but has {', '.join(cells)}.")
     if isinstance(reply, str) and _MESSAGE_AS_TEXT.match(reply):
         raise UserError("Its reply is a chat message, saved as text. Give its content alone.")
     text = text_of(reply)
-    if prediction is None and text is None and status != OK:
-        return Answer((), status)
+    # A reply that an earlier reading found no answer in is read again. Any other status stands.
+    if prediction is None and status != OK and (text is None or status not in UNREAD):
+        return Answer((), status, text or "")
     # An empty cell is unread, since pandas writes a missing value so.
     if prediction is None or (prediction == "" and status == OK and not is_ours):
         if text is None and prediction is None and not is_cut_off:

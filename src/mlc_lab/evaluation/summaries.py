@@ -379,7 +379,6 @@ def strict_scores(
     rows: Frame, models: Mapping[str, Mapping[str, Any]]
 ) -> dict[tuple[str, str], Score]:
     """Score by the mark alone each model that was asked for one, in each condition."""
-
     replied = rows[rows["reply"] != ""]
 
     def was_asked(label: str) -> bool:
@@ -388,7 +387,10 @@ def strict_scores(
         # The prompt behind answers from elsewhere is unknown.
         return any(map(asks_for_mark, replied["reply"][replied["model"] == label]))
 
-    rows = rows[rows["model"].isin([*filter(was_asked, rows["model"].unique())])]
+    # All of a model's seeds count, or one that never writes the mark would be left out of the mean.
+    by_model = seed_groups(rows["model"].unique()).values()
+    asked = [label for seeds in by_model if any(map(was_asked, seeds)) for label in seeds]
+    rows = rows[rows["model"].isin(asked)]
     pairs = zip(rows["reply"], rows["target"], strict=True)
     rows = rows.assign(correct=[read_mark(r).is_right(split_tokens(t)) for r, t in pairs])
     scores = scores_of(marks_of(rows, groups_of(rows) | groups_of(rows, pool_seeds=True)))
