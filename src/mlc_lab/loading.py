@@ -15,13 +15,13 @@ from typing import Any, NamedTuple, TypeAlias, overload
 from pydantic import Field
 
 from mlc_lab.base import paths
-from mlc_lab.base.errors import UserError, require, suggest
+from mlc_lab.base.errors import IncompleteError, UserError, require, suggest
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings, read_object, validate
 from mlc_lab.base.store import file_hash
 from mlc_lab.base.user_code import fingerprint, import_class, names_a_class, running
 from mlc_lab.core.episodes import MAX_OUTPUT_TOKENS, Episode, Example, Pairs, Words, examples_of
-from mlc_lab.core.learner import OK, Learner, NoAnswer, ask
+from mlc_lab.core.learner import OK, UNASKED, Learner, NoAnswer, ask
 from mlc_lab.evaluation import given_answers
 from mlc_lab.evaluation.identity import stored_episodes
 from mlc_lab.evaluation.scoring import (
@@ -280,7 +280,11 @@ class Model:
             raise UserError(f"{label} answers only whole episodes. Score it, or ask a learner.")
         asked = Episode(tuple(support), tuple(Example(q, ()) for q in queries), source="The task")
         (spelt,) = as_seen_by(learner, [asked], label)
+        if isinstance(learner, LanguageLearner):
+            learner.expect([asked])
         (answers,) = ask(learner, [spelt.task], self._cap(support)) if queries else [[]]
+        if any(answer.status == UNASKED for answer in answers):
+            raise IncompleteError(f"Some requests to {label} failed or were not made.")
         return [a.words if a.status == OK else NoAnswer(a.status) for a in answers]
 
     def _cap(self, support: Sequence[Example]) -> int:
@@ -427,7 +431,7 @@ def _with_labels(models: Models, registry: Registry) -> list[tuple[str, str | Le
 def _label_and_target(item: str, items: Sequence[str], registry: Registry) -> tuple[str, str]:
     label, equals, target = item.partition("=")
     # Folders of hyperparameter sweeps have names like lr=0.01.
-    if equals and not Path(item).exists():
+    if equals and not _path_in(item).exists():
         if not label or not target:
             raise UserError(f"{item!r} needs both a label and a model, as in mine=net.pt.")
         return label, target
@@ -437,6 +441,12 @@ def _label_and_target(item: str, items: Sequence[str], registry: Registry) -> tu
     stem = _stem(item)
     is_taken = stem in names or sum(_stem(other) == stem for other in items) > 1
     return paths.portable(item) if is_taken else stem, item
+
+
+def _path_in(item: str) -> Path:
+    """Give the file or folder that an item would name, without its prefix or its class."""
+    path = item.removeprefix(given_answers.PREFIX).removeprefix(LOCAL)
+    return Path(path.rpartition(":")[0] if names_a_class(item) else path)
 
 
 def _stem(item: str) -> str:

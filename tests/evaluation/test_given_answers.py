@@ -216,3 +216,65 @@ def test_unread_replies_are_counted_and_never_make_a_failure(reply, verdict, cap
     page = mlc_lab.report(["r"], "report").page.read_text()
     assert [*pd.read_csv("report/tables/verdicts.csv").query("model == 'm'").verdict] == [verdict]
     assert ("unread replies could add 50 points" in page) == (not reply)
+
+
+TWINS = [Episode.from_pairs({"a": o}, {"a a": f"{o} {o}"}, c, id="1") for c, o in ("0X", "1Y")]
+
+
+def test_rows_go_by_their_conditions_though_their_inputs_are_in_order():
+    rows = [
+        {"condition": int(c), "input": "a a", "prediction": f"{o} {o}"} for c, o in ("1Y", "0X")
+    ]
+    pd.DataFrame(rows).to_parquet("given.parquet")
+    for name in (lines(rows), "given.parquet"):
+        assert scored(name, TWINS).predictions.correct.all()
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"condition": "1", "prediction": "Y Y"}, {"condition": "0", "prediction": "X X"}],
+        [{"input": "b b", "prediction": "Y Y"}, {"prediction": "X X"}],
+    ],
+)
+def test_a_row_that_goes_by_its_place_must_not_name_another_query(rows):
+    with pytest.raises(UserError, match="row 1 stands in the place of 'a a'"):
+        scored(lines(rows), TWINS)
+
+
+@pytest.mark.parametrize(
+    ("reply", "status"), [(OUTPUTS[0], "cut_off"), (OUTPUTS[0], "capped"), ("", "no_answer")]
+)
+def test_a_status_holds_for_a_reply_as_for_a_prediction(reply, status):
+    first = scored(with_first(reply=reply, status=status)).predictions.iloc[0]
+    assert (first.correct, first.status) == (False, status)
+
+
+def test_two_columns_of_predictions_are_refused():
+    with pytest.raises(UserError, match="row 1: It has two columns for prediction"):
+        scored(with_first(prediction=OUTPUTS[0], Predictions="STIR"))
+
+
+def test_a_compressed_table_needs_a_header_too():
+    pd.DataFrame([INPUTS, OUTPUTS]).T.to_csv("given.csv.gz", header=False, index=False)
+    with pytest.raises(UserError, match="under a header with prediction or reply"):
+        scored("given.csv.gz")
+
+
+def test_a_seed_that_never_writes_the_mark_counts_in_the_strict_score():
+    forms = ["<answer>{}</answer>", "<answer>{}</answer>", "{}"]
+    models = {
+        f"m@{seed}": "answers:"
+        + lines(({"reply": form.format(o)} for o in OUTPUTS), f"{seed}.jsonl")
+        for seed, form in enumerate(forms)
+    }
+    summary = mlc_lab.evaluate(models, PAIRS).summary
+    assert [*summary.strict_accuracy] == pytest.approx([1, 1, 0, 2 / 3])
+
+
+def test_a_path_may_hold_an_equals_sign():
+    Path("lr=0.1").mkdir()
+    answers = lines(({"prediction": output} for output in OUTPUTS), "lr=0.1/given.jsonl")
+    Path("lr=0.1/mine.py").write_text("class Mine:\n def answer(self, _, queries): return queries")
+    models = [f"answers:{answers}", "lr=0.1/mine.py:Mine", "m=nearest"]
+    assert [*mlc_lab.evaluate(models, PAIRS).summary.model] == ["given", "Mine", "m"]

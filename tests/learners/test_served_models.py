@@ -15,7 +15,9 @@ import pytest
 from mlc_lab.scripts.eval import battery, report
 from mlc_lab.scripts.eval.score import main
 
-from mlc_lab import Example, experiments
+import mlc_lab
+from mlc_lab import Example, UserError, experiments
+from mlc_lab.base.errors import IncompleteError
 from mlc_lab.evaluation import runner as evaluation
 from mlc_lab.experiments import Result
 from mlc_lab.learners import language as learner
@@ -301,6 +303,36 @@ def test_a_server_that_cuts_prompts_is_refused_and_none_of_its_replies_is_kept(m
 
 def completion(message, **more):
     return 200, {"choices": [{"finish_reason": "stop", "message": message}], **more}
+
+
+def test_a_loaded_model_asks_again_once_its_server_is_mended(mock):
+    model, support = mlc_lab.load("openai:mock"), {"dax": "RED"}
+    mock.fault = lambda *_: (400, {"error": {"message": "The prompt is too long"}})
+    with pytest.raises(UserError, match="context"):
+        model.ask(support, "dax")
+    mock.fault = lambda *_: (404, {})
+    assert mlc_lab.evaluate([model], limit=1).run["incomplete"]
+    mock.fault = lambda *_: None
+    assert "incomplete" not in mlc_lab.evaluate([model], limit=1).run
+    # No token of the benchmark, by which its replies were read until now.
+    assert model.ask({"dax": "jump"}, "dax") == "jump"
+
+
+def test_a_failed_request_of_a_loaded_model_is_no_wrong_answer_of_its_user(mock):
+    model = mlc_lab.load("openai:mock")
+    mock.fault = lambda *_: (404, {})
+    with pytest.raises(IncompleteError):
+        model.ask({"dax": "RED"}, "dax")
+    wrapper = type("Wrapper", (), {"answer": staticmethod(model.answer)})()
+    with pytest.raises(UserError, match="requests to openai:mock failed"):
+        mlc_lab.evaluate([wrapper], limit=1)
+
+
+def test_a_server_that_is_down_is_given_up_for_the_rest_of_a_run(mock):
+    register(concurrency=1, retries=0)
+    mock.fault = lambda *_: (503, {})
+    assert mlc_lab.evaluate(["m"], limit=60).run["incomplete"] == {"m": 60}
+    assert len(mock.bodies) == 8
 
 
 def test_a_server_that_counts_only_uncached_tokens_is_not_taken_to_cut_prompts(mock):

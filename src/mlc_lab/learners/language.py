@@ -79,6 +79,10 @@ class Request(NamedTuple):
     """Those that a constrained model may give."""
 
 
+class GaveUpError(Exception):
+    """A backend's requests keep failing, so that the rest of a run should not try it."""
+
+
 class Backend(Protocol):
     def ask(
         self, groups: Sequence[Sequence[Request]], keep: Callable[[Request, Reply], None]
@@ -99,11 +103,12 @@ class LanguageLearner:
         self._backend, self._settings, self._template = backend, settings, template
         self._store, self._options = store, options
         self._identity = json.dumps(identity, sort_keys=True)
-        self._has_stopped = self._has_warned_of_cuts = False
+        self._has_given_up = self._has_warned_of_limit = self._has_warned_of_cuts = False
         self._tokens: OutputTokens | None = None
 
     def expect(self, episodes: Sequence[Episode]) -> None:
-        """Learn which tokens the outputs have, for reading replies. No prompt shows them."""
+        """Begin a run, and learn its output tokens for reading replies. No prompt shows them."""
+        self._has_given_up = False
         self._tokens = OutputTokens.of(p for e in episodes for p in e.support + e.queries)
 
     def answer(
@@ -119,9 +124,12 @@ class LanguageLearner:
                 request.key, reply._replace(text=reply.text.encode(errors="replace").decode())
             )
 
-        if groups := self._within_the_limit(self.missing(tasks)):
+        if not self._has_given_up and (groups := self._within_the_limit(self.missing(tasks))):
             self._store.prepare()
-            self._backend.ask(groups, keep)
+            try:
+                self._backend.ask(groups, keep)
+            except GaveUpError:
+                self._has_given_up = True
         answers = [self._stored_answers(task, cap) for task in tasks]
         self._warn_of_cuts([a.status for own in answers for a in own if a.status != UNASKED])
         return answers
@@ -173,16 +181,12 @@ class LanguageLearner:
         ]
 
     def _within_the_limit(self, groups: Sequence[list[Request]]) -> list[list[Request]]:
-        options, allowed = self._options, []
+        options, limit, allowed = self._options, self._options.max_requests, []
         for group in groups:
-            room = (
-                len(group)
-                if options.max_requests is None
-                else options.max_requests - options.requests
-            )
-            if room < len(group) and not self._has_stopped:
-                _log.warning("Stopping at --max-requests %d.", options.max_requests)
-                self._has_stopped = True
+            room = len(group) if limit is None else max(0, limit - options.requests)
+            if room < len(group) and not self._has_warned_of_limit:
+                _log.warning("Stopping at --max-requests %d.", limit)
+                self._has_warned_of_limit = True
             allowed.append(group[:room])
             options.requests += len(allowed[-1])
         return list(filter(None, allowed))

@@ -17,7 +17,7 @@ import openai
 
 from mlc_lab.base.errors import UserError
 from mlc_lab.core.episodes import Words
-from mlc_lab.learners.language import Request
+from mlc_lab.learners.language import GaveUpError, Request
 from mlc_lab.learners.prompts import LanguageSettings, Reply, without_reasoning
 
 _OPENAI = "https://api.openai.com/v1"
@@ -58,6 +58,7 @@ class Server:
         self, groups: Sequence[Sequence[Request]], keep: Callable[[Request, Reply], None]
     ) -> None:
         client = self._client
+        self._stopped.clear()
 
         def work(request: Request) -> None:
             try:
@@ -74,6 +75,9 @@ class Server:
         finally:
             # After Ctrl-C too, the replies that are on their way have been paid for.
             pool.shutdown(cancel_futures=True)
+        if self._stopped.is_set():
+            self._failures, self._reported = 0, set()
+            raise GaveUpError
 
     @cached_property
     def _client(self) -> openai.OpenAI:
