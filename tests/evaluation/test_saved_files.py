@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pytest
 
 from mlc_lab import Example, UserError
-from mlc_lab.base.settings import read_json, read_object, read_settings
+from mlc_lab.base.settings import find_config, read_json, read_object, read_settings
 from mlc_lab.base.text import MIB, read_text
 from mlc_lab.loading import registered_models
 from mlc_lab.models.transformer import TransformerConfig
@@ -254,3 +254,8 @@ def test_what_strings_hold_is_left_alone():
 def test_malformed_json_names_the_file_and_the_cause(text, message):
     with pytest.raises(UserError, match=rf"c\.json.*{message}"):
         read_json(saved("c.json", text))
+
+
+def test_a_folder_that_is_named_after_a_config_does_not_hide_it():
+    Path("long_queries").mkdir()
+    assert find_config("long_queries").name == "long_queries.json"

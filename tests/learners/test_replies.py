@@ -177,3 +177,8 @@ def test_templates_as_people_save_them_and_bad_ones():
 def test_the_strict_reading_passes_over_our_request_and_not_over_an_open_mark():
     assert read_mark("Between `<answer>` and `</answer>`: <answer>RED</answer>").words == ("RED",)
     assert read_mark("<answer>RED</answer><answer>BLUE").status == "no_answer_found"
+
+
+def test_a_result_folder_that_is_named_after_a_prompt_does_not_hide_it():
+    Path("plain").mkdir()
+    assert "<answer>" not in read_template("plain")

@@ -13,12 +13,15 @@ def shipped_root() -> Path:
     return Path(spec.origin).parents[1]
 
 
-def find(name: str | Path, folder: str = "") -> Path | None:
-    """The first that exists of `name`, `folder/name`, and the same two in the package."""
+def find(name: str | Path, folder: str = "", *, skip_folders: bool = False) -> Path | None:
+    """Give the first that exists of `name`, `folder/name`, and the same two in the package.
+
+    `skip_folders` is for the name of a file, which a user's folder of results may well share.
+    """
     path = Path(name).expanduser()
     for root in (Path(), shipped_root()):
         for candidate in map(as_saved, (root / path, root / folder / path)):
-            if candidate.exists():
+            if candidate.exists() and not (skip_folders and candidate.is_dir()):
                 return candidate
     return None
 

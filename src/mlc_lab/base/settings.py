@@ -25,7 +25,7 @@ _T = TypeVar("_T")
 
 def find_config(name: str | Path) -> Path:
     """A config file, given as a path or as a name in `configs/`."""
-    path = paths.find(name, "configs") or paths.find(f"{name}.json", "configs")
+    path = paths.find(name, "configs", skip_folders=True) or paths.find(f"{name}.json", "configs")
     if path is None:
         shipped = (file.name for file in (paths.shipped_root() / "configs").glob("*.json"))
         raise UserError(f"There is no config file {name}. {suggest(str(name), shipped)}")

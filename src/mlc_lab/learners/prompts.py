@@ -255,7 +255,7 @@ def read_template(name: str | Path | None, has_supports: bool = True) -> str:
     """Without supports, the default is the bare input, which a fine-tuned model expects."""
     if not name:
         return DEFAULT_TEMPLATE if has_supports else "{query}"
-    path = paths.find(name, "configs")
+    path = paths.find(name, "configs", skip_folders=True)
     if path is None and name == PLAIN:
         return PLAIN_TEMPLATE
     if path is None:
