@@ -160,6 +160,26 @@ def test_bad_episodes_are_named(make, message):
     assert not Path("out").exists()
 
 
+@pytest.mark.parametrize(
+    "option",
+    [{"seed": 1.0}, {"seed": None}, {"language": {"dry_run": True}}],
+    ids=str,
+)
+def test_an_option_of_the_wrong_type_is_named(option):
+    with pytest.raises(UserError, match=f"^{min(option)} is "):
+        mlc_lab.evaluate(["nearest"], limit=1, **option)
+
+
+def test_a_seed_that_only_looks_whole_never_gives_other_episodes():
+    with pytest.raises(UserError, match=r"seed is 1\.0"):
+        mlc_lab.sample(seed=1.0)
+
+
+def test_an_empty_list_of_changes_is_refused():
+    with pytest.raises(UserError, match="list of changes is empty"):
+        experiments.consistency(["nearest"], "out", limit=1, changes=[])
+
+
 @pytest.mark.slow
 def test_a_table_of_pairs_is_scored_by_its_cases():
     Path("pairs.tsv").write_text("a b\tb a\tshort\nb c\tc b\tshort\na b c d\td c b a\tlong\n")

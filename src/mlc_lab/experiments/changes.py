@@ -63,6 +63,8 @@ def consistency(
     known = family.changes
     changes = [changes] if isinstance(changes, str) else changes
     changes = [*known] if changes is _EVERY_CHANGE else changes
+    if not changes:
+        raise UserError("The list of changes is empty. Give one or more.")
     for change in set(changes) - known.keys():
         raise UserError(f"{family.name} has no change {change!r}. {suggest(change, known)}")
     run = Evaluation(models, out_dir, **options)

@@ -20,11 +20,10 @@ from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.runner import Experiment, Findings
 from mlc_lab.evaluation.scoring import ModelSpec
 from mlc_lab.evaluation.tables import as_csv
-from mlc_lab.experiments.running import Evaluation, Options, check_can_be_renamed
+from mlc_lab.experiments.running import Evaluation, Options, names_for
 from mlc_lab.loading import Models
 from mlc_lab.tasks.choosing import TaskChoice, load_task
 from mlc_lab.tasks.colours.drawing import Drawing, Sampling
-from mlc_lab.tasks.colours.variants import Names
 from mlc_lab.tasks.datasets import check_exists
 from mlc_lab.tasks.family import Definition, Family
 from mlc_lab.tasks.mixtures import whole_distribution
@@ -139,8 +138,7 @@ def sample_by_label(
     family: Family,
 ) -> dict[str, list[Episode]]:
     check_count("episodes", episodes)
-    check_can_be_renamed(family, vocabulary)
-    names = Names(vocabulary, seed)
+    names = names_for(family, vocabulary, seed)
     samples = family.draw(conditions, episodes, names.seed, drawing, names.for_sampling)
     return {c.label: names.given_to(sample.episodes) for c, sample in samples.items()}
 

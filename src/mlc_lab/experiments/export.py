@@ -12,7 +12,7 @@ from mlc_lab.core.learner import Answer
 from mlc_lab.evaluation.tables import Record
 from mlc_lab.experiments.benchmark import by_condition, check_is_their_task
 from mlc_lab.experiments.designed import probes_of, sample_by_label
-from mlc_lab.experiments.running import Episodes, check_can_be_renamed, held_out
+from mlc_lab.experiments.running import Episodes, held_out, names_for
 from mlc_lab.learners.prompts import (
     LOCAL_TOKENS,
     SupportOrder,
@@ -22,7 +22,6 @@ from mlc_lab.learners.prompts import (
     read_template,
 )
 from mlc_lab.tasks.colours.drawing import Drawing, Sampling
-from mlc_lab.tasks.colours.variants import Names
 from mlc_lab.tasks.family import Definition, Family
 
 ByCondition: TypeAlias = Mapping[str, Sequence[Episode]]
@@ -72,10 +71,10 @@ def of_validation(
     data: Episodes, limit: int | None, *, seed: int, vocabulary: str | None, task: Family
 ) -> ByCondition:
     """Give the episodes that `validation` asks."""
-    check_can_be_renamed(task, vocabulary)
+    names = names_for(task, vocabulary, seed)
     check_is_their_task(task, data)
     episodes = held_out(task, data, limit, seed, by_condition=True)
-    return by_condition(Names(vocabulary, seed).given_to(episodes))
+    return by_condition(names.given_to(episodes))
 
 
 def of_probes(
@@ -96,8 +95,7 @@ def for_training(
     count: int, drawing: Drawing, *, seed: int, vocabulary: str | None, task: Family
 ) -> ByCondition:
     """Draw episodes from streams that no test uses, whatever its seed."""
-    check_can_be_renamed(task, vocabulary)
-    names = Names(vocabulary, seed)
+    names = names_for(task, vocabulary, seed)
     sampling = Sampling(seed, drawing.sampler, names.for_sampling)
     source = task.source("export", task.ordinary(drawing.layers), TRAIN, sampling)
     return {TRAIN: names.given_to(source.at(seed, place) for place in range(count))}

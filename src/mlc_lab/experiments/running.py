@@ -133,14 +133,16 @@ class Evaluation:
             )
         self._options, self.out_dir = options, Path(out_dir).expanduser()
         self.seed, self.with_figures = options.get("seed", 0), options.get("with_figures", True)
-        self._language = options.get("language", LanguageOptions())
+        self._language = options.get("language") or LanguageOptions()
+        if not isinstance(self._language, LanguageOptions):
+            raise UserError(f"language is {self._language!r}. Give a LanguageOptions.")
         if any(path.is_file() for path in (self.out_dir, *self.out_dir.parents)):
             raise UserError(
                 f"{self.out_dir} is a file, or lies below one. Give --out-dir a folder."
             )
         own_code_hash()  # Now, as it is kept: the files may be edited while a long run goes on.
         self.family = load_task(options.get("task"))
-        check_can_be_renamed(self.family, options.get("vocabulary"))
+        self.usual_names = names_for(self.family, options.get("vocabulary"), self.seed)
         self._pending = find_models(
             models,
             device=options.get("device", "auto"),
@@ -158,7 +160,6 @@ class Evaluation:
                 f"{suggest(reference, self._pending)}"
             )
         self._reference = reference or _USUAL_REFERENCE
-        self.usual_names = Names(options.get("vocabulary"), self.seed)
         if options.get("shuffle_support"):
             for label in (label for label, m in self._pending.items() if "answers" in m.identity):
                 raise UserError(f"The answers of {label!r} are given. Drop --shuffle-support.")
@@ -232,11 +233,16 @@ class Evaluation:
         )
 
 
-def check_can_be_renamed(family: Family, vocabulary: str | Path | None) -> None:
+def names_for(family: Family, vocabulary: str | Path | None, seed: int) -> Names:
+    """Give the names that `--vocabulary` asks for, if the task and the seed allow them."""
+    # A stream goes by its seed as text, so 1.0 would give other episodes than 1.
+    if type(seed) is not int:
+        raise UserError(f"seed is {seed!r}. Give a whole number.")
     if vocabulary is not None and not family.has_arbitrary_names:
         raise UserError(
             f"Other names could change what the episodes of {family.name} mean. Drop --vocabulary."
         )
+    return Names(vocabulary, seed)
 
 
 def settle_task(options: Options, data: Episodes) -> Family:

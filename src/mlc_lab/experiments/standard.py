@@ -172,7 +172,7 @@ def suite(
         for name, step in steps.items()
     }
     # New processes pay only in a long run, and a user's task is imported once.
-    is_dry = options.get("language", LanguageOptions()).dry_run
+    is_dry = getattr(options.get("language"), "dry_run", False)
     is_long = family.is_cheap_to_share and not is_dry
     if jobs is None:
         is_worth_it = is_long and count >= QUICK_EPISODES
