@@ -73,6 +73,18 @@ def training(run):
             },
             "may hold back",
         ),
+        ({"tests": [{"params": {"nsupport": 1}}], "episodes": 1}, "No test has a determined query"),
+        (
+            {"arms": {"a": {"model_name": "mlc_transformer", "model": {"width": 2**22}}}},
+            "passes the limit",
+        ),
+        (
+            {
+                "arms": {"a": ARMS["plain"] | {"grid": {"width": [8, 16]}, "point": ["line", "1"]}},
+                "choose": False,
+            },
+            "the same point",
+        ),
         ({"suite": "quick"}, "Drop either tests or suite"),
         ({"arms": {"a": ARMS["plain"], "A": ARMS["plain"]}}, "its own name"),
         (

@@ -1,9 +1,11 @@
 import csv
 import json
 import math
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,9 +14,10 @@ from scipy import stats
 
 from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.models.checkpoints import read_checkpoint
+from mlc_lab.studies import running, transfer
 from mlc_lab.studies import splits as measuring
 from mlc_lab.studies import study as folder
-from mlc_lab.studies import transfer
+from mlc_lab.studies.networks import Trained
 from mlc_lab.studies.running import detectable_lead, summarise
 from mlc_lab.studies.splits import cases_figure, splits_figure
 from mlc_lab.studies.study import (
@@ -28,6 +31,7 @@ from mlc_lab.studies.study import (
 )
 from mlc_lab.training import loop
 from mlc_lab.training import maml as neighbours
+from mlc_lab.training.stream import EpisodeStream
 from mlc_lab.training.trainer import Trainer
 
 TRAIN = {"epochs": 2, "episodes_per_epoch": 4, "batch_size": 2, "sort_by_length": False}
@@ -172,6 +176,77 @@ def test_a_held_out_pair_that_an_augmentation_makes_is_not_scored_as_held_out(mo
     assert ("own/held_out", "accuracy", 0.5) in measuring.accuracies(None, split, (), set())
     found = {*measuring.accuracies(None, split, (), made)}
     assert {("own/held_out", "accuracy", 0), ("own/held_out", "items", 1)} < found
+
+
+@pytest.mark.parametrize(
+    "train", [{}, {"sort_by_length": True}, {"lookups": True}], ids=["plain", "sorted", "lookups"]
+)
+def test_the_pairs_counted_as_made_are_those_that_were_trained_on(monkeypatch, train):
+    trained, batch = set(), EpisodeStream.batch
+
+    def watched(stream, step):
+        episodes = batch(stream, step)
+        trained.update(pair for episode in episodes for pair in episode.queries)
+        return episodes
+
+    def stop_watching(run):
+        monkeypatch.setattr(EpisodeStream, "batch", batch)
+        return network(run)
+
+    network, counted = Trained.network, []
+    monkeypatch.setattr(EpisodeStream, "batch", watched)
+    monkeypatch.setattr(Trained, "network", stop_watching)
+    monkeypatch.setattr(measuring, "count_made", lambda *given: counted.append(given) or [])
+    arm = {"method": "word_swaps", "swap_share": 1, "train": train | {"episodes_per_epoch": 8}}
+    study([*arguments(arms={"plain": arm}), *OWN])
+    ((split, _, made),) = counted
+    assert made
+    assert made == trained.difference(split.train)
+
+
+def test_a_users_class_that_only_a_grid_names_is_never_reused_unasked(refusal):
+    code = (
+        "from mlc_lab.training.objectives import NextTokenLoss\n"
+        "class Mine(NextTokenLoss):\n"
+        "    def __init__(self, setup):\n"
+        "        super().__init__(setup.encoder, share_support=True)\n"
+    )
+    Path("in_grid.py").write_text(code)
+    arm = {"grid": {"train.objective": ["in_grid.py:Mine"]}}
+    flags = [*arguments(arms={"plain": arm}, **DEV), *OWN]
+    study(flags)
+    assert "holds runs of your own code" in refusal(study, *flags)
+
+
+@pytest.mark.parametrize("has_trained", [False, True])
+def test_a_study_stops_if_another_changes_an_arm_in_its_folder(monkeypatch, refusal, has_trained):
+    """The other command comes before this one's first run, and finishes the arm or only begins."""
+
+    def other_command(*_):
+        monkeypatch.setattr(running, "run_elsewhere", lambda *_: None)
+        with monkeypatch.context() as patch, suppress(MemoryError):
+            if not has_trained:
+                patch.setattr(Trainer, "step", Mock(side_effect=MemoryError))
+            study([*arguments(arms={"plain": {"train": {"epochs": 1}}}), *OWN])
+
+    monkeypatch.setattr(running, "run_elsewhere", other_command)
+    assert "Another command" in refusal(study, *arguments(arms={"plain": {}}), *OWN)
+    assert folder.read_record(Path("out"))["jobs"]["own/plain"]["train"]["epochs"] == 1
+    assert Path("out/runs/own/plain/seed_0/outcome.json").exists() == has_trained
+
+
+def test_publishing_keeps_the_arms_of_a_wider_study_and_no_figure_of_an_earlier_one():
+    def record(*arms):
+        jobs = {arm: {} for arm in arms}
+        return {"config": {"seeds": [0]}, "versions": {"mlc-lab": "1.1.0"}, "jobs": jobs}
+
+    out = Path("out")
+    folder.claim(out, record("a"), overwrite=False, resume=True)
+    folder.publish(out, record("a"), {"series.png": b"", "arms.png": b""})
+    folder.claim(out, record("a", "b"), overwrite=False, resume=True)
+    folder.publish(out, record("a"), {"arms.png": b""})
+    assert [path.name for path in out.glob("*.png")] == ["arms.png"]
+    assert folder.read_record(out)["jobs"].keys() == {"a", "b"}
 
 
 def test_the_steps_of_dev_curves_ascend_whatever_each_arms_epoch():
@@ -380,6 +455,16 @@ def test_a_detectable_lead_shows_in_four_of_five_studies(seeds):
             {"arms": {"plain": {"method": "maml", "maml": {"similarity": "tree"}}}},
             OWN,
             "tree kernel",
+        ),
+        ({"arms": {"plain": {"train": {"objective": "mmal"}}}}, OWN, "no objective 'mmal'"),
+        ({"arms": {"plain": {"train": {"objective": "maml"}}}}, OWN, "its own neighbour"),
+        *(
+            (
+                {"arms": {"plain": {"method": m, "parent": {}, "train": {"objective": "a.py:A"}}}},
+                OWN,
+                "has an objective of its own",
+            )
+            for m in ("maml", "grpo")
         ),
         ({"arms": {"plain": {"maml": {"inner_rate": 1}}}}, OWN, "does not use"),
         ({"arms": {"plain": {"models": {"mlc_transformer": {}}}}}, OWN, "not for its model_name"),

@@ -94,12 +94,16 @@ def test_whole_tokens_suit_a_model_with_a_bias_on_its_scores(model):
 
 
 @pytest.mark.parametrize("model", ["gpt2"], indirect=True)
-def test_a_study_never_reuses_the_runs_of_other_weights_in_the_same_folder(model, refusal):
+@pytest.mark.parametrize("kind", ["splits", "episodes"])
+def test_a_study_never_reuses_the_runs_of_other_weights_in_the_same_folder(model, refusal, kind):
     train = {"epochs": 1, "episodes_per_epoch": 2, "batch_size": 2, "sort_by_length": False}
-    config = {"kind": "splits", "splits": [split(PAIRS)], "seeds": [0], "arms": {"plain": {}}}
-    Path("s.json").write_text(
-        json.dumps(config | {"recipe": {"model_name": model, "train": train}})
-    )
+    arm = {"model_name": model, "train": train | {"held_out_episodes": 1}}
+    data = {
+        "splits": {"splits": [split(PAIRS)]},
+        "episodes": {"tests": [{"default": True}], "episodes": 1, "training_data": []},
+    }
+    config = {"kind": kind, "seeds": [0], "arms": {"plain": arm}, **data[kind]}
+    Path("s.json").write_text(json.dumps(config))
     study(["s.json", "--out-dir=out"])
     config = transformers.AutoConfig.from_pretrained("tiny")
     transformers.GPT2LMHeadModel(config).save_pretrained("tiny")

@@ -36,6 +36,7 @@ from mlc_lab.studies.study import (
     is_finished,
 )
 from mlc_lab.training import loop
+from mlc_lab.training.config import TrainConfig
 from mlc_lab.training.loop import RunFiles
 from mlc_lab.training.plan import Plan
 from mlc_lab.training.trainer import DivergedError
@@ -43,6 +44,8 @@ from mlc_lab.training.trainer import DivergedError
 # A study's training run, by the one loop.
 
 CHECKPOINT = "net.pt"
+ONE_STEP = TrainConfig(epochs=1, episodes_per_epoch=1, batch_size=1, held_out_episodes=1)
+"""A recipe under which an arm's data are loaded, and so checked, at the least cost."""
 
 _log = logging.getLogger(__name__)
 

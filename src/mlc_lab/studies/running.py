@@ -37,6 +37,7 @@ from mlc_lab.studies.study import (
     StudyConfig,
     StudyRequest,
     built_in,
+    check_still_claimed,
     claim,
     finish_runs,
     is_finished,
@@ -71,9 +72,14 @@ class Order(NamedTuple):
     kind: type[Study]
     config: StudyConfig
     request: StudyRequest
+    claimed: Mapping[str, Any]
+    """The settings of each series, as this command wrote them into the folder's record."""
 
     def study(self) -> Study:
         return self.kind(self.config, self.request)
+
+    def on(self, device: str) -> "Order":
+        return self._replace(request=replace(self.request, device=device))
 
 
 def _check_launch(launch: Launch) -> None:
@@ -122,17 +128,26 @@ _own: dict[str, Any] = {}
 
 def _start(order: Order, devices: "SimpleQueue[str]", threads: int) -> None:
     start_worker(threads)
-    _own["order"] = order._replace(request=replace(order.request, device=devices.get()))
+    _own["order"] = order.on(devices.get())
 
 
 def _in_worker(job: Job) -> None:
     if "study" not in _own:
         _own["study"] = _own["order"].study()
-    _finish(_own["study"], [job])
+    _finish(_own["study"], [job], _own["order"].claimed)
 
 
-def _finish(study: Study, jobs: Sequence[Job]) -> None:
-    finish_runs({study.folder_of(job): partial(study.run, job) for job in jobs})
+def _finish(study: Study, jobs: Sequence[Job], claimed: Mapping[str, Any]) -> dict[Job, Outcome]:
+    """Run the jobs that are not finished, and give the outcomes of all."""
+
+    def run(number: int, job: Job) -> Outcome:
+        check_still_claimed(study.request.out_dir, {job.series: claimed[job.series]})
+        _log.info("Run %d of %d: %s", number, len(jobs), job)
+        return study.run(job)
+
+    runs = {study.folder_of(job): partial(run, n, job) for n, job in enumerate(jobs, start=1)}
+    outcomes = finish_runs(runs)
+    return {job: outcomes[study.folder_of(job)] for job in jobs}
 
 
 def _executor(launch: Launch, logs: Path) -> Any:
@@ -161,9 +176,8 @@ def _submit(order: Order, pending: Sequence[Job], launch: Launch) -> None:
             _VISIBLE_GPUS, ",".join(map(str, range(torch.cuda.device_count())))
         )
     devices = devices_for(count, device, 0 if visible is None else torch.cuda.device_count())
-    orders = [order._replace(request=replace(order.request, device=own)) for own in devices]
     try:
-        submitted = executor.map_array(_OnNode(visible), orders, shares)
+        submitted = executor.map_array(_OnNode(visible), [*map(order.on, devices)], shares)
     except FailedJobError as error:
         raise UserError(
             f"--launcher {launch.launcher} refused the jobs: {error} Mend --launcher-set."
@@ -204,7 +218,7 @@ class _OnNode:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         requeue: Any = signal.signal(signal.SIGUSR2, stop)
         try:
-            _finish(order.study(), jobs)
+            _finish(order.study(), jobs, order.claimed)
         except KeyboardInterrupt:
             if not warnings:
                 raise
@@ -341,7 +355,7 @@ def run_study(
         for arm in config.arms
     ]
     notes = ["--quick only shows that the study runs: its numbers mean nothing."] if quick else []
-    record = {
+    record: dict[str, Any] = {
         "command": list(command),
         "config": config.model_dump(mode="json", exclude={"quick"}),
         "notes": notes + study.notes(),
@@ -356,8 +370,8 @@ def run_study(
     code = own_code_hash()  # Before the runs, as the files may be edited while they go on.
     if pending := [job for job in jobs if not is_finished(study.folder_of(job))]:
         _log.info("%d of %d runs are to do. %s", len(pending), len(jobs), study.forecast(pending))
-    run_elsewhere(Order(kind, config, request), pending, launch)
-    outcomes = _run_jobs(study, jobs)
+    run_elsewhere(Order(kind, config, request, record["jobs"]), pending, launch)
+    outcomes = _finish(study, jobs, record["jobs"])
     record["notes"] += study.notes_on(outcomes)
     record["notes"] += notes_on_code(request.out_dir, [*map(study.folder_of, jobs)], code)
     means = summarise(outcomes, config)
@@ -391,13 +405,3 @@ def _chosen_arms(known: Mapping[str, Any], chosen: Sequence[str]) -> dict[str, A
                 "digits and the signs _ . + -"
             )
     return {arm: settings for arm, settings in known.items() if not chosen or arm in chosen}
-
-
-def _run_jobs(study: Study, jobs: Sequence[Job]) -> dict[Job, Outcome]:
-    def run(number: int, job: Job) -> Outcome:
-        _log.info("Run %d of %d: %s", number, len(jobs), job)
-        return study.run(job)
-
-    runs = {study.folder_of(job): partial(run, n, job) for n, job in enumerate(jobs, start=1)}
-    outcomes = finish_runs(runs)
-    return {job: outcomes[study.folder_of(job)] for job in jobs}

@@ -19,12 +19,13 @@ from mlc_lab.base.errors import UserError
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.settings import Settings, merged, validate
 from mlc_lab.base.store import cached, own_code_hash
+from mlc_lab.base.user_code import training_code
 from mlc_lab.core.episodes import HELD_OUT_PAIRS, Episode, Example, Vocabulary
 from mlc_lab.core.task import Source, Stored
 from mlc_lab.models import checkpoints
 from mlc_lab.models.architecture import ModelConfig
 from mlc_lab.models.finetuning import local_weights
-from mlc_lab.studies.networks import CHECKPOINT, check_seeds_apart, train_to_the_end
+from mlc_lab.studies.networks import CHECKPOINT, Trained, check_seeds_apart, train_to_the_end
 from mlc_lab.studies.study import (
     FINISHED_PARENT,
     Grid,
@@ -39,10 +40,11 @@ from mlc_lab.tasks.pairs import scan
 from mlc_lab.tasks.pairs.augmentation import SpanSwaps, WordSwaps, recombine
 from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, as_episodes
 from mlc_lab.tasks.pairs.novelty import Novelty
-from mlc_lab.training.config import DatasetConfig, GRPOConfig, TrainConfig
+from mlc_lab.training.config import SUPERVISED, DatasetConfig, GRPOConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus
 from mlc_lab.training.maml import MAMLConfig, MetaLoss, Neighbours
-from mlc_lab.training.plan import Parent, Plan
+from mlc_lab.training.plan import Parent, Plan, look_up
+from mlc_lab.training.stream import EpisodeStream
 
 # The config of a study on fixed splits, and the recipe that it gives each arm on each split.
 
@@ -104,6 +106,11 @@ class Recipe(Settings):
         values = {"additional_context": False, **self.models.get(self.model_name, {})}
         values |= checkpoints.settings_in(self.model_name)
         return validate(kind, values | ({} if train.use_dropout else {"dropout": 0.0}), "models")
+
+    def code_hashes(self) -> dict[str, str]:
+        """Hash the user's classes and the folder of pretrained weights that it names, if any."""
+        objectives = (train.objective_name for train in (self.train, self.parent) if train)
+        return training_code(self.model_name, *objectives) | local_weights(self.model_name)
 
 
 def candidates_for(config: SplitsConfig, split: FixedSplit, arm: str) -> dict[str, Recipe]:
@@ -185,6 +192,12 @@ def _check(recipe: Recipe, model: ModelConfig, split: FixedSplit, arm: str) -> N
             method == "grpo" and recipe.train.use_dropout
         ),
         "GRPO's settings go beside 'train', with the method grpo": any(run.grpo for run in runs),
+        f"the method {method} has an objective of its own, so leave 'objective' out": (
+            method in ("maml", "grpo") and recipe.train.objective != SUPERVISED
+        ),
+        'under the objective maml each pair would be its own neighbour, so use "method": "maml"': (
+            any(run.objective == "maml" for run in runs)
+        ),
         "rename would scramble a fixed split, so leave it out": any(run.rename for run in runs),
         "the tree kernel needs SCAN commands, or logical forms of COGS, ReCOGS or SLOG": (
             method == "maml" and recipe.maml.similarity == "tree" and not split.language
@@ -202,6 +215,8 @@ def _check(recipe: Recipe, model: ModelConfig, split: FixedSplit, arm: str) -> N
                 f"The arm {arm!r} cannot run on the split {split.name}: {problem}. Change it, or "
                 "name the others with --arms."
             )
+    for run in runs:
+        look_up(run.objective_name)
 
 
 # A fixed split as episodes, in the orders and the forms that the methods need.
@@ -333,6 +348,16 @@ DEV_ACCURACY = "dev_accuracy"
 _log = logging.getLogger(__name__)
 
 
+def _pairs_trained_on(run: Trained) -> set[Example]:
+    """Replay a run's batches, from the end of any look-ups to the step of its checkpoint."""
+    plan, training = run.plan, checkpoints.read_checkpoint(run.checkpoint).training
+    assert plan.corpus is not None
+    episodes = EpisodeStream(plan.corpus, plan.train, plan.dataset.condition, plan.seed)
+    episodes.first_step = training.get("lookup_episodes", 0) // plan.train.batch_size
+    batches = map(episodes.batch, range(episodes.first_step, training["step"]))
+    return {pair for batch in batches for episode in batch for pair in episode.queries}
+
+
 class Planner:
     """Makes a split's training plans. Parents, which arms share, stay in `runs`."""
 
@@ -369,16 +394,14 @@ class Planner:
             return BARE_PRIMITIVES
         return study_examples(self.split.train, self._word_swaps.lexicon)
 
-    def pairs_made(self, recipe: Recipe, seed: int) -> set[Example] | None:
+    def pairs_made(self, recipe: Recipe, run: Trained) -> set[Example] | None:
         """Give the pairs that an augmentation adds to a run's training, or None without one."""
         if recipe.method == "recombination":
             return set(self._recombined)
         if recipe.method in ("word_swaps", "span_swaps", "grammar_samples") or (
             recipe.method == "meta_training" and recipe.episodes_from == "training_split"
         ):
-            source, count = self._source(recipe), recipe.train.total_steps * recipe.train.batch_size
-            drawn = {pair for at in range(count) for pair in source.at(seed, at).queries}
-            return drawn.difference(self.split.train)
+            return _pairs_trained_on(run).difference(self.split.train)
         return None
 
     def _source(self, recipe: Recipe) -> Source:

@@ -14,12 +14,10 @@ from matplotlib.figure import Figure
 
 from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.randomness import stream
-from mlc_lab.base.user_code import training_code
 from mlc_lab.core.episodes import Episode, Example, Task, Words
 from mlc_lab.core.task import VALIDATION, Condition
 from mlc_lab.models import decoding
 from mlc_lab.models.architecture import Architecture, to_device
-from mlc_lab.models.finetuning import local_weights
 from mlc_lab.reporting.plots import draw_arms, image_files, model_styles, series_figure, tidy
 from mlc_lab.studies.networks import NetworkStudy, Setting, Trained, without_diverged
 from mlc_lab.studies.split_plans import (
@@ -331,8 +329,14 @@ class SplitsStudy(NetworkStudy):
 
     def identity(self, job: Job) -> Mapping[str, Any]:
         recipe = self._recipes[job.task, job.arm]
-        tuning = {"tuning_seeds": self.config.tuning_seeds} if recipe.grid else {}
-        return self._identity(job.task, recipe) | tuning
+        identity = self._identity(job.task, recipe)
+        if recipe.grid:
+            identity["tuning_seeds"] = self.config.tuning_seeds
+        # A grid may name an architecture or an objective that the recipe does not.
+        for label, candidate in self._candidates[job.task, job.arm].items():
+            if (code := candidate.code_hashes()) and code != recipe.code_hashes():
+                identity[label] = code
+        return identity
 
     def labels(self, task: str, arm: str) -> Iterable[str]:
         return self._candidates[task, arm]
@@ -353,7 +357,7 @@ class SplitsStudy(NetworkStudy):
             tests.setdefault(Condition(VALIDATION, item.case or task), []).append(episode)
         run.write_result(f"{arm} on {task}" if len(self._splits) > 1 else arm, tests)
         # Decoding gave the answers. The chances of sampled ones take a pass over the targets.
-        made = planner.pairs_made(recipe, seed)
+        made = planner.pairs_made(recipe, run)
         found = [*accuracies(network, split, support, made or set())]
         if recipe.parent:
             found += groups_without_variance(network, split, recipe.grpo.group_size, seed)
@@ -391,9 +395,8 @@ class SplitsStudy(NetworkStudy):
         return [*self._data_notes(), *privileged, *own]
 
     def _identity(self, split: str, recipe: Recipe) -> dict[str, Any]:
-        objectives = (train.objective_name for train in (recipe.train, recipe.parent) if train)
-        code = training_code(recipe.model_name, *objectives) | local_weights(recipe.model_name)
-        return {**recipe.model_dump(mode="json"), "data_sha256": self._splits[split].sha256, **code}
+        data = {"data_sha256": self._splits[split].sha256}
+        return recipe.model_dump(mode="json") | data | recipe.code_hashes()
 
     def _recipe(self, setting: Setting) -> Recipe:
         return self._candidates[setting.task, setting.arm][setting.label]

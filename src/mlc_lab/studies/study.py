@@ -34,6 +34,7 @@ from mlc_lab.evaluation.results import STUDY_RECORD, STUDY_RUNS
 from mlc_lab.experiments import Drawing
 from mlc_lab.tasks.colours.benchmark import BENCHMARK
 from mlc_lab.tasks.colours.family import COLOURS
+from mlc_lab.tasks.datasets import content_hash
 from mlc_lab.tasks.family import Family
 from mlc_lab.tasks.mixtures import read_mixture
 
@@ -257,6 +258,11 @@ def sample_tests(
     return {condition: sample.episodes for condition, sample in samples.items()}
 
 
+def hashes_of(tests: Mapping[Condition, Sequence[Episode]]) -> dict[str, str]:
+    """Hash each test's episodes, by its label."""
+    return {test.label: content_hash(group) for test, group in tests.items()}
+
+
 # Study configs, built in or a user's, and the kind of study that each describes.
 
 _FOLDER = "configs/studies"
@@ -356,8 +362,24 @@ def read_record(folder: Path) -> Mapping[str, Any]:
 
 
 def publish(folder: Path, record: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
+    """Write the study's record, tables and figures, and remove those that it no longer makes."""
     with _guard(folder):
-        store.publish(folder / _RECORD, {"format_version": FORMAT_VERSION, **record}, files)
+        check_still_claimed(folder, record["jobs"])
+        earlier = read_record(folder)
+        # Another command may have added arms meanwhile, and their runs need their record.
+        manifest = {"format_version": FORMAT_VERSION, **record, "jobs": earlier["jobs"]}
+        store.publish(folder / _RECORD, manifest, files, earlier.get("files", ()))
+
+
+def check_still_claimed(folder: Path, jobs: Mapping[str, Any]) -> None:
+    """Refuse to go on if the folder's record no longer has these settings for these series."""
+    recorded = read_record(folder).get("jobs", {})
+    for series, settings in jobs.items():
+        if recorded.get(series) != settings:
+            raise UserError(
+                f"Another command has changed or dropped {series} in {folder} since this one "
+                "began. Give each study its own --out-dir."
+            )
 
 
 def finish_runs(runs: Mapping[Path, Callable[[], Outcome]]) -> dict[Path, Outcome]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ from mlc_lab.evaluation.tables import as_csv
 from mlc_lab.models.decoding import NetworkLearner
 from mlc_lab.reporting.plots import image_files
 from mlc_lab.studies.networks import (
+    ONE_STEP,
     NetworkStudy,
     Setting,
     Trained,
@@ -39,9 +40,9 @@ from mlc_lab.studies.study import (
     Outcome,
     StudyRequest,
     TestedOnEpisodes,
+    hashes_of,
     sample_tests,
 )
-from mlc_lab.tasks.datasets import content_hash
 from mlc_lab.tasks.mixtures import whole_distribution
 from mlc_lab.training.config import DatasetConfig, TrainConfig
 from mlc_lab.training.corpus import Corpus, load_corpus
@@ -150,14 +151,21 @@ class TransferStudy(NetworkStudy):
             train_config_file=config.train,
             task=request.task or config.task,
         )
-        self._start, self._plans = plan_for(), dict[str, Plan]()
+        self._start = plan_for()
+        assert self._start.parent is not None
+        self._parent = self._start.parent
+        known, family = self._parent.checkpoint.vocabulary, self._start.family
+        self._plans: dict[str, Plan] = {}
+        self._corpora: dict[str, Corpus] = {}
         for arm, mixture in config.arms.items():
             with naming(f"The arm {arm!r}"):
                 self._plans[arm] = plan_for(dataset_config_file=DatasetConfig(mixture=mixture))
-        assert self._start.parent is not None
-        self._parent = self._start.parent
-        self._corpora = {arm: self._try_out(arm) for arm in config.arms}
-        self._tests = sample_tests(config, self._parent.checkpoint.vocabulary, self._start.family)
+                self._corpora[arm] = load_corpus(
+                    self._plans[arm].dataset, ONE_STEP, 0, known, family
+                )
+        self._tests = sample_tests(config, known, family)
+        self._test_hashes = hashes_of(self._tests)
+        self._asked = {t.label: [len(e.queries) for e in own] for t, own in self._tests.items()}
 
     def identity(self, job: Job) -> Mapping[str, Any]:
         corpus = self._corpora[job.arm]
@@ -197,22 +205,6 @@ class TransferStudy(NetworkStudy):
         cells = [self._cell(arm, test, by_arm) for arm in by_arm for test in self._tests]
         figure = transfer_figure(cells, self.config.baseline)
         return {"transfer.csv": as_csv(cells), **image_files(figure, "transfer")}
-
-    def _try_out(self, arm: str) -> Corpus:
-        one_step = TrainConfig(epochs=1, episodes_per_epoch=1, batch_size=1, held_out_episodes=1)
-        with naming(f"The arm {arm!r}"):
-            dataset = self._plans[arm].dataset
-            return load_corpus(
-                dataset, one_step, 0, self._parent.checkpoint.vocabulary, self._start.family
-            )
-
-    @cached_property
-    def _asked(self) -> dict[str, list[int]]:
-        return {test.label: [len(e.queries) for e in group] for test, group in self._tests.items()}
-
-    @cached_property
-    def _test_hashes(self) -> dict[str, str]:
-        return {test.label: content_hash(group) for test, group in self._tests.items()}
 
     def _scored_once(self, learner: object, score_it: Callable[[], Right]) -> Right:
         """Take the scores of a learner that is no arm from the cache, unless a user's code runs."""
