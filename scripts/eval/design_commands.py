@@ -291,12 +291,11 @@ def _brief(options: Mapping[str, Any]) -> str:
 def _preview(args: argparse.Namespace, conditions: Iterable[Sequence["Episode"]]) -> None:
     from mlc_lab.learners.prompts import make_prompt
     from mlc_lab.loading import labelled, language_settings, registered_models, template_of
-    from mlc_lab.tasks.choosing import load_task
     from mlc_lab.tasks.episode_files import format_episode
 
     registry, options = registered_models() if args.models else {}, flags.language_options(args)
     prompting = {
-        label: (template_of(settings, load_task(args.task)), settings.support_order)
+        label: (template_of(settings, args.task), settings.support_order)
         for label, item in (labelled(args.models, registry) if args.models else {}).items()
         if (settings := language_settings(str(item), options, registry))
     }

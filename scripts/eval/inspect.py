@@ -11,7 +11,7 @@ from mlc_lab.reporting.tables import interval, percent
 
 from ..command_line import SEVERAL, Parser, add_task, print_table, whole_number
 from . import flags
-from .design_commands import chosen_probes, own_sweeps
+from .design_commands import add_probe_file, chosen_probes, own_sweeps
 
 if TYPE_CHECKING:
     from mlc_lab.evaluation.results import Result
@@ -65,7 +65,7 @@ def build_parser() -> Parser:
         help="cells of sweeps as further conditions, as in length_x=10; mlc-sweep --list names "
         "them (default: none)",
     )
-    add("--probe-file", type=Path, metavar="FILE", help="a JSON list of your own probes")
+    add_probe_file(parser)
     add(
         "--sweep-file",
         type=Path,

@@ -4,6 +4,7 @@ import inspect
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from shutil import rmtree
 from tempfile import mkdtemp
@@ -18,8 +19,7 @@ from mlc_lab.core.task import VALIDATION, Condition
 from mlc_lab.evaluation.results import Result
 from mlc_lab.evaluation.tables import text_hash
 from mlc_lab.experiments.benchmark import validation
-from mlc_lab.experiments.designed import sample_by_label, sample_probe
-from mlc_lab.experiments.designed import sample_sweep as cells_of
+from mlc_lab.experiments.designed import sample_by_label, sample_probe, sample_sweep
 from mlc_lab.experiments.running import Episodes, Options
 from mlc_lab.learners.prompts import LanguageOptions
 from mlc_lab.loading import Model, Models, load_specs
@@ -32,8 +32,6 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from mlc_lab.reporting.page import Report
-
-__all__ = ["Result", "audit", "evaluate", "load", "sample", "train"]
 
 
 @with_plain_arguments
@@ -88,7 +86,7 @@ def sample(
         drawn = sample_probe(probe, episodes, task=family, **shared)
         groups = {probe if isinstance(probe, str) else probe["name"]: drawn}
     elif sweep is not None:
-        cells = cells_of(sweep, episodes, task=family, **shared)
+        cells = sample_sweep(sweep, episodes, task=family, **shared)
         groups = {f"{sweep} {cell}": own for cell, own in cells.items()}
     else:
         condition = Condition("sample", str(seed), family.ordinary(drawing.layers))
@@ -107,20 +105,14 @@ def evaluate(
     **options: Unpack[Options],
 ) -> Result:
     """`mlc-score validation`. Without `out_dir`, the result lasts as long as its object."""
+    score_into = partial(
+        validation, models, data=episodes, limit=limit, decoder_cap=decoder_cap, **options
+    )
     if out_dir is not None:
-        return validation(
-            models, out_dir, data=episodes, limit=limit, decoder_cap=decoder_cap, **options
-        )
+        return score_into(out_dir)
     folder = Path(mkdtemp(prefix="mlc-lab-"))
     try:
-        result = evaluate(
-            models,
-            episodes,
-            out_dir=folder / VALIDATION,
-            limit=limit,
-            decoder_cap=decoder_cap,
-            **options,
-        )
+        result = score_into(folder / VALIDATION)
     except BaseException:
         rmtree(folder, ignore_errors=True)
         raise
@@ -151,7 +143,6 @@ def train(
     from mlc_lab.tasks.datasets import checked_list
     from mlc_lab.tasks.episode_files import format_line
     from mlc_lab.training import loop
-    from mlc_lab.training.loop import RunFiles
     from mlc_lab.training.plan import make_plan
 
     for name, limit in {"max_steps": max_steps, "max_minutes": max_minutes}.items():
@@ -159,7 +150,7 @@ def train(
             raise UserError(f"{name} is {limit!r}. Give a number above 0, or leave it out.")
     if data is not None and task is not None:
         raise UserError("Both task and data would give the episodes. Drop one.")
-    files, chosen = RunFiles(Path(out_dir).expanduser() / "net.pt"), choose_device(device)
+    files, chosen = loop.RunFiles(Path(out_dir).expanduser() / "net.pt"), choose_device(device)
     if not isinstance(seed, int) or seed < 0:
         raise UserError(f"seed is {seed!r}. Give a whole number of 0 or more.")
     lines = None

@@ -1,6 +1,5 @@
 """From an item of `--models` to a learner: a name, a checkpoint, a class or a language model."""
 
-import hashlib
 import logging
 import pickle
 import re
@@ -34,6 +33,7 @@ from mlc_lab.evaluation.scoring import (
     score,
 )
 from mlc_lab.evaluation.summaries import model_of
+from mlc_lab.evaluation.tables import text_hash
 from mlc_lab.learners.language import STORE_FILE, Backend, LanguageLearner, ReplyStore
 from mlc_lab.learners.prompts import (
     LOCAL,
@@ -195,7 +195,7 @@ def load_language_model(
         asking["seed"] = seed
     store = ReplyStore(replies_file(options, out_dir))
     prompting = {
-        "prompt_sha256": hashlib.sha256(template.encode()).hexdigest(),
+        "prompt_sha256": text_hash(template),
         "support_order": settings.support_order,
     }
     details = {"source": source, "prompt": template, "caveats": _caveats(settings, asking)}
@@ -315,24 +315,9 @@ class Pending(NamedTuple):
         return Pending(lambda: spec, spec.identity, "checkpoint" in spec.details)
 
 
-def load_specs(
-    models: Models,
-    *,
-    device: str,
-    batch_size: int | None = None,
-    architecture: str | None = None,
-    language: LanguageOptions | None = None,
-    family: Family = COLOURS,
-) -> list[ModelSpec]:
-    found = find_models(
-        models,
-        device=device,
-        batch_size=batch_size,
-        architecture=architecture,
-        language=language,
-        family=family,
-    )
-    return load_pending(found, device)
+def load_specs(models: Models, *, device: str, **options: Any) -> list[ModelSpec]:
+    """Find the models and load them at once. The options are those of `find_models`."""
+    return load_pending(find_models(models, device=device, **options), device)
 
 
 def find_models(

@@ -51,15 +51,13 @@ Estimate: TypeAlias = tuple[float, float, float]
 _remembered: dict[tuple[Sums, bool], Estimate] = {}
 
 
-def accuracy_interval(
-    right: Sequence[float], asked: Sequence[float], seeds: Sequence[float] = ()
-) -> tuple[float, float]:
+def accuracy_interval(right: Sequence[float], asked: Sequence[float]) -> tuple[float, float]:
     """Give the 95% interval, from the number of right answers and of queries in each episode.
 
     >>> [round(end, 2) for end in accuracy_interval([10] * 10 + [0] * 10, [10] * 20)]
     [0.27, 0.73]
     """
-    return estimates([Sums((*right,), (*asked,), ((*seeds,),))])[0][:2]
+    return estimates([Sums((*right,), (*asked,))])[0][:2]
 
 
 def difference_test(

@@ -184,19 +184,22 @@ def read_index(folder: Path, text: str | None = None) -> dict[str, Any]:
     raise DamagedError(path, remedy)
 
 
+def _index_of(result: Result) -> dict[str, Any]:
+    if INDEX not in result.run.get("more_files", ()):
+        return {"sha256": {}, "pieces": []}
+    return read_index(result.path, result.text(INDEX))
+
+
 def table_of(result: Result, name: str) -> "Frame | None":
     """Give a table of an inspection, unless no learner had anything to put in it."""
-    if INDEX not in result.run.get("more_files", ()):
-        return None
-    hashes = read_index(result.path, result.text(INDEX))["sha256"]
+    hashes = _index_of(result)["sha256"]
     return parse_table(result.text(name, hashes[name])) if name in hashes else None
 
 
 def notes_of(result: Result) -> list[tuple[str, str]]:
     """Each model's notes, once. One that holds for only some conditions names them."""
     conditions: dict[tuple[str, str], dict[str, None]] = {}
-    is_analysed = INDEX in result.run.get("more_files", ())
-    for piece in read_index(result.path, result.text(INDEX))["pieces"] if is_analysed else ():
+    for piece in _index_of(result)["pieces"]:
         for note in piece["notes"]:
             conditions.setdefault((piece["model"], note), {})[piece["condition"]] = None
     return [

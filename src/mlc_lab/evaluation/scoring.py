@@ -152,7 +152,7 @@ def prediction_rows(
     episode: Episode,
     predictions: Sequence[Prediction],
     determined: Sequence[bool | None],
-    family: Family = COLOURS,
+    family: Family,
 ) -> Iterator[Record]:
     seen = {word for pair in episode.support for word in pair.input}
     tags: Sequence[Mapping[str, str]] = episode.tags or [{}] * len(predictions)
@@ -250,31 +250,23 @@ def answer_rows(
     family: Family = COLOURS,
 ) -> Iterable[list[Record]]:
     """Give each episode's rows in turn, and none for one in which a query could not be asked."""
-    rows = _rows_in_turn(spec, condition, episodes, cap, verdicts, family)
+
+    def rows() -> Iterator[list[Record]]:
+        scored = score_in_turn(spec, [given for _, given in episodes], cap)
+        for (episode, _), predictions in zip(episodes, scored, strict=True):
+            if any(prediction.answer.status == UNASKED for prediction in predictions):
+                yield []
+            else:
+                own = verdicts[episode.id]
+                yield [*prediction_rows(spec.label, condition, episode, predictions, own, family)]
+
     # On a split, storing a shortcut's rows takes about as long as making them.
     is_cheap = not family.has_supports and spec.identity.get("control") in SHORTCUTS
     if is_cheap or spec.identity.keys() != {"control"}:
-        return rows
+        return rows()
     what = spec.identity, spec.label, condition.experiment, condition.label, cap
     known = [verdicts[episode.id] for episode, _ in episodes]
-    return family.remembered((what, known), [episode for episode, _ in episodes], lambda: [*rows])
-
-
-def _rows_in_turn(
-    spec: ModelSpec,
-    condition: Condition,
-    episodes: Sequence[tuple[Episode, Episode]],
-    cap: int,
-    verdicts: Mapping[str, Sequence[bool | None]],
-    family: Family,
-) -> Iterator[list[Record]]:
-    scored = score_in_turn(spec, [given for _, given in episodes], cap)
-    for (episode, _), predictions in zip(episodes, scored, strict=True):
-        if any(prediction.answer.status == UNASKED for prediction in predictions):
-            yield []
-        else:
-            own = verdicts[episode.id]
-            yield list(prediction_rows(spec.label, condition, episode, predictions, own, family))
+    return family.remembered((what, known), [episode for episode, _ in episodes], lambda: [*rows()])
 
 
 def score_in_turn(

@@ -260,11 +260,6 @@ def _steps_of_split(family: SplitTask, episodes: int | None, quick: bool) -> _St
 def _quick_steps(family: Family, episodes: int, drawing: Drawing, seed: int) -> _Steps:
     """The profile's conditions alone, with one query from each episode."""
 
-    def drawn(
-        conditions: Sequence[Condition], count: int, design: Definition
-    ) -> Callable[..., Result]:
-        return partial(_drawn, conditions, count, drawing, {**design, QUICK: True})
-
     def wanted(conditions: Sequence[Condition]) -> list[Condition]:
         """A user's task has all its tests in its profile, and the colours only some."""
         return [c for c in conditions if family.record or c.label in conditions_in(c.experiment)]
@@ -275,13 +270,13 @@ def _quick_steps(family: Family, episodes: int, drawing: Drawing, seed: int) -> 
         steps[VALIDATION] = partial(validation, data=held_out)
     else:
         ordinary = Condition(VALIDATION, VALIDATION, family.ordinary())
-        steps[VALIDATION] = drawn([ordinary], 5 * episodes, {})
+        steps[VALIDATION] = partial(_quick_step, [ordinary], 5 * episodes, drawing, {})
     if probes := wanted(family.probe_conditions(family.probe_names, drawing.layers)):
-        steps[BATTERY] = drawn(probes, episodes, {})
+        steps[BATTERY] = partial(_quick_step, probes, episodes, drawing, {})
     for name in family.sweep_names:
         cells, axis = family.sweep_cells(name, drawing.layers)
         if cells := wanted(cells):
-            steps[name] = drawn(cells, episodes, {"sweep": axis})
+            steps[name] = partial(_quick_step, cells, episodes, drawing, {"sweep": axis})
     if CONSISTENCY in family.further_tests:
         steps[CONSISTENCY] = partial(
             consistency, data=held_out[:episodes], variants=PROFILE_VARIANTS
@@ -289,7 +284,7 @@ def _quick_steps(family: Family, episodes: int, drawing: Drawing, seed: int) -> 
     return steps
 
 
-def _drawn(
+def _quick_step(
     conditions: Sequence[Condition],
     count: int,
     drawing: Drawing,
@@ -299,4 +294,4 @@ def _drawn(
     **options: Unpack[Options],
 ) -> Result:
     run = Evaluation(models, out_dir, **options)
-    return evaluate_drawn(run, conditions, count, drawing, design)
+    return evaluate_drawn(run, conditions, count, drawing, {**design, QUICK: True})
