@@ -219,15 +219,11 @@ class Episode:
 
     def parse_steps(self, words: Words) -> list[tuple[int, Words, Words]]:
         """The depth, input and output of each node of a parse. Empty without a grammar for it."""
-
-        def below(node: Node, depth: int) -> list[tuple[int, Words, Words]]:
-            assert self.grammar is not None
-            span = words[slice(*node.input_span)]
-            own = depth, span, self.grammar.interpret(span)
-            return [own, *(step for child in node.children for step in below(child, depth + 1))]
-
-        with suppress(UserError):
-            return below(self.grammar.parse(words), 0) if self.grammar else []
+        if grammar := self.grammar:
+            with suppress(UserError):
+                nodes = grammar.parse(words).with_depths()
+                spans = ((depth, words[slice(*node.input_span)]) for depth, node in nodes)
+                return [(depth, span, grammar.interpret(span)) for depth, span in spans]
         return []
 
     def rename(self, words: Mapping[str, str], colours: Mapping[str, str]) -> "Episode":

@@ -121,11 +121,7 @@ def _ask_one(learner: Learner, task: Task, cap: int) -> list[Answer]:
         # Here, since an answer may be a generator, whose code runs only when it is read.
         parts = [_items(reply, MAX_DECODER_CAP) for reply in replies or ()]
     except (Exception, SystemExit) as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        raise UserError(
-            f"{who} raised {type(error).__name__}: {error} "
-            f"({Path(frame.filename).name}, line {frame.lineno})."
-        ) from error
+        raise user_code_error(who, error) from error
     if replies is None or len(replies) != count:
         found = "no list" if replies is None else "more" if replies[count:] else len(replies)
         raise UserError(
@@ -133,6 +129,16 @@ def _ask_one(learner: Learner, task: Task, cap: int) -> list[Answer]:
             f"returned {found}."
         )
     return [_as_answer(*pair, cap, who) for pair in zip(replies, parts, strict=True)]
+
+
+def user_code_error(who: str, error: BaseException, file: str | None = None) -> UserError:
+    """Report an exception of a user's code, at its last line in `file`, or else its last of all."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((own for own in reversed(frames) if own.filename == file), frames[-1])
+    return UserError(
+        f"{who} raised {type(error).__name__}: {error} "
+        f"({Path(frame.filename).name}, line {frame.lineno})."
+    )
 
 
 def _as_answer(reply: object, parts: list[object] | None, cap: int, who: str) -> Answer:
@@ -160,5 +166,6 @@ def _writable(text: str) -> str:
 
 def _items(value: object, most: int) -> list[object] | None:
     """One more than `most` at the most, since an iterator need not end."""
-    is_ordered = isinstance(value, Iterable) and not isinstance(value, str | Mapping | Set)
-    return list(islice(value, most + 1)) if isinstance(value, Iterable) and is_ordered else None
+    if isinstance(value, Iterable) and not isinstance(value, str | Mapping | Set):
+        return list(islice(value, most + 1))
+    return None

@@ -34,6 +34,12 @@ class Node(Generic[RuleT]):
             yield node
             waiting += reversed(node.children)
 
+    def with_depths(self, depth: int = 0) -> Iterator[tuple[int, "Node[RuleT]"]]:
+        """Yield the nodes in the order of `walk`, each after its depth."""
+        yield depth, self
+        for child in self.children:
+            yield from child.with_depths(depth + 1)
+
 
 class Measures(NamedTuple):
     """A copied argument counts once, and so does a dropped one."""

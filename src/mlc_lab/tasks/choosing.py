@@ -3,7 +3,6 @@
 import inspect
 import json
 import logging
-import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -23,7 +22,7 @@ from mlc_lab.base.settings import Settings, validate
 from mlc_lab.base.text import plain
 from mlc_lab.base.user_code import fingerprint, import_class, names_a_class, running
 from mlc_lab.core.episodes import Episode, Example, Task, Vocabulary, Words, check_experiment
-from mlc_lab.core.learner import OK, SHORTCUT_PREFIX, Answer, ask, plain_error_type
+from mlc_lab.core.learner import OK, SHORTCUT_PREFIX, Answer, ask, plain_error_type, user_code_error
 from mlc_lab.core.task import (
     BATTERY,
     STANDARD_TESTS,
@@ -239,8 +238,8 @@ class SampledFamily(Family):
         return Vocabulary(tuple(sorted(words)), tuple(sorted(colours)))
 
     def episode(self, rng: Random, design: _Parameters, name: str, twice: bool = False) -> Episode:
-        where = f"{self.name}.sample({', '.join(['rng', *_as_arguments(design.given)])})"
-        where += f", for the episode {name},"
+        arguments = "".join(f", {key}={value!r}" for key, value in design.given.items())
+        where = f"{self.name}.sample(rng{arguments}), for the episode {name},"
         again = deepcopy(rng) if twice else None
         episode = _call(self._own, where, self._own.sample, rng, **deepcopy(design.given))
         if not isinstance(episode, Episode):
@@ -383,9 +382,10 @@ class SampledFamily(Family):
         given = dict(own)
         self.refuse_options(overrides, "params")
         for layer in overrides:
-            for key in sorted(layer.params.keys() & own.keys()):
+            if fixed := layer.params.keys() & own.keys():
                 raise UserError(
-                    f"This test sets {key} itself, and another value would mislabel it. Drop that."
+                    f"This test sets {min(fixed)} itself, and another value would mislabel it. "
+                    "Drop that."
                 )
             given |= plain(layer.params)
         self._check_takes(given)
@@ -437,13 +437,8 @@ def _call(owner: object, where: str, function: Callable[..., Any], /, *args: Any
         with running(owner if isinstance(owner, type) else type(owner)):
             return function(*args, **kw)
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        own = getattr(getattr(function, "__code__", None), "co_filename", None)
-        frame = next((f for f in reversed(frames) if f.filename == own), frames[-1])
-        raise UserError(
-            f"{where} raised {type(error).__name__}: {error} "
-            f"({Path(frame.filename).name}, line {frame.lineno})."
-        ) from error
+        file = getattr(getattr(function, "__code__", None), "co_filename", None)
+        raise user_code_error(where, error, file) from error
 
 
 def _parameters_of(sample: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
@@ -469,10 +464,6 @@ def _as_learner(name: str, learner: Any) -> Any:
     if isinstance(learner, type) or not callable(getattr(learner, "answer", None)):
         raise UserError(f"Its {name} must be an object with answer(self, support, queries).")
     return learner
-
-
-def _as_arguments(parameters: Mapping[str, object]) -> list[str]:
-    return [f"{name}={value!r}" for name, value in parameters.items()]
 
 
 def _tree_of(steps: Sequence[tuple[int, Words]], start: int) -> Node[str] | None:

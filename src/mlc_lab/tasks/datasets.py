@@ -272,7 +272,7 @@ def generate_dataset(
 
 
 def _write_splits(
-    plan: DatasetPlan, train: Path, val: Path, workers: int = 1
+    plan: DatasetPlan, train: Path, val: Path, workers: int
 ) -> tuple[Counter[str], Tally]:
     """Returns how many grammars were redrawn for each split, and what came out for training."""
     total = plan.validation_episodes + plan.training_episodes

@@ -93,7 +93,8 @@ def _parse_rule(line: str) -> str:
         raise UserError("A pair stands among the rules. Move it under *QUERY*.")
     if "#" in line.split():
         raise UserError(_TOKEN_OR_COMMENT)
-    return _checked_rule(line)
+    Rule.parse(line)  # Here, so that an error names its line.
+    return line
 
 
 def _parse_each(parse: Callable[[str], _Parsed], lines: _Lines, source: str) -> tuple[_Parsed, ...]:
@@ -258,11 +259,6 @@ def _pair(line: str) -> Example:
     if len(sides := ARROW.split(line)) != 2:
         raise UserError(f"Expected one pair such as 'dax -> RED', but found {line[:80]!r}.")
     return make_example(*sides)
-
-
-def _checked_rule(line: str) -> str:
-    Rule.parse(line)
-    return line
 
 
 def _with_rules(episode: Episode, lines: Iterable[str]) -> Episode:

@@ -184,8 +184,8 @@ class Family(ABC):
 
     def refuse_options(self, overrides: Sequence[DesignOptions], *but: str) -> None:
         for layer in overrides:
-            for key in layer.model_dump(exclude_defaults=True).keys() - {"decoder_cap", *but}:
-                raise self.lacks(f"The option {key!r}")
+            if keys := layer.model_dump(exclude_defaults=True).keys() - {"decoder_cap", *but}:
+                raise self.lacks(f"The option {min(keys)!r}")
 
     def refuse_drawing(self, drawing: Drawing) -> None:
         if replace(drawing, overrides=None) != Drawing():

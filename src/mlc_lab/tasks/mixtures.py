@@ -82,8 +82,8 @@ def read_mixture_file(name: str | Path, family: Family = COLOURS) -> list[Mixtur
     content = read_json(path)
     with naming(str(path)):
         if isinstance(content, dict):
-            for key in sorted(content.keys() - {"mixture", "condition"}):
-                raise UserError(f"Unknown key {key!r}. {suggest(key, ['mixture'])}")
+            if unknown := sorted(content.keys() - {"mixture", "condition"}):
+                raise UserError(f"Unknown key {unknown[0]!r}. {suggest(unknown[0], ['mixture'])}")
             content = content.get("mixture")
         return read_mixture(content, family)
 

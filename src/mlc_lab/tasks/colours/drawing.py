@@ -303,7 +303,7 @@ class ConditionSampler:
     def _attempt(self, rng: Random, effort: Effort) -> Episode:
         aims = self._sampling.sampler == "fast"
         if self._design.planting:
-            return self._plant(rng, effort, aims=aims)[0].draw(self._standards)
+            return self._plant(rng, effort, aims=aims).draw(self._standards)
         grammar = sample_grammar(rng, self._design.support, self._sampling.vocabulary)
         if prior := self._design.prior:
             grammar = prior.widen(grammar, self._sampling.vocabulary.colours, rng)
@@ -313,15 +313,12 @@ class ConditionSampler:
         episode = plain_episode(drawer, self._design)
         return flattened(episode, drawer) if self._design.flattens else episode
 
-    def _plant(
-        self, rng: Random, effort: Effort, *, aims: bool
-    ) -> tuple[PlantedEpisode, PairDrawer]:
+    def _plant(self, rng: Random, effort: Effort, *, aims: bool) -> PlantedEpisode:
         design, vocabulary = self._design, self._sampling.vocabulary
         assert design.planting is not None
         grammar = sample_grammar(rng, design.support, vocabulary)
         planted = plant(design.planting, grammar, vocabulary, rng)
-        drawer = PairDrawer(rng, planted.grammar, effort, aims=aims)
-        return PlantedEpisode(drawer, planted, design), drawer
+        return PlantedEpisode(PairDrawer(rng, planted.grammar, effort, aims=aims), planted, design)
 
     @cached_property
     def _standards(self) -> Standards:
@@ -339,13 +336,13 @@ class ConditionSampler:
         effort = Effort()
         for number in range(_PILOT_GRAMMARS):
             try:
-                episode, drawer = self._plant(stream(0, "pilot", number), effort, aims=True)
+                episode = self._plant(stream(0, "pilot", number), effort, aims=True)
             except ShortfallError:
                 continue
             for entry, names in told.items():
                 witness = episode.witnesses[entry]
                 if untold := set(witness.misreadings) - names:
-                    pairs = drawer.take(candidates(episode, entry), _PILOT_PAIRS)
+                    pairs = episode.drawer.take(candidates(episode, entry), _PILOT_PAIRS)
                     names |= {m for m in untold if any(witness.is_telling(p, [m]) for p in pairs)}
             if effort.draws > _PILOT_DRAWS:
                 break

@@ -131,11 +131,6 @@ def _interpret(grammar: Grammar | None, words: Words, cap: int) -> Answer:
     return Answer(output[:cap], CAPPED if len(output) > cap else OK)
 
 
-def is_of_training_prior(episode: Episode) -> bool:
-    grammar = episode.grammar
-    return grammar is not None and is_searchable(grammar) and training_family().holds(grammar)
-
-
 # The colour grammar as a task: the way by which evaluation and training reach it.
 
 _TRIED_FOR_A_CAP = 20
@@ -237,7 +232,8 @@ class Colours(Family):
         return design, [_what_came_out(c.label, sample) for c, sample in samples.items()]
 
     def ideal_for(self, episode: Episode) -> str:
-        return "ideal" if is_of_training_prior(episode) else "ideal_open"
+        grammar = episode.grammar
+        return "ideal" if grammar and training_family().holds(grammar) else "ideal_open"
 
     def draw(
         self,

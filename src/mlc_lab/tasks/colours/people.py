@@ -18,7 +18,7 @@ from mlc_lab.base.randomness import stream
 from mlc_lab.core.episodes import Episode, Example, Vocabulary, Words
 from mlc_lab.core.learner import OK, Answer
 from mlc_lab.tasks.colours.errors import error_type
-from mlc_lab.tasks.colours.grammar.grammars import Grammar, NoParseError, Rule, TooLongError
+from mlc_lab.tasks.colours.grammar.grammars import Grammar, NoParseError, TooLongError
 from mlc_lab.tasks.datasets import open_split
 
 # The stimuli of Lake & Baroni (2023), "Human-like systematic generalization through a meta-learning
@@ -385,7 +385,7 @@ def word_by_word(words: Words, support: Sequence[Example], colours: Words, rng: 
 
 def with_exchanged_arguments(query: Example, grammar: Grammar, rng: Random) -> Words:
     rules = tuple(
-        _exchanged(rule)
+        rule.exchanging(*rule.variables)
         if rule.is_operator and len(rule.variables) == 2 and rng.random() < 0.5
         else rule
         for rule in grammar.rules
@@ -394,8 +394,3 @@ def with_exchanged_arguments(query: Example, grammar: Grammar, rng: Random) -> W
         if len(output := Grammar(rules).interpret(query.input)) <= _LONGEST_BIASED_OUTPUT:
             return output
     return query.output
-
-
-def _exchanged(rule: Rule) -> Rule:
-    template = (f"[{rule.variables[1 - s]}]" if isinstance(s, int) else s for s in rule.slots)
-    return Rule(rule.pattern, tuple(template))

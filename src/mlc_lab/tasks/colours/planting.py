@@ -241,19 +241,6 @@ def frames_of(
     return [frame for frame in found if len(frame) <= longest]
 
 
-def levels(tree: Node) -> Iterator[list[Node]]:
-    """The nodes at depth 0, 1 and so on."""
-    level = [tree]
-    while level:
-        yield level
-        level = [child for node in level for child in node.children]
-
-
-def shallowest_use(tree: Node, rules: Collection[Rule]) -> int | None:
-    depths = (d for d, level in enumerate(levels(tree)) if any(n.rule in rules for n in level))
-    return next(depths, None)
-
-
 def fits(node: Node, words: Words, template: Words) -> bool:
     """The node's span has the template's form, and the node's own words are the template's.
 
@@ -317,20 +304,14 @@ class Witness:
 
 
 def _misreadings(grammar: Grammar, rule: Rule) -> Iterator[tuple[str, Grammar]]:
-    def with_rule(other: Rule) -> Grammar:
-        return Grammar(tuple(other if r == rule else r for r in grammar.rules))
-
     for one, other in combinations(rule.variables, 2):
-        swap = {f"[{one}]": f"[{other}]", f"[{other}]": f"[{one}]"}
-        template = tuple(map(swap.get, rule.template, rule.template))
-        yield f"{one} and {other} exchanged", with_rule(Rule(rule.pattern, template))
+        yield f"{one} and {other} exchanged", grammar.replacing(rule, rule.exchanging(one, other))
     for variable in rule.variables:
         if variable[0] == "x":
-            single = "u" + "0" * max(map(len, rule.variables))
-            pattern = tuple(single if token == variable else token for token in rule.pattern)
-            template = tuple(f"[{single}]" if t == f"[{variable}]" else t for t in rule.template)
-            yield f"{variable} as a single token", with_rule(Rule(pattern, template))
-    primitives = {r.pattern[0] for r in grammar.rules if len(r.pattern) == 1}
+            unused_name = "u" + "0" * max(map(len, rule.variables))
+            narrowed = rule.with_variables({variable: unused_name})
+            yield f"{variable} as a single token", grammar.replacing(rule, narrowed)
+    primitives = lone_words(grammar)
     if operators := [word for word in dict.fromkeys(rule.words) if word not in primitives]:
         as_primitives = (Rule((word,), (_SOME_COLOUR,)) for word in operators)
         others = (r for r in grammar.rules if r != rule)
@@ -348,9 +329,8 @@ def plain_episode(drawer: PairDrawer, design: "Design") -> Episode:
     if design.nested_around is not None:
         return _nested(drawer, design, design.nested_around)
     if support.admits_the_same_pairs_as(query):
-        return cut(
-            drawer.grammar, _shuffled(drawer, support, support.nsupport + query.nquery), query
-        )
+        pairs = drawer.shuffled(Wanted(support), support.nsupport + query.nquery)
+        return cut(drawer.grammar, pairs, query)
     shown = draw_support(drawer, support)
     asked = drawer.take(Wanted(query), query.nquery, used=shown)
     return Episode(tuple(shown), enough_queries(asked, query), drawer.grammar)
@@ -363,8 +343,7 @@ def draw_support(
     used: Sequence[Example] = (),
     spare: int = _SPARE_PAIRS,
 ) -> list[Example]:
-    pairs = drawer.take(Wanted(parameters, keeps=keeps), parameters.nsupport + spare, used)
-    drawer.rng.shuffle(pairs)
+    pairs = drawer.shuffled(Wanted(parameters, keeps=keeps), parameters.nsupport + spare, used)
     return _enough_support(pairs, parameters)
 
 
@@ -388,23 +367,15 @@ def _enough_support(pairs: list[Example], parameters: Parameters) -> list[Exampl
     return pairs[: parameters.nsupport]
 
 
-def _shuffled(
-    drawer: PairDrawer, parameters: Parameters, count: int, used: Sequence[Example] = ()
-) -> list[Example]:
-    pairs = drawer.take(Wanted(parameters), count, used)
-    drawer.rng.shuffle(pairs)
-    return pairs
-
-
 def _nested(drawer: PairDrawer, design: "Design", usual_size: int) -> Episode:
     """The queries are the same at every size, and each support starts with the smaller ones."""
     support, query = design.support, design.query
     if support.admits_the_same_pairs_as(query):
-        pairs = _shuffled(drawer, support, usual_size + query.nquery)
+        pairs = drawer.shuffled(Wanted(support), usual_size + query.nquery)
         asked, shown = pairs[: query.nquery], pairs[query.nquery :]
     else:
         asked = drawer.take(Wanted(query), query.nquery)
-        shown = _shuffled(drawer, support, usual_size + _SPARE_PAIRS, asked)
+        shown = drawer.shuffled(Wanted(support), usual_size + _SPARE_PAIRS, asked)
     shown += drawer.take(Wanted(support), max(0, support.nsupport - len(shown)), asked + shown)
     return Episode(
         tuple(_enough_support(shown, support)), enough_queries(asked, query), drawer.grammar
@@ -430,7 +401,7 @@ class PlantedEpisode:
 
     def __init__(self, drawer: PairDrawer, planted: Planted, design: "Design") -> None:
         assert design.planting is not None
-        self._drawer, self._planted, self._design = drawer, planted, design
+        self.drawer, self._planted, self._design = drawer, planted, design
         self._planting: Planting = design.planting
         self.witnesses = {e: Witness(planted.grammar, rule) for e, rule in planted.rules.items()}
 
@@ -444,11 +415,11 @@ class PlantedEpisode:
         wanted = self.queries(standards.query)
         demonstrated = []
         if planting.demonstrations:
-            demonstrated = self._drawer.take(wanted, planting.demonstrations)
+            demonstrated = self.drawer.take(wanted, planting.demonstrations)
         elif planting.depth and not is_lone(asked_entries(planting)[0]):
             demonstrated, wanted = self._show_precedence(wanted)
         support = self._support(lone + demonstrated, standards.support)
-        queries = self._drawer.take(wanted, query.nquery, used=support)
+        queries = self.drawer.take(wanted, query.nquery, used=support)
         try:
             return Episode(tuple(support), enough_queries(queries, query), self._planted.grammar)
         except ShortfallError as shortfall:
@@ -465,7 +436,7 @@ class PlantedEpisode:
             forms = [rule.pattern for rule in rules]
 
         def is_deep_enough(tree: Node) -> bool:
-            shallowest = shallowest_use(tree, rules)
+            shallowest = min((d for d, n in tree.with_depths() if n.rule in rules), default=None)
             if shallowest is None:
                 return False
             return shallowest >= depth if planting.templates or not forms else shallowest == depth
@@ -473,15 +444,15 @@ class PlantedEpisode:
         def keeps(pair: Example) -> bool:
             if len(pair.input) == 1 or not any(self._tells(e, pair, misreadings) for e in asked):
                 return False
-            tree = self._drawer.interpreter.parse(pair.input)
+            tree = self.drawer.interpreter.parse(pair.input)
             if not is_deep_enough(tree):
                 return False
-            nodes = list(levels(tree))[depth]
+            nodes = (node for own, node in tree.with_depths() if own == depth)
             return not forms or any(fits(n, pair.input, f) for n in nodes for f in forms)
 
         frames: Sequence[tuple[str, ...]] = ANY_FRAME
         if forms and planting.mode == "construct":
-            longest, rng = parameters.input_lengths[-1], self._drawer.rng
+            longest, rng = parameters.input_lengths[-1], self.drawer.rng
             frames = frames_of(forms, depth, planted.grammar, rules, longest, rng)
         return Wanted(parameters, frames, keeps, is_deep_enough if is_about_operators else None)
 
@@ -497,9 +468,9 @@ class PlantedEpisode:
         """A pair for each way of nesting that queries use: nothing else tells which rule wins."""
         shown: list[Example] = []
         frames = []
-        for frame in self._drawer.rng.sample(wanted.frames, len(wanted.frames)):
+        for frame in self.drawer.rng.sample(wanted.frames, len(wanted.frames)):
             alike = replace(wanted, parameters=self._design.support, frames=[frame])
-            found = self._drawer.take(alike, 1, shown)
+            found = self.drawer.take(alike, 1, shown)
             shown += found
             frames += [frame] * len(found)
             if len(frames) == _WAYS_OF_NESTING:
@@ -514,7 +485,7 @@ class PlantedEpisode:
 
     def _support(self, fixed: list[Example], misreadings: Misreadings) -> list[Example]:
         """An ordinary support, in which as few pairs as possible give way to those it must have."""
-        ordinary = draw_support(self._drawer, self._design.support, self._may_be_shown)
+        ordinary = draw_support(self.drawer, self._design.support, self._may_be_shown)
         needed = list(fixed)
         for entry in self._planting.entries:
             count = self._telling_pairs_needed(entry)
@@ -522,7 +493,7 @@ class PlantedEpisode:
                 p for p in dict.fromkeys(needed + ordinary) if self._tells(entry, p, misreadings)
             ]
             wanted = self.uses_in_support(entry, misreadings)
-            have += self._drawer.take(wanted, max(0, count - len(have)), needed + ordinary)
+            have += self.drawer.take(wanted, max(0, count - len(have)), needed + ordinary)
             if len(have) < count:
                 raise ShortfallError(
                     f"had no {count} diagnostic support pairs for '{entry}' with "
@@ -537,7 +508,7 @@ class PlantedEpisode:
             )
         others = [pair for pair in ordinary if pair not in needed]
         support = needed + others[: len(ordinary) - len(needed)]
-        self._drawer.rng.shuffle(support)
+        self.drawer.rng.shuffle(support)
         return support
 
     def _telling_pairs_needed(self, entry: Rule) -> int:
@@ -555,7 +526,7 @@ class PlantedEpisode:
         if len(pair.input) > 1 and any(word in pair.input for word in bare):
             return False
         if planting.demonstrations:
-            nodes = self._drawer.interpreter.parse(pair.input).walk()
+            nodes = self.drawer.interpreter.parse(pair.input).walk()
             return {n.rule for n in nodes}.isdisjoint(rules[entry] for entry in planting.operators)
         return True
 

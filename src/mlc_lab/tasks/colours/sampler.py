@@ -101,6 +101,12 @@ class PairDrawer:
         draw = draw or input_sampler(self.rng, self.grammar, longest, frames)
         return list(islice(self._pairs(search, draw), count))
 
+    def shuffled(self, wanted: Wanted, count: int, used: Iterable[Example] = ()) -> list[Example]:
+        """Take pairs and shuffle them, since the short ones tend to be drawn first."""
+        pairs = self.take(wanted, count, used)
+        self.rng.shuffle(pairs)
+        return pairs
+
     def has(self, parameters: Parameters, count: int) -> bool:
         """Whether that many pairs meet the parameters. It leaves the random stream alone."""
         return len(PairDrawer(Random(0), self.grammar).take(Wanted(parameters), count)) == count
@@ -435,8 +441,7 @@ def sample_episode(
     def attempt(effort: Effort) -> Episode:
         grammar = sample_grammar(rng, parameters, DEFAULT_VOCABULARY)
         count = parameters.nsupport + parameters.nquery
-        pairs = PairDrawer(rng, grammar, effort).take(Wanted(parameters), count)
-        rng.shuffle(pairs)
+        pairs = PairDrawer(rng, grammar, effort).shuffled(Wanted(parameters), count)
         return cut(grammar, pairs, parameters)
 
     return first_admissible(attempt, excluded, is_first=is_first)

@@ -239,7 +239,7 @@ def twin_of(change: str, episode: Episode, known: Vocabulary, rng: Random) -> Tw
     candidates = list(changed)
     rng.shuffle(candidates)
     for old, new in candidates:
-        twin = _under(episode, Grammar(tuple(new if rule == old else rule for rule in rules)))
+        twin = _under(episode, episode.grammar.replacing(old, new))
         if twin.support != episode.support and twin.queries != episode.queries:
             return Twin(twin, old.words[0])
     return None

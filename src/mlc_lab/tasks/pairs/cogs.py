@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Literal
 
 from mlc_lab.core.episodes import Words
@@ -95,6 +96,7 @@ def notation_of(forms: Sequence[Words]) -> Literal["cogs", "cogs_varfree", "reco
     return "recogs" if any(map(_BARE_ROLE.fullmatch, terms)) else "cogs"
 
 
+@lru_cache(maxsize=2**17)  # More than the forms of COGS or SLOG, each of which is needed often.
 def dependency_tree(form: Words) -> Node[str] | None:
     """Words, with each role as a node between a head and its dependent. None if it is no form.
 

@@ -48,7 +48,7 @@ from mlc_lab.tasks.family import (
     asking,
 )
 from mlc_lab.tasks.pairs import cogs, fixed_splits
-from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, as_episodes, tokens_of
+from mlc_lab.tasks.pairs.fixed_splits import FixedSplit, as_episodes, vocabulary_of
 from mlc_lab.tasks.pairs.novelty import Novelty
 from mlc_lab.tasks.pairs.pair_files import Item
 from mlc_lab.tasks.shortcuts import NearestInTraining, Translator
@@ -106,7 +106,7 @@ class SplitTask(Family):
         """What networks train on and watch. Dev pairs serve for that, unless they are tested."""
         split, tested = self.split, {item.pair.input for item in self.split.test}
         given = fixed_splits.further_pairs(split.name, "watched") or split.dev
-        known = Vocabulary(*map(tuple, tokens_of(split.train)))
+        known = vocabulary_of(split.train)
         watched = [pair for pair in given if pair.input not in tested and known.has(pair)]
         return replace(split, held_out=watched).holding_out(HELD_OUT_PAIRS)
 
@@ -230,7 +230,7 @@ class SplitTask(Family):
         return Stored(as_episodes(pairs))
 
     def vocabulary_for(self, designs: Iterable[SamplingDesign]) -> Vocabulary:
-        return Vocabulary(*(tuple(sorted(own)) for own in tokens_of(self.split.train)))
+        return vocabulary_of(self.split.train)
 
     # What it knows of an item
 
@@ -280,13 +280,13 @@ class SplitTask(Family):
         return matches.get(self.split.language or "")
 
     def _steps(self, pair: Example) -> str:
-        def below(node: Node[Any], depth: int) -> Iterable[tuple[int, str, str]]:
+        if not (tree := self.novelty.tree(pair)):
+            return ""
+        steps = []
+        for depth, node in tree.with_depths():
             output = pair.output[slice(*node.output_spans[0])] if node.output_spans else ()
-            yield depth, " ".join(pair.input[slice(*node.input_span)]), " ".join(output)
-            yield from (step for child in node.children for step in below(child, depth + 1))
-
-        tree = self.novelty.tree(pair)
-        return json.dumps([*below(tree, 0)], ensure_ascii=False) if tree else ""
+            steps.append((depth, " ".join(pair.input[slice(*node.input_span)]), " ".join(output)))
+        return json.dumps(steps, ensure_ascii=False)
 
     # Changes that must not change an answer, and twins for patching
 

@@ -15,7 +15,7 @@ from typing import Literal
 from mlc_lab.base.errors import UserError, suggest
 from mlc_lab.base.randomness import stream
 from mlc_lab.base.store import cache_folder, file_hash
-from mlc_lab.core.episodes import Episode, Example, Vocabulary, Words, spare_pairs
+from mlc_lab.core.episodes import Episode, Example, Vocabulary, spare_pairs
 from mlc_lab.core.trees import Node
 from mlc_lab.tasks.pairs import cogs, scan
 from mlc_lab.tasks.pairs.pair_files import (
@@ -95,8 +95,7 @@ class FixedSplit:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        words, colours = (tuple(sorted(tokens)) for tokens in tokens_of(self.pairs))
-        return Vocabulary(words, colours)
+        return vocabulary_of(self.pairs)
 
     @cached_property
     def sha256(self) -> str:
@@ -114,7 +113,7 @@ class FixedSplit:
             self._warn_of(strays, "no pair of SCAN")
         # Only a form with a role is COGS's. Its tree of `red ( ball )` would lose the ball.
         elif any("(" in output and {*output} & {",", "="} for _, output in self.train):
-            if not (strays := {pair for pair in distinct if not self._cogs_tree(pair)}):
+            if not (strays := {pair for pair in distinct if not cogs.dependency_tree(pair.output)}):
                 return cogs.notation_of([pair.output for pair in self.train])
             if sum("(" in pair.output for pair in distinct - strays) > len(strays):
                 self._warn_of(strays, "no logical form of COGS, ReCOGS or SLOG")
@@ -131,7 +130,7 @@ class FixedSplit:
         """Give the derivation of a command of SCAN, or the dependency tree of a logical form."""
         if self.language == "scan":
             return command.tree if (command := scan.commands().get(pair.input)) else None
-        return self._cogs_tree(pair) if self.language else None
+        return cogs.dependency_tree(pair.output) if self.language else None
 
     def depth(self, pair: Example) -> int | None:
         if not (tree := self.tree(pair)):
@@ -169,15 +168,6 @@ class FixedSplit:
             "primitives. Mend or remove such lines to get them.",
             *(next(places, f"'{min(strays)}'"), fault, len(strays), self.name),
         )
-
-    def _cogs_tree(self, pair: Example) -> Node[str] | None:
-        if pair.output not in self._forms:
-            self._forms[pair.output] = cogs.dependency_tree(pair.output)
-        return self._forms[pair.output]
-
-    @cached_property
-    def _forms(self) -> dict[Words, Node[str] | None]:
-        return {}
 
 
 def as_episodes(pairs: Iterable[Example], support: tuple[Example, ...] = ()) -> list[Episode]:
@@ -234,6 +224,10 @@ def _check_same_columns(trained: Sequence[Example], items: Mapping[int, Item], p
 
 def tokens_of(pairs: Sequence[Example]) -> tuple[set[str], set[str]]:
     return {w for pair in pairs for w in pair.input}, {c for pair in pairs for c in pair.output}
+
+
+def vocabulary_of(pairs: Sequence[Example]) -> Vocabulary:
+    return Vocabulary(*(tuple(sorted(tokens)) for tokens in tokens_of(pairs)))
 
 
 # Where a split's pairs come from: SCAN's grammar, the published files, or a user's folder.

@@ -257,7 +257,8 @@ def bracket_tree(tokens: Words) -> Node[str] | None:
             levels[-1].append(Node(token))
     if closers:
         return None
-    return Node("", tuple(levels[0])) if levels[0][1:] and _has_inner(levels[0]) else levels[0][0]
+    (top,) = levels
+    return Node("", tuple(top)) if top[1:] and any(node.children for node in top) else top[0]
 
 
 def _applied(parts: list[Node[str]], bracket: str) -> Node[str]:
@@ -266,10 +267,6 @@ def _applied(parts: list[Node[str]], bracket: str) -> Node[str]:
     if parts and not parts[0].children:
         return Node(parts[0].rule, tuple(parts[1:]))
     return Node(bracket, tuple(parts))
-
-
-def _has_inner(nodes: list[Node[str]]) -> bool:
-    return any(node.children for node in nodes)
 
 
 def _depth(node: Node[Any], uncounted: Container[object]) -> int:

@@ -156,6 +156,15 @@ class Rule:
         )
         return Rule.parse(f"{' '.join(left)} -> {' '.join(right)}")
 
+    def with_variables(self, names: Mapping[str, str]) -> "Rule":
+        """Rename variables, on both sides."""
+        slots = {f"[{old}]": f"[{new}]" for old, new in names.items()}
+        return Rule(*Example(self.pattern, self.template).rename(names, slots))
+
+    def exchanging(self, one: str, other: str) -> "Rule":
+        """Exchange two variables, on the right side alone."""
+        return Rule(self.pattern, self.with_variables({one: other, other: one}).template)
+
 
 class _Run(NamedTuple):
     """A stretch of a pattern up to an x, or to the pattern's end."""
@@ -255,6 +264,9 @@ class Grammar:
     def rename(self, words: Mapping[str, str], colours: Mapping[str, str]) -> "Grammar":
         return Grammar(tuple(rule.rename(words, colours) for rule in self.rules))
 
+    def replacing(self, old: Rule, new: Rule) -> "Grammar":
+        return Grammar(tuple(new if rule == old else rule for rule in self.rules))
+
     def exact_key(self) -> frozenset[Rule]:
         """Equal for grammars with the same set of rules, however they number their variables."""
         return frozenset(map(_renumbered, self.rules))
@@ -298,13 +310,8 @@ def shape(rule: Rule) -> str:
 
 @lru_cache(maxsize=2**14)
 def _renumbered(rule: Rule) -> Rule:
-    numbered = dict(zip(rule.variables, number_variables(rule.variables), strict=True))
-    slots = {f"[{old}]": f"[{new}]" for old, new in numbered.items()}
-    left, right = (
-        map(numbered.get, rule.pattern, rule.pattern),
-        map(slots.get, rule.template, rule.template),
-    )
-    return Rule(tuple(left), tuple(right))
+    numbered = number_variables(rule.variables)
+    return rule.with_variables(dict(zip(rule.variables, numbered, strict=True)))
 
 
 def _anonymous(rules: Iterable[Rule]) -> tuple[str, ...]:

@@ -116,12 +116,11 @@ class GrammarFamily:
 def is_searchable(grammar: Grammar) -> bool:
     """Each word has one rule, primitives are single words, and concatenation comes last."""
     words = [word for rule in grammar.rules for word in rule.words]
-    phrases = Grammar(tuple(rule for rule in grammar.rules if len(rule.pattern) > 1))
-    last = Grammar(phrases.rules[len(grammar.operators) :])
+    phrases = tuple(rule for rule in grammar.rules if len(rule.pattern) > 1)
+    last = Grammar(phrases[len(grammar.operators) :])
     return (
         len(set(words)) == len(words)
         and len(grammar.operators) <= MOST_RULES
-        and len(phrases.rules) == len(grammar.operators) + len(last.rules)
         and (not last.rules or last.exact_key() == {grammars.CONCATENATION})
     )
 
