@@ -176,3 +176,8 @@ def test_episodes_set_aside_are_never_trained_on(small_dataset):
     )
     assert (len(trained), len(aside), trained & aside) == (54, 6, set())
     assert all("train" in episode.source for episode in corpus.held_out)
+
+
+def test_a_shortened_support_leaves_something_to_retrieve(validation):
+    episodes = first_episodes(stream_of(validation, "retrieve", small_support_share=1))
+    assert min(len(episode.queries) for episode in episodes) == 1

@@ -117,7 +117,8 @@ class EpisodeStream:
             episode = self._cut(episode, stage, source.longest, rng)
             share = self._config.small_support_share
             if share and not episode.designed and rng.random() < share:
-                size = rng.randint(0, len(episode.support))
+                # Under `retrieve` the support pairs are the only queries, so one must stay.
+                size = max(rng.randint(0, len(episode.support)), int(self._condition == "retrieve"))
                 episode = replace(episode, support=episode.support[:size])
         if self._config.rename and not self._corpus.has_fixed_names:
             episode = episode.rename(*self._corpus.vocabulary.permutation(rng))
