@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         support, own = read_support(args.support) if args.support is not None else ((), ())
         if not (own or args.queries) and args.support is None:
-            args.models, args.queries = _parted(args.models)
+            args.models, args.queries = _models_and_queries(args.models)
         if not (queries := args.queries or [" ".join(words) for words in own]):
             parser.error("give a query in quotation marks, as the last argument")
         specs = load_specs(
@@ -68,8 +68,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             print("\nGive --support, or --task with the split to learn from.")
 
 
-def _parted(items: list[str]) -> tuple[list[str], list[str]]:
-    """Take the queries back from --models: the last, and all from the first that is no model."""
+def _models_and_queries(items: list[str]) -> tuple[list[str], list[str]]:
+    """Split --models into models and queries, which start at the first item that is no model."""
     from mlc_lab.evaluation.scoring import CONTROLS
     from mlc_lab.loading import registered_models
 

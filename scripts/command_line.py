@@ -51,7 +51,7 @@ class Parser(argparse.ArgumentParser):
             super().print_help(file)
 
     def as_recorded(self, argv: Sequence[str] | None) -> list[str]:
-        """The command, as results that get shared keep it."""
+        """Give the command as a result records it, without the user's own folders."""
         given = sys.argv[1:] if argv is None else argv
         return [*self.prog.split(), *map(_portable_argument, given)]
 
@@ -62,7 +62,7 @@ def _portable_argument(argument: str) -> str:
 
 
 def assignment(text: str) -> tuple[str, object]:
-    """A value is JSON, or else plain text."""
+    """Parse `KEY=VALUE`, where the value is JSON or else plain text."""
     key, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"expected KEY=VALUE, as in epochs=2, not {text!r}")
@@ -82,7 +82,7 @@ def whole_number(least: int, most: int = sys.maxsize) -> Callable[[str], int]:
 
 
 def number_or_range(text: str) -> int | list[int]:
-    """`2`, or a range as `1-3`, `1,3` or `[1, 3]`."""
+    """Parse `2`, or a range as `1-3`, `1,3` or `[1, 3]`."""
     if match := re.fullmatch(r"\[?\s*(\d+)\s*[-,]\s*(\d+)\s*\]?", text):
         return [int(match[1]), int(match[2])]
     try:

@@ -140,7 +140,7 @@ def add_drawing(parser: Parser, condition: str) -> None:
 
 
 def _assignment(text: str) -> tuple[str, object]:
-    """A task's parameters may be any JSON or plain text. Those of the colours are checked later."""
+    """Parse `KEY=VALUE`, where the value is a number, a range, any JSON or plain text."""
     key, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"expected KEY=N, as in nquery=4, not {text!r}")
@@ -170,7 +170,7 @@ def run_battery(args: argparse.Namespace) -> None:
 
 def battery_design(args: argparse.Namespace) -> dict[str, Any]:
     """Give the arguments of `experiments.battery` that decide its episodes."""
-    _other_task(args, args.probe_file)
+    _task_unless_colours(args, args.probe_file)
     probes = chosen_probes(args) or None
     return {"probes": probes, "episodes": args.episodes, "drawing": drawing(args)}
 
@@ -197,7 +197,7 @@ def _naming(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _list_probes(args: argparse.Namespace) -> None:
-    if family := _other_task(args, args.probe_file):
+    if family := _task_unless_colours(args, args.probe_file):
         listed = [(c.label, _parameters(c)) for c in family.probe_conditions(family.probe_names)]
         print_table(("probe", "parameters"), listed, text_columns=2)
         return
@@ -220,7 +220,7 @@ def run_sweep(args: argparse.Namespace) -> None:
 
 def sweep_design(args: argparse.Namespace) -> dict[str, Any]:
     """Give the arguments of `experiments.sweep` that decide its episodes."""
-    _other_task(args, args.sweep_file)
+    _task_unless_colours(args, args.sweep_file)
     own = own_sweeps(args.sweep_file)
     name = args.sweep or (next(iter(own)) if len(own) == 1 else "")
     if (known := [*args.task.sweep_names, *own]) and name not in known:
@@ -250,7 +250,7 @@ def own_sweeps(path: Path | None) -> dict[str, Any]:
 def _list_sweeps(args: argparse.Namespace) -> None:
     from mlc_lab.tasks.colours.conditions import built_in_sweeps, read_sweep
 
-    if family := _other_task(args, args.sweep_file):
+    if family := _task_unless_colours(args, args.sweep_file):
         cells = {name: family.sweep_cells(name).conditions for name in family.sweep_names}
         listed = [(name, " ".join(cell.label for cell in own)) for name, own in cells.items()]
         print_table(("sweep", "cells"), listed, text_columns=2)
@@ -261,7 +261,7 @@ def _list_sweeps(args: argparse.Namespace) -> None:
     print_table(("sweep", "what varies", "cells"), rows, text_columns=3)
 
 
-def _other_task(args: argparse.Namespace, own_file: object) -> "Family | None":
+def _task_unless_colours(args: argparse.Namespace, own_file: object) -> "Family | None":
     """Load `--task` into `args`, so that it is imported once. Give it, or None for the colours."""
     from mlc_lab.tasks.choosing import load_task
 

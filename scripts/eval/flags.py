@@ -36,7 +36,7 @@ _NO_TEMPERATURE = "none"
 
 
 def add_learners(parser: Parser, *, optional: str = "") -> None:
-    """`optional` says what holds without --models, in a command that can do without."""
+    """Add --models and its flags. If it is not required, `optional` says what holds without."""
     add = parser.add_argument
     add(
         "--models",
@@ -86,7 +86,7 @@ def add_architecture(parser: Parser) -> None:
 
 
 def add_out_dir(parser: Parser, *, optional: str = "") -> None:
-    """`optional` says when a command can do without."""
+    """Add --out-dir and its flags. If it is not required, `optional` says when."""
     parser.add_argument(
         "--out-dir",
         type=Path,
@@ -263,13 +263,13 @@ def options(args: argparse.Namespace) -> "Options":
 
 # What the evaluation commands print: scores, caveats, and the costs that a dry run found.
 
-# How the usual recipes train. `run.json` and the report keep these, and no user acts on them.
+# Caveats on how the usual recipes train. They are not printed; `run.json` and the report have them.
 _ROUTINE = re.compile("look-ups|(renamed|practice|tiny) episodes")
 
 
 @contextmanager
 def running(program: str) -> Iterator[None]:
-    """`reporting`, and a dry run ends by printing what it found."""
+    """Do what `reporting` does, and end a dry run by printing its costs."""
     with reporting(program):
         from mlc_lab.experiments import DryRun
 

@@ -1,4 +1,4 @@
-"""What `mlc-report`'s workers need. Only the server whose forks they are imports this."""
+"""Imports what `mlc-report`'s workers need. Only their fork server imports this module."""
 
 import gc
 from importlib import import_module

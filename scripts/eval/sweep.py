@@ -8,7 +8,7 @@ from . import design_commands, flags
 
 
 def _cells(side: str, keys: Sequence[str], values: Iterable[int]) -> list[dict[str, Any]]:
-    """Cells in which each of the keys takes the cell's value."""
+    """Make cells in which each of the keys takes the cell's value."""
     return [{"value": value, side: dict.fromkeys(keys, value)} for value in values]
 
 

@@ -44,7 +44,7 @@ def load(
     language: LanguageOptions | None = None,
     task: TaskChoice = None,
 ) -> Model:
-    """Any item of `--models`, or an object with `answer`, ready to be asked."""
+    """Load any item of `--models`, or an object with `answer`, ready to be asked."""
     family = load_task(task)
     (spec,) = load_specs(
         [str(model) if isinstance(model, Path) else model],
@@ -69,7 +69,7 @@ def sample(
     task: TaskChoice = None,
     **parameters: Any,
 ) -> list[Episode]:
-    """Ordinary episodes, or those that `mlc-battery` or `mlc-sweep` asks in each condition."""
+    """Draw ordinary episodes, or those of each condition of `mlc-battery` or `mlc-sweep`."""
     family = load_task(task)
     known = {*family.parameters, *inspect.signature(sample).parameters} - {"parameters"}
     for name in sorted(parameters.keys() - known) if family.parameters else ():

@@ -24,7 +24,7 @@ def prompt(
     template: str | Path | None = None,
     support_order: SupportOrder = "given",
 ) -> str:
-    """What `hf:` and `openai:` models are asked. `template` is `--prompt`."""
+    """Give the prompt that `hf:` and `openai:` models get. `template` is `--prompt`."""
     if support_order not in prompts.ORDERS:
         known = suggest(support_order, prompts.ORDERS)
         raise UserError(f"There is no support_order {support_order!r}. {known}")
@@ -62,7 +62,7 @@ def read_reply(
 def binary_reward(
     completions: Sequence[_Completion], target: Sequence[str], **columns: Any
 ) -> list[float]:
-    """1 for an exact answer by the strict reading, as TRL's `GRPOTrainer` calls it.
+    """Reward an exact answer by the strict reading with 1. TRL's `GRPOTrainer` can call this.
 
     >>> binary_reward(["<answer>RED</answer>", "RED"], target=["RED", "RED"])
     [1.0, 0.0]
@@ -89,7 +89,7 @@ def composite_reward(
 def _with_targets(
     completions: Sequence[_Completion], targets: Sequence[str], columns: Mapping[str, Any]
 ) -> Iterator[tuple[Answer, Example]]:
-    """A completion without a mark is the answer if its prompt asks for none, as on a split."""
+    """Pair answers with targets. If no mark is asked for or given, a completion is read whole."""
     asked = columns.get("prompts") or [prompts.MARK] * len(targets)
     for completion, target, own in zip(completions, targets, asked, strict=True):
         text = prompts.text_of(completion) or ""

@@ -62,7 +62,7 @@ Registry: TypeAlias = Mapping[str, Registered | LanguageSettings]
 
 
 def registered_models() -> Registry:
-    """The shipped names, and those of `configs/models.json` in the working directory."""
+    """Read the shipped names, and those of `configs/models.json` in the working directory."""
     models: dict[str, Registered | LanguageSettings] = {}
     for root in (paths.shipped_root(), Path()):
         path = paths.as_saved(root / _REGISTRY)
@@ -79,7 +79,7 @@ def registered_models() -> Registry:
 
 
 def locate_checkpoint(item: str, registry: Registry | None = None) -> tuple[Path, str | None]:
-    """The file behind a name or a path, and where its entry says that its architecture is.
+    """Give the file behind a name or a path, and the architecture that its entry names.
 
     With a `registry` the item is one of `--models`, and without one it must be a checkpoint.
     """
@@ -133,7 +133,7 @@ def language_settings(
 
 
 def template_of(settings: LanguageSettings, family: Family) -> str:
-    """A constrained model could not write the mark that the default asks for."""
+    """Give a model's prompt. A constrained one gets `plain`, as it cannot write the mark."""
     if settings.constrain and not family.has_supports:
         raise family.lacks("--constrain")
     is_plain = settings.constrain and not settings.prompt
@@ -260,7 +260,7 @@ class Model:
         return answers[0] if is_one else answers
 
     def _warn_of_misfit(self, support: Sequence[Example]) -> None:
-        """A network answers even where it has not understood the support."""
+        """Warn if a network gets the support's own inputs wrong, since it answers anyway."""
         longest = max(len(pair.output) for pair in support)
         again = Episode(tuple(support), tuple(support))
         (predictions,) = score(
@@ -288,7 +288,7 @@ class Model:
         return [a.words if a.status == OK else NoAnswer(a.status) for a in answers]
 
     def _cap(self, support: Sequence[Example]) -> int:
-        """A network that writes token by token and never ends would take a minute to the limit."""
+        """Bound an answer's length, or a network that never stops would write for a minute."""
         trained = self.spec.details.get("training", {}).get("came_out", {}).get("output_lengths")
         if not (trained and getattr(self.spec.learner, "has_probabilities", False)):
             return MAX_OUTPUT_TOKENS
@@ -307,7 +307,7 @@ class Pending(NamedTuple):
 
     load: Callable[[], ModelSpec]
     identity: Mapping[str, Any]
-    """All of it, or a part."""
+    """As much of the model's identity as is known before it is loaded."""
     is_checkpoint: bool = False
 
     @staticmethod

@@ -21,7 +21,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_together(files: Mapping[Path, bytes]) -> None:
-    """Write the files to the disk, and only then let them take their places, in this order."""
+    """Write a draft of every file, and only then rename the drafts into place, in this order."""
     try:
         for path, content in files.items():
             if path.is_dir():
@@ -82,7 +82,7 @@ def sole_writer(path: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        # While it is still held, so that nobody else has it. Windows removes it on release.
+        # Delete the lock's file while we still hold it. Windows deletes it on release.
         with suppress(OSError):
             Path(lock.lock_file).unlink()
         lock.release()

@@ -16,7 +16,7 @@ class IncompleteError(Exception):
 
 @contextmanager
 def naming(subject: str) -> Iterator[None]:
-    """Say in a `UserError` from this block what it is about."""
+    """Put the subject before the message of any `UserError` from this block."""
     try:
         yield
     except UserError as error:
@@ -24,7 +24,7 @@ def naming(subject: str) -> Iterator[None]:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that points from a wrong name to the right ones.
+    """Give a sentence that points from a wrong name to the right ones.
 
     >>> suggest("lsmt", ["lstm", "transformer"])
     "Did you mean 'lstm'? The choices are: lstm, transformer."

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def shipped_root() -> Path:
-    """The folder that holds `configs`, `datasets` and `out_models`."""
+    """Give the folder that holds `configs`, `datasets` and `out_models`."""
     # importlib.resources fails in an editable install; the parent of `scripts` works in both.
     spec = find_spec("mlc_lab.scripts")
     assert spec is not None
@@ -27,7 +27,7 @@ def find(name: str | Path, folder: str = "", *, skip_folders: bool = False) -> P
 
 
 def as_saved(path: Path) -> Path:
-    """The path, with its extension in upper case if only that exists."""
+    """Give the path, with its extension in upper case if only that exists."""
     if path.suffix and not path.exists():
         shouted = path.with_suffix(path.suffix.upper())
         return shouted if shouted.exists() else path
@@ -35,7 +35,7 @@ def as_saved(path: Path) -> Path:
 
 
 def portable(path: str | Path) -> str:
-    """A path as files that get shared should record it: without the user's home or checkout."""
+    """Write a path without the user's home or checkout, for files that get shared."""
     if not Path(path).is_absolute():
         return Path(path).as_posix()
     for root in (Path.cwd(), shipped_root()):

@@ -4,7 +4,7 @@ from random import Random
 
 
 def stream(seed: int, *names: str | int) -> Random:
-    """The stream of that name. `seed + index` would make neighbouring seeds share their items.
+    """Give the stream of that name. `seed + index` would make neighbouring seeds share their items.
 
     >>> stream(0, "train", 1).random() == stream(0, "train", 1).random()
     True

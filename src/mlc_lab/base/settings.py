@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 
 
 def find_config(name: str | Path) -> Path:
-    """A config file, given as a path or as a name in `configs/`."""
+    """Find a config file, given as a path or as a name in `configs/`."""
     path = paths.find(name, "configs", skip_folders=True) or paths.find(f"{name}.json", "configs")
     if path is None:
         shipped = (file.name for file in (paths.shipped_root() / "configs").glob("*.json"))
@@ -70,7 +70,7 @@ def read_config(path: Path, extending: Sequence[Path] = ()) -> dict[str, Any]:
 def read_settings(
     kind: type[SettingsT], name: str | Path | SettingsT, changes: Mapping[str, Any] | None = None
 ) -> SettingsT:
-    """`changes` are those of `--set`."""
+    """Read and check a config, with the `changes` of `--set` merged over it."""
     if not isinstance(name, str | Path):
         return validate(kind, merged(name.model_dump(), changes), "--set") if changes else name
     path = find_config(name)
@@ -95,7 +95,7 @@ def _problems(kind: type[Settings], error: ValidationError) -> Iterator[str]:
 
 
 def _keys_at(kind: type[Settings], place: Sequence[str | int]) -> list[str]:
-    """The keys that may stand where the last of these does."""
+    """List the keys that are allowed at the level of the last key in `place`."""
     for name in place[:-1]:
         if field := kind.model_fields.get(str(name)):
             within = (field.annotation, *get_args(field.annotation))
@@ -114,7 +114,7 @@ def with_plain_arguments(function: Callable[_P, _T]) -> Callable[_P, _T]:
 
 
 def differences(was: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> list[str]:
-    """What changed between two nested records.
+    """Describe what changed between two nested records.
 
     >>> differences({"train": {"epochs": 2}, "seed": 0}, {"train": {"epochs": 3}, "seed": 0})
     ['train.epochs was 2 and is now 3']
@@ -130,7 +130,8 @@ def differences(was: Mapping[str, Any], now: Mapping[str, Any], prefix: str = ""
 
 
 def nested(path: Sequence[str], value: Any) -> Any:
-    """
+    """Wrap a value in a dict for each key of the path.
+
     >>> nested(["train", "epochs"], 2)
     {'train': {'epochs': 2}}
     """
@@ -138,7 +139,7 @@ def nested(path: Sequence[str], value: Any) -> Any:
 
 
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested records as one, in which the later win.
+    """Merge nested records. The later ones win.
 
     >>> merged({"train": {"epochs": 2, "rename": True}}, {"train": {"epochs": 1}})
     {'train': {'epochs': 1, 'rename': True}}

@@ -1,4 +1,4 @@
-"""What the folders and checkpoints that mlc-lab writes record: their origin, and a manifest."""
+"""Hashes, the cache, and the manifests of the folders that mlc-lab writes."""
 
 import hashlib
 import json
@@ -19,10 +19,8 @@ from mlc_lab.base import atomic
 from mlc_lab.base.errors import UserError
 from mlc_lab.base.text import read_text
 
-# What a checkpoint or a result records about its origin.
-
 _PACKAGE = Path(__file__).parents[1]
-_DECIDE_NO_ANSWER = ("reporting", "scripts")
+_UNHASHED_PACKAGES = ("reporting", "scripts")
 _IMPORTED_AT = time.time()
 _MOST_CACHED_BYTES = 2**29
 _T = TypeVar("_T")
@@ -50,7 +48,7 @@ def own_code_hash() -> str:
     """Hash mlc-lab itself, since a clone is edited without a new version number."""
     digest = hashlib.sha256()
     for name in sorted(path.relative_to(_PACKAGE).as_posix() for path in _PACKAGE.rglob("*.py")):
-        if name.partition("/")[0] not in _DECIDE_NO_ANSWER:
+        if name.partition("/")[0] not in _UNHASHED_PACKAGES:
             path = _PACKAGE / name
             # After an edit under a running notebook, the code that runs is not that on the disk.
             is_newer = _IMPORTED_AT < path.stat().st_mtime <= time.time()
@@ -60,7 +58,7 @@ def own_code_hash() -> str:
 
 
 def cached(key: object, compute: Callable[[], _T]) -> _T:
-    """Compute a value once on this machine. `key` must show, with our code, all that decides it."""
+    """Compute a value once on this machine. The `repr` of `key` must hold all its inputs."""
     name = hashlib.sha256(repr((own_code_hash(), platform.python_version(), key)).encode())
     path = cache_folder() / "computed" / name.hexdigest()
     with suppress(OSError, EOFError, pickle.UnpicklingError):
@@ -93,7 +91,7 @@ def package_versions() -> dict[str, str]:
 
 
 def lineage(training: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """A checkpoint's record of its training, and then those behind each `--init-from`."""
+    """List a checkpoint's record of training, and then those of its `--init-from` ancestors."""
     runs = [training]
     while parent := runs[-1].get("parent"):
         runs.append(parent["training"])
@@ -173,14 +171,14 @@ def manifest_text(manifest: Mapping[str, Any]) -> str:
 def publish(
     path: Path, manifest: Mapping[str, Any], files: Mapping[str, bytes], earlier: Iterable[str] = ()
 ) -> None:
-    """The files and the manifest that lists them, or none. Then the earlier files that are left."""
+    """Write the files with a manifest that lists them, then delete the other `earlier` files."""
     folder, text = path.parent, manifest_text({**manifest, "files": sorted(files)})
     atomic.write_together({path: text.encode()} | {folder / n: own for n, own in files.items()})
     remove(folder, {*earlier} - files.keys())
 
 
 def remove(folder: Path, names: Iterable[str]) -> None:
-    """A manifest may have been edited, so nothing outside its folder is touched."""
+    """Delete these files, but none outside the folder, since a manifest may have been edited."""
     for name in names:
         if (folder / name).resolve().is_relative_to(folder.resolve()):
             (folder / name).unlink(missing_ok=True)

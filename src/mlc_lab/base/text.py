@@ -19,8 +19,6 @@ import numpy as np
 
 from mlc_lab.base.errors import UserError, naming
 
-# Reading the text files that users write, JSON among them.
-
 MIB = 2**20
 MAX_FILE_BYTES = 1024 * MIB
 
@@ -77,7 +75,7 @@ def compressed_names(name: str) -> list[str]:
 
 
 def stored(path: Path) -> Path:
-    """The file itself, or else its compressed copy if there is one."""
+    """Give the file itself, or else its compressed copy if there is one."""
     copies = map(path.with_name, compressed_names(path.name))
     return next((file for file in (path, *copies) if file.exists()), path)
 
@@ -85,7 +83,7 @@ def stored(path: Path) -> Path:
 # Reading JSON with comments: one value, or a value on each line.
 
 MAX_JSON5_BYTES = MIB
-"""The library takes many seconds for this much."""
+"""The json5 library takes many seconds to parse this much."""
 
 
 def plain(value: Any) -> Any:
@@ -232,7 +230,7 @@ def under(names: Sequence[str], lines: Iterable[Line], path: Path) -> list[Numbe
 
 
 def without_comments(lines: Iterable[Line], path: Path) -> list[Line]:
-    """A comment is one line of one cell that starts with `#`. `#love` among several is a token."""
+    """Drop the lines whose only cell starts with `#`. Among several cells, `#love` is a token."""
     kept = []
     for number, cells in lines:
         has_mark = bool(cells) and cells[0].startswith("#") and "\n" not in cells[0]
@@ -271,7 +269,7 @@ def _is_inside_a_cell(text: str, number: int) -> bool:
 
 
 def _check_is_a_title(above: Sequence[Line], header: Line, delimiter: str, path: Path) -> None:
-    """A title may hold a comma, but several such lines, or one with a tab, may be data."""
+    """Refuse lines above the header that may be data: one with a tab, or several with commas."""
     rows = [n for n, cells in above if cells[1:] and not cells[0].startswith(("#", "sep="))]
     if rows[1:] or (rows and delimiter == "\t"):
         raise UserError(
@@ -314,7 +312,10 @@ def _split(text: str, delimiter: str) -> list[Line]:
 
 
 def _has_quotation_marks_as_tokens(unquoted: Sequence[Line]) -> bool:
-    """Scripts write tabs without quoting. A spreadsheet quotes a column, or where it must."""
+    """Tell whether the quotation marks in a file with tabs are tokens, and not quoting.
+
+    Scripts write tabs without quoting. A spreadsheet quotes a whole column, or only where it must.
+    """
     if not all(cells[1:] or cells[0].startswith("#") for _, cells in unquoted[1:]):
         return False  # A cell goes on over several lines.
     columns = zip_longest(*(cells for _, cells in unquoted if cells[1:]), fillvalue="")
@@ -357,5 +358,5 @@ def _parquet_records(path: Path) -> list[NumberedRow]:
 
 
 def _with_missing_as_none(cells: dict[str, Any]) -> dict[str, Any]:
-    """pandas writes a missing value as NaN, the only value that differs from itself."""
+    """Turn pandas' NaN, the only value that differs from itself, into None."""
     return {str(name): cell if cell == cell else None for name, cell in cells.items()}

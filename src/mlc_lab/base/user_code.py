@@ -54,8 +54,8 @@ class Scope:
 
 
 _scopes: list[Scope] = []
-"""The latest first."""
-_sorted_out: set[str] = set()
+"""The most recently used comes first."""
+_assigned_modules: set[str] = set()
 
 
 def new_scope(folder: Path, file: Path | None = None) -> Scope:
@@ -70,7 +70,10 @@ def new_scope(folder: Path, file: Path | None = None) -> Scope:
 
 @contextmanager
 def alone(scope: Scope) -> Iterator[None]:
-    """The others come back afterwards, since a network's methods are called outside of this."""
+    """Hide the modules and folders of all other users' files during the block.
+
+    They come back afterwards, since a network's methods are called outside of any block.
+    """
     _give_new_modules_to_their_scopes()
     _scopes[:] = [scope, *(other for other in _scopes if other is not scope)]
     added = {folder for each in _scopes for folder in each.folders}
@@ -79,7 +82,7 @@ def alone(scope: Scope) -> Iterator[None]:
         for name, module in other.modules.items():
             if sys.modules.get(name) is module:
                 del sys.modules[name]
-                _sorted_out.discard(name)
+                _assigned_modules.discard(name)
     sys.modules.update(scope.modules)
     try:
         yield
@@ -94,7 +97,7 @@ def alone(scope: Scope) -> Iterator[None]:
             sys.path += [folder for folder in other.folders if folder not in sys.path]
             for name, module in other.modules.items():
                 sys.modules.setdefault(name, module)
-                _sorted_out.add(name)
+                _assigned_modules.add(name)
 
 
 def _is_installed(path: Path) -> bool:
@@ -113,9 +116,9 @@ def _check_neighbours_are_not_hidden(scope: Scope) -> None:
 
 
 def _give_new_modules_to_their_scopes() -> None:
-    _sorted_out.intersection_update(sys.modules)
-    new = sys.modules.keys() - _sorted_out
-    _sorted_out.update(new)
+    _assigned_modules.intersection_update(sys.modules)
+    new = sys.modules.keys() - _assigned_modules
+    _assigned_modules.update(new)
     for name in sorted(new):
         module, top = sys.modules[name], name.partition(".")[0]
         # Packages sort before their parts, so that the thousands of torch's cost little.
@@ -131,16 +134,16 @@ USER_CODE = "hash of your own code"
 
 class _Home(NamedTuple):
     module: ModuleType
-    """The one that a class was named in, which may have made it from another's code."""
+    """The module that the user named, which may have imported the class from elsewhere."""
     scope: Scope
 
 
 _working_directories: dict[object, Path] = {}
-"""Where a user's code went, by its class or by what it was imported as."""
+"""The directory that a user's code changed to, by its class or by its file or module name."""
 _homes: dict[type, _Home] = {}
 _scopes_of_modules: dict[tuple[Path, str], Scope] = {}
 _files_by_module: dict[str, Path] = {}
-_numbers = count()
+_module_numbers = count()
 
 
 def import_class(reference: str) -> type:
@@ -172,7 +175,8 @@ def was_imported() -> bool:
 
 
 def names_a_class(text: str) -> bool:
-    """
+    """Tell whether a text has the form `file.py:Class` or `module:Class`.
+
     >>> [names_a_class(text) for text in ("my dir/a.py:B", "a.b:C", "C:/net.pt", "lstm")]
     [True, True, False, False]
     """
@@ -219,14 +223,14 @@ def _named_files(owner: object) -> list[tuple[str, str]]:
 
 @contextmanager
 def running(kind: type) -> Iterator[None]:
-    """Around every call of a user's class, which may import its neighbours or change directory."""
+    """Wrap a call of a user's class, which may import its neighbours or change directory."""
     home = _homes.get(kind)
     with alone(home.scope) if home else nullcontext(), _in_its_directory(kind):
         yield
 
 
 def training_code(*references: str) -> dict[str, str]:
-    """What the users' own among these architectures and objectives add to a run's identity."""
+    """Hash the user's own among these architectures and objectives, for a run's identity."""
     own = [name for name in references if names_a_class(name) and not name.startswith("mlc_lab.")]
     parts = []
     for kind in map(import_class, own):
@@ -269,7 +273,7 @@ def _import(location: str) -> _Home:
     scope = new_scope(path.resolve().parent, path.resolve())
     with alone(scope), _in_its_directory(location):
         # The file's own name could hide an installed module.
-        return _Home(_import_file(path, f"_mlc_user_{next(_numbers)}_"), scope)
+        return _Home(_import_file(path, f"_mlc_user_{next(_module_numbers)}_"), scope)
 
 
 @contextmanager

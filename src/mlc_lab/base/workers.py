@@ -47,7 +47,7 @@ def end_without_collecting() -> None:
 
 
 def import_for_workers(module: str) -> None:
-    """Start a server that imports this in the background, and of which later workers are forks."""
+    """Start a fork server that imports this module in the background, for later workers."""
     # On macOS, system libraries do not survive a fork.
     if sys.platform == "linux" and len(os.fsencode(gettempdir())) <= _LONGEST_TEMPORARY_FOLDER:
         from multiprocessing import forkserver
@@ -61,7 +61,7 @@ def import_for_workers(module: str) -> None:
 def worker_pool(
     count: int, start: Callable[[], object], flag: str
 ) -> Iterator[ProcessPoolExecutor]:
-    """Each calls `start` first. `flag` is the one by which a user asks for fewer."""
+    """Open a pool whose workers call `start` first. `flag` is how a user asks for fewer."""
     context = get_context("forkserver") if _imported_for_workers else get_context("spawn")
     watched, held = context.Pipe(duplex=False)
     pool = ProcessPoolExecutor(count, context, _start, (watched, start, dict(os.environ)))

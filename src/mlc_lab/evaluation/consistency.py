@@ -35,7 +35,7 @@ class _Trial(NamedTuple):
 
 
 def consistency_rows(rows: Frame, episodes: Mapping[str, Sequence[Episode]]) -> Frame:
-    """A row for each model, change, original query and variant."""
+    """Make a row for each model, change, original query and variant."""
     import pandas
 
     originals = {episode.id: episode for episode in episodes[UNCHANGED]}
@@ -61,7 +61,7 @@ def _by_episode(rows: Frame) -> dict[str, list[Any]]:
 
 
 def _compared(was: Any, trials: Sequence[_Trial], colours: set[str]) -> Iterator[dict[str, object]]:
-    """The answer to one query under each variant, beside the original answer."""
+    """Give a row for each variant of one query, with its answer beside the original answer."""
     query = {key: getattr(was, key) for key in _OF_THE_QUERY if hasattr(was, key)}
     answered = _words(was, colours), was.status
     is_always_right = was.correct and all(trial.is_right for trial in trials)

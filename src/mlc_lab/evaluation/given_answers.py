@@ -96,7 +96,7 @@ def _query_of(row: dict[str, Any]) -> dict[str, Any]:
     return {name: row[name] for name in _OF_THE_QUERY if name in row}
 
 
-# Answers that were made elsewhere, and are read from a file.
+# Matching a file's rows to the queries.
 
 PREFIX = "answers:"
 
@@ -134,7 +134,7 @@ class _Query(NamedTuple):
 
 
 class GivenAnswers:
-    """Rows find their queries by what they have of condition, episode and input, or by order."""
+    """A file of answers. Rows are matched by any condition, episode and input, or by order."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._rows = path, list[_Row]()
@@ -150,7 +150,7 @@ class GivenAnswers:
         return len(self._rows)
 
     def check_names_its_inputs(self) -> None:
-        """Lines for a part of a test set may be for its first items, or for a random sample."""
+        """Refuse rows without inputs for a part of a test set, as they may be for any items."""
         if any(row.input is None and "prompt" not in row.cells for row in self._rows):
             raise UserError(
                 f"{self._path} has {len(self)} answers, and does not say for which of the test "
@@ -390,7 +390,7 @@ def _no_answer(value: str) -> str:
 
 
 def _check_is_about(row: _Row, query: _Query) -> None:
-    """An exported row holds its own target and support, and another seed gives other ones."""
+    """Refuse a row whose own target or support is not the query's, as under another seed."""
     target, support = row.cells.get("target"), row.cells.get("support")
     # People may give one input several outputs.
     targets = (pair.output for pair in query.episode.queries if pair.input == query.pair.input)
@@ -415,6 +415,6 @@ def _letters(text: str) -> str:
 
 
 def _plain_id(text: str) -> str:
-    """A spreadsheet turns 000012 into 12."""
+    """Drop an id's leading zeros, as a spreadsheet does."""
     text = text.strip()
     return (text.lstrip("0") or "0") if text.isdecimal() else text

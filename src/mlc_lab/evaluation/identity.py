@@ -78,7 +78,7 @@ def why_not_seeds(one: Record, other: Record) -> str | None:
 
 
 def check_seeds(run: Record, named: Record) -> None:
-    """Refuse a run in which `named` models are certainly no seeds of one. Doubt gets a warning."""
+    """Refuse `named` models that are labelled as seeds of one model, and certainly are not."""
     models = run["models"]
     for label in models:
         if model_of(label) != label and model_of(label) in models:
@@ -131,7 +131,7 @@ def _is_checkpoint(model: Record) -> bool:
 
 
 def _kind(model: Record) -> dict[str, Any]:
-    """What the seeds of one model share."""
+    """Give the parts of a model's record that all its seeds must share."""
     kind = {k: v for k, v in model["identity"].items() if k not in _VARY_BETWEEN_SEEDS}
     sha256 = kind.pop("sha256", None)
     if not _is_checkpoint(model):
@@ -164,7 +164,7 @@ def _run_of(model: Record) -> list[tuple[object, object]]:
 def overlap_warnings(
     episodes: Sequence[Episode], training: Mapping[str, Any], stored: Collection[int]
 ) -> Iterator[str]:
-    """Say why a score on these counts for less than it seems. `stored` is `stored_episodes`."""
+    """Warn of copies among the episodes, and of those in training (see `stored_episodes`)."""
     is_clustered = episodes[0].drawn_by and not episodes[0].drawn_by.has_supports
     if is_clustered and not (training or stored):
         return
@@ -196,7 +196,7 @@ def stored_episodes(training: Mapping[str, Any], recorded: Any) -> set[int]:
 
 
 def are_the_benchmarks(episodes: Sequence[Episode]) -> bool:
-    """Tell whether they are its first so many test episodes, under any names and in any order.
+    """Tell whether these are the benchmark's first test episodes, in any names and order.
 
     Each has all its queries, or one as in the quick suite. Any other choice could favour a learner.
     """
@@ -250,7 +250,7 @@ def trained_on(
     settings: Mapping[str, Any],
     episodes: Mapping[str, Sequence[Episode]],
 ) -> dict[str, dict[str, str]]:
-    """A mark for each checkpoint and condition, from those two parts of a `run.json`."""
+    """Tell for each checkpoint and condition of a `run.json` whether training covered it."""
     marks: dict[str, dict[str, str]] = {}
     # Most networks of a report share their training distribution.
     known: dict[str, dict[str, str]] = {}
@@ -277,7 +277,10 @@ def with_training(
 def mark(
     components: Sequence[Component], design: Mapping[str, Any], episodes: Sequence[Episode]
 ) -> str:
-    """`design` is a `Design.record`, unless the episodes came from files."""
+    """Give the value of `trained_on` for one condition and one training distribution.
+
+    `design` is a `Design.record`, unless the episodes came from files.
+    """
     if "task" not in design:
         return covered(components, design, episodes)
     if trained := design["task"].get("train_sha256"):

@@ -117,7 +117,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def _imaginary_size(asked: Sequence[float], of_templates: bool) -> float:
-    """An accuracy is a ratio, and an episode that was missed may be as large as the largest."""
+    """Give the imaginary episode's queries. One that the sample missed may be the largest."""
     mean = fmean(asked)
     return float(np.square(asked).mean() / mean) if of_templates else max(mean, max(asked) - mean)
 
@@ -162,12 +162,12 @@ def _weighted_sums(counts: Array, draws: int) -> Array:
 
 @lru_cache(maxsize=4)
 def _imaginary_weights(draws: int) -> Array:
-    """Evenly spaced quantiles stand in for random draws of this weight, which matters most."""
+    """Give the imaginary episode's weights. They matter most, so they are even quantiles."""
     return -np.log((np.arange(draws) + 0.5) / draws)
 
 
 def _weights(episodes: int, draws: int) -> Iterator[Array]:
-    """The same weights whatever the answers, so that mending an answer never lowers an end."""
+    """Yield the episodes' weights. They are fixed, so a mended answer never lowers an end."""
     rows = max(1, _WEIGHTS_AT_ONCE // episodes)
     for number, start in enumerate(range(0, draws, rows)):
         size = min(rows, draws - start) * episodes

@@ -21,7 +21,7 @@ from mlc_lab.core.task import (
 
 # The defaults that the commands and `mlc_lab.experiments` share.
 #
-# This file imports nothing, so that `--help` can read it at once.
+# This file imports little, so that `--help` can read it at once.
 
 EPISODES = 100
 """In each probe, each cell of a sweep, and each condition of an inspection."""
@@ -95,7 +95,7 @@ def task_of(run: Mapping[str, Any]) -> Mapping[str, Any] | None:
 
 
 def as_numbers(labels: Sequence[str]) -> dict[str, float] | None:
-    """The values of a sweep's cells, if all are numbers."""
+    """Give the values of a sweep's cells, or None unless all are numbers."""
     try:
         values = {label: float(label) for label in labels}
     except ValueError:

@@ -29,8 +29,6 @@ from mlc_lab.evaluation.tables import (
 )
 from mlc_lab.tasks.episode_files import read_lines
 
-# Reading a result folder.
-
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -73,7 +71,7 @@ class Result:
     @cached_property
     def predictions(self) -> Frame:
         table = self.frame(PREDICTIONS)
-        # An empty answer is known.
+        # An empty prediction is an answer, and no missing value.
         return _with_unknowns_missing(table).assign(prediction=table["prediction"])
 
     @cached_property
@@ -197,7 +195,7 @@ def table_of(result: Result, name: str) -> "Frame | None":
 
 
 def notes_of(result: Result) -> list[tuple[str, str]]:
-    """Each model's notes, once. One that holds for only some conditions names them."""
+    """List each model's notes once. A note that holds for only some conditions names them."""
     conditions: dict[tuple[str, str], dict[str, None]] = {}
     for piece in _index_of(result)["pieces"]:
         for note in piece["notes"]:

@@ -95,15 +95,15 @@ _log = logging.getLogger(__name__)
 
 
 def check_can_join(path: Path, planned: Mapping[str, Any]) -> None:
-    """Refuse at once what `ResultFolder.open` would, by a part of the run's record."""
+    """Refuse early what `ResultFolder.open` would, from the known part of the run's record."""
     if not (path / RUN).exists() or (path / PROGRESS / _REPLACING).exists():
         return
     if not (path / PROGRESS / _READY).exists():
-        for reason in _other_plans(read_run(path), json.loads(json.dumps(planned))):
+        for reason in _plan_conflicts(read_run(path), json.loads(json.dumps(planned))):
             raise UserError(f"{path} holds a result {reason}. {_REMEDY}")
 
 
-def _other_plans(earlier: Mapping[str, Any], planned: Mapping[str, Any]) -> Iterator[str]:
+def _plan_conflicts(earlier: Mapping[str, Any], planned: Mapping[str, Any]) -> Iterator[str]:
     for key in ("experiment", "seed"):
         if earlier[key] != planned.get(key, earlier[key]):
             yield f"with the {key} {earlier[key]!r}, not {planned[key]!r}"
@@ -169,7 +169,7 @@ class ResultFolder:
         overwrite: bool,
         resume: bool = False,
     ) -> Iterator["ResultFolder"]:
-        """`episodes` are by the label of their condition. Nothing is dropped before `start`."""
+        """Lock the folder and read its stored answers. Nothing is dropped before `start`."""
         folder = cls(path, run, episodes, resume)
         with atomic.sole_writer(path / RUN):
             folder._publish()
@@ -194,7 +194,7 @@ class ResultFolder:
                 atomic.write_text(draft / "piece-0.csv", format_csv(self._columns, self._resumed))
 
     def is_outdated(self, model: str, condition: str, episode: Episode) -> bool:
-        """Whether other code answered it, so that it is about to be answered again."""
+        """Tell whether other code answered the episode, so that it must be answered again."""
         key = model, condition, episode.id
         return key in self._outdated and key not in self._rows
 
@@ -202,12 +202,12 @@ class ResultFolder:
         return self._rows.get((model, condition, episode.id), _NO_ROWS)[0] == len(episode.queries)
 
     def lacking(self, model: str) -> int:
-        """How many episodes the model has not answered."""
+        """Count the episodes that the model has not answered."""
         groups = self._episodes.items()
         return sum(not self.has(model, label, e) for label, group in groups for e in group)
 
     def add(self, rows: Sequence[Record]) -> None:
-        """All the rows of some episodes."""
+        """Save the rows of some whole episodes as a new piece."""
         if rows:
             self._pieces += 1
             piece = self._progress / f"piece-{self._pieces}.csv"
@@ -215,7 +215,7 @@ class ResultFolder:
 
     @cached_property
     def predictions(self) -> str:
-        """The text of their file, once all have been added."""
+        """The text of `predictions.csv`. Read it only after all rows have been added."""
         asked = [(label, e.id) for label, group in self._episodes.items() for e in group]
         keys = ((model, *key) for model in self.run["models"] for key in asked)
         return format_csv(self._columns, ()) + "".join(self._rows.get(k, _NO_ROWS)[1] for k in keys)
@@ -239,7 +239,7 @@ class ResultFolder:
         self._publish()
 
     def _publish(self) -> None:
-        """Renames need no space, and if a kill falls between two, the next run completes them."""
+        """Move the ready files into place. After a kill between two, the next run goes on."""
         ready = self._progress / _READY
         if not ready.exists():
             return
@@ -260,7 +260,9 @@ class ResultFolder:
         if missing := [name for name in (RUN, EPISODES, PREDICTIONS) if name not in present]:
             raise UserError(f"{self._path} holds {present[0]} but no {missing[0]}. {_REMEDY}")
         earlier, named = read_run(self._path), self.run["models"]
-        changed = map(_other_model, named.keys() & earlier["models"].keys() - self._same(earlier))
+        changed = map(
+            _other_model, named.keys() & earlier["models"].keys() - self._unchanged_models(earlier)
+        )
         for reason in [*self._conflicts(earlier, self._path), *sorted(changed)]:
             raise UserError(f"{self._path} holds a result {reason}. {_REMEDY}")
         self.run["models"] = earlier["models"] | named
@@ -283,7 +285,7 @@ class ResultFolder:
                 )
 
     def _goes_on_replacing(self) -> bool:
-        """Whether this is the run that `--overwrite` started, given again without that flag."""
+        """Tell whether this run repeats an unfinished `--overwrite` run, without that flag."""
         if not (self._progress / _REPLACING).exists():
             return False
         earlier = read_run(self._progress)
@@ -311,15 +313,15 @@ class ResultFolder:
         self._resumed = self._reusable(earlier, rows)
         self._remember(self._resumed)
 
-    def _same(self, earlier: Mapping[str, Any]) -> set[str]:
+    def _unchanged_models(self, earlier: Mapping[str, Any]) -> set[str]:
         was, now = earlier["models"], self.run["models"]
         return {m for m in was.keys() & now.keys() if was[m]["identity"] == now[m]["identity"]}
 
     def _reusable(self, earlier: Mapping[str, Any], rows: Iterable[Record]) -> list[Record]:
-        """Keep the rows whose learner, code and cap are this run's. A mended one starts again."""
+        """Give the stored rows whose learner, code and cap are the same as in this run."""
         now, was = self.run["settings"], earlier["settings"]
         same_caps = all(was[label]["decoder_cap"] == now[label]["decoder_cap"] for label in was)
-        same = self._same(earlier)
+        same = self._unchanged_models(earlier)
         outdated = {m for m in same if code_of(earlier, m) != code_of(self.run, m)}
         self._outdated_code |= {m: describe_code(code_of(earlier, m)) for m in outdated}
         kept = []
@@ -347,9 +349,9 @@ class ResultFolder:
             )
 
     def _conflicts(self, earlier: Mapping[str, Any], folder: Path) -> Iterator[str]:
-        """How this run is not the earlier one, perhaps with more conditions or episodes."""
+        """Say how this run differs from the earlier, other than by adding to it."""
         planned = {key: self.run[key] for key in ("experiment", "seed")}
-        yield from _other_plans(earlier, planned | {"design": {"task": task_of(self.run)}})
+        yield from _plan_conflicts(earlier, planned | {"design": {"task": task_of(self.run)}})
         for key, value in earlier.get("design", {}).items():
             if value and folder == self._path and not self.run["design"].get(key):
                 yield f"of a wider analysis ({key}: {value}), whose files this run would drop"
@@ -378,7 +380,7 @@ class ResultFolder:
         return "".join(format_line(label, episode) for label, group in groups for episode in group)
 
 
-# An evaluation: learners meet episodes, and a result folder fills piece by piece.
+# Running an evaluation.
 
 _SECONDS_BETWEEN_SAVES = 2.0
 
@@ -391,9 +393,9 @@ class Findings(NamedTuple):
     summaries: Sequence[Summary]
     files: Mapping[str, bytes]
     is_replacing: bool = False
-    """Nothing that the folder held before may be used."""
+    """If true, nothing that the folder held before may be used."""
     afresh: Collection[str] = ()
-    """Nothing that it held of these models may be used."""
+    """The models of which nothing that the folder held may be used."""
 
     def with_files(self, files: Mapping[str, bytes]) -> "Findings":
         return self._replace(files={**self.files, **files})
@@ -408,7 +410,7 @@ class Experiment:
     """`design` and these, for the whole and for each condition, go into `run.json`."""
     analyse: Callable[[Findings], Findings] = lambda findings: findings
     further_queries: int = 0
-    """At most this many that the analysis asks of each learner, for a dry run to count."""
+    """The most queries that `analyse` asks of each learner, for a dry run to count."""
     family: Family = COLOURS
 
 
@@ -428,7 +430,7 @@ def evaluate(
     }
     for spec in specs:
         if isinstance(spec.learner, GivenAnswers | LanguageLearner):
-            spec.learner.expect(_expected_of(spec.learner, episodes, experiment.family))
+            spec.learner.expect(_episodes_to_expect(spec.learner, episodes, experiment.family))
     caps = {condition: condition.cap_for(group) for condition, group in episodes.items()}
     # Every unknown token is found before the first answer is computed.
     shown = [{c: as_shown_to(spec, group) for c, group in episodes.items()} for spec in specs]
@@ -440,14 +442,14 @@ def evaluate(
         for spec, groups in zip(specs, shown, strict=True):
             _check_nothing_is_asked_twice(folder, spec, groups)
         folder.start()
-        verdicts = _determine(folder, specs, episodes, experiment.family)
+        verdicts = _determined_queries(folder, specs, episodes, experiment.family)
         for spec, groups in zip(specs, shown, strict=True):
             _score_missing(folder, spec, groups, caps, verdicts, experiment.family)
         _finish(folder, experiment, by_label)
     return Result(out_dir)
 
 
-def _expected_of(
+def _episodes_to_expect(
     learner: GivenAnswers | LanguageLearner,
     episodes: Mapping[Condition, Sequence[Episode]],
     family: Family,
@@ -498,7 +500,7 @@ def _check_nothing_is_asked_twice(
     spec: ModelSpec,
     groups: Mapping[Condition, Sequence[tuple[Episode, Episode]]],
 ) -> None:
-    """Other code reads a language model's stored replies again, which is free if all are there."""
+    """Refuse to score a language model again under new code if its stored replies are gone."""
     if not isinstance(spec.learner, LanguageLearner):
         return
     tasks = [
@@ -516,7 +518,7 @@ def _check_nothing_is_asked_twice(
         )
 
 
-def _determine(
+def _determined_queries(
     folder: ResultFolder,
     specs: Sequence[ModelSpec],
     episodes: Mapping[Condition, Sequence[Episode]],

@@ -45,7 +45,7 @@ class Prediction(NamedTuple):
 
 
 def as_seen_by(learner: Scorable, episodes: Sequence[Episode], label: str) -> Sequence[Episode]:
-    """The episodes in the learner's spelling. Raises on a token that it does not know."""
+    """Put the episodes in the learner's spelling, and refuse a token that it does not know."""
     if isinstance(learner, HasVocabulary):
         return [learner.respell(episode, f"the model {label!r}") for episode in episodes]
     return episodes
@@ -59,7 +59,7 @@ def within_vocabulary(spec: "ModelSpec", episodes: Sequence[Episode]) -> list[Ep
 
 
 def score(learner: Scorable, episodes: Sequence[Episode], cap: int) -> list[list[Prediction]]:
-    """A prediction for each query of each episode."""
+    """Give a prediction for each query of each episode."""
     if isinstance(learner, NeedsEpisodes):
         answers = [learner.answer_episode(episode, cap) for episode in episodes]
     else:
@@ -111,12 +111,12 @@ def is_shortcut(name: str) -> bool:
 
 
 def is_reference(name: str) -> bool:
-    """Whether a report shows it beside the learners, and not among them."""
+    """Tell whether a report shows this control beside the learners, and not among them."""
     return name in IDEALS or is_shortcut(name)
 
 
 def control_behind(model: Mapping[str, Any]) -> str | None:
-    """The control that a model in `run.json` is, if it is one and saw its own support."""
+    """Name the control that a model in `run.json` is, if it is one and saw its own support."""
     return None if model["identity"].get(SHUFFLED) else model["identity"].get("control")
 
 
@@ -141,7 +141,7 @@ _TYPES = {
 
 
 def parse_predictions(text: str, run: Mapping[str, Any]) -> Frame:
-    """The one table that summaries, comparisons and reports are computed from."""
+    """Parse `predictions.csv`, from which summaries, comparisons and reports are computed."""
     own = {name: kind for name, kind in run.get("columns", {}).items() if kind != "str"}
     return parse_frame(text, _TYPES | own, COLUMNS)
 
@@ -178,7 +178,7 @@ def prediction_rows(
 
 
 def columns_for(episodes: Iterable[Episode], of_task: Collection[str] = ()) -> list[str]:
-    """The usual ones, one for each name of a tag, and the task's own."""
+    """List the usual columns, one for each name of a tag, and the task's own."""
     tags = (name for episode in episodes for tag in episode.tags for name in _as_columns(tag))
     columns = [*COLUMNS, *dict.fromkeys(tags)]
     for name in filter(columns.__contains__, of_task):
@@ -189,7 +189,7 @@ def columns_for(episodes: Iterable[Episode], of_task: Collection[str] = ()) -> l
 
 
 def _as_columns(tags: Mapping[str, str]) -> Record:
-    """A variant's tags are the experiment's own. A user's must not replace a usual column."""
+    """Turn a user's tags into columns, with `tag_` before a taken name. A variant has none."""
     if ORIGINAL in tags:
         return {}
     return {
@@ -209,7 +209,7 @@ _NOT_ASKED = Answer((), UNKNOWN_TOKEN)
 
 
 def as_shown_to(spec: ModelSpec, episodes: Sequence[Episode]) -> list[tuple[Episode, Episode]]:
-    """Each episode in the learner's spelling, and with the support that the learner gets."""
+    """Give each episode in the learner's spelling, with its own support and as it is shown."""
     known, outputs = within_vocabulary(spec, episodes), spec.vocabulary and spec.vocabulary.colours
     # A network that has none of the output tokens is for another task.
     if not known and not any(e.colours() & {*(outputs or ())} for e in episodes):
@@ -232,7 +232,7 @@ def as_shown_to(spec: ModelSpec, episodes: Sequence[Episode]) -> list[tuple[Epis
     alike = [[*own] for _, own in groupby(spelt, _original_of)]
     if len(alike) < 2 or not any(episode.support for episode in spelt):
         raise UserError("--shuffle-support needs two episodes with supports in each condition.")
-    # The one before, so that more episodes leave the earlier ones as they were.
+    # Each borrows from the one before, so that more episodes leave the earlier ones unchanged.
     lenders = zip(alike, [alike[1], *alike[:-1]], strict=True)
     return [(e, replace(e, support=other[0].support)) for own, other in lenders for e in own]
 

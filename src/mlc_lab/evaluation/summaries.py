@@ -48,7 +48,7 @@ class Marks:
     seeds: Sequence[float] = ()
     """The accuracy of each seed, if there are several."""
     labels: Sequence[str] = ()
-    """Those of the seeds, or the one."""
+    """The labels of the seeds, or the model's one label."""
     of_templates: bool = False
 
     @staticmethod
@@ -146,7 +146,8 @@ def _originals(rows: Frame) -> Any:
 
 
 def model_of(label: str) -> str:
-    """
+    """Give a label without its seed.
+
     >>> model_of("mine@1"), model_of("me@home")
     ('mine', 'me@home')
     """
@@ -154,7 +155,7 @@ def model_of(label: str) -> str:
 
 
 def seed_groups(labels: Iterable[str]) -> dict[str, list[str]]:
-    """The labels of each model. A lone seed keeps its own label."""
+    """Group the labels by their model. A lone seed keeps its own label."""
     groups: dict[str, list[str]] = defaultdict(list)
     for label in dict.fromkeys(labels):
         groups[model_of(label)].append(label)
@@ -162,7 +163,7 @@ def seed_groups(labels: Iterable[str]) -> dict[str, list[str]]:
 
 
 def by_model_and_condition(rows: Frame) -> dict[str, dict[str, Frame]]:
-    """Part the rows, in the table's order."""
+    """Split the rows by model and then by condition, in the table's order."""
     parts: dict[str, dict[str, Frame]] = defaultdict(dict)
     for (model, condition), places in groups_of(rows).items():
         is_one_run = places[-1] - places[0] + 1 == len(places)
@@ -269,7 +270,7 @@ def _mean(values: Any) -> float | None:
 
 
 def accuracy_table(summaries: Sequence[Summary]) -> list[dict[str, object]]:
-    """A row for each condition, and a column for each model with two for its interval."""
+    """Make a row for each condition, and a column for each model with two for its interval."""
     first = "probe" if summaries[0].experiment == BATTERY else "condition"
     taken = {first, *(f"{s.model}_ci_{end}" for s in summaries for end in ("low", "high"))}
     rows: dict[str, dict[str, object]] = {}
@@ -298,7 +299,7 @@ def scores_by_case(rows: Frame) -> list[dict[str, object]]:
 
 
 def error_types_in(rows: Frame) -> list[str]:
-    """The usual ones, and then a task's own."""
+    """List the usual error types, and then a task's own."""
     return [*ERROR_TYPES, *sorted({*rows["error_type"].unique()} - {"", *ERROR_TYPES})]
 
 

@@ -18,9 +18,6 @@ from mlc_lab.base.text import MAX_FILE_BYTES, read_text, stored
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-
-# Tables as CSV text that a spreadsheet opens safely.
-
 Record: TypeAlias = Mapping[str, Any]
 """A line of a table, or an object of a JSON file."""
 Frame: TypeAlias = "DataFrame"
@@ -81,7 +78,7 @@ def parse_csv(text: str) -> Iterator[dict[str, str]]:
 
 
 def parse_frame(text: str, types: Mapping[str, str], columns: Sequence[str] = ()) -> Frame:
-    """Columns without a type are text. Those of `columns` that the file lacks are added, empty."""
+    """Parse CSV. A column is text unless it has a type, and missing `columns` are added empty."""
     import pandas  # Here, since a refusal or a preview should not wait for it.
 
     header = next(csv.reader([text.partition("\n")[0]]), [])
@@ -122,7 +119,7 @@ def unescaped(cell: str) -> str:
 
 # Reading back a result's tables, which a spreadsheet may have saved in the meantime.
 #
-# It turns the id 000001 into 1, and may sort rows, round numbers, or take 0.807 for 807.
+# A spreadsheet turns the id 000001 into 1, and may sort rows, round numbers, or take 0.807 for 807.
 
 _SHARE, _COUNT = (0.0, 1.0), (0.0, inf)
 _SCORE = dict.fromkeys(("accuracy", "ci_low", "ci_high"), _SHARE)

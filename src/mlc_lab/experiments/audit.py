@@ -73,7 +73,10 @@ def audit_files(
 
 
 def audit_split(split: FixedSplit, grammar: bool = False) -> Audit:
-    """Logical forms have trees, and take long to induce, so they get a grammar only if asked."""
+    """Measure what is new in a split's test set.
+
+    Logical forms have trees, and take long to induce, so they get a grammar only if asked.
+    """
     train, test = Counter(split.train), Counter(item.pair for item in split.test)
     novelty = Novelty(split)
     compounds = {pair: [*_compounds(novelty, pair)] for pair in (*train, *test)}
@@ -140,7 +143,7 @@ def _split_at_brackets(pair: Example) -> Example:
 
 
 def divergence(train: Counter[Any], test: Counter[Any], alpha: float) -> float | None:
-    """One less the Chernoff coefficient. None if the test set has nothing to count.
+    """Give 1 minus the Chernoff coefficient, or None if the test set has nothing to count.
 
     >>> divergence(Counter("aab"), Counter("aab"), 0.1), divergence(Counter("a"), Counter("b"), 0.1)
     (0.0, 1.0)
@@ -178,7 +181,7 @@ def _compounds(novelty: Novelty, pair: Example) -> Iterator[str]:
 
 
 def _subtrees(tree: Node[str], is_parse: bool) -> Iterator[str]:
-    """A node with its children. In a dependency tree, each child stands with its role."""
+    """Write each node with its children, or in a dependency tree with each child and its role."""
     if is_parse:
         if tree.children:
             yield f"{tree.rule} ({', '.join(str(child.rule) for child in tree.children)})"

@@ -140,7 +140,7 @@ def structure(
 
 
 def _both_splits(dataset: str | Path) -> dict[str, Sequence[Episode]]:
-    """A split's own folder is taken for its dataset, or it would be compared with itself."""
+    """Load a dataset's `train` and `val`. The folder of either stands for the whole dataset."""
     name = Path(dataset)
     name = name.parent if name.name in ("train", "val") else name
     folder = paths.find(name, "datasets")

@@ -37,7 +37,7 @@ from mlc_lab.tasks.colours.variants import CHANGES
 from mlc_lab.tasks.family import Family, Original
 
 _EVERY_CHANGE = tuple(CHANGES)
-"""As a default, it stands for all that the task has."""
+"""The default of `changes`, which stands for all the changes that the task has."""
 _log = logging.getLogger(__name__)
 
 
@@ -123,7 +123,7 @@ def variants_of(
 def _with_vocabulary(
     episodes: list[Episode], known: Vocabulary
 ) -> tuple[list[Episode], Vocabulary]:
-    """The names to draw from: the reference vocabulary if the episodes keep to it, or their own."""
+    """Choose the names to draw from: the reference vocabulary if it fits, or the episodes' own."""
     try:
         return [known.respell(episode, "") for episode in episodes], known
     except UserError:

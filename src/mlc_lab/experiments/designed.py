@@ -104,7 +104,7 @@ def sample_probe(
     drawing: Drawing | None = None,
     task: TaskChoice = None,
 ) -> list[Episode]:
-    """The first episodes that `battery` would ask."""
+    """Give the first episodes that `battery` would ask."""
     drawing, family = drawing or Drawing(), load_task(task)
     conditions = family.probe_conditions([probe], drawing.layers)
     (sampled,) = sample_by_label(conditions, episodes, vocabulary, seed, drawing, family).values()
@@ -123,7 +123,7 @@ def sample_sweep(
     drawing: Drawing | None = None,
     task: TaskChoice = None,
 ) -> dict[str, list[Episode]]:
-    """The first episodes that `sweep` would ask, by cell."""
+    """Give the first episodes that `sweep` would ask, by cell."""
     drawing, family = drawing or Drawing(), load_task(task)
     conditions, _ = family.sweep_cells(name, drawing.layers, definition, max_len)
     return sample_by_label(conditions, episodes, vocabulary, seed, drawing, family)
@@ -178,7 +178,7 @@ def evaluate_drawn(
 
 
 def with_one_query(episodes: Sequence[Episode], seed: int) -> list[Episode]:
-    """One at random: the first that a sampler draws is shorter than the rest."""
+    """Keep one query of each episode, at random, since a sampler draws shorter ones first."""
     places = (stream(seed, QUICK, e.id).randrange(len(e.queries)) for e in episodes)
     return [
         replace(episode, queries=episode.queries[at : at + 1], tags=episode.tags[at : at + 1])

@@ -153,7 +153,7 @@ def _groups(
     episodes: int,
     queries: int,
 ) -> tuple[dict[Condition, list[Episode]], dict[Condition, Any]]:
-    """Each condition's episodes, and how the designed ones were drawn."""
+    """Give each condition's episodes, and the records of how the designed ones were drawn."""
     groups, records = {Condition(MECHANISM, VALIDATION): read}, {}
     for label, own in designed.items():
         sample = run.family.draw([own], episodes, run.seed, drawing, run.names.for_sampling)[own]
@@ -174,8 +174,9 @@ def _designed(
     sweeps: Mapping[str, Definition],
     drawing: Drawing,
 ) -> dict[str, Condition]:
-    """Give the probes and cells by their labels here. Each keeps its own label inside, so that
-    its episodes are those of `mlc-battery` or `mlc-sweep`.
+    """Give the probes and cells, by the labels that an inspection shows.
+
+    Each condition keeps its own label, so that it draws the episodes of its battery or sweep.
     """
     chosen = [probes] if isinstance(probes, str) else probes or ()
     conditions = {c.label: c for c in family.probe_conditions(chosen, drawing.layers)}

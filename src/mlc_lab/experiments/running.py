@@ -67,7 +67,7 @@ class DryRun(Exception):  # noqa: N818 (it is the run's outcome, and no error)
 
     @staticmethod
     def of(demands: Sequence[Demand]) -> "DryRun":
-        """A request that several share counts for the first, as the others find its reply."""
+        """Count the demands' costs. A request that several share counts for the first alone."""
         costs, counted = [], set[tuple[Path, str]]()
         for experiment, model, prompt_lengths, further, token_limit, first in demands:
             lengths = [length for key, length in prompt_lengths.items() if key not in counted]
@@ -96,7 +96,7 @@ def demands_of(
             yield Demand(name, spec.label, lengths, further, learner.token_limit, first)
 
 
-# What every experiment shares: its options, its learners, their vocabulary and its figure.
+# An experiment's options, learners and episodes.
 
 _USUAL_REFERENCE = "transformer"
 _log = logging.getLogger(__name__)
@@ -124,7 +124,10 @@ class Options(TypedDict, total=False):
 
 
 class Evaluation:
-    """Networks load at the first use of `specs` or `names`, so that mistakes show first."""
+    """The learners, the folder and the options of one experiment.
+
+    Networks load at the first use of `specs` or `names`, so that mistakes show first.
+    """
 
     def __init__(self, models: Models, out_dir: str | Path, **options: Unpack[Options]) -> None:
         for key in options.keys() - Options.__optional_keys__:
@@ -140,7 +143,7 @@ class Evaluation:
             raise UserError(
                 f"{self.out_dir} is a file, or lies below one. Give --out-dir a folder."
             )
-        own_code_hash()  # Now, as it is kept: the files may be edited while a long run goes on.
+        own_code_hash()  # Cache it now, since the files may be edited during a long run.
         self.family = load_task(options.get("task"))
         self.usual_names = names_for(self.family, options.get("vocabulary"), self.seed)
         self._pending = find_models(
@@ -257,7 +260,7 @@ def is_drawn(family: Family, data: Episodes) -> bool:
 
 
 def record_of(family: Family, data: Episodes) -> dict[str, Any]:
-    """Give the design of `held_out`'s episodes if they are drawn, by which `trained_on` tells."""
+    """Give the design of `held_out`'s episodes, if they are drawn. `trained_on` needs it."""
     return family.ordinary().record() if is_drawn(family, data) else {}
 
 
@@ -276,7 +279,7 @@ def held_out(
 def first_episodes(
     data: Episodes, limit: int | None, *, by_condition: bool = False
 ) -> list[Episode]:
-    """Read them. With `by_condition` the limit is on each condition, and these may share ids."""
+    """Read `limit` episodes: with `by_condition`, of each condition, and ids may then repeat."""
     if limit is not None:
         check_count("limit", limit)
     if isinstance(data, str | Path):

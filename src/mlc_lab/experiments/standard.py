@@ -70,7 +70,7 @@ def can_be_shared_out(models: Mapping[str, object]) -> bool:
 
 
 def usual_jobs(models: Mapping[str, object], device: str) -> int:
-    """One for a user's class, which may be large or write files of its own."""
+    """Choose the number of jobs. It is 1 for a user's class, which may be large or write files."""
     if not can_be_shared_out(models) or any(names_a_class(str(m)) for m in models.values()):
         return 1
     import torch
@@ -124,7 +124,7 @@ def with_messages(step: Callable[[], _T]) -> tuple[_T, list[tuple[int, str]]]:
 _log = logging.getLogger(__name__)
 
 _Steps: TypeAlias = dict[str, Callable[..., Any]]
-"""Each gives its result, or None if it applies to no learner."""
+"""Experiments by name. Each gives its result, or None if it applies to no learner."""
 _QUICK_ITEMS, _CHANGED_ITEMS, _MANY_ITEMS = 300, 1000, 10_000
 
 
@@ -140,7 +140,7 @@ def suite(
     jobs: int | None = 1,
     **options: Unpack[Options],
 ) -> list[Result]:
-    """A result folder for each experiment, with the ideal learner and the shortcuts added.
+    """Write a result folder for each experiment, with the ideal learner and the shortcuts added.
 
     Each condition has 50 `episodes` by default, and a fixed split all its test items. `quick` asks
     the profile's conditions alone, with at most 20 episodes each. `jobs` experiments run at once,
@@ -229,7 +229,7 @@ def _steps_of_split(family: SplitTask, episodes: int | None, quick: bool) -> _St
         return episodes or ceil((_QUICK_ITEMS if quick else items) / family.cases)
 
     def askable(models: Mapping[str, Any]) -> dict[str, Any]:
-        """A file of answers has nothing to say of other inputs."""
+        """Leave out files of answers, which cannot be asked other inputs."""
         return {label: m for label, m in models.items() if not str(m).startswith(ANSWERS)}
 
     def in_distribution(models: Mapping[str, Any], out_dir: Path, **options: Any) -> Result | None:
@@ -258,10 +258,10 @@ def _steps_of_split(family: SplitTask, episodes: int | None, quick: bool) -> _St
 
 
 def _quick_steps(family: Family, episodes: int, drawing: Drawing, seed: int) -> _Steps:
-    """The profile's conditions alone, with one query from each episode."""
+    """Plan the profile's conditions alone, with one query from each episode."""
 
     def wanted(conditions: Sequence[Condition]) -> list[Condition]:
-        """A user's task has all its tests in its profile, and the colours only some."""
+        """Keep the profile's conditions: all those of a user's task, and some of the colours'."""
         return [c for c in conditions if family.record or c.label in conditions_in(c.experiment)]
 
     steps: _Steps = {}

@@ -67,7 +67,7 @@ class ReplyStore:
             ) from error
 
 
-# A language model as a learner, whatever runs it.
+# The learner.
 
 _log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class Request(NamedTuple):
     key: str
     prompt: str
     colours: Words
-    """Those that a constrained model may give."""
+    """The output tokens that a constrained model may give."""
 
 
 class GaveUpError(Exception):

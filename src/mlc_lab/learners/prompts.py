@@ -72,32 +72,35 @@ class OutputTokens:
         return cls(token for pair in pairs for token in pair.output)
 
     def appear_in(self, text: str) -> bool:
-        return any(map(self._spelt, [*text.split(), *re.split(r"[\W_]+", text), *self._bare(text)]))
+        pieces = [*text.split(), *re.split(r"[\W_]+", text), *self._without_markup(text)]
+        return any(map(self._known_spelling, pieces))
 
     def alone_in(self, text: str) -> Words:
         """Give the text's tokens, in the task's letter case. Empty if it holds anything else."""
-        tokens = [*map(self._spelt, self._bare(text))]
+        tokens = [*map(self._known_spelling, self._without_markup(text))]
         return tuple(filter(None, tokens)) if all(tokens) else ()
 
     def in_mark(self, text: str) -> Words:
         """Give whatever tokens a mark holds. A sign that stands alone there is one of them."""
         has_lone_sign = any(
-            len(p) == 1 and not (p.isalnum() or self._spelt(p)) for p in text.split()
+            len(p) == 1 and not (p.isalnum() or self._known_spelling(p)) for p in text.split()
         )
         return (not has_lone_sign and self.alone_in(text)) or tuple(text.split())
 
-    def _spelt(self, token: str) -> str | None:
+    def _known_spelling(self, token: str) -> str | None:
         is_known = token in self._exact or (self._takes_numbers and token.isdecimal())
         return token if is_known else self._by_letters.get(token.casefold())
 
-    def _bare(self, text: str) -> list[str]:
+    def _without_markup(self, text: str) -> list[str]:
         """Split the text, without its markup. A sign that is an output token is no markup."""
 
         def blank(markup: re.Match[str]) -> str:
             return markup[0] if markup[0] in self._exact else " "
 
         pieces = _TAGS.sub(blank, text).split()
-        return " ".join(p if self._spelt(p) else _MARKUP.sub(blank, p) for p in pieces).split()
+        return " ".join(
+            p if self._known_spelling(p) else _MARKUP.sub(blank, p) for p in pieces
+        ).split()
 
 
 def asks_for_mark(template: str) -> bool:
@@ -110,7 +113,7 @@ def in_mark(answer: Words, template: str) -> str:
 
 
 def without_reasoning(reply: str) -> str:
-    """A chat template may have opened the reasoning, and the token limit may have ended it."""
+    """Remove reasoning, even if a chat template opened it or the token limit ended it."""
     *ended, last = _THOUGHT_ENDS.split(reply)
     said = ""
     for part in ended:
@@ -156,7 +159,7 @@ def read_mark(reply: str) -> Answer:
     >>> read_mark("Not <answer>RED</answer>, but <answer>RED BLUE</answer>").words
     ('RED', 'BLUE')
     """
-    marked, is_closed = _last_mark(_said(reply))
+    marked, is_closed = _last_mark(_visible_text(reply))
     words = tuple(marked.split()) if marked and is_closed else ()
     return Answer(words, OK if words else UNREADABLE, reply)
 
@@ -170,7 +173,8 @@ def read_answer(
     >>> read_answer(Reply(text), (), ("dax", "fep"), OutputTokens(["RED"]), cap=8).words
     ('RED', 'RED')
     """
-    said, status = re.sub(r"(?i)</?answer>", lambda m: m[0].lower(), _said(reply.text)), UNREADABLE
+    said = re.sub(r"(?i)</?answer>", lambda m: m[0].lower(), _visible_text(reply.text))
+    status = UNREADABLE
     marked, is_closed = _last_mark(said)
     if marked is not None:
         words = tokens.in_mark(marked)
@@ -203,7 +207,7 @@ def listed_answer(reply: str) -> Words:
     return ()
 
 
-def _said(reply: str) -> str:
+def _visible_text(reply: str) -> str:
     """Leave out the reasoning, and the marks of our own request if the reply repeats that."""
     return normalize("NFC", _QUOTED_REQUEST.sub(" ", without_reasoning(reply)))
 
@@ -216,7 +220,10 @@ def _last_mark(said: str) -> tuple[str | None, bool]:
 
 
 def _read_line(line: str, query: Words, inputs: Collection[str], tokens: OutputTokens) -> Words:
-    """A label may repeat the query. With another input or an output in it, it is no label."""
+    """Give the tokens of a line that holds nothing else but perhaps a leading label.
+
+    A label may repeat the query, but holds no other input word and no output token.
+    """
     if words := tokens.alone_in(line):
         return words
     line = line.replace(" ".join(query), " ", 1) if _precedes_a_label_end(query, line) else line
@@ -252,7 +259,7 @@ _FIELDS = ("support", "query", "colours")
 
 
 def read_template(name: str | Path | None, has_supports: bool = True) -> str:
-    """Without supports, the default is the bare input, which a fine-tuned model expects."""
+    """Read a prompt. Without supports the default is the bare input, as for a tuned model."""
     if not name:
         return DEFAULT_TEMPLATE if has_supports else "{query}"
     path = paths.find(name, "configs", skip_folders=True)
@@ -274,7 +281,8 @@ def read_template(name: str | Path | None, has_supports: bool = True) -> str:
 def make_prompt(
     template: str, support: Sequence[Example], query: Words, order: SupportOrder
 ) -> str:
-    """
+    """Fill a template with a support and one query.
+
     >>> support = [Example(("dax", "fep"), ("RED", "RED")), Example(("dax",), ("RED",))]
     >>> print(make_prompt("{support}\\n{query}: {colours}?", support, ("lug",), "sorted"))
     IN: dax OUT: RED
@@ -348,4 +356,4 @@ class LanguageOptions:
     replies: str | Path | None = None
     """Where replies are kept, by default in the result folder."""
     requests: int = field(default=0, init=False)
-    """How many have been made."""
+    """The number of requests made so far."""

@@ -21,7 +21,7 @@ from mlc_lab.learners.language import GaveUpError, Request
 from mlc_lab.learners.prompts import LanguageSettings, Reply, without_reasoning
 
 _OPENAI = "https://api.openai.com/v1"
-# Each has had its retries. A server that is down would otherwise cost them for every query.
+# Each failure has had its retries. A server that is down would otherwise cost them for every query.
 _FAILURES_IN_A_ROW = 8
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum model length|too long", re.IGNORECASE
@@ -154,7 +154,7 @@ class Server:
         if settings.temperature is not None:
             options["temperature"] = settings.temperature
         if settings.constrain:
-            options["response_format"] = _only(colours)
+            options["response_format"] = _schema_for(colours)
         messages: Any = [{"role": "user", "content": prompt}]
         completion = client.chat.completions.create(
             model=settings.name, messages=messages, **options
@@ -166,7 +166,10 @@ class Server:
     def _check_reads_whole_prompts(
         self, client: openai.OpenAI, request: Request, limit_name: str
     ) -> None:
-        """Some servers count only uncached tokens, so ask once more with an opening of our own."""
+        """Refuse a server that cuts prompts.
+
+        Some count only uncached tokens, so this asks once more with an opening that is new.
+        """
         words = len(request.prompt.split())
         if words <= self._words_read_whole:
             return
@@ -197,7 +200,7 @@ class Server:
         return text
 
 
-def _only(colours: Sequence[str]) -> dict[str, Any]:
+def _schema_for(colours: Sequence[str]) -> dict[str, Any]:
     answer = {"type": "array", "items": {"type": "string", "enum": list(colours)}}
     schema = {"type": "object", "properties": {"answer": answer}, "required": ["answer"]}
     named = {"name": "answer", "strict": True, "schema": schema | {"additionalProperties": False}}
@@ -205,7 +208,7 @@ def _only(colours: Sequence[str]) -> dict[str, Any]:
 
 
 def _check_keeps_to_schema(text: str, colours: Sequence[str]) -> None:
-    """Some servers take a schema and ignore it, and the score would then be mislabelled."""
+    """Refuse a server that ignores the schema, since the score would be mislabelled."""
     with suppress(ValueError, LookupError, TypeError):
         if set(json.loads(without_reasoning(text))["answer"]) <= set(colours):
             return
@@ -235,7 +238,7 @@ def _reply_in(body: Any) -> Reply:
 
 
 def _counts_too_few_tokens(body: Any, prompt: str) -> bool:
-    """A word takes at least a token. A count of 0 means that the server does not count."""
+    """Tell whether the server counted fewer tokens than words. 0 means that it does not count."""
     usage = body.get("usage") if isinstance(body, dict) else None
     tokens = usage.get("prompt_tokens") if isinstance(usage, dict) else None
     return isinstance(tokens, int) and 0 < tokens < len(prompt.split())
