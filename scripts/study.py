@@ -205,9 +205,16 @@ def _cells(mean: Mean) -> list[str]:
     if mean.lead_ci_low is not None:
         lead += f" ({number(mean.lead_ci_low, '+')} to {number(mean.lead_ci_high, '+')})"
     return [
-        *(mean.split, mean.metric, mean.arm, number(mean.mean), number(mean.sd), lead),
-        *(number(mean.detectable_lead), number(mean.published)),
-        *(str(mean.steps), f"{mean.cpu_seconds:.0f}"),
+        mean.split,
+        mean.metric,
+        mean.arm,
+        number(mean.mean),
+        number(mean.sd),
+        lead,
+        number(mean.detectable_lead),
+        number(mean.published),
+        str(mean.steps),
+        f"{mean.cpu_seconds:.0f}",
     ]
 
 

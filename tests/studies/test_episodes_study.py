@@ -176,7 +176,7 @@ def test_arms_matched_in_time_are_timed_once(monkeypatch):
         timings.append(plan.model_name)
         return costs.EpisodeCost(1, 1.5 if plan.model_name == "mlc_lstm" else 3)
 
-    monkeypatch.setattr(costs, "_timed", timed)
+    monkeypatch.setattr(costs, "_cost_of_steps", timed)
     study([written(match={"cpu_minutes": 0.6}), "--out-dir", "out"])
     timings.clear()
     study(["study.json", "--out-dir", "out", "--seeds", "0", "1"])

@@ -1,6 +1,7 @@
 import copy
 import math
 from collections import Counter
+from functools import partial
 from itertools import combinations, permutations
 from pathlib import Path
 from random import Random
@@ -217,11 +218,15 @@ def random_tree(rng, depth=2):
             lambda r: tuple(r.choices("abc", k=r.randint(1, 7))),
         ),
         (
-            neighbours.subset_tree_features,
+            partial(neighbours.tree_features, keeps_places=True),
             over_nodes(subset_delta),
             lambda r: r.choice([*scan.commands().values()]).tree,
         ),
-        (neighbours.partial_tree_features, over_nodes(partial_delta), random_tree),
+        (
+            partial(neighbours.tree_features, keeps_places=False),
+            over_nodes(partial_delta),
+            random_tree,
+        ),
     ],
 )
 def test_each_kernel_agrees_with_brute_force(features, by_definition, draw):

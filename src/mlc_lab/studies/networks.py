@@ -179,9 +179,11 @@ class Tuning:
         return [
             {
                 **({"split": self.task} if self.task else {}),
-                **{"arm": self.arm, "settings": label},
+                "arm": self.arm,
+                "settings": label,
                 **{f"dev_{m}": round(own[i], 4) if own else None for i, m in enumerate(metrics)},
-                **{"chosen": int(label == self.chosen), "diverged": int(not own)},
+                "chosen": int(label == self.chosen),
+                "diverged": int(not own),
             }
             for label, own in self.scores.items()
         ]

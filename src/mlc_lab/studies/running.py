@@ -112,7 +112,7 @@ def _in_processes(order: Order, pending: Sequence[Job], count: int) -> None:
     devices: SimpleQueue[str] = get_context("spawn").SimpleQueue()
     for device in devices_for(count, order.request.device, torch.cuda.device_count()):
         devices.put(device)
-    start = partial(_start, order, devices, max(1, torch.get_num_threads() // count))
+    start = partial(_set_up_worker, order, devices, max(1, torch.get_num_threads() // count))
     with worker_pool(count, start, "--jobs") as pool:
         futures = {pool.submit(with_messages, partial(_in_worker, job)): job for job in pending}
         for number, future in enumerate(as_completed(futures), start=1):
@@ -122,19 +122,19 @@ def _in_processes(order: Order, pending: Sequence[Job], count: int) -> None:
             _log.info("%d of %d done: %s", number, len(pending), futures[future])
 
 
-_own: dict[str, Any] = {}
+_worker_state: dict[str, Any] = {}
 """A worker's order, and its study once that is built."""
 
 
-def _start(order: Order, devices: "SimpleQueue[str]", threads: int) -> None:
+def _set_up_worker(order: Order, devices: "SimpleQueue[str]", threads: int) -> None:
     start_worker(threads)
-    _own["order"] = order.on(devices.get())
+    _worker_state["order"] = order.on(devices.get())
 
 
 def _in_worker(job: Job) -> None:
-    if "study" not in _own:
-        _own["study"] = _own["order"].study()
-    _finish(_own["study"], [job], _own["order"].claimed)
+    if "study" not in _worker_state:
+        _worker_state["study"] = _worker_state["order"].study()
+    _finish(_worker_state["study"], [job], _worker_state["order"].claimed)
 
 
 def _finish(study: Study, jobs: Sequence[Job], claimed: Mapping[str, Any]) -> dict[Job, Outcome]:
@@ -239,9 +239,14 @@ _POWER = 0.8
 def run_rows(outcomes: Mapping[Job, Outcome]) -> list[dict[str, object]]:
     return [
         {
-            **{"arm": job.arm, "seed": job.seed, "split": split, "metric": metric},
-            **{"value": round(value, STORED_DIGITS), "steps": outcome.steps},
-            **{"seconds": round(outcome.seconds, 1), "cpu_seconds": round(outcome.cpu_seconds, 1)},
+            "arm": job.arm,
+            "seed": job.seed,
+            "split": split,
+            "metric": metric,
+            "value": round(value, STORED_DIGITS),
+            "steps": outcome.steps,
+            "seconds": round(outcome.seconds, 1),
+            "cpu_seconds": round(outcome.cpu_seconds, 1),
         }
         for job, outcome in outcomes.items()
         for split, metric, value in outcome.measurements
@@ -266,7 +271,9 @@ def summarise(outcomes: Mapping[Job, Outcome], config: StudyConfig) -> list[Mean
             lead_low, lead_high = seed_interval(leads) if is_compared else (None, None)
             means.append(
                 Mean(
-                    *(arm, split, metric),
+                    arm,
+                    split,
+                    metric,
                     seeds=len(own),
                     mean=round(fmean(own), STORED_DIGITS),
                     sd=round(stdev(own), STORED_DIGITS) if own[1:] else None,

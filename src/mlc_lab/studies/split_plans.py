@@ -50,8 +50,11 @@ from mlc_lab.training.stream import EpisodeStream
 
 # What the episode recipe does by default, and what has no meaning for a fixed split.
 _FOR_EPISODES_ONLY = {
-    **{"rename": False, "recut": False, "plant_heads": False},
-    **{"curriculum_episodes": 0, "checkpoint": "last"},
+    "rename": False,
+    "recut": False,
+    "plant_heads": False,
+    "curriculum_episodes": 0,
+    "checkpoint": "last",
 }
 
 
@@ -489,7 +492,10 @@ class Planner:
             split.dev if is_dev else split.held_out[: train.held_out_episodes], support
         )
         corpus = Corpus(
-            *(Mixture.of(source), watched, split.vocabulary, split.sha256),
+            Mixture.of(source),
+            watched,
+            split.vocabulary,
+            split.sha256,
             components={"": [{"name": split.name, "share": 1.0}]},
             primitives=split.primitives,
             held_out_name="dev pairs" if is_dev else "held-out training pairs",

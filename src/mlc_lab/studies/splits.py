@@ -16,6 +16,7 @@ from mlc_lab.base.errors import UserError, naming, suggest
 from mlc_lab.base.randomness import stream
 from mlc_lab.core.episodes import Episode, Example, Task, Words
 from mlc_lab.core.task import VALIDATION, Condition
+from mlc_lab.evaluation.results import STUDY_RUNS
 from mlc_lab.models import decoding
 from mlc_lab.models.architecture import Architecture, to_device
 from mlc_lab.reporting.plots import draw_arms, image_files, model_styles, series_figure, tidy
@@ -28,15 +29,10 @@ from mlc_lab.studies.split_plans import (
     candidates_for,
     recipe_for,
 )
-from mlc_lab.studies.study import RUNS, Job, Mean, Measurement, Outcome, StudyRequest, by_measure
-from mlc_lab.tasks.pairs import cogs, fixed_splits, scan
+from mlc_lab.studies.study import Job, Mean, Measurement, Outcome, StudyRequest, by_measure
+from mlc_lab.tasks.pairs import fixed_splits, scan
 from mlc_lab.tasks.pairs.cogs import STRUCTURAL_CASES
-from mlc_lab.tasks.pairs.fixed_splits import (
-    OWN,
-    FixedSplit,
-    as_episodes,
-    read_fixed_split,
-)
+from mlc_lab.tasks.pairs.fixed_splits import OWN, FixedSplit, as_episodes, read_fixed_split
 from mlc_lab.training.objectives import Reward, rewards_of, share_without_variance
 from mlc_lab.training.plan import Plan
 
@@ -85,7 +81,7 @@ def breakdown(split: FixedSplit) -> dict[str, list[int]]:
     groups: dict[tuple[str, int | str], list[int]] = defaultdict(list)
     items = zip(split.test, _thirds(usage), _thirds(lengths), strict=True)
     for index, ((pair, case), frequency, length) in enumerate(items):
-        kind = "structural" if case in cogs.STRUCTURAL_CASES else "lexical"
+        kind = "structural" if case in STRUCTURAL_CASES else "lexical"
         labels = {
             "depth": split.depth(pair),
             "length": None if split.language else length,
@@ -260,7 +256,8 @@ def _draw_breakdown(axes: Axes, by_arm: Mapping[str, Mapping[str, float]], label
 
 def choose_splits(config: SplitsConfig, request: StudyRequest) -> dict[str, FixedSplit]:
     known = [*fixed_splits.NAMES, OWN]
-    for name in sorted(config.by_split.keys() - set(known)):
+    if unknown := config.by_split.keys() - known:
+        name = min(unknown)
         raise UserError(f"by_split has {name!r}, which is no split. {suggest(name, known)}")
     if bool(request.train) != bool(request.test):
         raise UserError("--train and --test go together. Give both.")
@@ -276,10 +273,10 @@ def choose_splits(config: SplitsConfig, request: StudyRequest) -> dict[str, Fixe
     named = [own if own.name in fixed_splits.NAMES else replace(own, name=OWN) for own in splits]
     if sum(split.name == OWN for split in named) > 1:
         raise UserError("A study takes one folder of your own. Give each its own --out-dir.")
-    return {split.name: _ready(split.apart_from_dev(), config) for split in named}
+    return {split.name: _with_pairs_set_aside(split.apart_from_dev(), config) for split in named}
 
 
-def _ready(split: FixedSplit, config: SplitsConfig) -> FixedSplit:
+def _with_pairs_set_aside(split: FixedSplit, config: SplitsConfig) -> FixedSplit:
     if most := config.most_pairs:
         rng = stream(0, "most pairs")
         parts = {"train": split.train, "test": split.test, "dev": split.dev}
@@ -305,7 +302,7 @@ class SplitsStudy(NetworkStudy):
         super().__init__(config, request)
         self._splits = choose_splits(config, request)
         self._planners = {
-            name: Planner(split, request.out_dir / RUNS, self.device)
+            name: Planner(split, request.out_dir / STUDY_RUNS, self.device)
             for name, split in self._splits.items()
         }
         self._recipes: dict[tuple[str, str], Recipe] = {}

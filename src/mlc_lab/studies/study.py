@@ -63,7 +63,6 @@ def combinations(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]
 
 # The study
 
-RUNS = STUDY_RUNS
 FINISHED_PARENT = "finished"
 """The file that marks a parent's run as finished. It holds the hash of our code, or nothing."""
 
@@ -199,7 +198,7 @@ class Study(ABC):
         return {**own, "arms": own["arms"][job.arm]}
 
     def folder_of(self, job: Job) -> Path:
-        return self.request.out_dir / RUNS / str(job)
+        return self.request.out_dir / STUDY_RUNS / str(job)
 
     @abstractmethod
     def run(self, job: Job) -> Outcome:
@@ -321,7 +320,7 @@ def _find(name: str | Path) -> Path:
 # A study's folder: its record, and the runs in it that still hold.
 
 FORMAT_VERSION = 1
-_RECORD, _OUTCOME = STUDY_RECORD, "outcome.json"
+_OUTCOME = "outcome.json"
 _CODE = "code_sha256"
 _REMEDY = "Remove it, or choose another --out-dir."
 
@@ -347,17 +346,19 @@ def claim(folder: Path, record: Mapping[str, Any], *, overwrite: bool, resume: b
                 store.remove(folder, files)
                 files = []
         # Even --overwrite removes only what a study wrote.
-        elif found := [n for n in (RUNS, "runs.csv", "summary.csv") if (folder / n).exists()]:
+        elif found := [n for n in (STUDY_RUNS, "runs.csv", "summary.csv") if (folder / n).exists()]:
             raise UserError(f"{folder} holds {found[0]}, but no study. Choose another --out-dir.")
         manifest = {"format_version": FORMAT_VERSION, **record, "files": files}
-        atomic.write_text(folder / _RECORD, store.manifest_text(manifest))
+        atomic.write_text(folder / STUDY_RECORD, store.manifest_text(manifest))
 
 
 def read_record(folder: Path) -> Mapping[str, Any]:
     """Give the record of the study that the folder holds, or an empty one."""
-    if not (folder / _RECORD).is_file():
+    if not (folder / STUDY_RECORD).is_file():
         return {}
-    record = store.read_manifest(folder / _RECORD, FORMAT_VERSION, ["jobs", "versions"], _REMEDY)
+    record = store.read_manifest(
+        folder / STUDY_RECORD, FORMAT_VERSION, ["jobs", "versions"], _REMEDY
+    )
     return {"begun_by": record["versions"]["mlc-lab"], **record}
 
 
@@ -368,7 +369,7 @@ def publish(folder: Path, record: Mapping[str, Any], files: Mapping[str, bytes])
         earlier = read_record(folder)
         # Another command may have added arms meanwhile, and their runs need their record.
         manifest = {"format_version": FORMAT_VERSION, **record, "jobs": earlier["jobs"]}
-        store.publish(folder / _RECORD, manifest, files, earlier.get("files", ()))
+        store.publish(folder / STUDY_RECORD, manifest, files, earlier.get("files", ()))
 
 
 def check_still_claimed(folder: Path, jobs: Mapping[str, Any]) -> None:
@@ -439,7 +440,7 @@ def notes_on_code(folder: Path, reported: Sequence[Path], code: str) -> Iterator
     finished = (r for r in _runs_in(folder) if is_finished(r) or (r / FINISHED_PARENT).exists())
     built_on = [run for run in finished if re.match(r"\.parent_|tuning_", run.parent.name)]
     for kind, runs in {"runs": reported, "parents and tuning runs": built_on}.items():
-        if others := [run.relative_to(folder / RUNS) for run in runs if code_of(run) != code]:
+        if others := [run.relative_to(folder / STUDY_RUNS) for run in runs if code_of(run) != code]:
             yield (
                 f"{len(others)} of the {len(runs)} {kind}, such as {others[0].as_posix()}, are "
                 "reused from other code of mlc-lab. For numbers from this code alone, choose "
@@ -448,7 +449,7 @@ def notes_on_code(folder: Path, reported: Sequence[Path], code: str) -> Iterator
 
 
 def _runs_in(folder: Path) -> list[Path]:
-    return sorted(path for path in (folder / RUNS).glob("**/seed_*") if path.is_dir())
+    return sorted(path for path in (folder / STUDY_RUNS).glob("**/seed_*") if path.is_dir())
 
 
 def _outdated(
@@ -457,7 +458,7 @@ def _outdated(
     """Each such run, with the reason."""
     seeds = {f"seed_{seed}" for seed in now["config"]["seeds"]}
     for run in _runs_in(folder):
-        series = run.parent.relative_to(folder / RUNS).as_posix()
+        series = run.parent.relative_to(folder / STUDY_RUNS).as_posix()
         if series not in earlier["jobs"]:
             continue
         if series not in now["jobs"]:

@@ -102,7 +102,9 @@ def transfer_figure(cells: Sequence[TransferCell], baseline: str | None) -> Figu
             label = f"{round(100 * change):+d}".replace("+0", "0")
             is_clear = cell.change_ci_low > 0 or cell.change_ci_high < 0
         axes.text(
-            *(column, row, label),
+            column,
+            row,
+            label,
             ha="center",
             va="center",
             weight="bold" if is_clear else "normal",

@@ -186,7 +186,10 @@ class Run:
         keep_recurrent_layers_unmixed(network)
         check_contract(network, self.corpus.held_out)
         self.stream = EpisodeStream(
-            *(self.corpus, plan.train, plan.dataset.condition, plan.seed),
+            self.corpus,
+            plan.train,
+            plan.dataset.condition,
+            plan.seed,
             rank=cluster.rank,
             processes=cluster.processes,
         )
@@ -235,7 +238,8 @@ class Run:
             _log.warning(
                 "The loss rose from its lowest, %.3f, to %.3f at the end; see %s. Unless the "
                 "episodes got harder, lower weight_decay or the learning rates.",
-                *(*rise, self.files.log),
+                *rise,
+                self.files.log,
             )
 
     def log_loss(self) -> None:
@@ -258,8 +262,12 @@ class Run:
         self.history.records.append(self._now() | dict.fromkeys(keys, accuracy))
         _log.info(
             "Step %d of %d, %.1f minutes: %.1f%% right on %d %s.",
-            *(self.step, self.plan.train.total_steps, self.history.seconds / 60),
-            *(100 * accuracy, len(episodes), self.corpus.held_out_name),
+            self.step,
+            self.plan.train.total_steps,
+            self.history.seconds / 60,
+            100 * accuracy,
+            len(episodes),
+            self.corpus.held_out_name,
         )
         best = self.history.best
         if may_be_best and (best is None or accuracy >= best["held_out_accuracy"]):
@@ -320,7 +328,11 @@ class Run:
         }
         vocabulary = self.corpus.vocabulary
         return Checkpoint(
-            *(identity["model_name"], identity["model_config"], vocabulary, weights, training),
+            identity["model_name"],
+            identity["model_config"],
+            vocabulary,
+            weights,
+            training,
             self._trained_episodes,
         )
 
@@ -478,8 +490,13 @@ def train(
                 run.warn_if_loss_rose()
     history = run.history
     return TrainingOutcome(
-        *(run.step, run.step == total, stopper.signal_number, history.records),
-        *(cluster.is_leader, history.seconds, history.cpu_seconds),
+        run.step,
+        run.step == total,
+        stopper.signal_number,
+        history.records,
+        cluster.is_leader,
+        history.seconds,
+        history.cpu_seconds,
     )
 
 

@@ -157,17 +157,13 @@ def subsequence_features(inputs: Sequence[Words]) -> Any:
     return sparse.csr_array((np.ones(len(columns), np.float32), (np.concatenate(rows), columns)))
 
 
-def subset_tree_features(trees: Sequence[Node[str]]) -> Any:
-    """Collins & Duffy's fragments: a production, each of whose children may be expanded."""
-    return _fragment_features(trees, keeps_places=True)
+def tree_features(trees: Sequence[Node[str]], *, keeps_places: bool) -> Any:
+    """Count each tree's fragments.
 
-
-def partial_tree_features(trees: Sequence[Node[str]]) -> Any:
-    """Moschitti's fragments: a label, above fragments of any subsequence of its children."""
-    return _fragment_features(trees, keeps_places=False)
-
-
-def _fragment_features(trees: Sequence[Node[str]], *, keeps_places: bool) -> Any:
+    With `keeps_places` they are Collins & Duffy's: a production, each of whose children may be
+    expanded. Without, they are Moschitti's: a label, above fragments of any subsequence of its
+    children.
+    """
     ids: dict[tuple[object, ...], int] = defaultdict(count().__next__)
     left_out = (None,) if keeps_places else ()
 
@@ -265,8 +261,7 @@ def similarity(kind: str, split: FixedSplit) -> Similarity:
     if kind == "tree":
         trees, is_scan = [*filter(None, map(split.tree, pairs))], split.language == "scan"
         assert len(trees) == len(pairs)
-        features = subset_tree_features if is_scan else partial_tree_features
-        return kernel(features(trees), normalised=not is_scan)
+        return kernel(tree_features(trees, keeps_places=is_scan), normalised=not is_scan)
     ids = {word: index for index, word in enumerate(split.vocabulary.words)}
     rows = [[ids[word] for word in words] for words in inputs]
     return lambda some: (

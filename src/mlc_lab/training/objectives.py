@@ -136,8 +136,8 @@ class InLengthGroups(Objective):
         self._supervised, self._groups = supervised, groups
 
     def prepare(self, episodes: Sequence[Episode], turn: Turn) -> list[Supervised]:
-        ordered = sorted(episodes, key=_steps)
-        cuts = least_padding([*map(_steps, ordered)], self._groups)
+        ordered = sorted(episodes, key=_decoding_steps)
+        cuts = least_padding([*map(_decoding_steps, ordered)], self._groups)
         groups = [self._supervised.prepare(ordered[a:b], turn) for a, b in pairwise(cuts)]
         tokens = sum(group.tokens for group in groups)
         return [group._replace(tokens=tokens) for group in groups]
@@ -157,7 +157,7 @@ def least_padding(lengths: Sequence[int], groups: int) -> tuple[int, ...]:
     return min(ways, key=lambda cuts: sum((b - a) * lengths[b - 1] for a, b in pairwise(cuts)))
 
 
-def _steps(episode: Episode) -> int:
+def _decoding_steps(episode: Episode) -> int:
     return max(len(query.output) for query in episode.queries) + 1
 
 
@@ -245,8 +245,7 @@ class Reward:
 
 # Group relative policy optimisation: learning from the rewards of sampled answers.
 
-_SMALL = 1e-4
-_FILLS = ("symbols", decoding.NOTHING), ("log_probabilities", 0)
+_ADDED_TO_SD = 1e-4
 
 
 @dataclass(frozen=True)
@@ -257,7 +256,7 @@ class Prompts:
 
 
 def advantages(rewards: Float[Tensor, "member query"]) -> Float[Tensor, "member query"]:
-    return (rewards - rewards.mean(0)) / (rewards.std(0, correction=0) + _SMALL)
+    return (rewards - rewards.mean(0)) / (rewards.std(0, correction=0) + _ADDED_TO_SD)
 
 
 def share_without_variance(rewards: Float[Tensor, "member query"]) -> float:
@@ -318,9 +317,13 @@ class PolicyLoss(Objective):
             "reward": float(rewards.mean()),
             "no_variance": share_without_variance(rewards),
         }
-        member, query, copies = _distinct(members)
-        symbols, chances = (_stacked(members, key, fill)[member, query] for key, fill in _FILLS)
-        batch = to_device(self._supervised.batch_of(_asking(prepared.episodes, query)), device)
+        sampled = _stacked([m.symbols for m in members], decoding.NOTHING)
+        member, query, copies = _distinct(sampled)
+        symbols = sampled[member, query]
+        chances = _stacked([m.log_probabilities for m in members], 0)[member, query]
+        batch = to_device(
+            self._supervised.batch_of(_with_queries_repeated(prepared.episodes, query)), device
+        )
         now = decoding.symbol_scores(network, network.encode(batch), symbols)
         with torch.no_grad():
             before = decoding.symbol_scores(reference, reference.encode(batch), symbols)
@@ -338,23 +341,23 @@ class PolicyLoss(Objective):
         self._old.load_state_dict(state["old"])
 
 
-def _stacked(members: Sequence[decoding.Decoded], key: str, fill: int) -> Tensor:
-    return pad_sequence([getattr(member, key).T for member in members], True, fill).mT
+def _stacked(members: Sequence[Tensor], fill: int) -> Tensor:
+    """Pad tensors of the shape (query, step) to the same steps, and stack them."""
+    return pad_sequence([member.T for member in members], True, fill).mT
 
 
-def _distinct(members: Sequence[decoding.Decoded]) -> tuple[Tensor, Tensor, Tensor]:
+def _distinct(symbols: Int[Tensor, "member query step"]) -> tuple[Tensor, Tensor, Tensor]:
     """Give the member, the query and the number of copies of each different sample, by query.
 
     Most samples of a group are alike, so the loss needs few rows.
     """
-    symbols = _stacked(members, *_FILLS[0])
     are_alike = (symbols[:, None] == symbols[None]).all(-1)
-    places = torch.arange(len(members), device=symbols.device)
+    places = torch.arange(len(symbols), device=symbols.device)
     query, member = (places == are_alike.int().argmax(1).T).nonzero().T
     return member, query, are_alike.sum(1)[member, query]
 
 
-def _asking(episodes: Sequence[Episode], queries: Tensor) -> list[Episode]:
+def _with_queries_repeated(episodes: Sequence[Episode], queries: Tensor) -> list[Episode]:
     """Repeat each query as often as its number, counted through all episodes, is given."""
     counts = iter(queries.bincount().tolist())
     return [

@@ -111,7 +111,7 @@ class EpisodeStream:
         stage = Stage(progress, max(source.longest)) if source.longest else FULL_SIZE
         is_drill = rng.random() < self._config.drill_share_at(self._in_whole_run(position))
         if not (episode := self._drill(source, position, rng) if is_drill else None):
-            episode = self._spelt(source.at(self._seed, position))
+            episode = self._respelt(source.at(self._seed, position))
             # A smaller support might lack the pairs that make a designed episode's queries fair.
             stage = FULL_SIZE if episode.designed else stage
             episode = self._cut(episode, stage, source.longest, rng)
@@ -137,14 +137,14 @@ class EpisodeStream:
             return None
         # From episodes picked apart from the others, which so keep the dataset's mix of rules.
         for _ in range(_TRIES_FOR_A_DRILL):
-            episode = self._spelt(source.anywhere(rng))
+            episode = self._respelt(source.anywhere(rng))
             if not self._is_plain_sample(episode):
                 continue
             if found := drill(episode, source.longest.output, rng, unary=self._config.drill_unary):
                 return found
         return None
 
-    def _spelt(self, episode: Episode) -> Episode:
+    def _respelt(self, episode: Episode) -> Episode:
         return self._corpus.vocabulary.respell(episode, "the network")
 
     def _cut(self, episode: Episode, stage: Stage, longest: Longest | None, rng: Random) -> Episode:
@@ -295,7 +295,10 @@ class Lookups:
                 self.level, self.level_began = self.level + 1, steps_done
                 _log.info(
                     "Step %d: look-up level %d of %d is %s.",
-                    *(steps_done, self.level, self.levels, "learnt" if is_learnt else "given up"),
+                    steps_done,
+                    self.level,
+                    self.levels,
+                    "learnt" if is_learnt else "given up",
                 )
             self.losses = []
         if self.level == self.levels:
@@ -304,5 +307,6 @@ class Lookups:
             _log.warning(
                 "After half of the run, the network is still on level %d of the %d of look-ups, "
                 "and goes on to whole episodes. If it learns little there, train it for longer.",
-                *(self.level + 1, self.levels),
+                self.level + 1,
+                self.levels,
             )

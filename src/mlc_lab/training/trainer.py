@@ -170,7 +170,7 @@ def _orthogonalise(stack: Float[Tensor, "matrix out in"]) -> Float[Tensor, "matr
     return x.mT if is_tall else x
 
 
-def _over_tokens(network: Architecture) -> set[str]:
+def _vocabulary_sized_weights(network: Architecture) -> set[str]:
     """The weights whose shape changes with the vocabulary. A size alone may match by chance."""
     words, colours = network.vocabulary.words, network.vocabulary.colours
     # Other counts but no new token, which a network with a table of its tokens would not know.
@@ -185,7 +185,7 @@ def inner_matrices(network: Architecture) -> list[nn.Parameter]:
     """Give Muon's matrices. Rows of the embeddings and the readout stand for tokens of unequal
     frequency, so those are left to Adam.
     """
-    weights, outer = dict(network.named_parameters()), _over_tokens(network)
+    weights, outer = dict(network.named_parameters()), _vocabulary_sized_weights(network)
     embeddings = {id(m.weight) for m in network.modules() if isinstance(m, nn.Embedding)}
     return [
         weight
@@ -198,7 +198,7 @@ def inner_matrices(network: Architecture) -> list[nn.Parameter]:
     ]
 
 
-def fits(optimisers: Sequence[Optimizer], states: Sequence[Mapping[str, Any]]) -> bool:
+def _states_fit(optimisers: Sequence[Optimizer], states: Sequence[Mapping[str, Any]]) -> bool:
     """Whether the saved states divide the weights as these optimisers do."""
     ours = [[len(group["params"]) for group in o.param_groups] for o in optimisers]
     return ours == [[len(group["params"]) for group in s["param_groups"]] for s in states]
@@ -351,7 +351,7 @@ class Trainer:
         self._network.load_state_dict(state["network"])
         self.averaged.load_state_dict(state["averaged"])
         self._objective.load_state_dict(state.get("objective", {}))
-        if not fits(self._optimisers, state["optimisers"]):
+        if not _states_fit(self._optimisers, state["optimisers"]):
             _log.warning("The run gave Muon other weights, so its optimisers start anew.")
             return
         for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):

@@ -80,7 +80,7 @@ class Views(NamedTuple):
             ) from None
 
 
-def look_at(
+def make_views(
     network: nn.Module, compose: Composition, held_out: Latents, cube: Latents, cube_images: Scenes
 ) -> Views:
     """The examples are taken by their place in the sets, never by how well they came out."""
@@ -205,7 +205,8 @@ class SupportStudy(Study):
 
     def run(self, job: Job) -> Outcome:
         config, arm = self.config, self.config.arms[job.arm]
-        compose, train = composition_of(arm), self._training_latents(job)
+        compose = composition_of(arm)
+        train = sample_support(arm, config.training_points, generator(job.seed, "train"))
         held_out = sample_support(arm, config.test_points, generator(job.seed, "held out"))
         cube = sample_cube(config.test_points, generator(job.seed, "cube"))
         self._check(job, train, cube)
@@ -216,7 +217,7 @@ class SupportStudy(Study):
             images = draw_scenes(latents, compose, config.resolution)
             score = r_squared(predict(network, latents), images)
             measurements.append(Measurement(split, "r2", score))
-        look_at(network, compose, held_out, cube, images).write(self.folder_of(job) / _VIEWS)
+        make_views(network, compose, held_out, cube, images).write(self.folder_of(job) / _VIEWS)
         return Outcome(measurements, *progress)
 
     def files(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Mapping[str, bytes]:
@@ -252,10 +253,6 @@ class SupportStudy(Study):
         )
         return [*super().notes(), scale, f"{_CHECKS} says which conditions each arm meets."]
 
-    def _training_latents(self, job: Job) -> Latents:
-        rng = generator(job.seed, "train")
-        return sample_support(self.config.arms[job.arm], self.config.training_points, rng)
-
     def _train(self, job: Job, latents: Latents) -> tuple[nn.Module, Progress]:
         arm = self.config.arms[job.arm]
         with torch.random.fork_rng(devices=[]):
@@ -283,10 +280,17 @@ class SupportStudy(Study):
             for slot, name in enumerate(SLOTS):
                 failures = [failure for failure in verdict.failures if failure.slot == slot]
                 rows.append(
-                    {"arm": job.arm, "seed": job.seed, "condition": condition, "slot": name}
-                    | {"tolerance": verdict.tolerance, "values": verdict.values[slot]}
-                    | {"examined": verdict.examined[slot], "failing": len(failures)}
-                    | {"worst": str(failures[0]) if failures else ""}
+                    {
+                        "arm": job.arm,
+                        "seed": job.seed,
+                        "condition": condition,
+                        "slot": name,
+                        "tolerance": verdict.tolerance,
+                        "values": verdict.values[slot],
+                        "examined": verdict.examined[slot],
+                        "failing": len(failures),
+                        "worst": str(failures[0]) if failures else "",
+                    }
                 )
         atomic.write_bytes(self.folder_of(job) / _CHECKS, as_csv(rows))
 
