@@ -66,7 +66,7 @@ class Example(NamedTuple):
 
 
 def shortest_first(pairs: Sequence[Example]) -> list[int]:
-    """The pairs' indices, by the length of their input. Ties keep their order."""
+    """Sort the pairs' indices by the length of their input. Ties keep their order."""
     return sorted(range(len(pairs)), key=lambda index: len(pairs[index].input))
 
 
@@ -146,15 +146,15 @@ class Episode:
     notes: tuple[str, ...] = ()
     """Lines of text in place of rules, which files and results keep and no learner sees."""
     designed: bool = field(default=False, compare=False)
-    """Its cut into support and queries is part of an experiment, and training must keep it."""
+    """Whether training must keep its cut into support and queries, as for a probe's episode."""
     source: str = field(default="", compare=False)
     """The file that it came from, for messages."""
     condition: str = field(default="", compare=False)
-    """The row of a summary that it counts in. Empty is the experiment's usual one."""
+    """The row of a summary that it counts in. If empty, the experiment names the row."""
     drawn_by: Any = field(default=None, compare=False, repr=False)
     """The task, other than the colours, that gave it to `mlc_lab.sample`."""
     line: int = field(default=0, compare=False)
-    """Where it stood in its file, if that holds several."""
+    """Its line in a file of several episodes, or 0."""
 
     @staticmethod
     def from_pairs(
@@ -166,7 +166,8 @@ class Episode:
         tags: Sequence[Mapping[str, object]] = (),
         notes: Sequence[str] | Mapping[str, object] = (),
     ) -> "Episode":
-        """
+        """Make an episode from texts or lists of tokens, and check them.
+
         >>> print(*Episode.from_pairs({"dax": "RED"}, [("dax dax", "RED RED")]).queries)
         IN: dax dax OUT: RED RED
         """
@@ -205,7 +206,7 @@ class Episode:
         return {colour for pair in self.support + self.queries for colour in pair.output}
 
     def tokens(self) -> tuple[set[str], set[str]]:
-        """The words and the colours, with those that only the grammar has."""
+        """Give the words and the colours, including those that only the grammar has."""
         rules = self.grammar.rules if self.grammar else ()
         return (
             self.words().union(*(rule.words for rule in rules)),
@@ -218,7 +219,7 @@ class Episode:
         return grammar.parse(pair.input) if grammar and grammar.gives([pair]) else None
 
     def parse_steps(self, words: Words) -> list[tuple[int, Words, Words]]:
-        """The depth, input and output of each node of a parse. Empty without a grammar for it."""
+        """List the depth, input and output of each node of the parse, if the input has one."""
         if grammar := self.grammar:
             with suppress(UserError):
                 nodes = grammar.parse(words).with_depths()
@@ -227,7 +228,7 @@ class Episode:
         return []
 
     def rename(self, words: Mapping[str, str], colours: Mapping[str, str]) -> "Episode":
-        """Two maps, since one token can be both a word and a colour."""
+        """Rename words and colours. Each has its own map, since a token can be both."""
         return replace(
             self,
             support=tuple(pair.rename(words, colours) for pair in self.support),
@@ -257,13 +258,13 @@ class Vocabulary:
         return {*self.words}, {*self.colours}
 
     def respell(self, episode: Episode, owner: str, *, any_words: bool = False) -> Episode:
-        """The episode in this vocabulary's letter case. A token that it lacks is an error."""
+        """Put the episode into this vocabulary's letter case. An unknown token is an error."""
         words = {} if any_words else self._spellings(episode, "word", owner)
         colours = self._spellings(episode, "colour", owner)
         return episode.rename(words, colours) if words or colours else episode
 
     def permutation(self, rng: Random) -> tuple[dict[str, str], dict[str, str]]:
-        """New names for the words, and for the colours, as `Episode.rename` takes them."""
+        """Draw a permutation of the words and one of the colours, for `Episode.rename`."""
         words, colours = (
             dict(zip(tokens, rng.sample(tokens, len(tokens)), strict=True))
             for tokens in (self.words, self.colours)
@@ -293,7 +294,7 @@ class Vocabulary:
 
 
 def case_matches(tokens: Iterable[str], known: Collection[str]) -> dict[str, str]:
-    """The unknown tokens that differ from exactly one known token in letter case alone.
+    """Map each unknown token to the known one that differs only in letter case, if just one does.
 
     >>> case_matches(["red", "BLUE", "Dax"], ["RED", "BLUE", "dax", "DAX"])
     {'red': 'RED'}
@@ -341,7 +342,7 @@ def check_episode(subject: str, support: int, queries: int, rules: int) -> None:
 
 
 def check_experiment(episodes: int, pairs: int) -> None:
-    """The counts are over all its conditions."""
+    """Refuse an experiment whose episodes or pairs, over all conditions, pass the limits."""
     for what, count, most in (("episodes", episodes, MAX_EPISODES), ("pairs", pairs, MAX_PAIRS)):
         if count > most:
             raise UserError(
@@ -351,7 +352,7 @@ def check_experiment(episodes: int, pairs: int) -> None:
 
 
 def in_memory(episodes: Sequence[Episode]) -> list[Episode]:
-    """Reads a split for an experiment, and stops as soon as it proves too large."""
+    """Read a split for an experiment, and stop as soon as it proves too large."""
     read, pairs = [], 0
     for episode in episodes:
         pairs += len(episode.support) + len(episode.queries)
@@ -361,7 +362,7 @@ def in_memory(episodes: Sequence[Episode]) -> list[Episode]:
 
 
 def check_source(episode: Episode, reader: str, most: int = MAX_SOURCE_TOKENS) -> None:
-    """A source is a query and the support, with two marks for each pair."""
+    """Refuse an episode if its support and a query, with separators, pass `most` tokens."""
     query = max((len(pair.input) for pair in episode.queries), default=0)
     tokens = query + sum(len(pair.input) + len(pair.output) + 2 for pair in episode.support)
     if tokens > most:

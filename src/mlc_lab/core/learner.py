@@ -16,7 +16,7 @@ from mlc_lab.core.task import MAX_DECODER_CAP
 
 OK = "ok"
 UNFINISHED = ""
-"""Stands for what an answer would have gone on with. No token is empty."""
+"""Appended to an answer that did not end, so that it equals no target. No real token is empty."""
 CAPPED = "capped"
 UNASKED = "unasked"
 """A request failed or was not made. This is never stored, and never counts as an answer."""
@@ -57,7 +57,7 @@ class Answer:
 
 
 def plain_error_type(answer: Answer, target: Words) -> str:
-    """What can be said of a wrong answer without knowing the task."""
+    """Classify a wrong answer by its status and its length, without knowing the task."""
     if answer.status != OK:
         return "ran_on" if answer.status == CAPPED else "no_answer"
     if answer.words == target[: len(answer.words)]:
@@ -91,7 +91,7 @@ class GivesProbabilities(Protocol):
 
 
 def gives_probabilities(learner: object) -> TypeGuard[GivesProbabilities]:
-    """One that has the method may still say no, as a network with its own decoding does."""
+    """Tell whether it has the method and does not opt out, as one with its own decoding does."""
     return isinstance(learner, GivesProbabilities) and getattr(learner, "has_probabilities", True)
 
 
@@ -165,7 +165,7 @@ def _writable(text: str) -> str:
 
 
 def _items(value: object, most: int) -> list[object] | None:
-    """One more than `most` at the most, since an iterator need not end."""
+    """List up to `most + 1` items, since an iterator may not end. None if it is no sequence."""
     if isinstance(value, Iterable) and not isinstance(value, str | Mapping | Set):
         return list(islice(value, most + 1))
     return None

@@ -21,7 +21,7 @@ class TaskFamily(Protocol):
     """
 
     def sample(self, rng: Random, /, *args: Any, **parameters: Any) -> Episode:
-        """An episode that depends on `rng` and the parameters alone. Each has a default."""
+        """Draw an episode from `rng` and the parameters alone. Each parameter has a default."""
         ...
 
 
@@ -46,7 +46,7 @@ IN_DISTRIBUTION = "in_distribution"
 LONGER, DEEPER, NEW_COMBINATION, NEW_ROLE = "longer", "deeper", "new_combination", "new_role"
 """The columns that say what is new in an item of a fixed split."""
 CASE, CLUSTER, SEMANTIC_MATCH = "case", "template_cluster", "semantic_match"
-"""Its further columns. Items that share a template are one unit in an interval."""
+"""The further columns of a fixed split. Items that share a template are one unit in an interval."""
 YES, IN_RANGE, PARTLY, NO, UNKNOWN = "yes", "in_range", "partly", "no", "unknown"
 """Whether training held a condition. docs/reference/mixtures.md defines them."""
 
@@ -73,7 +73,7 @@ class Condition:
     """The verdict that was stated beforehand."""
 
     def cap_for(self, episodes: Sequence[Episode]) -> int:
-        """The most tokens that an answer may have."""
+        """Give the most tokens that an answer to these episodes may have."""
         longest, where = max((len(q.output), e.where) for e in episodes for q in e.queries)
         if self.decoder_cap is None:
             possible = self.design.longest_output if self.design else 0
@@ -119,7 +119,7 @@ class Longest(NamedTuple):
 class Source(Protocol):
     @property
     def longest(self) -> Longest | None:
-        """Limits the pairs that training adds to an episode. None if all are designed."""
+        """Give the limits on pairs that training adds. None if every episode is designed."""
 
     @property
     def has_designed(self) -> bool: ...
@@ -130,13 +130,13 @@ class Source(Protocol):
 
 
 class Stored:
-    """Lap after lap through some episodes, each time in a new order."""
+    """A source that cycles through fixed episodes, in a new order on each lap."""
 
     def __init__(
         self, episodes: Sequence[Episode], longest: Longest | None = None, has_designed: bool = True
     ) -> None:
         self.episodes, self.longest, self.has_designed = episodes, longest, has_designed
-        # Only the latest, since positions are asked for in order.
+        # Only the latest lap's order is kept, since positions are asked for in order.
         self._orders: dict[tuple[int, int], list[int]] = {}
 
     def at(self, seed: int, position: int) -> Episode:

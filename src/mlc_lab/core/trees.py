@@ -42,7 +42,7 @@ class Node(Generic[RuleT]):
 
 
 class Measures(NamedTuple):
-    """A copied argument counts once, and so does a dropped one."""
+    """Counts over a parse. An argument counts once, whether it is copied or dropped."""
 
     func_count: int
     concat_count: int
@@ -71,7 +71,7 @@ def _nesting(node: Node) -> int:
 
 
 def constituent_score(answer: Sequence[str], target: Sequence[str], tree: Node) -> float:
-    """The share of the parse's nodes whose output stands in every place where it should."""
+    """Give the share of the parse's nodes whose output stands in every place where it should."""
     parts = [node for node in tree.walk() if node.output_spans][1:]
     placed = (all(answer[a:b] == target[a:b] for a, b in node.output_spans) for node in parts)
     return ((answer == target) + sum(placed)) / (1 + len(parts))

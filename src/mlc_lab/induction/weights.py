@@ -129,7 +129,7 @@ def count_uses(
 
 
 def _first_guess(parser: ChartParser) -> Matrix:
-    """Favour few rules, grouped from the left.
+    """Give starting log chances that favour few rules, grouped from the left.
 
     Where `(a 1) on 2` and `a (1 on 2)` write the same, either is right, but a mixture of the two
     lets wrong parses through. A common start keeps the rules from settling differently.

@@ -78,6 +78,8 @@ class _Parameters:
 
 
 class SampledFamily(Family):
+    """A user's `TaskFamily` as a `Family`. Everything that the task returns is checked."""
+
     def __init__(self, own: Any, identity: Mapping[str, Any], reference: str | None = None) -> None:
         self._own, self._reference = own, reference
         self.name, self.record = identity["name"], {"task": dict(identity)}
@@ -95,7 +97,7 @@ class SampledFamily(Family):
             self._defaults, self._takes_any = _parameters_of(own.sample)
             for name in self.controls:
                 self.controls[name]()
-            self._check_takes([*declared.sweeps, *declared.training_ranges])
+            self._check_parameters([*declared.sweeps, *declared.training_ranges])
             self.probe_conditions(self.probe_names)
             for name, (low, high) in declared.training_ranges.items():
                 if low > high:
@@ -110,7 +112,7 @@ class SampledFamily(Family):
         return SampledFamily(own, identity, reference)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A new process cannot find the class of a user's file unless it imports that again."""
+        """Pickle a task from a user's file as its reference, which a new process imports."""
         if self._reference is None:
             return super().__reduce_ex__(protocol)
         return SampledFamily.imported, (self._reference,)
@@ -176,7 +178,7 @@ class SampledFamily(Family):
         for condition in conditions:
             design, drawn = condition.design, []
             assert isinstance(design, _Parameters)
-            self._try_out(design)
+            self._check_sampling(design)
             is_cell = condition.experiment in self.declared.sweeps
             prefix = f"{condition.experiment}_{condition.label}" if is_cell else condition.label
             for index in range(episodes):
@@ -220,7 +222,7 @@ class SampledFamily(Family):
         self, name: str, design: SamplingDesign, split: str, sampling: Sampling
     ) -> "_Stream":
         assert isinstance(design, _Parameters)
-        self._try_out(design)
+        self._check_sampling(design)
         return _Stream(name, design, split)
 
     def vocabulary_for(self, designs: Iterable[SamplingDesign]) -> Vocabulary:
@@ -266,10 +268,10 @@ class SampledFamily(Family):
         return episode
 
     def determined(self, episode: Episode) -> list[bool | None]:
-        verdicts = [self._ask("determined", episode, query) for query in episode.queries]
+        verdicts = [self._call_optional("determined", episode, query) for query in episode.queries]
         for verdict in verdicts:
             if not isinstance(verdict, bool | np.bool_ | None):
-                raise self._gave("determined", episode, verdict, "True, False or None")
+                raise self._bad_value("determined", episode, verdict, "True, False or None")
         return [None if verdict is None else bool(verdict) for verdict in verdicts]
 
     def analyse(self, episode: Episode, answers: Sequence[Answer]) -> list[dict[str, object]]:
@@ -293,13 +295,13 @@ class SampledFamily(Family):
         }
 
     def _facts(self, episode: Episode, query: Example) -> dict[str, object]:
-        given = self._ask("measures", episode, query) or {}
+        given = self._call_optional("measures", episode, query) or {}
         facts: dict[str, object] = {}
         for name, value in given.items() if isinstance(given, Mapping) else [(None, None)]:
             value = value.item() if isinstance(value, np.generic) else value
             is_plain = isinstance(value, int | float | str | None)
             if not (is_plain and isinstance(name, str) and name.isidentifier() and name != STEPS):
-                raise self._gave("measures", episode, given, "a dict such as {'depth': 2}")
+                raise self._bad_value("measures", episode, given, "a dict such as {'depth': 2}")
             if value is not None:
                 facts[name] = int(value) if isinstance(value, bool) else value
         if steps := self._steps(episode, query):
@@ -307,11 +309,13 @@ class SampledFamily(Family):
         return facts
 
     def _steps(self, episode: Episode, pair: Example) -> list[tuple[int, str, str]]:
-        steps = self._ask(STEPS, episode, pair) or ()
+        steps = self._call_optional(STEPS, episode, pair) or ()
         try:
             return [(int(depth), _text(part), _text(output)) for depth, part, output in steps]
         except (TypeError, ValueError):
-            raise self._gave(STEPS, episode, steps, "a list of (depth, input, output)") from None
+            raise self._bad_value(
+                STEPS, episode, steps, "a list of (depth, input, output)"
+            ) from None
 
     def tree(self, episode: Episode, pair: Example) -> Node[Any] | None:
         steps = [(depth, tuple(part.split())) for depth, part, _ in self._steps(episode, pair)]
@@ -323,7 +327,7 @@ class SampledFamily(Family):
         return {"word": self._twin} if can_tell else {}
 
     def _twin(self, episode: Episode, known: Vocabulary, rng: Random) -> Twin | None:
-        """Replace a word of the queries by one that they lack. The ideal learner tells the rest."""
+        """Replace a word in the queries that lack the new one. The ideal learner gives targets."""
         asked = {word for query in episode.queries for word in query.input}
 
         def changed(query: Example, swap: dict[str, str]) -> Example:
@@ -335,7 +339,7 @@ class SampledFamily(Family):
             )
             new = Example(words, answer.words)
             fits = answer.status == OK and len(new.output) == len(query.output) and known.has(new)
-            is_settled = fits and self._ask("determined", episode, new)
+            is_settled = fits and self._call_optional("determined", episode, new)
             return new if is_settled and new.output != query.output else query
 
         swaps = [*product(sorted(asked), sorted(episode.words()))]
@@ -348,23 +352,30 @@ class SampledFamily(Family):
     def _error(self, episode: Episode, query: Example, answer: Answer) -> str:
         if answer.is_right(query.output):
             return ""
-        kind = self._ask("error_type", episode, query, answer.words) if answer.status == OK else ""
+        kind = (
+            self._call_optional("error_type", episode, query, answer.words)
+            if answer.status == OK
+            else ""
+        )
         if kind and not (isinstance(kind, str) and kind.isidentifier()):
-            raise self._gave("error_type", episode, kind, "None, or a name such as 'wrong_order'")
+            raise self._bad_value(
+                "error_type", episode, kind, "None, or a name such as 'wrong_order'"
+            )
         return kind or plain_error_type(answer, query.output)
 
-    def _ask(self, method: str, episode: Episode, *arguments: object) -> Any:
+    def _call_optional(self, method: str, episode: Episode, *arguments: object) -> Any:
         if not hasattr(self._own, method):
             return None
         where = f"{self.name}.{method}, on {episode.where},"
         return _call(self._own, where, getattr(self._own, method), episode, *arguments)
 
-    def _gave(self, method: str, episode: Episode, value: object, wanted: str) -> UserError:
+    def _bad_value(self, method: str, episode: Episode, value: object, wanted: str) -> UserError:
         return UserError(
             f"{self.name}.{method}, on {episode.where}, gave {value!r:.80}. Return {wanted}."
         )
 
-    def _try_out(self, design: _Parameters) -> None:
+    def _check_sampling(self, design: _Parameters) -> None:
+        """Sample a few episodes, and refuse a task whose episodes are all the same."""
         first, *others = (
             self.episode(stream(0, "trial", index), design, f"trial_{index + 1}", twice=True)
             for index in range(_EPISODES_TRIED)
@@ -388,7 +399,7 @@ class SampledFamily(Family):
                     "Drop that."
                 )
             given |= plain(layer.params)
-        self._check_takes(given)
+        self._check_parameters(given)
         try:
             json.dumps(given, allow_nan=False)
         except (TypeError, ValueError):
@@ -402,7 +413,7 @@ class SampledFamily(Family):
         }
         return _Parameters(dict(sorted(changed.items())), self)
 
-    def _check_takes(self, names: Iterable[str]) -> None:
+    def _check_parameters(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self._defaults and not self._takes_any:
                 remedy = suggest(name, self._defaults) if self._defaults else "It takes none."
@@ -518,7 +529,7 @@ def load_task(task: TaskChoice) -> Family:
 
 
 def task_behind(episodes: object) -> Family | None:
-    """The task that drew a list of episodes, if one did."""
+    """Give the task that drew these episodes, if one did."""
     listed = episodes if isinstance(episodes, list | tuple) else [episodes]
     drawers: list[Family | None] = [getattr(episode, "drawn_by", None) for episode in listed]
     if len(names := {own.name if own else "no task" for own in drawers}) > 1:

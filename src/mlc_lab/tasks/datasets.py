@@ -80,7 +80,7 @@ class LazyEpisodes(Sequence[Episode]):
 
 
 def locate_split(path: Path, split: str) -> Path:
-    """The folder or the file that `open_split` reads."""
+    """Find the folder or the file that `open_split` reads."""
     if (path / split).is_dir():
         return path / split
     lines = stored(paths.as_saved(path / "episodes.jsonl"))
@@ -88,7 +88,7 @@ def locate_split(path: Path, split: str) -> Path:
 
 
 def open_split(path: Path, split: str, *, by_condition: bool = False) -> Sequence[Episode]:
-    """The episodes at `path`, or in its folder `split` if `path` is a whole dataset.
+    """Open the episodes at `path`, or in its folder `split` if `path` is a whole dataset.
 
     With `by_condition`, episodes of different conditions may share an id.
     """
@@ -127,7 +127,7 @@ def open_split(path: Path, split: str, *, by_condition: bool = False) -> Sequenc
 
 
 def holds_pairs(path: Path) -> bool:
-    """Whether it is a file of single pairs, such as SCAN's or COGS's, and not of episodes."""
+    """Tell whether it is a file of single pairs, such as SCAN's or COGS's, and not of episodes."""
     if not path.is_file():
         return False
     if suffix_of(path) == ".jsonl":
@@ -136,7 +136,7 @@ def holds_pairs(path: Path) -> bool:
 
 
 def checked_list(given: Iterable[Episode], *, by_condition: bool = True) -> list[Episode]:
-    """Episodes from memory, as a file would give them. One without an id is named by its place."""
+    """Check episodes from memory as a file's are. One without an id is named by its place."""
     episodes = []
     for place, episode in enumerate([given] if isinstance(given, Episode) else given, start=1):
         source = f"Item {place} of the episodes"
@@ -191,7 +191,7 @@ _EPISODES_PER_JOB = 500
 _EPISODES_PER_LOG_LINE = 10_000
 
 Draw: TypeAlias = Callable[[int], tuple[str, Drawn]]
-"""The episode with an index, after the name of the mixture's item if there is one."""
+"""From an index to the name of the mixture's item, or an empty one, and the episode."""
 
 
 @dataclass(frozen=True)
@@ -215,8 +215,9 @@ class DatasetPlan:
             )
 
     def _trains_on_the_benchmarks_test(self) -> bool:
-        """One random sequence gives both splits, and with seed 0 it opens with that test set.
+        """Tell whether the first training episode has the grammar of a benchmark test episode.
 
+        One random sequence gives both splits, and with seed 0 it opens with that test set.
         Many parameters leave the draws as they are, so only drawing tells where training starts.
         """
         is_short = self.validation_episodes < VALIDATION_EPISODES
@@ -274,7 +275,7 @@ def generate_dataset(
 def _write_splits(
     plan: DatasetPlan, train: Path, val: Path, workers: int
 ) -> tuple[Counter[str], Tally]:
-    """Returns how many grammars were redrawn for each split, and what came out for training."""
+    """Write both splits. Give the redrawn grammars of each, and the tally of training."""
     total = plan.validation_episodes + plan.training_episodes
     redrawn, tally, done = Counter[str](), Tally(), 0
     with tqdm(total=total, desc="Sampling", unit=" episodes", disable=None) as bar:
@@ -297,7 +298,7 @@ def _write_splits(
 def original_episodes(
     plan: DatasetPlan, kind: type[OriginalSampler] = OriginalSampler
 ) -> Iterator[tuple[str, int, Drawn]]:
-    """Split, index and episode, in the order in which the `original` sampler must draw them."""
+    """Yield split, index and episode, in the order that the `original` sampler must keep."""
     sampler = kind(plan.seed)
     grammars = []
     for index in range(plan.validation_episodes):
@@ -311,6 +312,8 @@ def original_episodes(
 
 @dataclass
 class _Piece:
+    """The counts of some episodes that were written together."""
+
     split: str
     redrawn: int = 0
     tally: Tally = field(default_factory=Tally)
@@ -368,7 +371,7 @@ def _job_writer(plan: DatasetPlan, folder: Path, excluded: Exclusion) -> Callabl
     return write
 
 
-# Once for a worker and not for each job: opening a mixture's dataset takes time in its size.
+# Made once for each worker and not for each job, since a large dataset is slow to open.
 _worker_writer: Callable[[range], _Piece]
 
 
@@ -385,7 +388,7 @@ def _write_in_worker(indices: range) -> _Piece:
 
 
 def load_split(dataset: str | Path, split: str, *, by_condition: bool = False) -> Sequence[Episode]:
-    """The `train` or `val` episodes of a dataset, given as a path or a name in `datasets/`."""
+    """Open the `train` or `val` episodes of a dataset, given as a path or a name in `datasets/`."""
     if is_drawn_on_demand(dataset, split):
         training = TrainingSplit()
         return LazyEpisodes(training.episode, range(training.size))
@@ -426,7 +429,7 @@ def check_is_for_training(dataset: str | Path) -> None:
 
 
 def description_of(dataset: str | Path) -> dict[str, Any]:
-    """What `mlc-generate` recorded, if it wrote this dataset."""
+    """Read what `mlc-generate` recorded, if it wrote this dataset."""
     folder = _find(dataset, "train")
     if folder is None:
         return {}
@@ -436,7 +439,7 @@ def description_of(dataset: str | Path) -> dict[str, Any]:
 
 
 def is_drawn_on_demand(dataset: str | Path, split: str) -> bool:
-    """Whether this is the benchmark's training split, and its files are not here."""
+    """Tell whether this is the benchmark's training split, and its files are not here."""
     return split == "train" and is_benchmark(Path(dataset), split) and not _find(dataset, split)
 
 

@@ -49,7 +49,7 @@ class EditStep(NamedTuple):
 
 
 def parse(words: Words, meanings: Meanings) -> list[EditStep] | None:
-    """The outermost step first. None if these meanings do not fit the input's commas.
+    """List the steps, outermost first. None if these meanings do not fit the input's commas.
 
     >>> parse(("dax", "wif", "A", "B", ",", "C"), {"dax": "append", "wif": "reverse"})[0].output
     ('B', 'A', 'C')
@@ -105,7 +105,7 @@ def _votes(support: Sequence[Example], words: Words) -> Counter[Words]:
 
 
 class IdealEditor:
-    """The output that most of the meanings which fit the support give.
+    """Answers with the output that most of the meanings which fit the support give.
 
     That is the most probable one: all meanings are equally likely, and the inputs that an episode
     draws depend on them only through the numbers of arguments, which the support shows.
@@ -143,7 +143,7 @@ class Edits:
         functions: int = 4,
         new_pair: bool = False,
     ) -> Episode:
-        """`nesting` and `length` are the queries'; the support keeps the usual ones.
+        """Draw an episode. `nesting` and `length` apply to the queries, and not to the support.
 
         With `new_pair`, a query nests two functions that stand together in no support pair.
         """
@@ -196,7 +196,7 @@ class Edits:
         }
 
     def error_type(self, episode: Episode, query: Example, answer: Words) -> str | None:
-        """Whether another function behind one name gives the answer, or none at all."""
+        """Name the error if the answer follows from giving one name another function."""
         meanings = _meanings_of(episode)
         for function in FUNCTIONS:
             changed = ({**meanings, name: function} for name in _names_in(query.input))

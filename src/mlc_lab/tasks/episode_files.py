@@ -30,7 +30,7 @@ from mlc_lab.tasks.colours.grammar.grammars import Grammar, Rule
 
 MAX_EPISODE_BYTES = 16 * MIB
 DESIGNED = ".designed"
-"""Before `.txt`, it marks an episode whose cut training must keep. The text has no room."""
+"""Stands before `.txt` in the name of a designed episode, since the format has no such field."""
 
 _HEADING = re.compile(r"\*+\s*(support|query|grammar|hypothesis)\s*\*+", re.IGNORECASE)
 _IN = re.compile(r"IN\s*:", re.IGNORECASE)
@@ -108,7 +108,7 @@ def _parse_each(parse: Callable[[str], _Parsed], lines: _Lines, source: str) -> 
 
 
 def _sections(text: str, source: str) -> dict[str, _Lines]:
-    """The numbered lines under each heading, less blanks, comments and a title."""
+    """Give the numbered lines under each heading, less blanks, comments and a title."""
     sections: dict[str, _Lines] = {}
     current = None
     for number, line in numbered_lines(text):
@@ -173,14 +173,14 @@ def format_line(condition: str, episode: Episode) -> str:
 
 
 def as_read_back(episode: Episode, source: str) -> Episode:
-    """Checked as a file's would be, so that what is scored is what a result stores."""
+    """Write the episode as JSON and read it back, so that what is scored is what is stored."""
     support, queries = map(examples_of, (episode.support, episode.queries))
     line = format_line(episode.condition, replace(episode, support=support, queries=queries))
     return _episode(_record(json.loads(line)), source)
 
 
 def read_lines(path: Path, text: str | None = None) -> list[tuple[str, Episode]]:
-    """Each episode with the label of its condition."""
+    """Read JSON Lines of episodes, and give each after the label of its condition."""
     episodes = []
     unknown_keys: set[str] = set()
     for number, values in parse_json_lines(read_text(path) if text is None else text, path):
@@ -230,7 +230,7 @@ def _episode(record: _Record, source: str) -> Episode:
 
 
 def read_support(given: str) -> Task:
-    """Read a support from an episode's file, a file of lines, or lines. The first has queries.
+    """Read a support from a file or from typed pairs. An episode's file gives its queries too.
 
     >>> print(*read_support("dax -> RED; dax fep -> RED RED").support, sep=", ")
     IN: dax OUT: RED, IN: dax fep OUT: RED RED

@@ -122,16 +122,16 @@ class Family(ABC):
     changes: Mapping[str, Change] = MappingProxyType({"reorder": reorder, "remove": remove})
     twins: Mapping[str, TwinMaker] = MappingProxyType({})
     cache_key: str | None = None
-    """All that its controls and its verdicts depend on besides our code. None for a user's code."""
+    """What its controls and verdicts depend on besides our code. None turns caching off."""
     has_supports = True
     """False for a fixed split, whose learners learn from its training pairs."""
     test_episodes = VALIDATION_EPISODES
     """How many of each case validation draws by default."""
     held_out_name = "dev episodes"
     primitives: frozenset[str] | None = None
-    """The output tokens that are no mere structure. None is all."""
+    """The output tokens that carry content, unlike brackets or roles. None means all."""
     parameters: Collection[str] = ()
-    """The names that `params` may set. If there are none, it checks them as it draws."""
+    """The names that `params` may set. If empty, the task itself checks the names."""
     has_arbitrary_names = False
     """Whether other words and output tokens leave an episode's meaning as it is."""
     is_cheap_to_share = False
@@ -227,7 +227,7 @@ class Family(ABC):
     def check_can_draw(
         self, conditions: Sequence[Condition], episodes: int, sampling: Sampling, knows_names: bool
     ) -> None:
-        """Raise the mistakes that show before a network is loaded, whose names may be other."""
+        """Refuse early what cannot be drawn. `knows_names` says that the vocabulary is final."""
         return
 
     def describe(
@@ -253,15 +253,15 @@ class Family(ABC):
         drawing: Drawing,
         vocabulary: Vocabulary,
     ) -> dict[Condition, Sample]:
-        """The first episodes of each condition, to test on."""
+        """Draw the first episodes of each condition, to test on."""
 
     @abstractmethod
     def source(self, name: str, design: SamplingDesign, split: str, sampling: Sampling) -> Source:
-        """Episodes to train on, from streams that no test uses."""
+        """Give episodes to train on, from streams that no test uses."""
 
     @abstractmethod
     def vocabulary_for(self, designs: Iterable[SamplingDesign]) -> Vocabulary:
-        """The tokens that a new network needs, to train on these."""
+        """Give the tokens that a new network needs to train on these designs."""
 
     @abstractmethod
     def determined(self, episode: Episode) -> list[bool | None]:

@@ -67,7 +67,7 @@ class _Written(Settings):
 
 @dataclass(frozen=True)
 class MixtureItem:
-    """One cell of a sweep is one item. Each has a design or a dataset."""
+    """A design or a dataset, with its share. Each cell of a sweep is an item of its own."""
 
     name: str
     share: float
@@ -77,7 +77,7 @@ class MixtureItem:
 
 
 def read_mixture_file(name: str | Path, family: Family = COLOURS) -> list[MixtureItem]:
-    """A dataset config that holds a mixture, or the bare list."""
+    """Read a mixture from a dataset config, or from a file that holds just the list."""
     path = find_config(name)
     content = read_json(path)
     with naming(str(path)):
@@ -89,7 +89,8 @@ def read_mixture_file(name: str | Path, family: Family = COLOURS) -> list[Mixtur
 
 
 def read_mixture(written: object, family: Family = COLOURS) -> list[MixtureItem]:
-    """
+    """Check a mixture as written, and give its items with shares that add up to one.
+
     >>> mixture = [{"weight": 2, "default": True},
     ...            {"weight": 2, "sweep": "length_x", "values": [9, 10]}]
     >>> [(item.name, item.share) for item in read_mixture(mixture)]
@@ -122,7 +123,7 @@ def _named(parts: list[MixtureItem], name: str | None) -> list[MixtureItem]:
 
 
 def _with_probe_nested(values: object) -> object:
-    """A probe that is written in place may have its keys beside the weight."""
+    """Move a probe's keys under `probe`, where they were written beside the weight."""
     if not isinstance(values, Mapping) or "probe" in values or "entries" not in values:
         return values
     probe = {key: value for key, value in values.items() if key in Probe.model_fields}
@@ -202,11 +203,11 @@ def _cells(
         own = read_sweep(read_object(Path(item.file).expanduser()), name).model_dump()
     cells = [family.cell(name, str(value), layers, own) for value in item.values or ()]
     cells = cells or family.sweep_cells(name, layers, own).conditions
-    return {f"{name} {cell.label}": _by_itself(cell.design) for cell in cells}
+    return {f"{name} {cell.label}": _without_peers(cell.design) for cell in cells}
 
 
-def _by_itself(design: SamplingDesign | None) -> SamplingDesign | None:
-    """A curve needs one population of grammars in all its cells; training has no use for that."""
+def _without_peers(design: SamplingDesign | None) -> SamplingDesign | None:
+    """Drop what ties a cell to the others of its sweep, which only a curve needs."""
     return replace(design, peers=(), nested_around=None) if isinstance(design, Design) else design
 
 
@@ -235,7 +236,7 @@ def dataset_distribution(dataset: str | Path) -> list[Component]:
     given = {key: described[key] for key in Parameters.model_fields if key in described}
     if not given and not is_benchmark(Path(dataset), "train"):
         return [{"name": name, "share": 1.0}]
-    return [_plain(name, validate(Parameters, given, f"The description of {name}"))]
+    return [_plain_component(name, validate(Parameters, given, f"The description of {name}"))]
 
 
 def whole_distribution(training: Mapping[str, Any]) -> list[Component]:
@@ -246,14 +247,16 @@ def whole_distribution(training: Mapping[str, Any]) -> list[Component]:
         dataset = run.get("dataset_config", {})
         name = dataset.get("data_dir", "unknown")
         is_usual = is_benchmark(Path(name), "train")
-        named = _plain(BENCHMARK, Parameters()) if is_usual else {"name": name, "share": 1.0}
+        named = (
+            _plain_component(BENCHMARK, Parameters()) if is_usual else {"name": name, "share": 1.0}
+        )
         # Under `retrieve`, no query is ever trained on.
         if dataset.get("condition") != "retrieve":
             components += run.get("distribution", [named])
     return components
 
 
-def _plain(name: str, parameters: Parameters) -> Component:
+def _plain_component(name: str, parameters: Parameters) -> Component:
     return {"name": name, "share": 1.0, **Design(parameters, parameters).record()}
 
 
@@ -281,7 +284,7 @@ class Mixture:
         return stream(seed, "item", position).choices(self.parts, shares)[0]
 
     def drawn(self, seed: int, episodes: int) -> set[str]:
-        """The names of the parts that gave any of the first episodes."""
+        """Name the parts that gave any of the first so many episodes."""
         names: set[str] = set()
         for position in range(episodes):
             names.add(self.part_at(seed, position).name)
@@ -298,7 +301,7 @@ class Mixture:
 def open_mixture(
     items: Sequence[MixtureItem], split: str, sampling: Sampling, stored: Callable[[str], Source]
 ) -> Mixture:
-    """`stored` opens a dataset. Different values of `split` give different episodes."""
+    """Open each item's source, a dataset's by `stored`. Each `split` has its own episodes."""
 
     def source(item: MixtureItem) -> Source:
         if item.design:

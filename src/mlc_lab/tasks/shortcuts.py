@@ -37,7 +37,7 @@ class Nearest:
         return [nearest(query) if support else NoAnswer("no_support") for query in queries]
 
 
-# Those of a fixed split, which learn from its training pairs and not from a support.
+# The shortcuts of a fixed split, which learn from its training pairs and not from a support.
 
 _FIRST_LETTER = 1
 

@@ -47,7 +47,7 @@ from mlc_lab.tasks.episode_files import format_episode, parse_episode
 
 _T = TypeVar("_T")
 _State: TypeAlias = Any
-"""Of a Mersenne Twister, as NumPy gives it."""
+"""The state of a Mersenne Twister, as NumPy gives it."""
 
 
 class OriginalSampler:
@@ -60,7 +60,7 @@ class OriginalSampler:
 
     @property
     def states(self) -> list[_State]:
-        """The states of its two generators."""
+        """Give the states of its two generators."""
         *key, position = self._python.getstate()[1]
         python = {"key": np.array(key, np.uint32), "pos": position}
         return [{"bit_generator": "MT19937", "state": python}, self._numpy.get_state(legacy=False)]
@@ -110,7 +110,7 @@ class OriginalSampler:
         return operator_rule(word, variables, self._shuffled(slots))
 
     def _input(self, options: dict[str, list[Words]], longest: int) -> Words:
-        """An input, or the unfinished symbols of one that has grown too long."""
+        """Draw an input. One that grows too long is returned unfinished, for the caller to drop."""
         choice = self._python.choice
         symbols = [ANY_INPUT]
         while True:

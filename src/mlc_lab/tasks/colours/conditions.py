@@ -33,13 +33,13 @@ class Design:
     query: Parameters
     planting: Planting | None = None
     is_paired: bool = False
-    """The conditions of its experiment draw their grammars and supports from one stream."""
+    """Whether its experiment's conditions draw their grammars and supports from one stream."""
     peers: tuple[Parameters, ...] = ()
     """The query constraints of every cell, in a sweep that varies nothing else."""
     nested_around: int | None = None
     """The usual support size, in a sweep that varies the size alone."""
     prior: WidePrior | None = None
-    """None is the benchmark's."""
+    """The prior over grammars. None means the benchmark's."""
     flattens: str | None = None
     """The sweep whose episodes it takes, with shallow queries of the same lengths."""
 
@@ -106,7 +106,8 @@ def last_given(layers: Sequence[DesignOptions], key: str) -> Any:
 
 
 def resolve(entries: Sequence[object], layers: Sequence[DesignOptions]) -> Design:
-    """
+    """Merge the layers of options into a checked design. Later layers win.
+
     >>> layers = DesignOptions(params={"maxlen_input": 5}), DesignOptions(query={"maxlen": 12})
     >>> design = resolve([], layers)
     >>> design.support.input_lengths[-1], design.query.input_lengths[-1]
@@ -149,8 +150,8 @@ def merge(layers: Sequence[DesignOptions]) -> dict[str, dict[str, Any]]:
     sides: dict[str, dict[str, Any]] = {"support": {}, "query": {}}
     shared: dict[str, Any] = {}
     for layer, name in product(layers, _OWN_KEYS):
-        values = _one_sided(getattr(layer, name), name)
-        _share(shared, values)
+        values = _with_lengths_spelt_out(getattr(layer, name), name)
+        _update_shared(shared, values)
         if name in sides:
             sides[name] |= values
         else:
@@ -162,8 +163,8 @@ def merge(layers: Sequence[DesignOptions]) -> dict[str, dict[str, Any]]:
     return {side: own | shared for side, own in sides.items()}
 
 
-def _share(shared: dict[str, Any], values: Mapping[str, Any]) -> None:
-    """Take over the episode-wide keys. Asking fewer queries lowers an earlier `min_nquery`."""
+def _update_shared(shared: dict[str, Any], values: Mapping[str, Any]) -> None:
+    """Copy the episode-wide keys. Asking fewer queries lowers an earlier `min_nquery`."""
     shared |= {key: value for key, value in values.items() if key in EPISODE_WIDE}
     fewest, wanted = shared.get("min_nquery"), values.get("nquery")
     if type(fewest) is type(wanted) is int and "min_nquery" not in values:
@@ -179,8 +180,11 @@ def _check_sides_agree(support: Mapping[str, Any], query: Mapping[str, Any]) -> 
             )
 
 
-def _one_sided(values: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """Spell out `minlen` and `maxlen` for each side, so that a later layer's win too."""
+def _with_lengths_spelt_out(values: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Check a layer's keys, and write `minlen` and `maxlen` as limits on input and output.
+
+    Otherwise an earlier layer's `maxlen_input` would win over a later layer's `maxlen`.
+    """
     known = [*Parameters.model_fields, *_OWN_KEYS[name]]
     for key in values:
         if key not in known:

@@ -116,7 +116,7 @@ class Parameters(Settings):
 
     @property
     def measure_ranges(self) -> dict[str, range]:
-        """The measures of a parse that are constrained, by their names in `Measures`."""
+        """Give the allowed values of each constrained measure, by its name in `Measures`."""
         ranges = {name: within(count) for name in PARSE_COUNTS if (count := getattr(self, name))}
         if self.min_nesting or self.max_nesting is not None:
             ranges["nesting"] = self.nestings
@@ -129,7 +129,8 @@ class Parameters(Settings):
         return one == another
 
     def describe_pairs(self) -> str:
-        """
+        """Put the limits on pairs into words, for a message.
+
         >>> Parameters(maxlen_input=2, func_count=1).describe_pairs()
         'inputs of 1 to 2 tokens, outputs of 1 to 8 tokens, func_count 1'
         """

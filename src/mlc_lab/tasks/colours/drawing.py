@@ -91,7 +91,7 @@ class TrainingGrammars:
         return self._exclusions[strictness, vocabulary]
 
     def count_like(self, entries: Sequence[Rule]) -> int:
-        """How many training rules have the rarest entry's shape; 0 for what training never has."""
+        """Count the training rules of each entry's shape, and give the lowest count."""
         counts = [
             sum(n for rule, n in self._rules.items() if shape(rule) == shape(e)) for e in entries
         ]
@@ -132,7 +132,7 @@ def _load(dataset: str | Path) -> Sequence[Grammar]:
 
 
 def read_grammar(path: Path) -> Grammar | None:
-    """The grammar alone, which is several times quicker than reading the pairs too."""
+    """Read just a file's grammar, which is several times quicker than reading its pairs too."""
     text = read_text(path, MAX_EPISODE_BYTES)
     _, heading, rules = text.partition("\n*GRAMMAR*\n")
     if heading and "*" not in rules and "#" not in rules:
@@ -330,7 +330,7 @@ class ConditionSampler:
         )
 
     def _distinguishable(self, candidates: Callable[[PlantedEpisode, Rule], Wanted]) -> Misreadings:
-        """The misreadings that some pair within the constraints can rule out, by a fixed pilot."""
+        """Find by a fixed pilot the misreadings that a pair within the limits can rule out."""
         assert self._design.planting is not None
         told: Mapping[Rule, set[str]] = {entry: set() for entry in self._design.planting.operators}
         effort = Effort()

@@ -57,7 +57,7 @@ class _Changes:
         return None
 
     def _by_primitive(self) -> bool:
-        """One use of a primitive, or every use, gives other colours."""
+        """Tell whether other colours for one use of a primitive, or for all, give the answer."""
         leaves = [node for node in self._nodes if node.rule.is_primitive]
         uses = [[n for n in leaves if n.rule == rule] for rule in {n.rule for n in leaves}]
         for nodes in [[leaf] for leaf in leaves] + [group for group in uses if len(group) > 1]:
@@ -67,7 +67,7 @@ class _Changes:
         return False
 
     def _by_right_side(self, changed: Callable[[Rule], Sequence[Template]]) -> bool:
-        """One use of a rule, or every use, has one of the changed right sides."""
+        """Tell whether a changed right side in one use of a rule, or in all, gives the answer."""
         inner = [node for node in self._nodes if node.children]
         for node in inner:
             if (templates := changed(node.rule)) and (filler := self._filler([node])):
@@ -86,7 +86,7 @@ class _Changes:
         return False
 
     def _filler(self, nodes: Sequence[Node]) -> str | None:
-        """What these nodes would have to give for the answer to come out."""
+        """Find the output that these nodes would need for the whole to be the answer."""
         spans = sorted(span for node in nodes for span in node.output_spans)
         ends = [0, *(at for span in spans for at in span), len(self._target)]
         context = _HOLE.join(self._target[a:b] for a, b in zip(ends[::2], ends[1::2], strict=True))
@@ -106,7 +106,7 @@ class _Changes:
         return "".join([parts[s] if isinstance(s, int) else self._characters[s] for s in template])
 
     def _by_scope(self, words: Words) -> bool:
-        """Some other bracketing gives it, with the rules in any order and any argument a span."""
+        """Tell whether any bracketing gives the answer, with any rule first and spans anywhere."""
         rules = [rule for rule in self._grammar.rules if {*words}.issuperset(rule.words)]
         growing = [rule for rule in rules if is_variable(rule.pattern[0]) and 0 in rule.slots]
         seeding = [rule for rule in rules if rule not in growing]
@@ -150,7 +150,7 @@ def _ignored(rule: Rule) -> list[Template]:
 
 @cache
 def _recounted(rule: Rule) -> list[Template]:
-    """One run of copies is longer or shorter, or a copy is missing or added, or all repeats."""
+    """List the right sides with one run of copies resized, one copy added, or all doubled."""
     if not rule.is_operator or len(rule.slots) > _MOST_SLOTS_RECOUNTED:
         return []
     slots, found, start = rule.slots, [], 0

@@ -65,7 +65,7 @@ def training_family() -> GrammarFamily:
 
 
 class Ideal:
-    """The most probable output under the prior that networks are trained on."""
+    """Answers with the most probable output under the prior that networks are trained on."""
 
     def answer(
         self, support: Sequence[Example], queries: Sequence[Words]
@@ -82,7 +82,7 @@ class Ideal:
 
 
 class IdealOpen(Ideal):
-    """The same over families that hold every built-in probe and sweep."""
+    """The ideal learner over wider families, which hold every built-in probe and sweep."""
 
     def _families(self, support: Sequence[Example]) -> list[GrammarFamily]:
         wide = training_family().widened()
@@ -113,7 +113,7 @@ def determined(episode: Episode) -> list[bool | None]:
 
 
 class Oracle:
-    """Interprets with the episode's own grammar. No `Learner` gets that, so this is none."""
+    """Interprets with the episode's own grammar. It is no `Learner`, as those never see that."""
 
     def answer_episode(self, episode: Episode, cap: int) -> list[Answer]:
         return [_interpret(episode.grammar, query.input, cap) for query in episode.queries]
@@ -330,7 +330,7 @@ def _check_cap(condition: Condition, episodes: int, sampling: Sampling) -> None:
 
 
 def _what_came_out(label: str, sample: Sample) -> dict[str, object]:
-    """Means over queries and over rules, so that a reader sees what else moved."""
+    """Average the measures of queries and rules, to show what else differs between conditions."""
     grammars = [(e, e.grammar) for e in sample.episodes if e.grammar]
     queries = [(q, measure(g.parse(q.input))) for e, g in grammars for q in e.queries]
     rules = [rule for _, grammar in grammars for rule in grammar.operators]

@@ -33,7 +33,7 @@ ANY_FRAME = ((ANY_INPUT,),)
 def input_sampler(
     rng: Random, grammar: Grammar, longest: int, frames: Sequence[Words] = ANY_FRAME
 ) -> Callable[[], Words]:
-    """A function that draws inputs of at most `longest` tokens. No frame may be longer."""
+    """Make a function that draws inputs of at most `longest` tokens. No frame may be longer."""
     primitives = grammars.lone_words(grammar)
     expansions = [
         (len(symbols) - 1, symbols[::-1]) for symbols in grammars.input_expansions(grammar)
@@ -97,7 +97,7 @@ _TRIES_WORTH_REPORTING = 5000
 
 
 class RuleUses:
-    """The uses of rules in inputs that grow from one frame. `spend` hears of a long search."""
+    """The uses of rules in inputs that grow from one frame. A long search calls `spend`."""
 
     def __init__(
         self, grammar: Grammar, parameters: Parameters, frame: Words, spend: Callable[[int], None]
@@ -122,14 +122,14 @@ class RuleUses:
         self._joins_in_frame = len(frame) - 1 - _weighted(self._in_frame, self._tokens_added)
 
     def __iter__(self) -> Iterator[Uses]:
-        """The uses beyond the frame's own, of each operator and then of concatenation."""
+        """Yield counts of uses beyond the frame's own: of each operator, then concatenation."""
         for count, uses in enumerate(self._extended((), 1, self._narrowest)):
             if count > _MOST_WAYS:
                 raise self._too_many()
             yield uses
 
     def _extended(self, uses: Uses, tokens: int, colours: int) -> Iterator[Uses]:
-        """`uses` are of the first operators, and make at least so many tokens and colours."""
+        """Complete the counts of the first operators, which need so many tokens and colours."""
         self._count_a_try()
         at, longest = len(uses), self._inputs[-1]
         if tokens > longest or colours > self._outputs[-1]:
@@ -188,7 +188,7 @@ class RuleUses:
 def _can_nest(
     operators: Sequence[Rule], uses: Sequence[int], parameters: Parameters, narrowest: int
 ) -> bool:
-    """Whether these uses could make a path of the wanted depth, within the output's limit."""
+    """Tell whether these uses could make a path of the wanted depth, within the output's limit."""
     nestings = parameters.nestings
     if sum(uses) < nestings[0] or (any(uses) and not nestings[-1]):
         return False
@@ -209,7 +209,7 @@ def _can_nest(
 
 
 def _most_growth(rule: Rule) -> tuple[int, int]:
-    """A use of the rule at most adds this many primitives' worth, and multiplies by this."""
+    """Give the most that one use adds to an output, in primitives, and the most it multiplies."""
     spans = [index for index, variable in enumerate(rule.variables) if variable[0] == "x"]
     singles = sum(slot not in spans for slot in rule.slots)
     return singles + len(spans) - 1, max([1, *map(rule.slots.count, spans)])
@@ -229,7 +229,7 @@ def _weighted(counts: Sequence[int], weights: Sequence[int]) -> int:
 
 
 def can_aim(grammar: Grammar) -> bool:
-    """Whether an input's words tell how often its parse uses each rule."""
+    """Tell whether an input's words show how often its parse uses each rule."""
     words = [word for rule in grammar.rules for word in set(rule.words)]
     phrases = [rule for rule in grammar.rules if len(rule.pattern) > 1]
     return len(set(words)) == len(words) and phrases == [*grammar.operators, grammars.CONCATENATION]
@@ -261,7 +261,7 @@ def aimed_inputs(
     could_do: Callable[[Words], bool],
     spend: Callable[[int], None],
 ) -> Iterator[Words | None]:
-    """Each input at most once, and None for a draw that gave no new one, until none is left.
+    """Yield each input once, and None for a draw that gave no new one, until none is left.
 
     `could_do` judges a skeleton: an input with `ANY_PRIMITIVE` for the primitives to be drawn.
     """
@@ -301,7 +301,7 @@ def aimed_inputs(
 
 
 def _derive(tally: _Tally, rank: int, expansions: Sequence[tuple[int, int, Words]]) -> Words:
-    """The skeleton of the derivation with this rank, expanding from left to right.
+    """Build the skeleton of the derivation with this rank, expanding from left to right.
 
     An expansion is its index, the change in open inputs, and its symbols from the right.
     """

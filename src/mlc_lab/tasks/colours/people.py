@@ -122,7 +122,7 @@ def few_shot_namings(vocabulary: Vocabulary, count: int, seed: int) -> list[Nami
 # The inductive biases that people show where the examples do not settle an answer.
 
 Asker: TypeAlias = Callable[[Sequence[Episode]], list[tuple[Episode, Words | None]]]
-"""Each episode in the learner's spelling, with the answer to its one query, if there is one."""
+"""Gives each episode in the learner's spelling, with the answer to its one query or None."""
 
 OPEN_ENDED_TASK = "open_ended"
 OPEN_ENDED_BIASES = ("one_to_one", "left_to_right", "mutual_exclusivity", "all_three")
@@ -200,7 +200,7 @@ def _named(name: str, probe: BiasProbe, vocabulary: Vocabulary, seed: int, index
 def _answer_freely(
     ask: Asker, vocabulary: Vocabulary, namings: int, seed: int
 ) -> list[list[Example]]:
-    """One input after another, with the learner's own earlier answers as its support."""
+    """Ask one input after another, with the learner's own earlier answers as its support."""
     placeholders = sorted({word for words in OPEN_ENDED for word in words})
     orders = []
     for index in range(namings):
@@ -296,7 +296,7 @@ class People:
         return -self.symbols * log(SYMBOLS)
 
     def fit_lapse(self, chances: Sequence[Sequence[Sequence[float]]]) -> tuple[float, float]:
-        """The best lapse rate, and the log-likelihood under it as a mean over namings.
+        """Fit the lapse rate, and give it with the log-likelihood as a mean over namings.
 
         `chances` holds, for each naming and each of `answers`, the chance of each symbol.
         """
@@ -306,7 +306,7 @@ class People:
 
 
 def fit_lapse(chances: Sequence[float], weights: Sequence[float]) -> tuple[float, float]:
-    """The best lapse rate for symbols of these chances, and their weighted log-likelihood."""
+    """Fit the lapse rate to symbols of these chances. Give it and the weighted log-likelihood."""
     own, counts = np.array(chances), np.array(weights)
 
     def log_likelihood(lapse: float) -> float:

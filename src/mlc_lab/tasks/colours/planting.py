@@ -72,7 +72,8 @@ def is_lone(rule: Rule) -> bool:
 
 
 def parse_entry(entry: object) -> Rule:
-    """
+    """Read an entry, given as its two sides or as one text with an arrow.
+
     >>> print(parse_entry(["u1 f1 u2", "[u2] c1"]))
     u1 f1 u2 -> [u2] c1
     """
@@ -114,7 +115,7 @@ def placeholders(rules: Sequence[Rule], kind: Literal["f", "p", "c"]) -> list[st
 
 def check_room(planting: Planting, parameters: Parameters, vocabulary: Vocabulary) -> None:
     """Raise unless grammars of this size, and the vocabulary, can hold the entries."""
-    entries, hosted = planting.entries, _hosted(planting)
+    entries, hosted = planting.entries, _replacing_entries(planting)
     primitives, colours = placeholders(entries, "p"), placeholders(entries, "c")
     if len(primitives) > parameters.nprims:
         raise UserError(
@@ -184,8 +185,8 @@ def _has_operator(entry: Rule) -> bool:
     return bool(placeholders([entry], "f"))
 
 
-def _hosted(planting: Planting) -> list[Rule]:
-    """The operator entries that replace a sampled rule: those whose first operator is new."""
+def _replacing_entries(planting: Planting) -> list[Rule]:
+    """Give the operator entries that replace a sampled rule: those whose first operator is new."""
     entries = planting.operators
     return [
         entry
@@ -200,7 +201,7 @@ def _host_arity(entry: Rule, planting: Planting) -> int:
 
 def _choose_hosts(planting: Planting, grammar: Grammar, rng: Random) -> dict[Rule, Rule]:
     hosts: dict[Rule, Rule] = {}
-    for entry in _hosted(planting):
+    for entry in _replacing_entries(planting):
         arity = _host_arity(entry, planting)
         free = [
             r for r in grammar.operators if len(r.variables) == arity and r not in hosts.values()
@@ -224,7 +225,7 @@ def frames_of(
     longest: int,
     rng: Random,
 ) -> list[Words]:
-    """The templates inside `depth` other rules. Precedence can still move them in the parse."""
+    """Wrap the templates in `depth` other rules. Precedence can still move them in the parse."""
     wrappers = [as_frame(r.pattern) for r in grammar.rules if r.variables and r not in planted]
     found = list(map(as_frame, templates))
     for _ in range(depth):
@@ -242,7 +243,7 @@ def frames_of(
 
 
 def fits(node: Node, words: Words, template: Words) -> bool:
-    """The node's span has the template's form, and the node's own words are the template's.
+    """Tell whether the node's span matches the template, and its own words are the template's.
 
     >>> grammar = Grammar.from_rules(["a -> A", "x1 f x2 -> [x2] [x1]"])
     >>> words = ("a", "f", "a", "f", "a")
@@ -368,7 +369,7 @@ def _enough_support(pairs: list[Example], parameters: Parameters) -> list[Exampl
 
 
 def _nested(drawer: PairDrawer, design: "Design", usual_size: int) -> Episode:
-    """The queries are the same at every size, and each support starts with the smaller ones."""
+    """Draw an episode whose queries are the same at every size, and whose supports are nested."""
     support, query = design.support, design.query
     if support.admits_the_same_pairs_as(query):
         pairs = drawer.shuffled(Wanted(support), usual_size + query.nquery)
@@ -442,7 +443,9 @@ class PlantedEpisode:
             return shallowest >= depth if planting.templates or not forms else shallowest == depth
 
         def keeps(pair: Example) -> bool:
-            if len(pair.input) == 1 or not any(self._tells(e, pair, misreadings) for e in asked):
+            if len(pair.input) == 1 or not any(
+                self._is_telling(e, pair, misreadings) for e in asked
+            ):
                 return False
             tree = self.drawer.interpreter.parse(pair.input)
             if not is_deep_enough(tree):
@@ -461,11 +464,11 @@ class PlantedEpisode:
         return Wanted(
             self._design.support,
             frames,
-            lambda pair: self._may_be_shown(pair) and self._tells(entry, pair, misreadings),
+            lambda pair: self._may_be_shown(pair) and self._is_telling(entry, pair, misreadings),
         )
 
     def _show_precedence(self, wanted: Wanted) -> tuple[list[Example], Wanted]:
-        """A pair for each way of nesting that queries use: nothing else tells which rule wins."""
+        """Draw a support pair for each nesting that queries use, to show which rule wins."""
         shown: list[Example] = []
         frames = []
         for frame in self.drawer.rng.sample(wanted.frames, len(wanted.frames)):
@@ -484,13 +487,15 @@ class PlantedEpisode:
         return shown, replace(wanted, frames=frames)
 
     def _support(self, fixed: list[Example], misreadings: Misreadings) -> list[Example]:
-        """An ordinary support, in which as few pairs as possible give way to those it must have."""
+        """Draw an ordinary support, and replace as few pairs as possible by the needed ones."""
         ordinary = draw_support(self.drawer, self._design.support, self._may_be_shown)
         needed = list(fixed)
         for entry in self._planting.entries:
             count = self._telling_pairs_needed(entry)
             have = [
-                p for p in dict.fromkeys(needed + ordinary) if self._tells(entry, p, misreadings)
+                p
+                for p in dict.fromkeys(needed + ordinary)
+                if self._is_telling(entry, p, misreadings)
             ]
             wanted = self.uses_in_support(entry, misreadings)
             have += self.drawer.take(wanted, max(0, count - len(have)), needed + ordinary)
@@ -530,7 +535,7 @@ class PlantedEpisode:
             return {n.rule for n in nodes}.isdisjoint(rules[entry] for entry in planting.operators)
         return True
 
-    def _tells(self, entry: Rule, pair: Example, misreadings: Misreadings) -> bool:
+    def _is_telling(self, entry: Rule, pair: Example, misreadings: Misreadings) -> bool:
         return self.witnesses[entry].is_telling(pair, misreadings.get(entry, ()))
 
     def _alone(self, entry: Rule) -> Example:
@@ -539,7 +544,7 @@ class PlantedEpisode:
 
 
 def asked_entries(planting: Planting) -> list[Rule]:
-    """The entries that queries are about: the operators, unless the templates name none."""
+    """Give the entries that queries are about: the operators, unless the templates name none."""
     named = {token for template in planting.templates for token in template}
     only_primitives = any(e.pattern[0] in named for e in planting.primitives) and not any(
         token[0] == "f" for token in named

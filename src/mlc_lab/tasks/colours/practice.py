@@ -40,7 +40,7 @@ def level_episode(level: int, vocabulary: Vocabulary, rng: Random) -> Episode:
 def _lookups(
     level: int, vocabulary: Vocabulary, rng: Random
 ) -> tuple[list[Example], list[Example]]:
-    """Two, three and four lone primitives; then their concatenations; then among longer pairs."""
+    """Draw a look-up: of two to four lone primitives, of concatenations, or among longer pairs."""
     count = min(2 + level, _MOST_PRIMITIVES, len(vocabulary.words), len(vocabulary.colours))
     words = rng.sample(vocabulary.words, count)
     colour = dict(zip(words, rng.sample(vocabulary.colours, count), strict=True))
@@ -59,7 +59,7 @@ def _lookups(
 
 
 def _rules(level: int, vocabulary: Vocabulary, rng: Random) -> tuple[list[Example], list[Example]]:
-    """The lone primitives and one use of each operator. The queries are other uses.
+    """Draw a support of the lone primitives and one use of each operator, and other uses to ask.
 
     No right side is much likelier than another, so that guessing the commonest does not pay.
     """
@@ -97,7 +97,7 @@ _CHANCE_BY_SLOTS = {2: 0.15, 3: 0.6}
 def drill(
     episode: Episode, longest_output: int, rng: Random, *, unary: bool = False
 ) -> Episode | None:
-    """The lone primitives, and an operator applied to them; None if none suits."""
+    """Make an episode of the lone primitives and one operator's uses. None if no operator suits."""
     grammar = episode.grammar
     assert grammar is not None
     rules = [

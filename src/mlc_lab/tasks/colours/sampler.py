@@ -92,7 +92,7 @@ class PairDrawer:
         used: Iterable[Example] = (),
         draw: Callable[[], Words] | None = None,
     ) -> list[Example]:
-        """Pairs in the order of first draw; fewer than `count` if new ones run out."""
+        """Draw `count` distinct pairs whose inputs are not in `used`, or fewer if they run out."""
         longest = wanted.parameters.input_lengths[-1]
         frames = [frame for frame in wanted.frames if len(frame) <= longest]
         if not frames:
@@ -108,7 +108,7 @@ class PairDrawer:
         return pairs
 
     def has(self, parameters: Parameters, count: int) -> bool:
-        """Whether that many pairs meet the parameters. It leaves the random stream alone."""
+        """Tell whether that many pairs meet the parameters. It leaves the random stream alone."""
         return len(PairDrawer(Random(0), self.grammar).take(Wanted(parameters), count)) == count
 
     def _pairs(self, search: "_Search", draw: Callable[[], Words]) -> Iterator[Example]:
@@ -285,7 +285,7 @@ _HOLD_FOR_ANY_RULES = {
 
 
 def _limits(p: Parameters) -> dict[str, range]:
-    """Each constraint as the values that it allows. Where two would do, the first is dropped."""
+    """Give the values that each constraint allows. An error prefers to name the later ones."""
     unary = p.unary_rule_counts
     return {
         "maxlen_output": range(p.output_lengths.stop),
@@ -310,7 +310,7 @@ def _describe(key: str, values: range, parameters: Parameters) -> str:
 
 
 def _can_be_met(limits: Mapping[str, range]) -> bool:
-    """Whether some numbers of unary rules, binary rules and concatenations could make a pair."""
+    """Tell whether any counts of unary rules, binary rules and concatenations could fit."""
 
     def allowed(*keys: str) -> range:
         given = [limits[key] for key in keys if key in limits] or [range(MAX_OUTPUT_TOKENS + 1)]
@@ -350,7 +350,8 @@ Strictness: TypeAlias = Literal["exact", "structure", "none"]
 
 
 class Exclusion:
-    """
+    """A set of grammars to leave out, compared exactly or by their structure.
+
     >>> seen = [Grammar.from_rules(["dax -> RED", "u fep -> [u] [u]"])]
     >>> renamed = Grammar.from_rules(["lug -> RED", "u1 zup -> [u1] [u1]"])
     >>> renamed in Exclusion(seen, "exact"), renamed in Exclusion(seen, "structure")
@@ -384,7 +385,7 @@ _LEFT_OUT = (
 
 
 class ShortfallError(Exception):
-    """A grammar gave no episode. The message goes on from a number of grammars."""
+    """A grammar gave no episode. The message follows a count, as in '12 had too few pairs'."""
 
 
 class Drawn(NamedTuple):
@@ -418,7 +419,7 @@ def first_admissible(
 
 
 def cut(grammar: Grammar, pairs: Sequence[Example], parameters: Parameters) -> Episode:
-    """The first pairs as the support, and the rest as queries."""
+    """Make an episode with the first pairs as the support, and the rest as queries."""
     nsupport, needed = parameters.nsupport, parameters.nsupport + parameters.fewest_queries
     if len(pairs) < needed:
         raise ShortfallError(

@@ -33,7 +33,10 @@ _ORDINARY: Mapping[str, Any] = {"support": {}, "query": {}}
 def covered(
     components: Sequence[Mapping[str, Any]], design: Mapping[str, Any], episodes: Sequence[Episode]
 ) -> str:
-    """`design` has the keys of `Design.record`, unless the episodes came from files."""
+    """Give `trained_on`: whether the components of training hold this design or its episodes.
+
+    `design` has the keys of `Design.record`, unless the episodes came from files.
+    """
     known = [component for component in components if "query" in component]
     if "query" in design and any(is_same_design(c, design) for c in known):
         return YES
@@ -64,7 +67,7 @@ def are_ordinary(episodes: Sequence[Episode]) -> bool:
 
 
 def limits_only_sizes(design: Mapping[str, Any]) -> bool:
-    """Whether it is the benchmark's design, but for the lengths and nesting of its queries."""
+    """Tell whether it is the benchmark's design, but for the lengths and nesting of its queries."""
     counts = Parameters(**design["query"]).measure_ranges.keys() - {"nesting"}
     return not counts and is_same_design({**design, "query": {}}, _ORDINARY)
 
@@ -169,7 +172,7 @@ class Tally:
             getattr(self, name).update(counts)
 
     def record(self) -> dict[str, Any]:
-        """Shares: of episodes, of queries, of operator rules, and how many an episode has."""
+        """Give the counts as shares, and the unusual rules as a mean for each episode."""
         left_sides, unusual = Counter[str](), Counter[str]()
         for rule, count in self.rules.items():
             if rule.is_operator:
@@ -188,7 +191,7 @@ class Tally:
 
 
 def describe_tally(record: Mapping[str, Any]) -> list[str]:
-    """Lines to print."""
+    """Turn a tally's record into lines to print."""
     titles = {
         "items": "Episodes by item",
         "input_lengths": "Queries by tokens",
@@ -267,7 +270,7 @@ class Census:
         self.keys[name].update([key for key in keys if sought is None or key in sought])
 
     def overlap(self, validation: "Census") -> list[dict[str, object]]:
-        """How many of validation's grammars, and of its queries' parse shapes, this split has."""
+        """Count the grammars and query parse shapes of validation that this split has too."""
         rows: list[dict[str, object]] = []
         for name in (*GRAMMAR_KEYS, PARSE_SHAPE):
             counts = validation.keys[name]
@@ -284,7 +287,7 @@ class Census:
                 yield {"feature": feature, "value": value, "count": count, "share": count / total}
 
     def distances(self, other: "Census") -> dict[str, float]:
-        """Total variation: the share of one split that would have to change to give the other."""
+        """Give the total variation distance between the two splits, for each feature."""
         distances = {}
         for feature, ours in self.features.items():
             if ours and (theirs := other.features.get(feature)):
@@ -297,7 +300,7 @@ class Census:
 def parse_shapes(
     grammar: Grammar, inputs: Iterable[Words]
 ) -> Iterator[tuple[str, Measures] | None]:
-    """Each input's parse without names, as its rules' shapes in prefix order, and its measures."""
+    """Yield each input's parse, as its rules' shapes in prefix order, and its measures."""
     shapes = [shape(rule) for rule in grammar.rules]
     names = {
         word: f"w{i}" for i, word in enumerate(w for rule in grammar.rules for w in rule.words)
@@ -321,7 +324,7 @@ def parse_shapes(
 def _rules_in_parse(
     left_sides: tuple[str, ...], words: Words
 ) -> tuple[tuple[int, ...], Measures] | None:
-    """A parse depends on the left sides alone, and a dataset has few different ones."""
+    """Give the indices of a parse's rules, and its measures. Only the left sides decide them."""
     grammar = Grammar.from_rules(f"{left} -> c" for left in left_sides)
     try:
         tree: Node = grammar.parse(words)

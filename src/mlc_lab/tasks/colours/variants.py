@@ -50,7 +50,7 @@ class Names:
 
 
 def _load(name: str | Path) -> Vocabulary:
-    """`fresh`, a JSON file with `words` and perhaps `colours`, or a text file of words."""
+    """Load `fresh`, a JSON file with `words` and perhaps `colours`, or a text file of words."""
     if name == FRESH:
         # Endings that English words hardly have.
         parts = product("bdfgklmnprstvz", "aeiou", "bdfgklmnprstvz", "aeiou", "jvz")
@@ -81,7 +81,7 @@ def _checked(names: Sequence[str], path: Path) -> Words:
 
 
 def _renamed(episode: Episode, vocabulary: Vocabulary, rng: Random) -> Episode:
-    """Words and colours are each drawn anew, unless the vocabulary has all the episode's own."""
+    """Draw new words and new colours, each unless the vocabulary has all the episode's own."""
     words, colours = episode.tokens()
     maps = []
     for kind, own, known in (
@@ -221,7 +221,7 @@ COLOUR, RULE = TWIN_CHANGES = "colour", "rule"
 
 
 def twin_of(change: str, episode: Episode, known: Vocabulary, rng: Random) -> Twin | None:
-    """One whose support shows the change and in which an answer moves, if there is any.
+    """Find a twin whose support shows the change and in which an answer moves, or give None.
 
     A primitive gets an unused colour, or an operator another order of its right side. Neither
     changes the length of an output.
@@ -239,7 +239,7 @@ def twin_of(change: str, episode: Episode, known: Vocabulary, rng: Random) -> Tw
     candidates = list(changed)
     rng.shuffle(candidates)
     for old, new in candidates:
-        twin = _under(episode, episode.grammar.replacing(old, new))
+        twin = _reinterpreted(episode, episode.grammar.replacing(old, new))
         if twin.support != episode.support and twin.queries != episode.queries:
             return Twin(twin, old.words[0])
     return None
@@ -261,7 +261,7 @@ def _reordered(rules: Sequence[Rule], rng: Random) -> Iterator[tuple[Rule, Rule]
             yield rule, Rule(rule.pattern, tuple(template))
 
 
-def _under(episode: Episode, grammar: Grammar) -> Episode:
+def _reinterpreted(episode: Episode, grammar: Grammar) -> Episode:
     interpreter = Interpreter(grammar)
     support, queries = (
         tuple(Example(pair.input, interpreter.interpret(pair.input)) for pair in pairs)

@@ -103,7 +103,7 @@ class WidePrior(Settings):
         return Shape.of(rule) in _held_out(self.hold_out)
 
     def adds(self, rule: Rule) -> bool:
-        """Whether it draws such rules, beside those of the benchmark."""
+        """Tell whether it draws such rules, beside those of the benchmark."""
         if self.holds_out(rule):
             return False
         if rule.is_primitive:

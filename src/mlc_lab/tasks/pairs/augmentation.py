@@ -24,7 +24,7 @@ Fragment = tuple[str, str]
 
 
 def recombine(train: Sequence[Example], avoided: Collection[Words] = ()) -> list[Example]:
-    """The pairs whose inputs are neither in `train` nor `avoided`.
+    """Make new pairs by exchanging fragments. Inputs in `train` or `avoided` are left out.
 
     >>> train = [Example(("walk",), ("W",)), Example(("jump",), ("J",)),
     ...          Example(("walk", "twice"), ("W", "W"))]
@@ -72,7 +72,7 @@ Slots: TypeAlias = tuple[int, ...]
 
 
 def align(train: Iterable[Example]) -> Lexicon:
-    """A word is aligned with a token that it always brings, and that only such words bring.
+    """Align each word with a token that it always brings, and that only such words bring.
 
     >>> align([Example(("ate",), ("eat", ".")), Example(("was", "eaten"), ("eat", "!")),
     ...        Example(("was", "seen"), ("see", "!")), Example(("saw",), ("see", "."))])
@@ -162,7 +162,7 @@ class WordSwaps:
         return tuple(self._class.get(word, [word])[0] for word in words)
 
     def free_words(self, words: Words) -> list[str]:
-        """The aligned ones that share their token with no other word here."""
+        """Give the aligned words that share their token with no other word of this input."""
         aligned = [word for word in dict.fromkeys(words) if word in self.lexicon]
         tokens = [self.lexicon[word] for word in aligned]
         return [word for word in aligned if tokens.count(self.lexicon[word]) == 1]
@@ -173,7 +173,7 @@ class WordSwaps:
         return pair.rename(blanks, {self.lexicon[word]: blank for word, blank in blanks.items()})
 
     def _slots(self, pair: Example, free: Sequence[str]) -> Iterator[tuple[str, Hashable, Words]]:
-        """Each word, its place in inputs of this pattern, and the output's skeleton."""
+        """Yield each word, its slot in inputs of this pattern, and the output's skeleton."""
         skeleton, pattern = self.blanked(pair, free), self.pattern(pair.input)
         for index, word in enumerate(free):
             yield word, (skeleton.input, pattern, index), skeleton.output
@@ -229,7 +229,7 @@ class SpanSwaps:
                 self.partners[other].append(one)
 
     def __call__(self, pair: Example, rng: Random) -> Example:
-        """Words are swapped too, as the shortest spans."""
+        """Swap up to two spans, and then the words."""
         for _ in range(_SUBSTITUTIONS_IN_A_PAIR):
             if uses := [use for use in self._uses(pair) if self._can_be_replaced(use)]:
                 use = rng.choice(uses)
@@ -269,7 +269,7 @@ def _is_slots(run: Slots | Words) -> TypeGuard[Slots]:
 
 
 def _unit(one: Slots, other: Slots) -> Slots:
-    """The longest sequence of which both are repetitions, or an empty one.
+    """Give the longest sequence of which both are repetitions, or an empty one.
 
     >>> _unit((1, 0) * 4, (1, 0) * 6), _unit((1, 0), (0, 1))
     ((1, 0, 1, 0), ())
@@ -280,5 +280,5 @@ def _unit(one: Slots, other: Slots) -> Slots:
 
 
 def _conflict(one: Mapping[Hashable, Hashable], other: Mapping[Hashable, Hashable]) -> bool:
-    """Whether a context of both has different outputs."""
+    """Tell whether a context that both share has different outputs in them."""
     return any(one[context] != other[context] for context in one.keys() & other.keys())

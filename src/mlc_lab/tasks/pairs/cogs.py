@@ -67,7 +67,7 @@ class _Graph:
         raise _NoTreeError
 
     def _grow(self, variable: str, above: dict[str, str], reached: list[str]) -> Node[str]:
-        """`above` has each ancestor, with the role that leads here from it."""
+        """Build a variable's subtree. `above` maps each ancestor to the role that leads here."""
         reached.append(variable)
         # An argument of two verbs stands under both, so a short form could have a huge tree.
         if len(reached) > _MOST_NODES or len(above) > _MOST_DEPTH:
@@ -89,7 +89,10 @@ def is_lexical(token: str) -> bool:
 
 
 def notation_of(forms: Sequence[Words]) -> Literal["cogs", "cogs_varfree", "recogs"]:
-    """ReCOGS writes `run ( 2 ) AND agent ( 2 , 1 )` for COGS's `run . agent ( x _ 2 , x _ 1 )`."""
+    """Tell the notation of these forms.
+
+    ReCOGS writes `run ( 2 ) AND agent ( 2 , 1 )` for COGS's `run . agent ( x _ 2 , x _ 1 )`.
+    """
     if any("=" in form for form in forms):
         return "cogs_varfree"
     terms = {term for form in forms for term in _terms(form)}
@@ -98,7 +101,7 @@ def notation_of(forms: Sequence[Words]) -> Literal["cogs", "cogs_varfree", "reco
 
 @lru_cache(maxsize=2**17)  # More than the forms of COGS or SLOG, each of which is needed often.
 def dependency_tree(form: Words) -> Node[str] | None:
-    """Words, with each role as a node between a head and its dependent. None if it is no form.
+    """Parse a form into words, with a role's node between head and dependent. None if it fails.
 
     Within its own relative clause, a noun is a leaf.
 
@@ -124,7 +127,7 @@ def _terms(form: Words) -> list[str]:
 
 
 def depth_of(tree: Node[str]) -> int:
-    """How many roles lie on its longest path."""
+    """Count the roles on the tree's longest path."""
     if tree.rule == "AND":  # It joins several trees, and its children are no roles.
         return max(map(depth_of, tree.children), default=0)
     roles = [child for child in tree.children if child.children]

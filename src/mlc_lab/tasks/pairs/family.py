@@ -103,7 +103,7 @@ class SplitTask(Family):
 
     @cached_property
     def _training(self) -> FixedSplit:
-        """What networks train on and watch. Dev pairs serve for that, unless they are tested."""
+        """Give the split that networks train on. Untested dev pairs, if any, show the progress."""
         split, tested = self.split, {item.pair.input for item in self.split.test}
         given = fixed_splits.further_pairs(split.name, "watched") or split.dev
         known = vocabulary_of(split.train)
@@ -116,7 +116,7 @@ class SplitTask(Family):
 
     @cached_property
     def _in_distribution(self) -> list[Item]:
-        """Pairs like training's. A user's dev pairs may be harder, so they never count as such."""
+        """Give pairs like those of training. A user's dev pairs may be harder, and never count."""
         pairs: Sequence[Example] = fixed_splits.further_pairs(self.split.name, IN_DISTRIBUTION)
         if not pairs and len(self._training.train) < len(self.split.train):
             pairs = self._training.held_out
@@ -133,7 +133,7 @@ class SplitTask(Family):
         return self._episodes(self.split.test, range(len(self.split.test)))
 
     def reply_tokens(self) -> int:
-        """A sub-word model spends at most a token on each character, and mostly far fewer."""
+        """Give the longest target's characters, since a sub-word holds at least one."""
         return max(len(" ".join(item.pair.output)) for item in self.split.test)
 
     def _episodes(self, items: Sequence[Item], places: Iterable[int]) -> list[Episode]:
@@ -268,14 +268,14 @@ class SplitTask(Family):
         return rows
 
     def _case_of(self, episode: Episode, query: Example) -> str:
-        """A pair may be listed under several cases, so its line comes first."""
+        """Find an item's case by its line if possible, since a pair may have several cases."""
         line = episode.line or 0
         own = (item.case for item in self.split.test[line - 1 : line] if item.pair == query)
         return next(own, self._cases.get(query, ""))
 
     @cached_property
     def _same_meaning(self) -> Callable[[Any, Any], bool] | None:
-        """The looser match by which the authors of ReCOGS and of SLOG score."""
+        """Give the looser match by which the authors of ReCOGS and of SLOG score."""
         matches = {"recogs": cogs.are_the_same_graph, "cogs_varfree": cogs.differ_only_in_order}
         return matches.get(self.split.language or "")
 

@@ -41,7 +41,7 @@ class FixedSplit:
     train: Sequence[Example]
     test: Sequence[Item]
     held_out: Sequence[Example] = ()
-    """Pairs that show how training goes. Only an augmentation can bring one back."""
+    """Pairs that measure progress and are not trained on, unless an augmentation remakes one."""
     lines: Mapping[Path, Mapping[int, Item]] = field(
         default_factory=dict, compare=False, repr=False
     )
@@ -49,7 +49,7 @@ class FixedSplit:
     dev: Sequence[Example] = ()
     """For choosing settings. Those of a file may stand among the test items too, as COGS's do."""
     is_altered: bool = False
-    """Whether it has a published split's name, and other files."""
+    """Whether it has a published split's name, but its files differ from the published ones."""
 
     def converted(self, change: Callable[[Example], Example]) -> "FixedSplit":
         tested = [Item(change(pair), case) for pair, case in self.test]
@@ -105,13 +105,13 @@ class FixedSplit:
 
     @cached_property
     def language(self) -> Literal["scan", "cogs", "cogs_varfree", "recogs"] | None:
-        """Whatever the files are called, since it decides what trees and primitives there are."""
+        """Recognise SCAN or a notation of COGS by the pairs alone. It decides the trees."""
         distinct = set(self.pairs)
         if not (strays := distinct - scan.pairs()):
             return "scan"
         if 2 * len(strays) < len(distinct):
             self._warn_of(strays, "no pair of SCAN")
-        # Only a form with a role is COGS's. Its tree of `red ( ball )` would lose the ball.
+        # A form needs a role to count as COGS's, whose tree of `red ( ball )` would lose `ball`.
         elif any("(" in output and {*output} & {",", "="} for _, output in self.train):
             if not (strays := {pair for pair in distinct if not cogs.dependency_tree(pair.output)}):
                 return cogs.notation_of([pair.output for pair in self.train])
@@ -121,7 +121,7 @@ class FixedSplit:
 
     @property
     def primitives(self) -> frozenset[str] | None:
-        """The output tokens that are no mere structure. None if that is not known."""
+        """Give the output tokens that carry content, or None if the language is unknown."""
         if self.language == "scan":
             return frozenset(scan.ACTIONS.values())
         return self.language and frozenset(filter(cogs.is_lexical, self.vocabulary.colours))
@@ -138,7 +138,7 @@ class FixedSplit:
         return scan.commands()[pair.input].depth if self.language == "scan" else cogs.depth_of(tree)
 
     def overlap(self) -> str:
-        """A note on what the test set shares with training, and on what else limits its score."""
+        """Describe what the test set shares with training, and what else limits its score."""
         trained, tested = set(self.train), [item.pair for item in self.test]
         known = tokens_of(self.train)
         unseen = [tokens - own for tokens, own in zip(tokens_of(tested), known, strict=True)]
@@ -191,7 +191,7 @@ def read_fixed_split(name: str, train: Path, test: Path, dev: Path | None = None
 
 
 def _are_the_same_pairs(one: Mapping[int, Item], other: Mapping[int, Item]) -> bool:
-    """Tell so in either direction, which two languages' files do not fix."""
+    """Tell whether two files hold the same pairs, whichever side each takes as the input."""
     return [{*item.pair} for item in one.values()] == [{*item.pair} for item in other.values()]
 
 
@@ -411,7 +411,7 @@ def _stem(path: Path) -> str:
 
 
 def _check_is_not_swapped(split: FixedSplit, train: Path, test: Path) -> None:
-    """Tell swapped files where that can be told: by a published split, or by the items' cases."""
+    """Refuse a test file that is a published training set, or that equals the training file."""
     trained, tested = {*split.train}, {item.pair for item in split.test}
     is_swapped = False
     if split.language == "scan":

@@ -58,7 +58,7 @@ class Novelty:
 
     @cached_property
     def fit(self) -> Fit:
-        """Give the grammar whose trees may be used: the very one that held-out pairs tested."""
+        """Induce a grammar without some pairs, and score it on those. Only it may give trees."""
         if len(self._inputs) < 2:
             return Fit(self.grammar, 0.0)
         return cached(("held-out fit", self._train), lambda: held_out_fit(self._train))
@@ -85,7 +85,7 @@ class Novelty:
     def depth(self, pair: Example) -> int | None:
         if self.split.language:
             return self.split.depth(pair)
-        return _depth(tree, self._halves) if (tree := self._parser[1](pair)) else None
+        return _depth(tree, self._half_rules) if (tree := self._parser[1](pair)) else None
 
     def swaps(self, pair: Example, rng: Random) -> Iterator[Swap]:
         """Yield swaps of interchangeable words that give a new pair with nothing newer in it."""
@@ -114,7 +114,10 @@ class Novelty:
         return node.rule in self._roots
 
     def _are_built_alike(self, pair: Example, other: Example) -> bool:
-        """An induced grammar derives ill-formed pairs too, but by a tree of another shape."""
+        """Tell whether both pairs have trees, and of one shape if the grammar is induced.
+
+        An induced grammar derives ill-formed pairs too, but by a tree of another shape.
+        """
         trees = [*filter(None, map(self._parser[1], (pair, other)))]
         if self.source != _FROM_INDUCTION:
             return not self.source or len(trees) == 2
@@ -122,7 +125,7 @@ class Novelty:
         return len(shapes) == 2 and shapes[0] == shapes[1]
 
     def _facts(self, pair: Example) -> dict[str, int | None]:
-        """Tag a pair. One past training's sizes counts for those alone."""
+        """Tag what is new in a pair. A longer or deeper one has no new combination or role."""
         depth, links, known = self.depth(pair), self._links(pair), self._known_links
         is_longer = any(len(side) > most for side, most in zip(pair, self._longest, strict=True))
         is_deeper = depth is not None and depth > self._deepest
@@ -138,6 +141,7 @@ class Novelty:
 
     @cached_property
     def _parser(self) -> tuple[str | None, Callable[[Example], Node[Any] | None]]:
+        """Choose the source of trees. Give its description, and the function that parses."""
         split = self.split
         if split.language == "scan":
             return _FROM_SCAN, cache(scan.parse)
@@ -151,7 +155,7 @@ class Novelty:
         return None, lambda pair: None
 
     def _rules_of_form(self, pair: Example) -> Node[str] | None:
-        """A word that stands alone has no place, whatever roles its lambda term lists."""
+        """Turn a logical form into a tree of rules. A lone word is a leaf, whatever its roles."""
         tree = self.split.tree(pair)
         return tree and (cogs.as_rules(tree) if pair.input[1:] else Node(tree.rule))
 
@@ -177,7 +181,7 @@ class Novelty:
         return Links({*pairwise(classes)}, roles)
 
     def _contexts(self, pair: Example) -> set[Hashable]:
-        """Neighbours count too, since a tree does not tell `ate` from `was eaten`."""
+        """Give a pair's links and neighbours. A tree alone confuses `ate` and `was eaten`."""
         return set().union(*self._links(pair), self._neighbours(pair.input).roles)
 
     def _placed(self, node: Node[Any], pair: Example) -> Node[Any]:
@@ -208,7 +212,7 @@ class Novelty:
         return {tree.rule for tree in map(self._parser[1], self._train) if tree}
 
     @cached_property
-    def _halves(self) -> set[object]:
+    def _half_rules(self) -> set[object]:
         """Find the induced rules that only ever fill one argument of one other.
 
         Induction may cut `1 and 2` into `1 2` and `and 1`, which together are one level of depth.

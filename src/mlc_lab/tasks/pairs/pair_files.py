@@ -32,7 +32,7 @@ _COLUMNS = {
     "output": ("output", "out", "target", "tgt", "logical form", "lf", "action", "actions"),
     "case": ("case", "category"),
 }
-# These often name a further column, so they count only where none of the above stands.
+# These often name a further column, so they count only if no column has a name from above.
 _LOOSER_NAMES = {
     "input": ("question", "text", "utterance", "prompt", "nl"),
     "output": ("trg", "query", "answer", "completion", "response", "parse", "program", "sql", "mr"),
@@ -196,7 +196,7 @@ def _unnamed_records(path: Path) -> list[NumberedRow]:
 
 
 def _check_first_is_a_pair(lines: Sequence[Line], where: str) -> None:
-    """A title or a header shares no token with the rows below it."""
+    """Refuse or warn of a first row that shares no token with the others, as a header would."""
     if not lines[1:]:
         return
     number, names = lines[0].number, lines[0].cells[:2]
@@ -211,7 +211,10 @@ def _check_first_is_a_pair(lines: Sequence[Line], where: str) -> None:
 
 
 def _third_column_is_no_case(lines: Sequence[Line]) -> bool:
-    """Cases are few and short, and an input seldom has several outputs."""
+    """Guess whether the columns are others than input, output and case.
+
+    Cases are few and short, and an input seldom has several outputs.
+    """
     first, second, third = map(set, zip(*(line.cells for line in lines), strict=True))
     if 2 * len(first) <= len(second) and len(first) < len(third):
         return True
@@ -262,7 +265,10 @@ def _check_no_further_column(lines: Sequence[tuple[int, str]], path: Path) -> No
 
 
 def _are_from_cells(lines: Sequence[str]) -> bool:
-    """A token may end in a comma too. Then some line lacks one, or it stands within a line."""
+    """Tell whether a spreadsheet put its quotes and separators around every line.
+
+    If a final comma belongs to a token, some line lacks it, or the token also stands mid-line.
+    """
     if not all(map(_CELL_MARKS.search, lines)):
         return False
     outputs = [_MARKER.split(line)[-1].split() for line in lines]
@@ -307,7 +313,7 @@ def _side(path: Path) -> re.Match[str] | None:
 
 
 def _holds_one_side(text: str, path: Path) -> bool:
-    """A table may be called `source.txt`, so one sign alone is not enough."""
+    """Tell whether it is a parallel file. That takes two signs, as a table may be `source.txt`."""
     has_extension = suffix_of(path)[1:] in _INPUT_FILES + _OUTPUT_FILES
     return sum([has_extension, bool(other_sides(path)), "\t" not in text]) >= 2
 

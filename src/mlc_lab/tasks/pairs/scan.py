@@ -40,7 +40,8 @@ class Command(NamedTuple):
 
 @cache
 def commands() -> Mapping[Words, Command]:
-    """
+    """Generate every command of SCAN, and index it by its words.
+
     >>> print(commands()["jump", "opposite", "left", "after", "walk"].pair)
     IN: jump opposite left after walk OUT: I_WALK I_TURN_LEFT I_TURN_LEFT I_JUMP
     """
@@ -109,7 +110,7 @@ def length() -> tuple[list[Example], list[Example]]:
 
 
 def around_right() -> tuple[list[Example], list[Example]]:
-    """Commands with `turn around right` stand in neither part."""
+    """Test on the commands with `around right`. Those with `turn around right` are dropped."""
     train, test = _cut(lambda pair: "around right" in " ".join(pair.input))
     return train, [pair for pair in test if "turn around right" not in " ".join(pair.input)]
 

@@ -34,7 +34,8 @@ def is_variable(token: str) -> bool:
 
 
 def number_variables(variables: Sequence[str]) -> list[str]:
-    """
+    """Number the variables of each kind from the left.
+
     >>> number_variables(["x", "u7", "x"])
     ['x1', 'u1', 'x2']
     """
@@ -119,7 +120,7 @@ class Rule:
         return tuple(slot for slot in self.slots if isinstance(slot, str))
 
     def match(self, words: Words) -> list[Span] | None:
-        """What each variable takes, if the pattern covers all of `words`.
+        """Give the span that each variable takes, or None unless the pattern covers `words`.
 
         >>> Rule.parse("x1 f x2 -> [x2] [x1]").match(("a", "f", "b", "f", "c"))
         [(0, 3), (4, 5)]
@@ -177,7 +178,7 @@ class _Run(NamedTuple):
 
 @lru_cache(maxsize=2**12)
 def _runs(pattern: Words) -> list[_Run]:
-    """The pattern cut after each x, from right to left."""
+    """Cut the pattern after each x, and list the runs from right to left."""
     runs: list[_Run] = []
     literals: list[tuple[int, str]] = []
     singles: list[int] = []
@@ -268,11 +269,11 @@ class Grammar:
         return Grammar(tuple(new if rule == old else rule for rule in self.rules))
 
     def exact_key(self) -> frozenset[Rule]:
-        """Equal for grammars with the same set of rules, however they number their variables."""
+        """Give a key that is equal for the same set of rules, however variables are numbered."""
         return frozenset(map(_renumbered, self.rules))
 
     def structure_key(self, *, ordered: bool = True) -> tuple[str, ...]:
-        """Equal for grammars whose operator rules agree after renaming words and colours.
+        """Give a key that is equal where the operator rules agree but for their names.
 
         >>> Grammar.from_rules(["dax -> RED", "x kiki u -> [u] [x]"]).structure_key()
         ('x1 f1 u1 -> [u1] [x1]',)
@@ -283,7 +284,7 @@ class Grammar:
 
 
 def _orders_by_shape(rules: Sequence[Rule]) -> Iterator[list[Rule]]:
-    """Rules of one shape come in every order, if they can differ in the names that they share."""
+    """Yield the rules sorted by shape, with ties in every order where they share names."""
     names = {rule: {*rule.words, *rule.colours} for rule in rules}
     users = Counter(name for own in names.values() for name in own)
     sharing = {rule for rule, own in names.items() if any(users[name] > 1 for name in own)}
@@ -300,7 +301,7 @@ def _orders_by_shape(rules: Sequence[Rule]) -> Iterator[list[Rule]]:
 
 @lru_cache(maxsize=2**14)
 def shape(rule: Rule) -> str:
-    """The rule without its names.
+    """Write the rule with placeholders for its words and colours.
 
     >>> shape(Rule.parse("u2 fep -> [u2] RED"))
     'u1 f1 -> [u1] c1'
@@ -441,7 +442,7 @@ def sample_operator(rng: Random, word: str, fewest_slots: int, most_slots: int) 
 
 
 def grow_slots(rng: Random, variables: Sequence[str], fewest: int, most: int) -> list[str]:
-    """A right side before it is shuffled. The `original` sampler relies on this order of draws."""
+    """Draw a right side, unshuffled. The `original` sampler relies on this order of draws."""
     slots = list(variables)
     while len(slots) < most and not (len(slots) >= fewest and rng.random() < STOP_PROBABILITY):
         slots.append(rng.choice(variables))
@@ -449,7 +450,8 @@ def grow_slots(rng: Random, variables: Sequence[str], fewest: int, most: int) ->
 
 
 def operator_rule(word: str, variables: Sequence[str], slots: Sequence[str]) -> Rule:
-    """
+    """Make a rule whose word follows its first variable.
+
     >>> print(operator_rule("fep", ["u1", "x1"], ["x1", "u1"]))
     u1 fep x1 -> [x1] [u1]
     """
@@ -467,7 +469,7 @@ def count_unary(operators: Sequence[Rule]) -> int:
 
 
 def is_usual(rule: Rule) -> bool:
-    """Whether the prior has rules of this form. It says nothing of a long right side.
+    """Tell whether the prior has rules of this form, however long the right side is.
 
     >>> [is_usual(Rule.parse(r)) for r in ("x1 f u1 -> [u1] [x1]", "x1 f u1 -> [u1] [u1]")]
     [True, False]
@@ -495,17 +497,17 @@ ANY_PRIMITIVE = " U"
 
 
 def input_expansions(grammar: Grammar) -> list[Words]:
-    """What `ANY_INPUT` may become, each as likely as the others."""
+    """List what `ANY_INPUT` may become, each as likely as the others."""
     phrases = (rule.pattern for rule in grammar.rules if len(rule.pattern) > 1)
     return [(ANY_PRIMITIVE,), *map(as_frame, phrases)]
 
 
 def as_frame(pattern: Words) -> Words:
-    """The pattern with the symbol that each variable grows from."""
+    """Replace each variable of a pattern by the symbol that it grows from."""
     symbols = {"u": ANY_PRIMITIVE, "x": ANY_INPUT}
     return tuple(symbols[token[0]] if is_variable(token) else token for token in pattern)
 
 
 def lone_words(grammar: Grammar) -> list[str]:
-    """What `ANY_PRIMITIVE` may become, each as likely as the others."""
+    """List what `ANY_PRIMITIVE` may become, each as likely as the others."""
     return [rule.pattern[0] for rule in grammar.rules if len(rule.pattern) == 1]

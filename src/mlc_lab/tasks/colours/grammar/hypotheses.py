@@ -43,7 +43,7 @@ class GrammarFamily:
     minlen_rules: int
     maxlen_rules: int
     is_open: bool = False
-    """Its prior favours short grammars. Otherwise it is the training prior, of one size."""
+    """Whether its prior favours short grammars. Otherwise it is training's, of one size."""
     departures: int = 0
     """Entries that may be odd in the ways below. A primitive is odd if it shares its colour."""
     odd_forms: tuple[Form, ...] = ()
@@ -108,13 +108,13 @@ class GrammarFamily:
         return _template_chance(variables, template, self.minlen_rules, self.maxlen_rules)
 
     def odd_template_chance(self, variables: int, template: Template) -> float:
-        """Each further slot is less likely, and a colour less likely than a variable."""
+        """Give an odd right side's chance, which falls with each slot, and most with a colour."""
         variable, colour = 0.5 / max(1, variables), 0.125 / self.ncolours
         return float(prod([variable if isinstance(slot, int) else colour for slot in template]))
 
 
 def is_searchable(grammar: Grammar) -> bool:
-    """Each word has one rule, primitives are single words, and concatenation comes last."""
+    """Tell whether each word has one rule, primitives are lone words and concatenation is last."""
     words = [word for rule in grammar.rules for word in rule.words]
     phrases = tuple(rule for rule in grammar.rules if len(rule.pattern) > 1)
     last = Grammar(phrases[len(grammar.operators) :])
@@ -126,7 +126,8 @@ def is_searchable(grammar: Grammar) -> bool:
 
 
 def form_of(rule: Rule) -> Form:
-    """
+    """Write a rule's left side as a `Form`.
+
     >>> form_of(Rule.parse("u1 fep x1 -> [x1]"))
     'ufx'
     """
@@ -185,7 +186,7 @@ Orders: TypeAlias = int
 
 @cache
 def precedences(rules: int) -> list[list[Orders]]:
-    """The orders in which one rule is before another, or is that other."""
+    """Tabulate for rules a and b the orders in which a comes before b, or is b."""
     ranks = list(permutations(range(rules)))
     return [
         [sum((rank[a] <= rank[b]) << bit for bit, rank in enumerate(ranks)) for b in range(rules)]
@@ -199,7 +200,7 @@ def all_orders(rules: int) -> Orders:
 
 @lru_cache(maxsize=2**12)
 def as_rule(form: Form, words: Words) -> Rule:
-    """A rule with this left side, to match with."""
+    """Make a rule with this left side and no real right side, for matching alone."""
     variables, operators = iter(number_variables(form.replace("f", ""))), iter(words)
     return Rule(tuple(next(operators if letter == "f" else variables) for letter in form), ("",))
 
@@ -211,7 +212,7 @@ class OpenParser:
         self.steps = 0
 
     def parses(self, words: Words, roles: Roles) -> list[tuple[Tree, Orders]]:
-        """Each parse that the input can have, with the orders under which it has that one."""
+        """List each parse that the input can have, with the orders under which it has that one."""
         own_roles = tuple(map(roles.__getitem__, words))
         found = self._known.get((words, own_roles))
         if found is None:
@@ -267,7 +268,7 @@ class Hypothesis:
     primitives: int = 0
     departures: int = 0
     weight: float = 1.0
-    """Of all that is decided, but for the order."""
+    """The prior weight of all that is decided, except the order of the rules."""
 
     def copy(self) -> "Hypothesis":
         tables = self.roles.copy(), self.operators.copy(), self.meanings.copy()
@@ -304,7 +305,7 @@ class Grower:
         return (None for out in self._outputs(h, tree, target, is_root=True) if out == target)
 
     def predictions(self, h: Hypothesis, tree: Tree) -> Iterator[str]:
-        """What the tree may give. Of right sides that nothing has shown, the shortest are tried."""
+        """Yield what the tree may give. For a right side not yet known, short ones are tried."""
         if (known := self._known_output(h, tree)) is not None:
             return iter([known])
         return self._outputs(h, tree, None)
@@ -360,7 +361,7 @@ class Grower:
     def _outputs(
         self, h: Hypothesis, tree: Tree, target: str | None, *, is_root: bool = False
     ) -> Iterator[str]:
-        """Given a target, only outputs that stand in it."""
+        """Yield each output that the tree may give. With a target, only those within it."""
         self._spend()
         if isinstance(tree, str):
             if tree in h.meanings or target is None:
@@ -425,7 +426,7 @@ class Grower:
     def _kept_arguments(
         self, h: Hypothesis, number: int, may_drop: bool
     ) -> Iterable[tuple[int, ...]]:
-        """Lazily, since their number doubles with each argument."""
+        """Yield the sets of arguments that a rule may keep, lazily, since there are many."""
         form = h.operators[number].form
         count = arity(form)
         fewest = 0 if may_drop and self._may_be_odd(h, form) else count
@@ -482,7 +483,7 @@ class Grower:
         most_slots: int,
         most_colours: int,
     ) -> Iterator[Template]:
-        """The right sides that spell the target, or at a lower node a stretch of it."""
+        """Yield the right sides that spell the target, or at a lower node a stretch of it."""
         variables: list[tuple[int | str, str, int]] = [(i, parts[i], 0) for i in kept]
         everything = variables + [(colour, colour, 1) for colour in dict.fromkeys(target)]
         stands = target.startswith if is_root else target.__contains__

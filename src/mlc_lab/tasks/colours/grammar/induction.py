@@ -80,7 +80,8 @@ MOST_WORDS = 100
 
 
 class Fits:
-    """
+    """The grammars of a family that fit a support, as far as the budget finds them.
+
     >>> support = [Example(("a",), ("A",)), Example(("b",), ("B",)),
     ...            Example(("a", "f", "a"), ("A", "A"))]
     >>> fits = Fits(support, GrammarFamily(2, 1, 6, 2, 8))
@@ -107,7 +108,7 @@ class Fits:
                 self.is_complete = True
 
     def agree_on(self, query: Words) -> bool | None:
-        """Whether all that can parse the query give one output. None if the budget ran out."""
+        """Tell whether all fits that parse the query give one output. None if out of budget."""
         if query not in self._agreements:
             self._agreements[query] = self._agree_on(query)
         return self._agreements[query]
@@ -213,7 +214,7 @@ def fitting_grammars(support: frozenset[Example], family: GrammarFamily) -> Fits
 
 
 def _merged(hypotheses: Sequence[Hypothesis], query: Words) -> Iterable[Hypothesis]:
-    """Copies, with one for all those that differ only in what the query does not use."""
+    """Copy the hypotheses, and merge those that differ only in what the query does not use."""
     words = list(dict.fromkeys(query))
     merged: dict[object, Hypothesis] = {}
     for h in hypotheses:
@@ -236,7 +237,7 @@ def _can_be_searched(words: Words) -> bool:
 
 
 def _easiest_first(support: set[Example]) -> list[Example]:
-    """Each pair brings as few new words as it can, so that few guesses are open at once."""
+    """Order the pairs so that each brings few new words, and few guesses are open at once."""
     waiting = sorted(support, key=lambda pair: (len(pair.input), len(pair.output), pair))
     ordered: list[Example] = []
     known: set[str] = set()
@@ -249,7 +250,7 @@ def _easiest_first(support: set[Example]) -> list[Example]:
 
 
 def _possible_roles(inputs: Sequence[Words], family: GrammarFamily) -> dict[str, list[Form | None]]:
-    """A primitive, or an operator of any form for which each use of the word leaves room."""
+    """List each word's roles: a primitive, or any form for which all its uses leave room."""
     rooms: dict[str, tuple[int, int]] = {}
     for words in inputs:
         for at, word in enumerate(words):
