@@ -51,7 +51,7 @@ _log = logging.getLogger(__name__)
 
 
 def train_to_the_end(plan: Plan, folder: Path, device: torch.device) -> loop.TrainingOutcome:
-    """Train a run to its end, from where it stopped if it did."""
+    """Train a run to its end, resuming it if it was stopped."""
     files = RunFiles(folder / CHECKPOINT)
     outcome = loop.train(plan, files, device, resume=True, draws_curve=False)
     if outcome.signal_number:
@@ -135,11 +135,11 @@ class Tuning:
     task: str
     arm: str
     identities: Mapping[str, object]
-    """By each setting's label, all that its runs depend on."""
+    """All that each setting's runs depend on, by the setting's label."""
     seeds: Sequence[int]
     folder_of: Callable[[Job], Path]
     attempt: Callable[[Job, str], Outcome]
-    """Trains a setting. Its first measurement decides, and later ones break ties."""
+    """The function that trains a setting. Its first measurement decides, and others break ties."""
 
     def jobs(self, label: str) -> list[Job]:
         # Named by what they depend on, so that a wider grid finds the runs of a narrower.
@@ -151,7 +151,7 @@ class Tuning:
 
     @cached_property
     def scores(self) -> dict[str, tuple[float, ...]]:
-        """Each setting's means over the seeds. One that diverged has none, and so ranks last."""
+        """Each setting's mean dev scores. A setting that diverged has none, and so ranks last."""
         labels = {job: label for label in self.identities for job in self.jobs(label)}
         done = finish_runs({self.folder_of(j): partial(self._try, j, labels[j]) for j in labels})
 
@@ -197,10 +197,10 @@ class Tuning:
 
 
 class NetworkStudy(Study):
-    """The kinds `episodes`, `splits` and `transfer` translate their configs for this one."""
+    """The base of the kinds `episodes`, `splits` and `transfer`: tune, train, then measure."""
 
     dev_metrics: tuple[str, ...] = ("accuracy",)
-    """What a run that chooses a setting measures."""
+    """The names of a tuning run's measurements, in order."""
 
     def __init__(self, config: StudyConfig, request: StudyRequest) -> None:
         super().__init__(config, request)
@@ -231,7 +231,7 @@ class NetworkStudy(Study):
         seeds: Sequence[int],
         measure: Callable[[Trained], list[Measurement]],
     ) -> None:
-        """Have the arm's setting chosen, when its first run needs it."""
+        """Register an arm's grid. The tuning runs start when the arm's first run needs them."""
 
         def attempt(job: Job, label: str) -> Outcome:
             return self._perform(job, Setting(task, arm, label), measure)

@@ -53,7 +53,7 @@ _LIKELIHOOD = "log_likelihood"
 
 class TuningArm(Settings):
     open_ended_share: float = Field(ge=0, le=1)
-    """Of the episodes. The others are the dataset's."""
+    """The share of episodes that are people's answers. The others come from the dataset."""
 
 
 class OpenEndedConfig(StudyConfig):

@@ -59,7 +59,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Launch:
-    """`--jobs`, `--launcher` and `--launcher-set`."""
+    """The values of `--jobs`, `--launcher` and `--launcher-set`."""
 
     jobs: int | None = None
     launcher: str | None = None
@@ -67,7 +67,7 @@ class Launch:
 
 
 class Order(NamedTuple):
-    """What another process builds the same study from."""
+    """All that another process needs to build and run the same study."""
 
     kind: type[Study]
     config: StudyConfig
@@ -100,7 +100,8 @@ def run_elsewhere(order: Order, pending: Sequence[Job], launch: Launch) -> None:
 
 
 def devices_for(count: int, device: str, gpus: int) -> list[str]:
-    """
+    """Give each of so many workers a device, taking the GPUs in turn.
+
     >>> devices_for(3, "auto", gpus=2), devices_for(2, "cuda:1", gpus=2)
     (['cuda:0', 'cuda:1', 'cuda:0'], ['cuda:1', 'cuda:1'])
     """
@@ -201,7 +202,7 @@ class _OnNode:
     """A launcher's job. Near its time limit it saves, and is then queued again."""
 
     visible_gpus: str | None
-    """The local launcher hides every GPU from its jobs, and this shows them again."""
+    """The job's `CUDA_VISIBLE_DEVICES`, since the local launcher hides every GPU from its jobs."""
 
     def __call__(self, order: Order, jobs: Sequence[Job]) -> None:
         if self.visible_gpus is not None:
@@ -293,7 +294,7 @@ def summarise(outcomes: Mapping[Job, Outcome], config: StudyConfig) -> list[Mean
 
 
 def seed_interval(values: Sequence[float]) -> tuple[float, float] | tuple[None, None]:
-    """Student's 95% interval for the mean. It knows no bounds, so it may pass 0 or 1.
+    """Give Student's 95% interval for the mean. It is not clipped, so it may pass 0 or 1.
 
     >>> seed_interval([0.1, 0.2, 0.3]), seed_interval([0.5])
     ((-0.048414, 0.448414), (None, None))
@@ -305,7 +306,7 @@ def seed_interval(values: Sequence[float]) -> tuple[float, float] | tuple[None, 
 
 
 def detectable_lead(leads: Sequence[float]) -> float | None:
-    """The true lead whose interval would lie above 0 in 80% of studies of this size and spread.
+    """Give the true lead whose interval lies above 0 in 80% of studies of this size and spread.
 
     Leads that all agree, as when every run scores 0, tell nothing of the spread.
 
@@ -340,7 +341,7 @@ def run_study(
     command: Sequence[str] = (),
     launch: Launch | None = None,
 ) -> StudyFindings:
-    """Several processes may be given the same study and folder, and then share its jobs."""
+    """Run a study and write its tables. Processes given the same folder share its jobs."""
     changes = {"seeds": [*seeds]} if seeds else None
     kind, config = read_study(name, quick=quick, changes=changes)
     earlier, versions = read_record(request.out_dir), package_versions()

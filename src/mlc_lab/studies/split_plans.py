@@ -68,10 +68,10 @@ class SplitsConfig(StudyConfig):
     """Changes that come even after an arm's own, as a smoke run needs."""
     held_out_pairs: int = Field(default=HELD_OUT_PAIRS, ge=1)
     dev_share: float = Field(default=0, ge=0, le=0.5)
-    """Of the test inputs, which then choose settings and are left out of the score."""
+    """The share of test inputs that become the dev set, and are left out of the test score."""
     tuning_seeds: list[NonNegativeInt] = Field(default=[100], min_length=1)
     most_pairs: int | None = Field(default=None, ge=10)
-    """For a smoke run: only this many of each part of a split."""
+    """The most pairs to keep of each part of a split, for a smoke run."""
 
 
 class Recipe(Settings):
@@ -96,7 +96,7 @@ class Recipe(Settings):
     maml: MAMLConfig = MAMLConfig()
     grpo: GRPOConfig = GRPOConfig()
     curriculum_share: float = Field(default=0.5, ge=0, le=1)
-    """Of the run, for the methods `curriculum` and `meta_training`."""
+    """The share of the run over which `curriculum` or `meta_training` grows to its full size."""
     episodes_from: Literal["all_commands", "training_split"] = "all_commands"
     swap_share: float = Field(default=0.5, gt=0, le=1)
     drops_test_inputs: bool = False
@@ -117,7 +117,7 @@ class Recipe(Settings):
 
 
 def candidates_for(config: SplitsConfig, split: FixedSplit, arm: str) -> dict[str, Recipe]:
-    """The recipe at each point of the arm's grid. Without a grid, there is one."""
+    """Give the recipe at each point of the arm's grid. Without a grid, there is one."""
     if grid := recipe_for(config, split, arm).grid:
         if not split.dev:
             raise UserError(
@@ -149,7 +149,7 @@ def recipe_for(
 
 
 def _check_has_effect(own: Mapping[str, Any], recipe: Recipe, arm: str) -> None:
-    """An arm whose settings were passed over would pass for a null result."""
+    """Refuse settings that the arm's method ignores, as the arm would look like a null result."""
     for name in recipe.models:
         if name != recipe.model_name and ":" not in name:
             checkpoints.look_up(name)
@@ -253,7 +253,7 @@ class ShortToLong:
 
 
 class Swapped(Stored):
-    """Laps through the pairs, of which a share is changed anew each time."""
+    """Goes through the pairs again and again, and swaps a random share of them at each use."""
 
     def __init__(
         self, pairs: Sequence[Example], swap: Callable[[Example, Random], Example], share: float
@@ -273,7 +273,7 @@ def _any_of(samples: Sequence[Example], replaced: Example, rng: Random) -> Examp
 
 
 def study_examples(train: Sequence[Example], lexicon: Mapping[str, str]) -> tuple[Example, ...]:
-    """The support at test: each aligned word's shortest pair, and others drawn once."""
+    """Give the support for testing: each aligned word's shortest pair, and others drawn once."""
     source = PermutedTraining(train, lexicon)
     return source.unpermuted(stream(0, "study examples"), grown=1).support
 
@@ -390,7 +390,7 @@ class Planner:
         return plan
 
     def support(self, recipe: Recipe) -> tuple[Example, ...]:
-        """What the network is shown beside each query that it is scored on."""
+        """Give the pairs that the network is shown beside each query that it is scored on."""
         if recipe.method != "meta_training":
             return ()
         if recipe.episodes_from == "all_commands":
@@ -429,7 +429,7 @@ class Planner:
         return Stored(as_episodes(split.train))
 
     def _samples_for(self, recipe: Recipe) -> Sequence[Example]:
-        """Give each new sample once, or short and familiar pairs would fill most of their share."""
+        """Give the grammar's new pairs, each once, since short ones would otherwise dominate."""
         split = self.split
         avoided = {pair.input for pair in (*split.train, *split.held_out)}
         if recipe.drops_test_inputs:

@@ -49,7 +49,7 @@ _INPUTS_SAMPLED = 256
 def accuracies(
     network: Architecture, split: FixedSplit, support: tuple[Example, ...], made: Set[Example]
 ) -> Iterator[Measurement]:
-    """A pair that the method `made`, and so trained on, no longer counts as held out."""
+    """Score each part of the split. A pair that the method `made` does not count as held out."""
     tested = chances(network, [item.pair for item in split.test], support)
     if held_out := [pair for pair in split.held_out if pair not in made]:
         yield from scores(split, "held_out", chances(network, held_out, support))
@@ -102,7 +102,7 @@ def _thirds(values: Sequence[float]) -> list[str]:
 
 
 def count_made(split: FixedSplit, recipe: Recipe, made: Set[Example]) -> Iterator[Measurement]:
-    """The pairs that a method adds to training may be false, or be test items."""
+    """Count the pairs that a method added, those that are true, and those that are test items."""
     counts = {"new_pairs": len(made)}
     if split.language == "scan":
         counts["true_pairs"] = len(made & scan.pairs())
@@ -115,7 +115,7 @@ def count_made(split: FixedSplit, recipe: Recipe, made: Set[Example]) -> Iterato
 def groups_without_variance(
     network: Architecture, split: FixedSplit, size: int, seed: int
 ) -> Iterator[Measurement]:
-    """Measure how often a group's rewards all agree, on training inputs, which alone get any."""
+    """Measure how often all samples of a training input get the same reward."""
     pairs = stream(0, "groups").sample(split.train, min(_INPUTS_SAMPLED, len(split.train)))
     episodes = [Episode((), tuple(pairs))]
     torch.manual_seed(stream(seed, "groups").getrandbits(63))
@@ -231,7 +231,7 @@ def dev_figure(outcomes: Mapping[Job, Outcome]) -> Figure | None:
 
 
 def _of_breakdown(means: Sequence[Mean], prefix: str) -> dict[str, dict[str, float]]:
-    """Each arm's accuracies, by a label that says how many items a group has."""
+    """Give each arm's accuracies, by a label that says how many items a group has."""
     own = [mean for mean in means if mean.split.startswith(prefix)]
     order = {prefix + name: index for index, name in enumerate(THIRDS)}
     sizes = {mean.split: mean.mean for mean in own if mean.metric == "items"}
@@ -404,7 +404,7 @@ class SplitsStudy(NetworkStudy):
         return scores(planner.split, "dev", chances(run.network(), planner.split.dev, support))
 
     def _is_as_published(self) -> bool:
-        """The notes of a config that quotes figures set its scale against theirs, on their data."""
+        """Tell whether the config's notes apply: it quotes no figures, or some on these splits."""
         quoted = {figure.split.partition("/")[0] for figure in self.config.published}
         return not quoted or not quoted.isdisjoint(self._splits)
 

@@ -1,4 +1,4 @@
-"""What every kind of study is: a config of arms and seeds, and a folder of their runs."""
+"""The base of every kind of study: a config of arms and seeds, and a folder of their runs."""
 
 import hashlib
 import re
@@ -44,7 +44,7 @@ Grid: TypeAlias = dict[str, Annotated[list[JsonValue], Field(min_length=1)]]
 
 
 def points(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:
-    """Every combination of the values, as nested changes, by a label.
+    """Give every combination of the values as nested changes, by a label.
 
     >>> points({"train.epochs": [1, 2]})
     {'train.epochs=1': {'train': {'epochs': 1}}, 'train.epochs=2': {'train': {'epochs': 2}}}
@@ -56,7 +56,7 @@ def points(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:
 
 
 def combinations(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:
-    """Every combination of the values, under the keys as they are written, by a label."""
+    """Give every combination of the values, under their dotted keys, by a label."""
     found = (dict(zip(grid, values, strict=True)) for values in product(*grid.values()))
     return {" ".join(f"{key}={value}" for key, value in own.items()): own for own in found}
 
@@ -77,7 +77,7 @@ class Published(Settings):
 
 
 class StudyConfig(Settings):
-    """A kind of study adds its own keys, and says what an arm's settings are."""
+    """The keys that all studies have. Each kind adds its own, and the type of an arm."""
 
     kind: str
     about: str = ""
@@ -85,7 +85,7 @@ class StudyConfig(Settings):
     baseline: str | None = None
     """The arm that the others are compared with."""
     baselines: dict[str, str] = Field(default={})
-    """For single arms, another to be compared with."""
+    """By an arm's name, the arm that it is compared with in place of `baseline`."""
     seeds: list[NonNegativeInt] = Field(default=[0, 1, 2], min_length=1)
     published: list[Published] = Field(default=[])
     notes: list[str] = Field(default=[])
@@ -97,13 +97,13 @@ class StudyConfig(Settings):
         return self.quick
 
     def resolved(self) -> Self:
-        """Check that its keys fit together, and give it with its arms as they are run."""
+        """Check that the keys fit together, and give the config with the arms that will run."""
         return self
 
 
 @dataclass(frozen=True)
 class StudyRequest:
-    """The flags of the same names."""
+    """The values of the `mlc-study` flags with these names."""
 
     out_dir: Path
     device: str = "auto"
@@ -117,13 +117,13 @@ class StudyRequest:
 
 class Job(NamedTuple):
     task: str
-    """Empty, unless the study runs every arm on several datasets."""
+    """The name of the split, in a study on fixed splits. Otherwise it is empty."""
     arm: str
     seed: int
 
     @property
     def series(self) -> str:
-        """What the seeds have in common."""
+        """The name that all seeds of this task and arm share, as in `mcd1/plain`."""
         return f"{self.task}/{self.arm}" if self.task else self.arm
 
     def __str__(self) -> str:
@@ -143,7 +143,7 @@ class Outcome(NamedTuple):
     measurements: Sequence[Measurement]
     steps: int
     seconds: float
-    """Of training, by the clock, over all the times that the job was started."""
+    """The wall-clock time of training, summed over all the times that the job was started."""
     cpu_seconds: float
 
 
@@ -157,7 +157,7 @@ def by_measure(outcomes: Mapping[Job, Outcome]) -> dict[tuple[str, str], dict[st
 
 
 class Mean(NamedTuple):
-    """A row of the summary: one measurement of one arm, over the seeds. None is not known."""
+    """A row of the summary: one measurement of one arm, over the seeds. None means unknown."""
 
     arm: str
     split: str
@@ -168,7 +168,7 @@ class Mean(NamedTuple):
     ci_low: float | None
     ci_high: float | None
     lead: float | None
-    """Over the baseline arm, seed by seed."""
+    """The mean difference from the baseline arm, taken seed by seed."""
     lead_ci_low: float | None
     lead_ci_high: float | None
     published: float | None
@@ -202,14 +202,14 @@ class Study(ABC):
 
     @abstractmethod
     def run(self, job: Job) -> Outcome:
-        """Train and measure. It keeps its state in its folder, and goes on from what is there."""
+        """Train and measure one job, resuming from any state in its folder."""
 
     @abstractmethod
     def files(self, outcomes: Mapping[Job, Outcome], means: Sequence[Mean]) -> Mapping[str, bytes]:
-        """Figures and further tables, by file name, once every job has run."""
+        """Make the figures and further tables, by file name, once every job has run."""
 
     def forecast(self, pending: Sequence[Job]) -> str:
-        """What else to know of the cost of these jobs, before they start."""
+        """Give a sentence on the cost of these jobs, which is logged before they start."""
         return ""
 
     def notes_on(self, outcomes: Mapping[Job, Outcome]) -> list[str]:
@@ -230,7 +230,7 @@ _TEST_SEED = 0
 
 class TestedOnEpisodes(StudyConfig):
     tests: list[dict[str, Any]] = Field(min_length=1)
-    """Written as the items of a mixture, without weights."""
+    """The tests, written as the items of a mixture without weights."""
     episodes: int = Field(default=100, ge=1)
     training_data: list[str] = Field(default=[BENCHMARK])
     """The tests leave out the grammars of these datasets."""
@@ -276,7 +276,7 @@ _KINDS = {
 
 
 def built_in() -> dict[str, str]:
-    """What each is about, by name."""
+    """Give the `about` text of each built-in study, by its name."""
     files = sorted((paths.shipped_root() / _FOLDER).glob("*.json"))
     return {file.stem: read_config(file).get("about", "") for file in files}
 
@@ -326,9 +326,9 @@ _REMEDY = "Remove it, or choose another --out-dir."
 
 
 def claim(folder: Path, record: Mapping[str, Any], *, overwrite: bool, resume: bool) -> None:
-    """Remove the runs that are not this study's. For finished ones, that takes `overwrite`.
+    """Write this study's record into the folder, and remove the runs that do not match it.
 
-    Without `resume`, no run counts as this study's.
+    Removing a finished run needs `overwrite`. Without `resume`, no earlier run matches.
     """
     files: list[str] = []
     with _guard(folder):
@@ -384,7 +384,7 @@ def check_still_claimed(folder: Path, jobs: Mapping[str, Any]) -> None:
 
 
 def finish_runs(runs: Mapping[Path, Callable[[], Outcome]]) -> dict[Path, Outcome]:
-    """First those that no other process has taken, then waiting for the rest."""
+    """Perform the unfinished runs that no other process holds, and then wait for the rest."""
     for waits in (False, True):
         for run, perform in runs.items():
             with suppress(Timeout), run_lock(run).acquire(blocking=waits):
@@ -396,7 +396,7 @@ def finish_runs(runs: Mapping[Path, Callable[[], Outcome]]) -> dict[Path, Outcom
 
 
 def drop_resume_states(run: Path) -> None:
-    """A finished run never resumes, and its state is several times the size of its weights."""
+    """Delete a finished run's resume states, which are several times the size of its weights."""
     for state in run.rglob("*.state"):
         state.unlink()
 
@@ -428,7 +428,7 @@ def read_outcome(run: Path) -> Outcome:
 
 
 def code_of(run: Path) -> str | None:
-    """The hash of the code that finished a run. Release 1.0.0 kept none."""
+    """Give the hash of the code that finished a run. Release 1.0.0 kept none."""
     if (mark := run / FINISHED_PARENT).exists():
         return mark.read_text()
     code: str | None = store.read_manifest(run / _OUTCOME, None, (), _REMEDY).get(_CODE)
@@ -455,7 +455,7 @@ def _runs_in(folder: Path) -> list[Path]:
 def _outdated(
     folder: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]
 ) -> Iterator[tuple[Path, str]]:
-    """Each such run, with the reason."""
+    """Yield each run that the new record changes or lacks, with the reason."""
     seeds = {f"seed_{seed}" for seed in now["config"]["seeds"]}
     for run in _runs_in(folder):
         series = run.parent.relative_to(folder / STUDY_RUNS).as_posix()

@@ -1,4 +1,4 @@
-"""Does training on a failure cure it, or only move the edge? Each arm is a mixture."""
+"""The study kind `transfer`: fine-tune on each arm's mixture, and see which tests improve."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence

@@ -27,7 +27,7 @@ class DatasetConfig(Settings):
         return self
 
     def record(self) -> dict[str, Any]:
-        """A mixture's items stand in the checkpoint's distribution."""
+        """Describe the data for a checkpoint, whose `distribution` holds a mixture's items."""
         name = "mixture" if self.mixture else paths.portable(self.data_dir)
         return {"data_dir": name, "condition": self.condition}
 
@@ -38,7 +38,7 @@ class GRPOConfig(Settings):
     clip: float = Field(default=0.2, gt=0, lt=1)
     kl_weight: float = Field(default=0.02, ge=0)
     steps_per_policy: int = Field(default=4, ge=1)
-    """How long one copy of the weights samples. At 1 every ratio is 1, and nothing is clipped."""
+    """The steps between renewals of the sampling policy. At 1, nothing is ever clipped."""
 
 
 class TrainConfig(Settings):
@@ -76,7 +76,6 @@ class TrainConfig(Settings):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
     grpo: GRPOConfig | None = None
-    # Left out of the record at their defaults, so that runs begun without them can be resumed.
     small_support_share: float = Field(default=0, ge=0, le=1)
     objective: str = Field(default=SUPERVISED, exclude_if=lambda name: name in (SUPERVISED, "grpo"))
     objective_options: dict[str, JsonValue] = Field(default={})
@@ -136,7 +135,7 @@ class TrainConfig(Settings):
         return self.epochs * self.steps_per_epoch
 
     def drill_share_at(self, episode: int) -> float:
-        """Full over the first half of `drill_episodes`, and then falling to nothing.
+        """Give the share of drills: full over the first half of `drill_episodes`, then falling.
 
         >>> config = TrainConfig(drill_share=0.8, drill_episodes=(10, 50))
         >>> [config.drill_share_at(episode) for episode in (9, 10, 30, 40, 50)]
@@ -148,7 +147,7 @@ class TrainConfig(Settings):
         return self.drill_share * min(1, 2 * (end - episode) / (end - first))
 
     def rate_factor(self, step: int) -> float:
-        """The share of the full learning rate at a step, counted from 0.
+        """Give the share of the full learning rate at a step, counted from 0.
 
         >>> config = TrainConfig(epochs=1, episodes_per_epoch=10, batch_size=1, warmup_episodes=2)
         >>> [round(config.rate_factor(step), 2) for step in (0, 1, 4, 7)]

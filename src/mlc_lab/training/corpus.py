@@ -51,23 +51,23 @@ _log = logging.getLogger(__name__)
 class Corpus:
     mixture: Mixture
     held_out: Sequence[Episode]
-    """For choosing a checkpoint. The `val/` split, which gets reported, is never trained on."""
+    """The episodes set aside to choose a checkpoint. They never come from the `val/` split."""
     vocabulary: Vocabulary
     sha256: str
     components: Mapping[str, Sequence[Component]] = field(default_factory=dict)
-    """For each part of the mixture, by its name."""
+    """The recorded distribution of each part of the mixture, by the part's name."""
     came_out: Mapping[str, Any] = field(default_factory=dict)
     primitives: frozenset[str] | None = None
     """The output tokens that a composite reward counts as primitives. None is all."""
     held_out_name: str = "dev episodes"
     content_keys: Collection[int] = ()
-    """Of the datasets' episodes but the benchmark's, and of the first that a sampler draws."""
+    """The content keys of the datasets other than the benchmark, and of a sampler's first draws."""
     also_logged_as: Sequence[str] = ()
-    """Further keys for the accuracy on `held_out`."""
+    """Further keys under which the log holds the accuracy on `held_out`."""
 
     @cached_property
     def has_fixed_names(self) -> bool:
-        """A task other than the colours varies its own names, if they may vary."""
+        """Whether training must not rename tokens. A task other than the colours does its own."""
         return any("task" in part for part in self.distribution())
 
     def distribution(self, seed: int = 0, episodes: int | None = None) -> list[Component]:
@@ -98,7 +98,7 @@ class _Dataset(NamedTuple):
 def _if_unchanged(
     name: str, episodes: Sequence[Episode], checksums: Sequence[int], index: int
 ) -> Episode:
-    """A split is read again on each lap, and must still be what the checkpoint's hash says."""
+    """Read an episode again, and refuse it if it has changed since the run began."""
     try:
         episode = episodes[index]
         if _checksum(episode) != checksums[index]:
@@ -122,7 +122,7 @@ def load_corpus(
     known: Vocabulary | None = None,
     family: Family = COLOURS,
 ) -> Corpus:
-    """`known` is the vocabulary of the network that the run starts from."""
+    """Load and check a run's data. `known` is the vocabulary of the run's parent, if any."""
     if config.mixture is None:
         trained, aside, found = _open(config.data_dir, config.condition, train, known)
         corpus = Corpus(

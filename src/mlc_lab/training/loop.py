@@ -72,7 +72,7 @@ class RunFiles:
         return self._beside(".tensorboard")
 
     def earlier_state(self, *, resume: bool) -> dict[str, Any] | None:
-        """The state to go on from, or None for a new run. Raises rather than overwrite one."""
+        """Read the state to resume from, or give None for a new run. Refuse to overwrite a run."""
         if resume and self.state.exists():
             state = checkpoints.read(self.state)
             check_format_version(state.get("format_version"), STATE_FORMAT_VERSION, self.state)
@@ -133,7 +133,7 @@ def _accuracy(network: Architecture, episodes: Sequence[Episode]) -> float:
 def rise_of_loss(
     records: Sequence[Mapping[str, float]], config: TrainConfig
 ) -> tuple[float, float] | None:
-    """The lowest loss and the last, if that is far above. Both are means, to even out noise."""
+    """Give the lowest and the last mean loss if the last is far above, and otherwise None."""
     # A curriculum makes the episodes harder, and GRPO's loss does not measure progress.
     logged = [r for r in records if "loss" in r and r["episodes"] > config.curriculum_episodes]
     if config.grpo or not logged:
@@ -383,7 +383,7 @@ _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
 class _Pools(Dataset[list[Any] | UserError]):
-    """An item is the steps of a whole pool, or each worker would build every pool."""
+    """The prepared steps, with a whole pool as one item, so that only one worker builds it."""
 
     def __init__(self, stream: EpisodeStream, objective: Objective, steps: range) -> None:
         self._stream, self._objective = stream, objective
@@ -412,7 +412,7 @@ class _Pools(Dataset[list[Any] | UserError]):
 def prepared_batches(
     stream: EpisodeStream, objective: Objective, cluster: Cluster, steps: range, workers: int
 ) -> Generator[Any, None, None]:
-    """Close it, to end the workers."""
+    """Yield each step's prepared batch. Close the generator to end the workers."""
     loader = DataLoader(
         _Pools(stream, objective, steps),
         batch_size=None,
@@ -468,7 +468,10 @@ def train(
     on_record: Callable[[Mapping[str, float]], None] = lambda record: None,
     draws_curve: bool = True,
 ) -> TrainingOutcome:
-    """`max_steps` counts from the run's beginning, `max_minutes` from this call's first step."""
+    """Train, save and report on a run.
+
+    `max_steps` counts from the run's beginning, and `max_minutes` from this call's first step.
+    """
     workers = usual_workers(device) if workers is None else workers
     with join_cluster(device) as cluster, ExitStack() as stack:
         if cluster.is_leader:
@@ -501,7 +504,9 @@ def train(
 
 
 def _batches(run: Run, steps: range, workers: int) -> Generator[Any, None, None]:
-    """A look-up's level depends on the losses so far, so no worker can prepare it ahead."""
+    """Yield the look-ups and then the other batches. Look-ups depend on the losses so far, so
+    no worker prepares them.
+    """
     while run.is_looking_up and run.step < steps.stop:
         given = run.stream.places, run.corpus.vocabulary, run.plan.seed
         yield run.objective.prepare(run.lookups.batch(run.step, *given), Turn(run.step))

@@ -45,7 +45,7 @@ class Batches(NamedTuple):
     members: Any
     neighbours: Any
     inner_rate: float
-    """For a loss that is a mean over tokens."""
+    """The size of the inner step, for a loss that is a mean over tokens."""
 
 
 class MetaLoss(Objective):
@@ -85,7 +85,7 @@ class MetaLoss(Objective):
 
 @contextmanager
 def _twice_differentiable() -> Iterator[None]:
-    """Fused attention and LSTM kernels lack a second derivative."""
+    """Turn off the fused attention and LSTM kernels, which lack a second derivative."""
     backends: tuple[Any, ...] = torch.backends.mkldnn, torch.backends.cudnn
     were_enabled = [backend.enabled for backend in backends]
     try:
@@ -134,7 +134,7 @@ _TOO_MANY = "Use the Levenshtein similarity."
 
 
 def subsequence_features(inputs: Sequence[Words]) -> Any:
-    """How often each gapped subsequence of one to four words occurs in each input."""
+    """Count how often each gapped subsequence of one to four words occurs in each input."""
     ids = {word: i for i, word in enumerate(sorted({w for words in inputs for w in words}), 1)}
     sizes = range(1, _LONGEST_SUBSEQUENCE + 1)
     total = sum(comb(len(words), size) for words in inputs for size in sizes)
@@ -200,7 +200,7 @@ def _as_matrix(rows: Iterable[Counter[int]]) -> Any:
 
 
 def kernel(features: Any, *, normalised: bool) -> Callable[[slice], Any]:
-    """Gives some rows of the matrix, so that the whole of it is never in memory."""
+    """Make a function that gives some rows of the kernel's matrix, which is never held whole."""
     if normalised:
         features = sparse.diags_array(features.power(2).sum(1) ** -0.5) @ features
     transposed = features.T.tocsr()
@@ -212,7 +212,7 @@ def kernel(features: Any, *, normalised: bool) -> Callable[[slice], Any]:
 _CELLS_AT_ONCE = 4_000_000
 _Tables = tuple[NDArray[np.int32], NDArray[np.float32]]
 Similarity = Callable[[slice], Any]
-"""From some rows to their similarities with all the pairs."""
+"""A function from some rows to their similarities with all the pairs."""
 
 
 class MAMLConfig(Settings):

@@ -42,11 +42,11 @@ class Objective(ABC):
 
     @abstractmethod
     def prepare(self, episodes: Sequence[Episode], turn: Turn) -> Any:
-        """One process's share of a step's episodes, as CPU tensors. It may run in a worker."""
+        """Turn this process's share of a step into CPU tensors. This may run in a worker."""
 
     @abstractmethod
     def loss(self, network: Any, prepared: Any) -> Float[Tensor, ""]:
-        """A mean over the tokens, or whatever else `weight` counts."""
+        """Give the loss, as a mean over the tokens or whatever else `weight` counts."""
 
     def weight(self, prepared: Any) -> float:
         """How much this process's loss counts beside the others', as shares differ in size."""
@@ -69,7 +69,7 @@ class Setup(NamedTuple):
     """What an objective is made from: `mlc-train` calls `YourObjective(setup)`."""
 
     network: Architecture
-    """Before its first step."""
+    """The network to be trained, before its first step."""
     encoder: Architecture
     """A copy that stays on the CPU, for workers to make batches with."""
     supervised: Objective
@@ -202,7 +202,7 @@ class OwnLosses(Objective):
 
 # What a sampled answer earns under GRPO.
 
-# No token holds a space.
+# It masks a primitive, and cannot be a token, as no token holds a space.
 _PLACEHOLDER = " "
 
 
@@ -217,7 +217,7 @@ class Reward:
 
     kind: Literal["binary", "composite"]
     primitives: Container[str] | None = None
-    """None is every token."""
+    """The output tokens that count as primitives. None means all."""
 
     def __call__(self, answer: Answer, query: Example, parse: Node | None = None) -> float:
         exact = float(answer.is_right(query.output))
@@ -260,7 +260,7 @@ def advantages(rewards: Float[Tensor, "member query"]) -> Float[Tensor, "member 
 
 
 def share_without_variance(rewards: Float[Tensor, "member query"]) -> float:
-    """Such groups teach nothing: all their advantages are 0."""
+    """Give the share of groups whose rewards are all equal, and so teach nothing."""
     return float((rewards == rewards[0]).all(0).float().mean())
 
 

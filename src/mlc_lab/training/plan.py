@@ -111,10 +111,10 @@ class Plan:
     """What a study made in memory, in place of the dataset."""
     wrap_loss: Callable[[Any], Objective] | None = None
     family: Family = COLOURS
-    """Whose probes, sweeps and parameters the items of a mixture name."""
+    """The task whose probes, sweeps and parameters the items of a mixture name."""
 
     def identity(self) -> dict[str, Any]:
-        """What may not change between a stop and `--resume`. The data may move, but not change."""
+        """Give the settings that may not change between a stop and `--resume`."""
         # A pretrained model's own name stands in its config, and may be a path.
         name = self.model_name
         return {
@@ -130,7 +130,7 @@ class Plan:
         return training_code(self.model_name, self.train.objective_name)
 
     def initial_network(self, vocabulary: Vocabulary) -> tuple[Architecture, bool]:
-        """The network before its first step, and whether heads were planted in it."""
+        """Build the network for the first step, and say whether heads were planted in it."""
         seed_initial_weights(self.seed)
         with blaming(f"{self.architecture.__name__}(config, vocabulary)"):
             network = self.architecture(self.model, vocabulary)
@@ -170,7 +170,7 @@ def make_plan(
     changes: Mapping[str, Any] | None = None,
     data_dir: str | None = None,
 ) -> Plan:
-    """What is left out comes from the parent checkpoint, or else from the usual config files."""
+    """Make a plan. Settings that are left out come from the parent, or the usual config files."""
     parent, family = None, load_task(task)
     if init_from is not None:
         path, parent_architecture = locate_checkpoint(init_from)
@@ -211,7 +211,10 @@ def make_plan(
 
 
 def by_config(changes: Mapping[str, Any], model: type[ModelConfig]) -> dict[str, dict[str, Any]]:
-    """A key such as `grpo.clip` needs `model.`, `train.` or `dataset.` only if two have it."""
+    """Sort dotted keys into the model, training and dataset configs.
+
+    A key needs the prefix `model.`, `train.` or `dataset.` only if two configs have it.
+    """
     kinds: dict[str, type[Settings]] = {
         "model": model,
         "train": TrainConfig,
@@ -239,7 +242,7 @@ def _has_users_episodes(config: DatasetConfig, family: Family) -> bool:
 
 
 def _dataset_for(family: Family, config: DatasetConfig) -> DatasetConfig:
-    """A task takes the benchmark's place."""
+    """Replace the default dataset by the task's ordinary episodes, if it has no benchmark."""
     if family.benchmark or config.mixture is not None:
         return config
     if not is_benchmark(Path(config.data_dir), "train"):

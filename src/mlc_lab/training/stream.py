@@ -42,14 +42,14 @@ class Stage:
         return min(full, round(_FIRST_SIZE + (full - _FIRST_SIZE) * self.progress))
 
     def pick(self, pairs: Sequence[Example], count: int, rng: Random) -> list[Example]:
-        """Pairs in random order: short enough for this stage, or else the shortest that remain."""
+        """Pick pairs at random that are short enough for this stage, or else the shortest."""
         limit = self.size(self.longest)
         shuffled = rng.sample(pairs, len(pairs))
         shuffled.sort(key=lambda pair: max(limit, len(pair.input), len(pair.output)))
         return rng.sample(shuffled[:count], count)
 
     def repeats(self, support: Sequence[Example], rng: Random) -> list[Example]:
-        """Support pairs to ask as queries, as looking an answer up is the first thing to learn."""
+        """Pick support pairs to ask as queries, since looking up is the first thing to learn."""
         return rng.sample(support, round(min(len(support), _FIRST_REPEATS) * (1 - self.progress)))
 
 
@@ -63,7 +63,7 @@ _TRIES_FOR_A_DRILL = 10
 
 
 class EpisodeStream:
-    """One of several processes draws only its own share of each batch, and sorts only that."""
+    """The batch of each step. With several processes, each draws and sorts its own share."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class EpisodeStream:
         """The step that its episodes start at. Look-ups may come before."""
         self.places = range(rank, config.batch_size, processes)
         self.steps_per_pool = _BATCHES_SORTED_TOGETHER if config.sort_by_length else 1
-        # The latest, since steps are asked for in order.
+        # Only the latest pool is kept, since steps are asked for in order.
         self._pools: dict[int, list[list[Episode]]] = {}
 
     def batch(self, step: int) -> list[Episode]:
@@ -127,7 +127,7 @@ class EpisodeStream:
         return replace(episode, queries=tuple(rng.sample(queries, len(queries))))
 
     def _in_whole_run(self, position: int) -> int:
-        """Look-ups shorten the rest of a run, and the drills must still fade before its end."""
+        """Stretch a position after the look-ups over the whole run, so that drills end in time."""
         total = self._config.total_steps
         return position * total // (total - self.first_step)
 
@@ -135,7 +135,7 @@ class EpisodeStream:
         # No drill takes a designed episode's place, so those keep their share of a mixture.
         if not source.longest or (source.has_designed and source.at(self._seed, position).designed):
             return None
-        # From episodes picked apart from the others, which so keep the dataset's mix of rules.
+        # Drills are made from separate draws, so the other episodes keep the data's mix of rules.
         for _ in range(_TRIES_FOR_A_DRILL):
             episode = self._respelt(source.anywhere(rng))
             if not self._is_plain_sample(episode):
@@ -256,7 +256,7 @@ class Lookups:
     """The number of steps that they took, or until then the most that they may take."""
     level: int = 0
     losses: list[float] = field(default_factory=list)
-    """Since the last check."""
+    """The losses since the last check of mastery."""
 
     levels: int = LOOKUP_LEVELS
     level_began: int = 0
@@ -278,7 +278,7 @@ class Lookups:
         return [draw(stream(seed, "lookup", step, place)) for place in places]
 
     def rate_factor(self, train: TrainConfig, step: int) -> float:
-        """The recipe's, but capped until they end. It then warms up again."""
+        """Give the recipe's rate factor, capped during the look-ups and warming up after them."""
         if not self.last_step:
             return train.rate_factor(step)
         rate = train.muon_learning_rate if train.optimizer == "muon" else train.learning_rate

@@ -44,7 +44,7 @@ class Cluster:
 
     @property
     def is_leader(self) -> bool:
-        """The one process that validates, reports and writes."""
+        """Whether this is the one process that validates, reports and writes."""
         return self.rank == 0
 
     def mean(self, *values: float | int) -> list[float]:
@@ -86,7 +86,7 @@ def join_cluster(device: torch.device) -> Iterator[Cluster]:
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """`auto` takes bfloat16 only where the hardware has it, as emulating it is slow."""
+    """Choose the dtype. `auto` takes bfloat16 only where the hardware has it."""
     if precision != "auto":
         is_half = precision == "bfloat16"
     elif device.type == "cuda":
@@ -109,12 +109,12 @@ def can_compile() -> bool:
 
 
 def usual_workers(device: torch.device) -> int:
-    """A GPU would stand idle while the trainer made its batches. Linux starts workers cheaply."""
+    """Give the default number of workers: some to keep a GPU busy, where they start cheaply."""
     return _WORKERS_FOR_A_GPU if device.type == "cuda" and sys.platform == "linux" else 0
 
 
 def tune_process() -> None:
-    """Settings for the whole process, so a command makes them and a library call does not."""
+    """Make process-wide settings for speed. Commands call this, and library functions do not."""
     torch.set_flush_denormal(True)
     keep_freed_memory()
 
@@ -171,7 +171,7 @@ def _orthogonalise(stack: Float[Tensor, "matrix out in"]) -> Float[Tensor, "matr
 
 
 def _vocabulary_sized_weights(network: Architecture) -> set[str]:
-    """The weights whose shape changes with the vocabulary. A size alone may match by chance."""
+    """Name the weights whose shape changes with the vocabulary. A size may match by chance."""
     words, colours = network.vocabulary.words, network.vocabulary.colours
     # Other counts but no new token, which a network with a table of its tokens would not know.
     other = Vocabulary(words[:-1], (*colours, colours[-1]))
@@ -259,7 +259,7 @@ def _check_can_train(network: Architecture, objective: Objective, cluster: Clust
 
 
 def _gains_from_compiling(config: TrainConfig, objective: Objective, cluster: Cluster) -> bool:
-    """Compiled code has no second derivative, and GRPO spends its time in sampling."""
+    """Tell whether to compile. Compiled code has no second derivative, and GRPO mostly samples."""
     is_long = config.total_steps >= _FEWEST_STEPS_TO_COMPILE
     is_plain = not (objective.is_second_order or config.grpo)
     return config.compile and is_long and is_plain and cluster.device.type == "cpu"
@@ -319,7 +319,7 @@ class Trainer:
         return loss.detach()
 
     def read_steps(self) -> tuple[list[float], list[dict[str, float]]]:
-        """The losses and measures since the last call. Raises if a step diverged."""
+        """Give the losses and measures since the last call. Raise if a step diverged."""
         unread, self._unread = self._unread, []
         losses, norms, measures = zip(*unread, strict=True)
         tensors = [value for step in measures for value in step.values() if torch.is_tensor(value)]

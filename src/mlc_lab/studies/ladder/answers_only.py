@@ -39,16 +39,16 @@ from mlc_lab.models.relational import words_of
 
 _SAMPLES_OF_A_USE = 8
 _LEAST_CHANCE = 0.02
-"""Of being outermost, in the search, so that no word is ruled out for good."""
+"""Added in the search to each word's chance of being outermost, so that none is ruled out."""
 _CONCATENATION = -1
-"""Stands where a word's number would."""
+"""The number that stands for concatenation, in place of a word's."""
 
 Templates: TypeAlias = Mapping[tuple[int, int], Mapping[Template, float]]
-"""Their chances, by task and word."""
+"""The chance of each template, by task and word."""
 
 
 class Cut(NamedTuple):
-    """The search tries only these: a word with an argument on either side, or two arguments."""
+    """A split of a span: a word with an argument on either side, or two joined arguments."""
 
     head: int
     """A word's place, from 1. It is 0 for a concatenation."""
@@ -83,7 +83,7 @@ class Search:
         self._chance = cache(lambda span, output: sum(self._ways(span, output).values()))
 
     def draw(self, span: Span, output: Words, rng: Random) -> Iterator[Way]:
-        """The steps of one way to this output, or nothing if there is none."""
+        """Draw one way to this output and yield its steps, or nothing if there is none."""
         if ways := self._ways(span, output):
             (way,) = rng.choices([*ways], [*ways.values()])
             yield way
@@ -107,7 +107,7 @@ class Search:
     def _find_steps(
         self, span: Span
     ) -> list[tuple[Cut, int, list[Span], list[tuple[Template, float]]]]:
-        """Each split, with the templates that use all its arguments, and the chance of both."""
+        """List each split, with the templates that use all its arguments and their joint chance."""
         steps = []
         splits = self._splits[span] if span.words[1:] else {Cut(1, ()): 1.0}
         for split, of_split in splits.items():
@@ -123,7 +123,7 @@ class Search:
 
 @lru_cache(maxsize=2**18)
 def _fillings(template: Template, output: Words) -> tuple[tuple[Words, ...], ...]:
-    """The arguments' outputs under which a template gives this output.
+    """Find the arguments' outputs under which a template gives this output.
 
     >>> [*_fillings((2, 1, "RED", 2), ("A", "B", "C", "RED", "A"))]
     [(('B', 'C'), ('A',))]
@@ -214,7 +214,7 @@ class AnswersOnly(Recursive):
     def _sample_templates(
         self, read: SupportStates, supports: Supports, noise: float
     ) -> "_Samples":
-        """Several from each use of a word, with a share of random slots that rises to `noise`."""
+        """Sample templates from each use of a word, with a share of random slots up to `noise`."""
         scores = slot_scores(read.roles)
         slots = scores.detach().exp().multinomial(_SAMPLES_OF_A_USE, replacement=True).T
         shares = torch.linspace(0, noise, _SAMPLES_OF_A_USE, device=self.device)
@@ -284,9 +284,9 @@ class AnswersOnly(Recursive):
 
 class _Samples(NamedTuple):
     log_chance: Float[Tensor, " sample"]
-    """Of its use and its slots, with the gradient."""
+    """The log-probability of each sample's use and slots, with its gradient."""
     weights: list[float]
-    """Of each, in an estimate of its template's chance."""
+    """The weight of each sample in the estimate of its template's chance."""
     sources: Mapping[tuple[int, int], Mapping[Template, list[int]]]
     """For each task, word and template, which samples gave it."""
 

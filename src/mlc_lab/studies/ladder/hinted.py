@@ -23,7 +23,7 @@ class HintedBatch(NamedTuple):
     prefixes: Int[Tensor, "query step"]
     following: Int[Tensor, "query step"]
     places: Int[Tensor, " labelled"]
-    """Of the support's words and colours, among all the batch's tokens."""
+    """The indices of the support's words and colours, among all the batch's tokens."""
     labels: Int[Tensor, "2 labelled"]
 
 

@@ -34,7 +34,7 @@ class Failure:
 @dataclass(frozen=True, slots=True)
 class Unseen(Failure):
     distance: float
-    """To the nearest training value of the slot, in the latent that differs most."""
+    """The distance to the nearest training value of the slot, in the latent that differs most."""
 
     def __str__(self) -> str:
         return f"{Failure.__str__(self)} is {self.distance:.3g} from the nearest training value"
@@ -45,7 +45,7 @@ class Hidden(Failure):
     rank: int
     full_rank: int
     points: int
-    """The training points with this value."""
+    """The number of training points with this value."""
 
     def __str__(self) -> str:
         rank = f"rank {self.rank} of {self.full_rank}"
@@ -66,7 +66,7 @@ class SupportVerdict(Generic[FailureT]):
     examined: tuple[int, ...]
     """How many of those were judged."""
     failures: tuple[FailureT, ...]
-    """By slot, and the worst first."""
+    """The values that fail, by slot and with the worst first."""
 
     @property
     def passed(self) -> bool:
@@ -350,7 +350,7 @@ def check_sufficient_support(
 
 @dataclass(frozen=True)
 class _Process:
-    """How the data come about."""
+    """The training latents, and the functions that turn them into observations."""
 
     latents: Shaped[Tensor, "point slot latent"]
     compose: Compose

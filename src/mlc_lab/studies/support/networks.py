@@ -37,7 +37,7 @@ Composition = Callable[[Tensor, Tensor], Tensor]
 def draw_sprites(
     latents: Float[Tensor, "*point latent"], resolution: int
 ) -> Float[Tensor, "*point channel row column"]:
-    """One sprite on black for each row of latents, which run from 0 to 1.
+    """Draw one sprite on black for each row of latents, which run from 0 to 1.
 
     The shape runs from a diamond through a circle to a square. The theory is about continuous
     parts, so no latent is discrete, and edges fade over one pixel.
@@ -56,7 +56,7 @@ def draw_sprites(
 
 
 def blend(front: Images, back: Images) -> Images:
-    """The paper's composition. The back sprite always shows through a little."""
+    """Compose two sprites as the paper does. The back sprite always shows through a little."""
     return torch.lerp(back, front, front.sum(-3, keepdim=True).sigmoid())
 
 
@@ -165,7 +165,7 @@ def sample_support(arm: SupportArm, points: int, rng: Generator) -> Latents:
 
 
 def _orthogonal(latents: Latents, front_anchors: tuple[tuple[float, ...], ...]) -> Latents:
-    """Each back sprite is shown behind every front anchor, as sufficient support may need."""
+    """Fix one sprite of each point at an anchor. Each back sprite meets every front anchor."""
     share = len(latents) // (len(front_anchors) + 1)
     backs = latents[:share, 1]
     blocks = [
@@ -177,7 +177,7 @@ def _orthogonal(latents: Latents, front_anchors: tuple[tuple[float, ...], ...]) 
 
 
 def _diagonal(points: int, delta: float, rng: Generator) -> Latents:
-    """Uniform over the band, for each latent on its own."""
+    """Sample each latent of the two sprites uniformly from a band around the diagonal."""
     reach, needed = min(1, math.sqrt(2) * delta), points * len(LATENTS)
     pairs = torch.empty(0, len(SLOTS))
     while len(pairs) < needed:
@@ -241,7 +241,7 @@ def count_parameters(arm: SupportArm, config: SupportConfig) -> int:
 
 
 def _monolithic_width(config: SupportConfig) -> int:
-    """The narrowest with at least as many parameters as the compositional model."""
+    """Find the least width that gives at least as many parameters as the compositional model."""
 
     def parameters(inputs: int, width: int) -> int:
         sizes = [inputs, *[width] * config.layers, 3 * config.resolution**2]
@@ -326,11 +326,11 @@ def predict(network: nn.Module, latents: Latents) -> Scenes:
 
 
 def relative_errors(predicted: Scenes, true: Scenes, reference: Scenes) -> Float[Tensor, " point"]:
-    """Each image's squared error, over the variance of `reference` summed over the pixels."""
+    """Give each image's squared error, over the variance of `reference` summed over the pixels."""
     variance = reference.var(0, correction=0).sum()
     return (predicted - true).square().flatten(1).sum(1) / variance
 
 
 def r_squared(predicted: Scenes, true: Scenes) -> float:
-    """The mean of the R² of every pixel and channel, weighted by its variance."""
+    """Give the mean of the R² of every pixel and channel, weighted by its variance."""
     return 1 - float(relative_errors(predicted, true, true).mean())

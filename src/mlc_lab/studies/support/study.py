@@ -83,7 +83,7 @@ class Views(NamedTuple):
 def make_views(
     network: nn.Module, compose: Composition, held_out: Latents, cube: Latents, cube_images: Scenes
 ) -> Views:
-    """The examples are taken by their place in the sets, never by how well they came out."""
+    """Draw example images and the plane of errors. Examples are chosen by index, not by score."""
     resolution = cube_images.shape[-1]
     spread = torch.linspace(0, len(held_out) - 1, _TRAINING_IMAGES).long()
     examples, plane = torch.cat([held_out[spread], cube[:_CUBE_IMAGES]]), _plane()
@@ -97,7 +97,7 @@ def make_views(
 
 
 def _plane() -> Latents:
-    """Both sprites move from left to right, with their other latents at the first anchors."""
+    """Make a grid over both sprites' x, with their other latents at the first anchors."""
     latents = torch.tensor([FRONT_ANCHORS[0], BACK_ANCHOR]).repeat(_GRID, _GRID, 1, 1)
     xs = torch.linspace(0, 1, _GRID)
     latents[:, :, 0, 0], latents[:, :, 1, 0] = xs, xs[:, None]
@@ -170,7 +170,7 @@ def images_figure(views: Mapping[str, Views]) -> Figure:
 
 
 def _planes(arms: Sequence[str], height: float) -> tuple[Figure, list[Axes]]:
-    """A panel for each arm, with the two sprites' x on its axes."""
+    """Make a panel for each arm, with the two sprites' x on its axes."""
     columns, rows = min(len(arms), _COLUMNS), math.ceil(len(arms) / _COLUMNS)
     figure = Figure(figsize=(1 + 2.7 * columns, 0.4 + height * rows), layout="constrained")
     panels = [figure.add_subplot(rows, columns, place + 1) for place in range(len(arms))]
@@ -296,7 +296,7 @@ class SupportStudy(Study):
 
 
 def _in_words(checks: Sequence[Record]) -> str:
-    """One arm's verdicts, over its seeds."""
+    """Put one arm's verdicts into words, over all its seeds."""
     seeds, lines = {row["seed"] for row in checks}, []
     for condition in dict.fromkeys(row["condition"] for row in checks):
         failed = {r["seed"] for r in checks if r["condition"] == condition and int(r["failing"])}
