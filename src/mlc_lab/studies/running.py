@@ -312,8 +312,10 @@ def detectable_lead(leads: Sequence[float]) -> float | None:
 
     >>> detectable_lead([-0.1, -0.1, 0, 0.1, 0.1]), detectable_lead([0.5]), detectable_lead([0, 0])
     (0.1682, None, None)
+    >>> detectable_lead([0.3 - 0.2, 0.1]) is None
+    True
     """
-    if len(set(leads)) < 2:
+    if len({round(lead, STORED_DIGITS) for lead in leads}) < 2:
         return None
     freedom = len(leads) - 1
     critical = stats.t.ppf(0.975, freedom)
