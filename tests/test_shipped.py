@@ -43,7 +43,7 @@ def test_shipped_results_name_the_shipped_checkpoints_and_no_others(root, hashes
     for name, digest in hashes.items():
         assert [models[name]["identity"]["sha256"] for models in runs if name in models] == [
             digest
-        ] * 24
+        ] * 23
     transfer = (root / "results/studies/transfer/study.json").read_text()
     assert set(re.findall(r'"parent_sha256": "(\w+)"', transfer)) == {hashes["transformer"]}
     text = lzma.decompress((root / "results/report/index.html.xz").read_bytes()).decode()
@@ -69,7 +69,7 @@ def test_the_report_has_every_shipped_network(root):
 @pytest.mark.slow
 def test_the_profiles_in_the_readme_are_those_of_the_suite(root):
     names = {name for own in ABILITIES for name in (*own.conditions, *own.control)}
-    results = [mlc_lab.Result(root / "results/suite" / n) for n in (*names, "battery_distant")]
+    results = [mlc_lab.Result(root / "results/suite" / name) for name in names]
     (profile,) = gather(results, THRESHOLD, failures=0).profiles
     readme = (root / "README.md").read_text()
     for name in IN_THE_SUITE:
