@@ -383,3 +383,10 @@ def test_the_linear_layer_for_amd_gives_the_usual_one(monkeypatch, shape):
         torch.testing.assert_close(layer(states), usual)
         torch.testing.assert_close(layer(states.mT.contiguous().mT), usual)
         torch.testing.assert_close(torch.vmap(layer)(states), usual)
+
+
+def test_a_convolution_may_span_more_tokens_than_the_sequence_has(mixed):
+    network = tiny("mlc_decoder", {"convolution": 16})
+    bare = replace(mixed[0], support=(), queries=(Example(("dax",), ("RED",)),))
+    beside_a_long_one = likelihoods(network, [bare, mixed[0]])[:1]
+    assert likelihoods(network, [bare]) == pytest.approx(beside_a_long_one, abs=1e-4)

@@ -113,3 +113,23 @@ def test_a_study_never_reuses_the_runs_of_other_weights_in_the_same_folder(model
 def test_maml_is_refused_on_a_split_where_each_pair_would_be_its_own_neighbour():
     with pytest.raises(UserError, match="a fixed split has none"):
         mlc_lab.train("mlc_lstm", out_dir="out", task=split(PAIRS), settings={"objective": "maml"})
+
+
+@pytest.mark.parametrize("model", ["gpt2"], indirect=True)
+def test_a_model_without_an_end_token_is_refused(model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("tiny")
+    tokenizer.eos_token = None
+    tokenizer.save_pretrained("tiny")
+    config = transformers.AutoConfig.from_pretrained("tiny", eos_token_id=None)
+    transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
+    with pytest.raises(UserError, match="no end token"):
+        mlc_lab.evaluate([model], mlc_lab.sample(1, sweep="length_x")[:1])
+    with pytest.raises(UserError, match="no end token"):
+        mlc_lab.train(model, out_dir="out", task=split(PAIRS), settings=RECIPE)
+
+
+@pytest.mark.parametrize("model", ["gpt2", "bart"], indirect=True)
+def test_a_pair_that_is_longer_than_the_models_context_is_refused(model):
+    pairs = PAIRS | {" ".join(["abcdefghijklmnopqrstuvwxyz"] * 40): "XA"}
+    with pytest.raises(UserError, match="context of 1024"):
+        mlc_lab.train(model, out_dir="out", task=split(pairs), settings=RECIPE)

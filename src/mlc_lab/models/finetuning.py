@@ -81,12 +81,17 @@ class Pretrained(Architecture):
     def __init__(self, config: PretrainedConfig, vocabulary: Vocabulary) -> None:
         super().__init__(config, vocabulary)
         require("transformers", "hf")
-        from mlc_lab.models.pretrained import load_network, load_tokenizer
+        from mlc_lab.models.pretrained import load_network, load_tokenizer, no_end_token
 
         own, self._tokenizer = load_tokenizer(config.pretrained)
         self._is_seq2seq = own.is_encoder_decoder
-        self.model = load_network(config.pretrained, own, torch.float32)
         self._end = self._tokenizer.eos_token_id
+        if self._end is None:
+            raise no_end_token(config.pretrained)
+        self.model = load_network(config.pretrained, own, torch.float32)
+        # Rotary positions go on without end, where a table of positions stops.
+        is_rotary = getattr(own, "rope_parameters", None)
+        self._context = None if is_rotary else getattr(own, "max_position_embeddings", None)
         pieces = self.model.get_output_embeddings().weight.shape[0]
         if config.whole_tokens:
             self._first_symbol, self._end_score = pieces, len(vocabulary.colours)
@@ -108,6 +113,7 @@ class Pretrained(Architecture):
     def encode(self, batch: PromptPieces) -> Any:
         if not self._is_seq2seq:
             return batch
+        self._check_context(batch.ids.shape[1])
         encoded = self.model.get_encoder()(input_ids=batch.ids, attention_mask=batch.present)
         return {"encoder_outputs": encoded, "attention_mask": batch.present}
 
@@ -138,15 +144,24 @@ class Pretrained(Architecture):
         symbols = prefixes[:, 1:]
         written = (symbols + self._first_symbol).where(symbols < self.target.start, self._end)
         if self._is_seq2seq:
+            self._check_context(prefixes.shape[1])
             first = self.model.config.decoder_start_token_id
             return {**encoded, "decoder_input_ids": functional.pad(written, (1, 0), value=first)}
         present = functional.pad(encoded.present, (0, written.shape[1]), value=True)
+        self._check_context(present.shape[1])
         return {
             "input_ids": torch.cat([encoded.ids, written], dim=1),
             "attention_mask": present,
             "position_ids": (present.cumsum(1) - 1).clamp(min=0),
             "logits_to_keep": scored,
         }
+
+    def _check_context(self, pieces: int) -> None:
+        if self._context and pieces > self._context:
+            raise UserError(
+                f"A sequence of {pieces} sub-words cannot fit the context of {self._context} that "
+                f"{self.config.pretrained} has. Use shorter pairs or supports, or another model."
+            )
 
     def _with_marks(self, logits: Tensor) -> Tensor:
         """Move the score of the model's own end token to where ours stands."""

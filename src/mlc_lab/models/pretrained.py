@@ -55,6 +55,13 @@ def load_network(name: str, config: Any, dtype: torch.dtype | str) -> Any:
         return kind.from_pretrained(_expanded(name), dtype=dtype)
 
 
+def no_end_token(name: str) -> UserError:
+    return UserError(
+        f"{LOCAL}{name} has no end token, so no answer could end. Name a causal or "
+        "sequence-to-sequence model, or set its tokenizer's eos_token."
+    )
+
+
 def _expanded(name: str) -> str:
     return str(Path(name).expanduser()) if name[:1] == "~" else name
 
@@ -116,6 +123,8 @@ class LocalModel:
         ends = [
             end for end in dict.fromkeys([*ends, self.tokenizer.eos_token_id]) if end is not None
         ]
+        if not ends:
+            raise no_end_token(self._settings.name)
         # A model's own defaults may sample, or punish the repetition that the task asks for.
         network.generation_config = transformers.GenerationConfig(
             max_new_tokens=self._settings.token_limit,
