@@ -136,6 +136,11 @@ def test_latex_has_no_sign_left_that_it_would_obey(written):
             assert not re.search(r"(?<!\\)[$_%#]|[<>]", cells)
 
 
+def test_latex_joins_no_two_signs_of_a_label_into_another():
+    line = latex_table(Table("", "", ["a---b-c", "what?`"], [])).splitlines()[2]
+    assert line == r"a-{}-{}-b-c & what?\textasciigrave{} \\"
+
+
 def assert_written_as_typed(figure, *labels):
     texts = [text for text in figure.findobj(Text) if MARKUP in text.get_text()]
     assert set(labels) <= {text.get_text() for text in texts}

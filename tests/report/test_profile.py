@@ -8,7 +8,7 @@ import pytest
 
 import mlc_lab
 from mlc_lab import UserError, experiments
-from mlc_lab.core.learner import Answer
+from mlc_lab.core.learner import CUT_OFF, Answer
 from mlc_lab.core.trees import measure
 from mlc_lab.evaluation import kinds
 from mlc_lab.evaluation.results import Result
@@ -272,3 +272,43 @@ def test_the_figure_marks_what_was_trained_on_and_any_unequal_help_is_said(root)
     for pair, is_unequal in (("lstm decoder", True), ("lstm relational", False)):
         two = replace(profile, help={model: profile.help[model] for model in pair.split()})
         assert ("unequal help" in two.about_order) == is_unequal
+
+
+def test_depth_does_not_fail_where_unread_replies_could_reach_its_control(drawing):
+    class CutOffWhenDeep(Lacking):
+        """It fails two episodes in five at any depth, and the rest of the deep ones are unread."""
+
+        def answer_episode(self, episode, cap):
+            if int(episode.id[-1]) % 5 < 2:
+                return [Answer(("RED",))] * len(episode.queries)
+            return [
+                Answer(query.output) if shallow(episode.grammar, query) else Answer((), CUT_OFF)
+                for query in episode.queries
+            ]
+
+    few = {"episodes": 20, "drawing": drawing, "with_figures": False}
+    results = [
+        experiments.sweep({"m": CutOffWhenDeep(None)}, name, name=name, **few)
+        for name in ("nesting_deep", "nesting_control")
+    ]
+    depth = standings(results, "m", "all")["Depth"]
+    assert depth.score.high < depth.control.low
+    assert depth.verdict == "unclear"
+    assert depth.note.startswith("unread replies could add")
+
+
+def consistency(label, folder, changes, limit=1):
+    return experiments.consistency(
+        {label: Lacking(short)}, folder, limit=limit, changes=changes, with_figures=False
+    )
+
+
+def test_consistency_says_when_a_seed_ran_fewer_changes():
+    results = [consistency("m@0", "a", ["rename", "reorder"]), consistency("m@1", "b", ["rename"])]
+    assert "not every seed ran every change" in standings(results, "m")["Consistency"].note
+
+
+def test_consistency_counts_the_changes_that_its_score_is_under():
+    results = [consistency("m", "a", ["rename", "reorder"]), consistency("m", "b", ["reorder"], 2)]
+    own = standings(results, "m")["Consistency"]
+    assert (own.score.episodes, own.conditions) == (1, 2)

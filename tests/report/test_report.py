@@ -2,18 +2,20 @@ import csv
 import gzip
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from mlc_lab.scripts.eval.report import main as report
 
-from mlc_lab import UserError, experiments
+from mlc_lab import Episode, Example, Grammar, UserError, experiments
 from mlc_lab.base.text import read_text
-from mlc_lab.evaluation.summaries import Score, seed_groups
+from mlc_lab.evaluation.summaries import Score, model_of, seed_groups
 from mlc_lab.evaluation.tables import read_csv, text_hash
 from mlc_lab.reporting.chapters import judge
+from mlc_lab.reporting.contents import gather
 from mlc_lab.reporting.figures import Scores, by_condition, experiment_figure
-from mlc_lab.reporting.plots import Point
+from mlc_lab.reporting.plots import Point, series_figure
 from mlc_lab.reporting.sections import Labels
 from mlc_lab.tasks.colours.family import IdealOpen
 from mlc_lab.tasks.shortcuts import Nearest, WordByWord
@@ -214,3 +216,44 @@ def test_a_legend_of_long_names_stays_within_its_figure():
     (legend,) = figure.legends
     assert len(legend.get_texts()) == 5
     assert legend.get_window_extent().width <= figure.bbox.width
+
+
+def test_the_table_of_cases_says_that_it_is_on_all_queries(validation):
+    tags = tuple({"case": "ab"[place % 2]} for place in range(10))
+    episodes = [replace(e, support=e.support[:6], tags=tags) for e in validation[:2]]
+    result = experiments.validation(["ideal_open"], "cases", data=episodes, with_figures=False)
+    (chapter,) = gather([result], 0.9, 0).chapters
+    (table,) = (own for own in chapter.tables if own.name == "cases")
+    assert 0 < result.predictions["determined"].sum() < 20
+    assert (chapter.judged_on, table.rows[-1][1], table.judged_on) == ("determined", "20", "all")
+
+
+def test_accuracy_by_group_holds_each_folders_learners_under_the_reports_labels(small_dataset):
+    models = {"a": {"m": WordByWord()}, "b": {"n": Nearest()}, "c": {"n@0": Nearest()}}
+    models["c"]["n@1"] = WordByWord()
+    results = [
+        experiments.structure(own, folder, dataset=small_dataset, with_figures=False)
+        for folder, own in models.items()
+    ]
+    (chapter,) = gather(results, 0.9, 0).chapters
+    shown = chapter.structure["accuracy_by_group"]
+    assert set(map(model_of, shown["model"])) == {"m", "n (b)", "n"}
+
+
+def test_a_failure_has_its_own_parse_where_two_queries_differ_only_in_case():
+    grammar = Grammar.from_rules(["a -> RED", "A -> BLUE"])
+    pairs = (Example(("a",), ("RED",)), Example(("A",), ("BLUE",)))
+    episodes = [Episode(pairs, pairs, grammar, "0")]
+    result = experiments.validation({"m": Strange()}, "out", data=episodes, with_figures=False)
+    cases = gather([result], 0.9, 2).failures.as_data()["cases"]
+    assert [own["parse"] for own in cases] == [[(0, "a", "RED")], [(0, "A", "BLUE")]]
+
+
+def test_a_line_has_one_colour_in_every_panel_and_stands_in_the_legend():
+    line = {"1": [0.5], "2": [0.6]}
+    panels = {"first": {"a": line, "b": line}, "second": {"b": line, "c": line}}
+    figure = series_figure(panels, "x", "y", [])
+    drawn = (own for axes in figure.axes for own in axes.lines if own.get_label()[0] != "_")
+    colours = {(own.get_label(), own.get_color()) for own in drawn}
+    assert len(colours) == len({colour for _, colour in colours}) == 3
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["a", "b", "c"]

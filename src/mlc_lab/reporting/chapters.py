@@ -42,6 +42,7 @@ from mlc_lab.reporting.tables import Table, case_table, percent, score_columns, 
 from mlc_lab.tasks.colours.conditions import design_of
 from mlc_lab.tasks.colours.family import COLOURS
 from mlc_lab.tasks.colours.structure import are_ordinary, is_same_design, limits_only_sizes
+from mlc_lab.tasks.mixtures import whole_distribution
 
 # From a score on determined queries to one word.
 
@@ -304,7 +305,6 @@ def side_tables(answers: Answers, learners: Collection[str], queries: str) -> li
     scored = asked if answers.changed is None else of_learners(answers.scored)
     tables = [
         *(() if answers.changed is None else [_same(counted(answers.changed, queries))]),
-        case_table(scores_by_case(answers.rows)),
         _strict(asked, answers.labels),
         _seeds(scored),
         _errors(asked, with_unseen=not answers.section.task),
@@ -312,7 +312,9 @@ def side_tables(answers: Answers, learners: Collection[str], queries: str) -> li
     ]
     judged_on = answers.judged_on(queries)
     named = [table._replace(judged_on=judged_on) for table in tables]
-    return [*_people(answers.section, answers.labels), *named]
+    # These are on all queries, whatever the choice.
+    unchosen = [*_people(answers.section, answers.labels), case_table(scores_by_case(answers.rows))]
+    return [*unchosen, *named]
 
 
 def _strict(rows: Frame, labels: Labels) -> Table:
@@ -394,7 +396,7 @@ def _same(changed: Frame) -> Table:
 def _people(section: Section, labels: Labels) -> Iterator[Table]:
     def merged(name: str) -> list[Record]:
         return [
-            row | {"model": labels.of(r, row["model"])} if row["model"] in r.run["models"] else row
+            row | {"model": labels.in_table(r, row["model"])}
             for r in section.results
             if name in r.run.get("more_files", ())
             for row in records(r.frame(name))
@@ -471,7 +473,7 @@ def chapter_of(
         judge_section(answers, learners, queries, threshold),
         [table for table in tables if table.rows],
         answers.summaries,
-        _structure(section),
+        _structure(section, labels),
         warnings + episode_warnings(section, labels),
         judged_on,
         matches,
@@ -515,8 +517,40 @@ def episode_warnings(section: Section, labels: Labels) -> list[tuple[str, str]]:
     return list(dict.fromkeys(warnings))
 
 
-def _structure(section: Section) -> dict[str, Frame]:
-    for result in section.results:
-        if "overlap.csv" in result.run.get("more_files", ()):
-            return {name: result.frame(f"{name}.csv") for name in figures.TABLES}
-    return {}
+def help_given(model: str, models: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """Name each kind of help that a model had, in a word or two. Its caveats say more."""
+    short = {
+        "hand-initialised heads": "hand-initialised heads",
+        "planted heads": "hand-initialised heads",  # As older result folders have it.
+        "fine-tuned": "pretrained",
+        "began with look-ups": "curriculum",
+        "renamed episodes": "renaming",
+        "practice episodes": "extra practice",
+        "sorts its support": "sorted support",
+        "learned from the parse": "taught the parse",
+        "free steps": "free steps",
+        "readings": "search at test time",
+    }
+    own = [record for label, record in models.items() if model in (label, model_of(label))]
+    caveats = " ".join(caveat for record in own for caveat in record.get("caveats", ()))
+    parts = whole_distribution(own[0].get("training", {}))
+    facts = {
+        "recursion built in": own[0].get("architecture") == "mlc_recursive",
+        "many shapes of rule in training": any(part.get("prior") for part in parts),
+    }
+    given = (name for phrase, name in short.items() if phrase in caveats)
+    return [*(fact for fact, holds in facts.items() if holds), *dict.fromkeys(given)]
+
+
+def _structure(section: Section, labels: Labels) -> dict[str, Frame]:
+    """Give the first benchmark analysis, with the learners of all that are of its dataset."""
+    analyses = [r for r in section.results if "overlap.csv" in r.run.get("more_files", ())]
+    if not analyses:
+        return {}
+    tables = {name: analyses[0].frame(f"{name}.csv") for name in figures.TABLES}
+    dataset, parts = analyses[0].run["design"]["datasets"][0], []
+    for result in (r for r in analyses if r.run["design"]["datasets"][0] == dataset):
+        rows = result.frame("accuracy_by_group.csv")
+        parts.append(rows.assign(model=[labels.in_table(result, name) for name in rows["model"]]))
+    accuracies = pandas.concat(parts).drop_duplicates(["model", "by", "group"])
+    return tables | {"accuracy_by_group": accuracies}

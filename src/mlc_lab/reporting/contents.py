@@ -95,8 +95,10 @@ class Failures:
     def _add(self, title: str, episode: Episode, row: Record, has_steps: bool) -> None:
         support = tuple((" ".join(pair.input), " ".join(pair.output)) for pair in episode.support)
         rules = tuple(map(str, episode.grammar.rules)) if episode.grammar else ()
-        typed = {" ".join(q.input).casefold(): q.input for q in episode.queries}
-        steps = episode.parse_steps(typed[row["input"].casefold()])
+        # A row may have the learner's spelling of the query, in another case.
+        typed = {" ".join(q.input): q.input for q in episode.queries}
+        folded = {text.casefold(): words for text, words in typed.items()}
+        steps = episode.parse_steps(typed.get(row["input"]) or folded[row["input"].casefold()])
         parse = [(depth, " ".join(span), " ".join(output)) for depth, span, output in steps]
         if has_steps and row[STEPS]:
             parse = json.loads(row[STEPS])

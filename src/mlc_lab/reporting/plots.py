@@ -329,11 +329,8 @@ def draw_curves(
     has_learners = not all(style.is_control for style in styles.values())
     for model, style in styles.items():
         own = sorted((p for p in points if p.model == model), key=lambda p: places[p.condition])
-        xs, lows, highs = (
-            [places[p.condition] for p in own],
-            [p.low for p in own],
-            [p.high for p in own],
-        )
+        xs = [places[p.condition] for p in own]
+        lows, highs = [p.low for p in own], [p.high for p in own]
         if not style.is_control or not has_learners:
             gid = mark_of(model)
             if len(own) > 1:
@@ -506,23 +503,26 @@ def series_figure(
     rows = max(1, ceil(len(panels) / columns))
     height = 1.2 + 2.2 * rows + _NOTE_HEIGHT * len(notes)
     figure = Figure(figsize=(1 + 2.6 * max(2, columns), height), layout="constrained")
+    styles = model_styles(name for lines in panels.values() for name in lines)
+    drawn: dict[str, Artist] = {}
     for number, (title, lines) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(rows, columns, number)
         places = list(dict.fromkeys(place for line in lines.values() for place in line))
         places = sorted(places, key=order) if order else places
-        drawn = []
-        for name, (colour, marker, *_) in model_styles(lines).items():
+        for name in lines:
+            colour, marker, *_ = styles[name]
             seeds = sorted((places.index(place), own) for place, own in lines[name].items())
             xs, means = [x for x, _ in seeds], [fmean(own) for _, own in seeds]
-            drawn += axes.plot(xs, means, color=colour, marker=marker, label=name, clip_on=False)
+            look: dict[str, Any] = {"color": colour, "clip_on": False}
+            (drawn[name],) = axes.plot(xs, means, marker=marker, label=name, **look)
             for x, own in seeds:
-                axes.plot([x] * len(own), own, ".", color=colour, alpha=0.5, clip_on=False)
+                axes.plot([x] * len(own), own, ".", alpha=0.5, **look)
         axes.set_xticks(range(len(places)), places, parse_math=False)
         axes.set_title(title, fontsize=10, parse_math=False)
         axes.set_ylim(0, 1)
         tidy(axes, "y")
-        if number == 1 and drawn:
-            add_legend(figure, drawn, loc="outside upper center", ncols=len(drawn))
+    if drawn:
+        add_legend(figure, [*drawn.values()], loc="outside upper center", ncols=len(drawn))
     figure.supxlabel("\n".join([x_label, *notes]), size=10, parse_math=False)
     figure.supylabel(y_label, size=10)
     return figure

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 from statistics import fmean
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -43,14 +43,13 @@ from mlc_lab.evaluation.kinds import (
     is_of_split,
 )
 from mlc_lab.evaluation.scoring import IDEALS, is_shortcut
-from mlc_lab.evaluation.summaries import Marks, Score, marks_of, model_of
-from mlc_lab.reporting.chapters import Chapter, JudgedScore, is_standard, judge
+from mlc_lab.evaluation.summaries import Marks, Score, marks_of
+from mlc_lab.reporting.chapters import Chapter, JudgedScore, Verdict, help_given, is_standard, judge
 from mlc_lab.reporting.figures import Scores, by_condition
 from mlc_lab.reporting.plots import Point
 from mlc_lab.reporting.sections import MIXED, QUERIES, Answers, is_counted
 from mlc_lab.reporting.tables import Table, with_interval
 from mlc_lab.tasks.colours.family import COLOURS
-from mlc_lab.tasks.mixtures import whole_distribution
 
 NOT_TESTED = "not tested"
 ORDER_IS = "By the mean of the abilities that all were tested on in full, the order is"
@@ -212,7 +211,7 @@ def profile_of(
         [edge for chapter in chapters for model in own if (edge := _edge(chapter, model))],
         _is_quick(chapters),
         bases.pop() if len(bases) == 1 else MIXED,
-        {model: _help_given(model, chapters[0].answers.labels.models) for model in own},
+        {model: help_given(model, chapters[0].answers.labels.models) for model in own},
         {model: {test[model].verdict.word for test in beyond if model in test} for model in own},
         _about_trees(chapters),
     )
@@ -278,17 +277,10 @@ def _standing(
     wanted = sum(map(len, ability.conditions.values()))
     if not parts:
         return Standing(model, ability.name, None, NOT_TESTED, 0, wanted)
-    notes, is_of_changes = [], ability.name == UNDER_CHANGES.name
-    settings = parts[0].chapter.section.run["settings"][parts[0].condition]
-    if VALIDATION in ability.conditions and settings.get("items", 0) > settings["episodes"]:
-        notes.append(f"on {settings['episodes']:,} of the {settings['items']:,} test items")
-    elif (asked := sum(map(_size, parts))) < (most := _most_queries(parts, chapters)):
-        notes.append(f"on {asked:,} of {most:,} queries")
-    if is_of_changes:
-        chapter = parts[0].chapter
-        parts = [part for part in parts if part.chapter is chapter]
-        if (variants := chapter.section.run["design"]["variants"]) != PROFILE_VARIANTS:
-            notes.append(f"variants: {variants}, not {PROFILE_VARIANTS}")
+    if is_of_changes := ability.name == UNDER_CHANGES.name:
+        # Every change must be of the same episodes, so all come from one chapter.
+        parts = _parts_of(model, ability, [parts[0].chapter])
+    notes = [*_departures(ability, parts, chapters)]
     if len(parts) < wanted:
         notes.append(f"only {len(parts)} of its {wanted} conditions")
 
@@ -300,20 +292,39 @@ def _standing(
     has_unread = any(part.chapter.answers.at_best for part in parts)
     score, best = mean(at_best=False), mean(at_best=True) if has_unread else None
     verdict = judge(score, threshold, best)
-    if verdict != judge(score, threshold):
-        notes.append(verdict.why)
-    control, word = _control(model, ability, parts, chapters, queries), verdict.word
-    if word == "fails" and score and control and score.high >= control.low:
-        word = "unclear"
+    control = _control(model, ability, parts, chapters, queries)
+    if verdict.word == "fails" and score and control:
+        is_below = score.high < control.low
+        verdict = judge(score, control.low, best) if is_below else Verdict("unclear")
+    if verdict.why and judge(score, threshold).word == "fails":
+        notes.append(verdict.why)  # Unread replies keep it from failing.
     bases = {part.outcome.judged_on for part in parts}
     return Standing(
-        *(model, ability.name, score, word, len(parts), wanted),
+        *(model, ability.name, score, verdict.word, len(parts), wanted),
         bases.pop() if len(bases) == 1 else MIXED,
         _training_of([part.outcome.trained_on for part in parts]),
         "; ".join(notes),
         min(parts, key=lambda part: part.outcome.shown.value),
         control,
     )
+
+
+def _departures(
+    ability: Ability, parts: Sequence[_Part], chapters: Sequence[Chapter]
+) -> Iterator[str]:
+    """Say how the runs behind a score differ from the standard ones."""
+    chapter, condition, outcome = parts[0]
+    settings = chapter.section.run["settings"][condition]
+    if VALIDATION in ability.conditions and settings.get("items", 0) > settings["episodes"]:
+        yield f"on {settings['episodes']:,} of the {settings['items']:,} test items"
+    elif (asked := sum(map(_size, parts))) < (most := _most_queries(parts, chapters)):
+        yield f"on {asked:,} of {most:,} queries"
+    if ability.name == UNDER_CHANGES.name:
+        if (variants := chapter.section.run["design"]["variants"]) != PROFILE_VARIANTS:
+            yield f"variants: {variants}, not {PROFILE_VARIANTS}"
+        seeds = chapter.answers.marks(ALL)[outcome.model, UNCHANGED].labels
+        if any(part.outcome.seeds < len(seeds) for part in parts):
+            yield "not every seed ran every change"
 
 
 def _most_queries(parts: Sequence[_Part], chapters: Sequence[Chapter]) -> int:
@@ -463,31 +474,6 @@ def _sentence(model: str, standings: Sequence[Standing], first: str) -> str:
 
 def _listed(names: Sequence[str]) -> str:
     return f"{', '.join(names[:-1])} and {names[-1]}" if names[1:] else names[0]
-
-
-def _help_given(model: str, models: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    """Name each kind of help that a model had, in a word or two. Its caveats say more."""
-    short = {
-        "hand-initialised heads": "hand-initialised heads",
-        "planted heads": "hand-initialised heads",  # As older result folders have it.
-        "fine-tuned": "pretrained",
-        "began with look-ups": "curriculum",
-        "renamed episodes": "renaming",
-        "practice episodes": "extra practice",
-        "sorts its support": "sorted support",
-        "learned from the parse": "taught the parse",
-        "free steps": "free steps",
-        "readings": "search at test time",
-    }
-    own = [record for label, record in models.items() if model in (label, model_of(label))]
-    caveats = " ".join(caveat for record in own for caveat in record.get("caveats", ()))
-    parts = whole_distribution(own[0].get("training", {}))
-    facts = {
-        "recursion built in": own[0].get("architecture") == "mlc_recursive",
-        "many shapes of rule in training": any(part.get("prior") for part in parts),
-    }
-    given = (name for phrase, name in short.items() if phrase in caveats)
-    return [*(fact for fact, holds in facts.items() if holds), *dict.fromkeys(given)]
 
 
 # The profile as rows, tables and a figure.

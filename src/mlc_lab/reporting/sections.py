@@ -110,6 +110,13 @@ class Labels:
     def of(self, result: Result, label: str) -> str:
         return self._labels[result, label]
 
+    def in_table(self, result: Result, name: str) -> str:
+        """Rename a row of a folder's table, which may be a mean over seeds, or no model at all."""
+        if name in result.run["models"]:
+            return self.of(result, name)
+        seeds = [label for label in result.run["models"] if model_of(label) == name]
+        return model_of(self.of(result, seeds[0])) if seeds else name
+
     def episodes_of(self, result: Result) -> dict[str, list[Episode]]:
         """Read a folder's episodes once for all that have the same, as a study's runs do."""
         if (key := text_hash(result.text(EPISODES))) not in self._episodes:

@@ -76,6 +76,7 @@ _ESCAPES = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
     # At the start of a row, these would be read as part of the line break before it.
     "[": "{[}",
     "*": "{*}",
@@ -149,7 +150,8 @@ class _Part(NamedTuple):
 
 def _tabular(part: _Part, note: str) -> str:
     def spelt(text: str) -> str:
-        return "".join(map(_spelt, unicodedata.normalize("NFC", text)))
+        text = "".join(map(_spelt, unicodedata.normalize("NFC", text)))
+        return re.sub("-(?=-)", "-{}", text)  # LaTeX would join two hyphens into a dash.
 
     header, *rows = (
         "\n".join(" & ".join(map(spelt, line)) + r" \\" for line in zip_longest(*row, fillvalue=""))
