@@ -37,7 +37,7 @@ METHODS = {
         "make_training_batch losses decode explain as_inspected"
     ),
 }
-UNCALLED = {"Learner", "UserError", "Words", "HookPoint", "Objective"}
+UNCALLED = {"Learner", "IncompleteError", "UserError", "Words", "HookPoint", "Objective"}
 
 
 def parser_of(script):

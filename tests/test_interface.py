@@ -162,7 +162,7 @@ def test_bad_episodes_are_named(make, message):
 
 @pytest.mark.parametrize(
     "option",
-    [{"seed": 1.0}, {"seed": None}, {"language": {"dry_run": True}}],
+    [{"seed": 1.0}, {"seed": None}, {"language": {"dry_run": True}}, {"decoder_cap": 20.5}],
     ids=str,
 )
 def test_an_option_of_the_wrong_type_is_named(option):

@@ -6,7 +6,7 @@ The public names are those in docs/reference/python.md. Everything else may chan
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from mlc_lab.base.errors import UserError
+from mlc_lab.base.errors import IncompleteError, UserError
 from mlc_lab.core.episodes import Episode, Example, Task, Vocabulary, Words
 from mlc_lab.core.learner import Learner, NoAnswer
 from mlc_lab.core.task import TaskFamily
@@ -20,6 +20,7 @@ __all__ = [
     "Episode",
     "Example",
     "Grammar",
+    "IncompleteError",
     "Learner",
     "NoAnswer",
     "Result",

@@ -469,6 +469,14 @@ def test_a_grammar_that_fits_is_printed_answers_and_gives_the_trees(capsys):
     assert json.loads(nearest["steps"])[-1] == [4, "ant", "ANT"]
 
 
+def test_an_audit_leaves_no_grammar_of_an_earlier_split():
+    mlc_lab.audit(task=repeats("mine"), out_dir="audit")
+    for side, name in (("train", "Emma"), ("test", "Liam")):
+        write(f"forms/{side}.tsv", [(f"{name} ran .", f"run ( agent = {name} )")])
+    mlc_lab.audit(task="forms", out_dir="audit")
+    assert Path("audit/grammar.txt").read_text() == "This audit induced no grammar.\n"
+
+
 def test_no_tree_is_taken_from_a_grammar_that_does_not_fit():
     measures = mlc_lab.audit(task=repeats("mine", shuffled=True), out_dir="audit")
     assert measures.set_index("measure")["value"].isna()["deeper"]

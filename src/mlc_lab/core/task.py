@@ -78,12 +78,12 @@ class Condition:
         if self.decoder_cap is None:
             possible = self.design.longest_output if self.design else 0
             return _CAP_MARGIN + max(longest, possible)
-        if not longest <= self.decoder_cap <= MAX_DECODER_CAP:
+        if type(cap := self.decoder_cap) is not int or not longest <= cap <= MAX_DECODER_CAP:
             raise UserError(
-                f"decoder_cap is {self.decoder_cap}, and {where} has a target of {longest} tokens. "
-                f"Set it between {longest} and {MAX_DECODER_CAP}, or leave it out."
+                f"decoder_cap is {cap!r}, and {where} has a target of {longest} tokens. "
+                f"Give a whole number between {longest} and {MAX_DECODER_CAP}, or leave it out."
             )
-        return self.decoder_cap
+        return cap
 
 
 class Sample(NamedTuple):

@@ -64,7 +64,8 @@ def audit_files(
             raise UserError(f"{folder} is a file. Give --out-dir a folder.")
         files = {"audit.csv": as_csv(found.measures), "audit_items.csv": as_csv(found.items)}
         files |= image_files(_figure(found), "audit")
-        files |= {"grammar.txt": found.grammar.encode()} if found.grammar else {}
+        if found.grammar or (folder / "grammar.txt").exists():  # It may be of another split.
+            files["grammar.txt"] = found.grammar.encode() or b"This audit induced no grammar.\n"
         for path in given:
             if path.resolve() in {(folder / name).resolve() for name in files}:
                 raise UserError(f"The audit would overwrite {path}. Choose another --out-dir.")
