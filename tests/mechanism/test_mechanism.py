@@ -1,21 +1,30 @@
 """Each analysis finds the mechanism of a network that was built by hand, and its control none."""
 
 from dataclasses import replace
+from itertools import permutations
+from pathlib import Path
 
 import hand_built
 import numpy as np
 import pytest
+import torch
+from conftest import TINY_MODELS
 
+from mlc_lab import UserError
+from mlc_lab.core.episodes import Episode
 from mlc_lab.evaluation.results import verdict
 from mlc_lab.evaluation.scoring import ModelSpec, control
 from mlc_lab.mechanism.ablate import ablate
+from mlc_lab.mechanism.analyses import check_request, obstacle
 from mlc_lab.mechanism.attention import attention
 from mlc_lab.mechanism.attribute import attribute, pair_groups
 from mlc_lab.mechanism.decode import Samples, _fit_and_test, decode
 from mlc_lab.mechanism.findings import EpisodeSums, Tables, best_of
-from mlc_lab.mechanism.passes import Subject, cases_of, untrained_twin
+from mlc_lab.mechanism.passes import Alignment, Subject, cases_of, untrained_twin
 from mlc_lab.mechanism.patch import patch
+from mlc_lab.models.checkpoints import BUILT_IN
 from mlc_lab.models.decoding import NetworkLearner
+from mlc_lab.tasks.choosing import load_task
 from mlc_lab.tasks.colours.family import COLOURS
 
 
@@ -153,3 +162,92 @@ def test_a_place_is_chosen_on_some_episodes_and_reported_on_the_others():
         "high",
         -0.9,
     )
+
+
+def test_episodes_with_one_support_lie_in_one_half():
+    """A file may give each query a line of its own."""
+    apart = [
+        replace(episode, support=episode.support[::step], queries=(query,))
+        for episode in hand_built.episodes(3)
+        for query, step in zip(episode.queries, (1, 1, -1), strict=True)
+    ]
+    assert [case.episode_index for case in cases_of(apart)] == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+
+
+def test_a_task_is_decoded_from_its_steps_though_its_episodes_have_grammars(subject):
+    class WithSteps:
+        def sample(self, rng):
+            return rng.choice(hand_built.episodes(8))
+
+        def steps(self, episode, query):
+            return episode.parse_steps(query.input)
+
+    cases = cases_of(hand_built.episodes(8), load_task(WithSteps()))
+    found = findings(decode(replace(subject, cases=cases)))
+    assert list(found) == ["role of a query word", "depth of a query word"]
+
+
+def test_a_condition_that_is_too_small_is_skipped_and_only_all_of_them_refused():
+    spec, episodes = (
+        ModelSpec("net", NetworkLearner(hand_built.wired()), {}),
+        hand_built.episodes(4),
+    )
+    check_request([spec], [episodes, episodes[:3]], ["decode"], COLOURS)
+    with pytest.raises(UserError, match=r"takes 4 or more\. It has 2"):
+        check_request([spec], [episodes[:2] * 2, episodes[:3]], ["decode"], COLOURS)
+
+
+# On a split of pairs
+
+
+@pytest.fixture
+def split():
+    nouns = ("cat", "cow", "dog", "fox", "hen", "pig")
+    lines = [
+        f"{a} {verb} {b}\t{verb} ( {a} , {b} )\n"
+        for verb in ("sees", "likes")
+        for a, b in permutations(nouns, 2)
+    ]
+    Path("split").mkdir()
+    Path("split/train.tsv").write_text("".join(lines[::2]))
+    Path("split/test.tsv").write_text("".join(lines[1::2]))
+    return load_task("split")
+
+
+def tiny(name, split, **config):
+    torch.manual_seed(0)
+    kind = BUILT_IN[name].architecture
+    return kind(kind.Config(**TINY_MODELS[name] | config), split.vocabulary_for([])).eval()
+
+
+def patched(split, episodes):
+    network = tiny("mlc_relational", split)
+    cases = [case._replace(episode_index=n) for n, case in enumerate(cases_of(episodes, split))]
+    return patch(Subject(network, network, cases, seed=0, batch_size=64))
+
+
+def test_a_word_that_fills_two_arguments_has_no_label(split):
+    episode = Episode.from_pairs({}, {"cat sees dog": "likes ( cat , sees ( dog , cat ) )"})
+    (case,) = cases_of([episode], split)
+    alignment = Alignment(case, case.query.output)
+    assert [token.text for token in alignment.query if token.path] == ["dog"]
+    assert [token.node.rule for token in alignment.answer if token.path] == ["dog"]
+
+
+def test_a_twin_with_the_same_target_does_not_count(split):
+    """A wrong target may lack the token of the word that is replaced."""
+    wrong = [
+        replace(e, queries=(e.queries[0]._replace(output=("(", ")")),)) for e in split.whole_test()
+    ]
+    assert patched(split, wrong).estimates == []
+
+
+def test_no_place_without_tokens_is_patched(split):
+    parts = {row["part"] for row in patched(split, split.whole_test()).estimates}
+    assert parts == {"", "word in query", "rest of query", "marks", "answer"}
+
+
+def test_a_memory_that_stays_empty_is_no_head_to_take_away(split):
+    network = tiny("mlc_lstm", split, decoder_attention=False)
+    spec = ModelSpec("net", NetworkLearner(network), {})
+    assert "no activation of the kind" in obstacle("ablate", spec, split.whole_test(), split)

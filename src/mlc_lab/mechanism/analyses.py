@@ -65,12 +65,17 @@ def obstacle(
         return f"it leaves out pairs of a support, and {bare[0]} has no support" if bare else None
     if not isinstance(spec.learner, NetworkLearner):
         return "it is no network with a checkpoint, so it has no activations to look at"
-    if not sites_of(network := spec.learner.network, kind):
+    cases = cases_of(episodes := within_vocabulary(spec, episodes), family)
+    if not sites_of(network := spec.learner.network, kind, cases):
         return (
             f"{type(network).__name__}.sites names no activation of the kind {kind!r} "
             "(see docs/reference/own-architecture.md)"
         )
-    episodes = within_vocabulary(spec, episodes)
+    if (units := len({case.episode_index for case in cases})) < _FEWEST_EPISODES:
+        return (
+            f"it chooses on some episodes and reports on others, which takes {_FEWEST_EPISODES} or "
+            f"more. It has {units}, not counting a repeated support or template, or unknown tokens"
+        )
     if analysis == "patch" and not family.twins:
         return "it needs twins, which a task gives through its ideal learner and its determined"
     has_trees = not family.record or any(family.tree(e, q) for e in episodes for q in e.queries)
@@ -84,11 +89,6 @@ def obstacle(
         for pair in (*episode.support, *episode.queries):
             if episode.grammar and not episode.grammar.gives([pair]):
                 return f"the grammar of {episode.where} does not give its pair '{pair}'"
-    if len(episodes) < _FEWEST_EPISODES:
-        return (
-            "it chooses on some episodes and reports on others, "
-            f"which takes {_FEWEST_EPISODES} or more"
-        )
     return None
 
 
@@ -98,15 +98,16 @@ def check_request(
     named: Sequence[str] | None,
     family: Family,
 ) -> None:
-    """An analysis that was asked for by name must apply. Otherwise, one at least."""
-    for spec, episodes in product(specs, groups):
-        obstacles = {name: obstacle(name, spec, episodes, family) for name in named or ANALYSES}
-        for name, reason in obstacles.items():
-            if reason and (named or all(obstacles.values())):
+    """An analysis that was asked for by name must apply in some condition. Otherwise, one must."""
+    for spec in specs:
+        found = {n: [obstacle(n, spec, own, family) for own in groups] for n in named or ANALYSES}
+        for name, reasons in found.items():
+            if all(reasons) and (named or all(map(all, found.values()))):
                 raise UserError(
-                    f"{name} does not apply to {spec.label!r}: {reason}. "
+                    f"{name} does not apply to {spec.label!r}: {reasons[0]}. "
                     "Change --analyses, --models or the episodes."
                 )
+    for spec, episodes in product(specs, groups):
         if isinstance(spec.learner, NetworkLearner):
             for episode in episodes:
                 check_source(episode, "mlc-inspect", MAX_INSPECTED_TOKENS)

@@ -137,7 +137,7 @@ def _ask(
 def _collect(subject: Subject, network: Architecture) -> dict[str, dict[str, Samples]]:
     """Gather the states that have a label, by question and site."""
     sites = sites_of(network, "states", subject.cases)
-    questions = QUESTIONS if subject.cases[0].episode.grammar else QUESTIONS_OF_TREES
+    questions = QUESTIONS_OF_TREES if subject.cases[0].family.record else QUESTIONS
     found = {question: defaultdict[str, list[Samples]](list) for question in questions}
     for batch in subject.batches(network, subject.cases):
         activations, _ = batch.read(sites)

@@ -1,5 +1,6 @@
 """Passes of a network with hooks on its activations, for the analyses and for a user."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -75,9 +76,14 @@ class Case(NamedTuple):
 
 
 def cases_of(episodes: Sequence[Episode], family: Family = COLOURS) -> list[Case]:
+    """Episodes with the same support are one unit, or a classifier is tested on what it fitted."""
+    units: dict[object, int] = {}
+    keys = (
+        frozenset(e.support) or n for e, n in zip(episodes, family.units(episodes), strict=True)
+    )
     return [
-        Case(episode, query_index, unit, family)
-        for unit, episode in zip(family.units(episodes), episodes, strict=True)
+        Case(episode, query_index, units.setdefault(key, len(units)), family)
+        for key, episode in zip(keys, episodes, strict=True)
         for query_index in range(len(episode.queries))
     ]
 
@@ -155,12 +161,16 @@ def _parsed_support(episode: Episode) -> list[_Parsed]:
 def _parsed(example: Example, root: Node | None, pair: int | None = None) -> _Parsed:
     words: list[tuple[Node, ...]] = [()] * len(example.input)
     colours: list[tuple[Node, ...]] = [()] * len(example.output)
+    paths = [*_paths((root,))] if root else []
+    leaves = Counter(path[-1].input_span for path in paths if not path[-1].children)
     # Children come after their parent, which so keeps only the tokens of its own rule.
-    for path in _paths((root,)) if root else ():
+    for path in paths:
         node = path[-1]
+        # A word that fills two arguments, as in `f ( a , a )`, has no one place in the tree.
+        own = path if node.children or leaves[node.input_span] == 1 else ()
         for owners, spans in ((words, [node.input_span]), (colours, node.output_spans)):
             for start, end in spans:
-                owners[start:end] = [path] * (end - start)
+                owners[start:end] = [own] * (end - start)
     return (
         [Token(INPUT, text, i, pair, words[i]) for i, text in enumerate(example.input)],
         [Token(OUTPUT, text, i, pair, colours[i]) for i, text in enumerate(example.output)],

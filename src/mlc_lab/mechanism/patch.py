@@ -25,6 +25,7 @@ from mlc_lab.mechanism.passes import (
     OUTPUT,
     PAIR,
     QUERY,
+    Alignment,
     Batch,
     Case,
     PassResult,
@@ -38,18 +39,7 @@ from mlc_lab.models.architecture import Architecture
 from mlc_lab.tasks.family import Twin, TwinMaker
 
 WORD, CHANGED, STEPS = "word in query", "changed outputs", "answer"
-_MARKED = {"support", "sorted_support"}
-# The groups of tokens, and the segments of a layout in which each can occur.
-_SEGMENTS_OF = {
-    WORD: {"query"},
-    "rest of query": {"query"},
-    "word in support": {*_MARKED, "unmarked_support"},
-    CHANGED: {*_MARKED, "unmarked_support", "pairs"},
-    "rest of support": {*_MARKED, "unmarked_support", "pairs"},
-    "marks": {"mark", *_MARKED},
-    STEPS: {"answer"},
-}
-GROUPS = tuple(_SEGMENTS_OF)
+GROUPS = (WORD, "rest of query", "word in support", CHANGED, "rest of support", "marks", STEPS)
 NOTHING, EVERYTHING, TWIN, RANDOM = "nothing", "everything", "the twin itself", "random place"
 MEASURES = ("whole answer", "first changed colour")
 # Moving the changed outputs moves the input itself, and moving the last states moves the answer.
@@ -178,18 +168,22 @@ def _twins(subject: Subject, change: str, make: TwinMaker) -> dict[str, Twin]:
 
 def _answer_moves(case: Case, twins: Mapping[str, Twin]) -> bool:
     twin = twins.get(case.episode.id)
-    return twin is not None and twin.episode.queries[case.query_index] != case.query
+    return twin is not None and twin.episode.queries[case.query_index].output != case.query.output
 
 
 def _try_every_place(
     subject: Subject, cases: Sequence[Case], twins: Mapping[str, Twin], tallies: _Tallies
 ) -> None:
-    places = [
-        (name, group)
-        for name, site in sites_of(subject.network, "states", subject.cases).items()
-        for group in GROUPS
-        if not _SEGMENTS_OF[group].isdisjoint(site.layout)
-    ]
+    sites = sites_of(subject.network, "states", subject.cases)
+    held = {
+        layout: {
+            group_of(token, case, twins[case.episode.id])
+            for case in cases
+            for token in Alignment(case, ()).tokens(layout)
+        }
+        for layout in {tuple(site.layout) for site in sites.values()}
+    }
+    places = [(n, g) for n, site in sites.items() for g in GROUPS if g in held[tuple(site.layout)]]
     for rows in in_batches(cases, subject.batch_size):
         patcher = _Patcher(subject.network, rows, twins)
         for place in places:
