@@ -185,7 +185,7 @@ class Novelty:
         return set().union(*self._links(pair), self._neighbours(pair.input).roles)
 
     def _placed(self, node: Node[Any], pair: Example) -> Node[Any]:
-        """Place each leaf whose token, and whose aligned word, stand just once in the pair."""
+        """Place each leaf whose token is aligned with just one word of the input."""
         if node.children:
             return replace(node, children=tuple(self._placed(c, pair) for c in node.children))
         tokens = [self.words.lexicon.get(word) for word in pair.input]
