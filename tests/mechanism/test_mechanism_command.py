@@ -13,6 +13,7 @@ from mlc_lab.scripts.eval.report import main as report
 from mlc_lab.scripts.train import main as train
 
 from mlc_lab import experiments
+from mlc_lab.evaluation import runner
 from mlc_lab.evaluation.tables import read_csv
 from mlc_lab.mechanism import Inspector, analyses
 from mlc_lab.models.checkpoints import Checkpoint, write_checkpoint
@@ -96,6 +97,33 @@ def test_a_folder_resumes_and_extends_to_the_files_of_one_run(monkeypatch, refus
     assert not Path("out/attribute.csv").exists()
     Path("out/analyses.json").write_text(json.dumps({"format_version": 2}))
     assert "Upgrade mlc-lab" in refusal(report, "out", "--out-dir=report")
+
+
+@pytest.mark.parametrize("flag", [[], ["--overwrite"]])
+def test_resuming_takes_the_analyses_of_the_last_start_and_none_from_before_it(monkeypatch, flag):
+    flags = [save_episodes("e.jsonl", hand_built.episodes(6)), save_network("net.pt")]
+    flags += ["--analyses", "patch", "attribute", "--models=net.pt", "--out-dir=out"]
+    computed, compute = [], analyses._piece
+
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    def stopping_twice(name, *rest):
+        computed.append(name)
+        return stop() if len(computed) in (2, 4) else compute(name, *rest)
+
+    monkeypatch.setattr(analyses, "_piece", stopping_twice)
+    with pytest.raises(SystemExit):
+        inspect(flags)
+    # The user's code may have been edited here, and the next run stops before any analysis.
+    with monkeypatch.context() as patch:
+        patch.setattr(runner, "_finish", stop)
+        with pytest.raises(SystemExit):
+            inspect([*flags, *flag])
+    with pytest.raises(SystemExit):
+        inspect([*flags, "--resume"])
+    inspect([*flags, "--resume"])
+    assert computed == ["patch", "attribute", "patch", "attribute", "attribute"]
 
 
 def test_tokens_and_labels_stay_text_when_a_folder_is_extended():

@@ -25,6 +25,7 @@ from mlc_lab.evaluation.tables import (
     parse_table,
     plausible,
     records,
+    text_hash,
     unedited,
 )
 from mlc_lab.tasks.episode_files import read_lines
@@ -145,6 +146,11 @@ def _with_unknowns_missing(table: Frame) -> Frame:
 def finished_predictions(result: Result) -> Frame:
     """Give the predictions of the models that answered everything."""
     return without_models(result.frame(PREDICTIONS), result.run.get("incomplete", ()))
+
+
+def waiting_analyses(progress: Path, model: str) -> Path:
+    """Give the folder in a run's `.progress/` that holds a model's finished analyses."""
+    return progress / f"analyses-{text_hash(model)[:16]}"
 
 
 def read_run(folder: Path) -> dict[str, Any]:

@@ -45,6 +45,7 @@ from mlc_lab.evaluation.results import (
     SUMMARY,
     Result,
     read_run,
+    waiting_analyses,
 )
 from mlc_lab.evaluation.scoring import (
     ModelSpec,
@@ -150,6 +151,7 @@ class ResultFolder:
         self._named = list(run["models"])
         self.is_replacing = False
         self._resumed: list[Record] = []
+        self._resumed_analyses = set[str]()
         self._resume, self._unused = resume, set[str]()
         self.afresh = {m for m in self._named if not resume and may_have_changed(run, m)}
         """The models whose stored answers are never used, since a user's code is behind them."""
@@ -178,6 +180,7 @@ class ResultFolder:
                 folder._take_over_finished_run()
             if not overwrite:
                 folder._take_over_unfinished_run()
+                folder._resumed_analyses = {*folder._named} - folder.afresh
             yield folder
 
     def start(self) -> None:
@@ -192,6 +195,9 @@ class ResultFolder:
                 (draft / _REPLACING).touch()
             if self._resumed:
                 atomic.write_text(draft / "piece-0.csv", format_csv(self._columns, self._resumed))
+            for label in self._resumed_analyses:
+                if (waiting := waiting_analyses(self._progress, label)).exists():
+                    shutil.copytree(waiting, draft / waiting.name)
 
     def is_outdated(self, model: str, condition: str, episode: Episode) -> bool:
         """Tell whether other code answered the episode, so that it must be answered again."""
@@ -393,9 +399,9 @@ class Findings(NamedTuple):
     summaries: Sequence[Summary]
     files: Mapping[str, bytes]
     is_replacing: bool = False
-    """If true, nothing that the folder held before may be used."""
+    """If true, nothing of the folder's finished result may be used."""
     afresh: Collection[str] = ()
-    """The models of which nothing that the folder held may be used."""
+    """The models of which nothing in that result may be used."""
 
     def with_files(self, files: Mapping[str, bytes]) -> "Findings":
         return self._replace(files={**self.files, **files})

@@ -79,8 +79,9 @@ def inspect(
     check_request(run.specs, list(groups.values()), named, family)
 
     def analyse(findings: Findings) -> Findings:
-        store = Store(run.out_dir, findings.run, overwrite=findings.is_replacing)
-        store.forget(findings.afresh)
+        store = Store(run.out_dir, findings.run)
+        if not findings.is_replacing and (run.out_dir / INDEX).exists():
+            store.take_over(but_for=findings.afresh)
         answered = [e for e in run.specs if e.label not in findings.run.get("incomplete", ())]
         materials = {c.label: Material(g, c.cap_for(g), family) for c, g in groups.items()}
         run_analyses(answered, materials, chosen, store, run.seed)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,8 +19,10 @@ from mlc_lab.evaluation.results import (
     FINDINGS,
     FORMAT_VERSION,
     INDEX,
+    PROGRESS,
     Result,
     read_index,
+    waiting_analyses,
 )
 from mlc_lab.evaluation.summaries import Marks
 from mlc_lab.evaluation.tables import as_csv, parse_table, records, unedited
@@ -141,9 +142,7 @@ def _beside(tally: EpisodeSums, other: EpisodeSums, prefix: str) -> dict[str, ob
 
 # The analyses' files in a result folder, and what a later run may take over from them.
 #
-# Each piece waits in `.analyses/` until the folder is complete, so that a kill loses only one.
-
-_WAITING = ".analyses"
+# Each piece waits in `.progress/` until the folder is complete, so that a kill loses only one.
 
 
 class Address(NamedTuple):
@@ -160,21 +159,10 @@ class Piece(NamedTuple):
 
 
 class Store:
-    def __init__(self, folder: Path, run: Mapping[str, Any], *, overwrite: bool) -> None:
+    def __init__(self, folder: Path, run: Mapping[str, Any]) -> None:
         """`run` is what the folder's `run.json` is about to hold."""
         self._folder, self._run = folder, run
         self._pieces: dict[Address, Piece] = {}
-        if overwrite:
-            shutil.rmtree(folder / _WAITING, ignore_errors=True)
-        elif (folder / INDEX).exists():
-            self._take_over()
-
-    def forget(self, models: Collection[str]) -> None:
-        for address in map(
-            Address._make, product(models, self._run["settings"], self._run["design"])
-        ):
-            self._pieces.pop(address, None)
-            self._waiting(address).unlink(missing_ok=True)
 
     def has(self, address: Address) -> bool:
         if address not in self._pieces and (path := self._waiting(address)).exists():
@@ -209,7 +197,8 @@ class Store:
         every = product(self._run["models"], self._run["settings"], analyses)
         return [address for address in map(Address._make, every) if address in self._pieces]
 
-    def _take_over(self) -> None:
+    def take_over(self, but_for: Collection[str]) -> None:
+        """Take the pieces of the finished result that still hold, but for those of some models."""
         index, by_address = read_index(self._folder), dict[tuple[str, Address], list[Any]]()
         for name, digest in index["sha256"].items():
             path = stored(self._folder / Path(name).name)
@@ -218,7 +207,7 @@ class Store:
                 by_address.setdefault((name, address), []).append(row)
         for entry in index["pieces"]:
             address = Address(*(entry[field] for field in Address._fields))
-            if entry["key"] == self._key(address):
+            if entry["key"] == self._key(address) and address.model not in but_for:
                 one, two, three = (by_address.get((n, address), []) for n in _file_names(address))
                 self._pieces[address] = Piece(one, two, three, entry["notes"])
 
@@ -235,12 +224,12 @@ class Store:
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
     def _waiting(self, address: Address) -> Path:
-        return self._folder / _WAITING / f"{self._key(address)}.json"
+        waiting = waiting_analyses(self._folder / PROGRESS, address.model)
+        return waiting / f"{self._key(address)}.json"
 
 
 def tidy(result: Result) -> None:
-    """Remove the waiting pieces and outdated compressed copies from a complete folder."""
-    shutil.rmtree(result.path / _WAITING, ignore_errors=True)
+    """Remove outdated compressed copies from a complete folder."""
     for name in result.run["more_files"]:
         for copy in compressed_names(name):
             (result.path / copy).unlink(missing_ok=True)
