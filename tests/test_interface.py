@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from mlc_lab.scripts.ask import main as ask
 from mlc_lab.scripts.eval.score import main as score
 
@@ -168,6 +169,13 @@ def test_bad_episodes_are_named(make, message):
 def test_an_option_of_the_wrong_type_is_named(option):
     with pytest.raises(UserError, match=f"^{min(option)} is "):
         mlc_lab.evaluate(["nearest"], limit=1, **option)
+
+
+def test_a_device_may_be_torchs_own_and_none_is_refused():
+    result = mlc_lab.evaluate(["lstm"], limit=1, device=torch.device("cpu"))
+    assert result.run["models"]["lstm"]["device"] == "cpu"
+    with pytest.raises(UserError, match="no device 'None'"):
+        mlc_lab.load("lstm", device=None)
 
 
 def test_a_seed_that_only_looks_whole_never_gives_other_episodes():

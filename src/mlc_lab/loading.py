@@ -332,7 +332,7 @@ def find_models(
     family: Family = COLOURS,
 ) -> dict[str, Pending]:
     """Resolve each item by its label, and raise every mistake before a network is loaded."""
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device := str(device)):
         raise UserError(f"There is no device {device!r}. Use auto, cpu, cuda, cuda:N or mps.")
     language, registry = language or LanguageOptions(), registered_models()
     found: dict[str, Pending] = {}

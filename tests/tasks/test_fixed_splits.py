@@ -137,6 +137,7 @@ def test_tables_as_spreadsheets_lay_them_out_give_the_same_pairs(name, text):
         ("a , b\tA\tcase\tnote\nc , d\tC\tcase\tnote\n", "line 1: Expected 3 cells"),
         ('{"input": "a", "output": ["A", null]}', "line 1: Expected a text"),
         ('{"input": "a", "output": {"A": 1}}', "line 1: Expected a text"),
+        ('{"input": "a", "output": true}', "line 1: A truth value"),
         ("a\tA\n".encode("utf-16-le"), "line 1: .*save the file as UTF-8"),
     ],
 )

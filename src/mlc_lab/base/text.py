@@ -249,6 +249,8 @@ def tokens_text(cell: object) -> str:
     tokens = cell if isinstance(cell, list) else [cell]
     if not all(isinstance(token, str | int) for token in tokens):
         raise UserError(f"Expected a text or a list of tokens, but found {cell!r:.80}.")
+    if any(isinstance(token, bool) for token in tokens):
+        raise UserError("A truth value could be spelled true, True or 1. Save it as a text.")
     return " ".join(map(str, tokens))
 
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from mlc_lab.base.errors import UserError
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(device: str | torch.device) -> torch.device:
     """Check the name, and make a GPU the one that this process uses, in true float32."""
-    if name == "auto":
+    if (name := str(device)) == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, colon, index = name.partition(":")
     if name not in ("cpu", "cuda", "mps") and not (kind == "cuda" and index.isdecimal()):

@@ -221,7 +221,7 @@ class MAMLConfig(Settings):
     inner_loss: Literal["per_token", "per_pair"] = "per_token"
     """Conklin et al.'s is per pair: summed over a pair's tokens. It sets the unit of the rate."""
     neighbours: int = Field(default=100, ge=1, le=10_000)
-    temperature: float = Field(default=1.0, gt=0)
+    temperature: float = Field(default=1.0, ge=1e-30)  # The scores are in float32.
     uniform_share: float = Field(default=0.5, ge=0, le=1)
 
 
