@@ -281,7 +281,11 @@ def training_source(size):
 def inspected_source(size):
     from mlc_lab.mechanism.analyses import check_request
 
-    check_request([spec("transformer")], [[with_source(size)] * 4], ["attention"], COLOURS)
+    # Episodes with one support would count as one, which is too few.
+    episode, episodes = with_source(size), []
+    for word, colour in (("dax", "RED"), ("lug", "BLUE"), ("wif", "GREEN"), ("zup", "YELLOW")):
+        episodes.append(replace(episode, grammar=None).rename({"dax": word}, {"RED": colour}))
+    check_request([spec("transformer")], [episodes], ["attention"], COLOURS)
 
 
 def eightfold_nested_twelve_deep():
