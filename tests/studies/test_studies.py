@@ -443,11 +443,6 @@ def test_a_detectable_lead_shows_in_four_of_five_studies(seeds):
         ({"arms": {"plain": {}, "=1+1": {}}}, [], "cannot name an arm"),
         ({"arms": {"plain": {}, "$x_": {}}}, [], "cannot name an arm"),
         ({"splits": ["../x"]}, [], "no split '../x'"),
-        (
-            {"arms": {"plain": {"method": "meta_training"}}, "most_pairs": 50},
-            [],
-            "sees the support",
-        ),
         ({"arms": {"plain": {"train": {"epoch": 1}}}}, OWN, "Did you mean 'epochs'"),
         ({"arms": {"plain": {"method": "grpo"}}}, OWN, "needs 'parent'"),
         ({"arms": {"plain": {"method": "meta_training"}}}, OWN, "needs SCAN"),
@@ -489,6 +484,13 @@ def test_a_detectable_lead_shows_in_four_of_five_studies(seeds):
 def test_bad_input_is_refused_before_anything_is_written(refusal, changes, flags, message):
     assert message in refusal(study, *arguments(**changes), *flags)
     assert not Path("out").exists()
+
+
+def test_meta_training_is_refused_for_a_network_that_sees_no_support(refusal):
+    Path("train.csv").write_text("jump,I_JUMP\nwalk,I_WALK\nwalk twice,I_WALK I_WALK\n")
+    Path("test.csv").write_text("jump twice,I_JUMP I_JUMP\n")
+    flags = arguments(arms={"plain": {"method": "meta_training"}})
+    assert "sees the support" in refusal(study, *flags, *OWN)
 
 
 def test_the_built_in_studies_are_listed_and_valid(capsys):
