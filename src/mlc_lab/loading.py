@@ -2,7 +2,6 @@
 
 import logging
 import pickle
-import re
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import chdir
@@ -16,7 +15,7 @@ from pydantic import Field
 from mlc_lab.base import paths
 from mlc_lab.base.errors import IncompleteError, UserError, require, suggest
 from mlc_lab.base.randomness import stream
-from mlc_lab.base.settings import Settings, read_object, validate
+from mlc_lab.base.settings import Settings, device_name, read_object, validate
 from mlc_lab.base.store import file_hash
 from mlc_lab.base.user_code import fingerprint, import_class, names_a_class, running
 from mlc_lab.core.episodes import MAX_OUTPUT_TOKENS, Episode, Example, Pairs, Words, examples_of
@@ -332,8 +331,7 @@ def find_models(
     family: Family = COLOURS,
 ) -> dict[str, Pending]:
     """Resolve each item by its label, and raise every mistake before a network is loaded."""
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device := str(device)):
-        raise UserError(f"There is no device {device!r}. Use auto, cpu, cuda, cuda:N or mps.")
+    device = device_name(device)
     language, registry = language or LanguageOptions(), registered_models()
     found: dict[str, Pending] = {}
     for label, target in labelled(models, registry).items():

@@ -1,5 +1,6 @@
 """Config files: JSON with comments, checked against a type."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
@@ -111,6 +112,13 @@ def with_plain_arguments(function: Callable[_P, _T]) -> Callable[_P, _T]:
         return function(*plain(args), **plain(kwargs))
 
     return taking_any
+
+
+def device_name(device: object) -> str:
+    """Give a device's name, checked without the slow import of torch."""
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name := str(device)):
+        raise UserError(f"There is no device {name!r}. Use auto, cpu, cuda, cuda:N or mps.")
+    return name
 
 
 def differences(was: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> list[str]:

@@ -7,15 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from mlc_lab.base.errors import UserError
+from mlc_lab.base.settings import device_name
 
 
 def choose_device(device: str | torch.device) -> torch.device:
     """Check the name, and make a GPU the one that this process uses, in true float32."""
-    if (name := str(device)) == "auto":
+    if (name := device_name(device)) == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, colon, index = name.partition(":")
-    if name not in ("cpu", "cuda", "mps") and not (kind == "cuda" and index.isdecimal()):
-        raise UserError(f"There is no device {name!r}. Use auto, cpu, cuda, cuda:N or mps.")
     if kind == "cuda" and not torch.cuda.is_available():
         raise UserError(f"--device {name} needs a GPU, and PyTorch finds none. Use --device cpu.")
     if colon and int(index) >= torch.cuda.device_count():
