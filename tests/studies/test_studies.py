@@ -491,6 +491,7 @@ def test_meta_training_is_refused_for_a_network_that_sees_no_support(refusal):
     Path("test.csv").write_text("jump twice,I_JUMP I_JUMP\n")
     flags = arguments(arms={"plain": {"method": "meta_training"}})
     assert "sees the support" in refusal(study, *flags, *OWN)
+    assert not Path("out").exists()
 
 
 def test_the_built_in_studies_are_listed_and_valid(capsys):
